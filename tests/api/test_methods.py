@@ -180,6 +180,12 @@ def test_each_conflict_is_refused_before_any_file_is_read(options, reason):
     assert str(refusal.value) == reason
 
 
+@pytest.mark.parametrize("local_steps", [{"epochs": 2}, {"server_optimizer": "adam"}])
+def test_weight_decay_is_refused_wherever_a_noised_client_takes_steps(local_steps):
+    with pytest.raises(FedloomError, match="--weight-decay goes by"):
+        fedloom.train("no such file", weight_decay=0.1, **CLIENT | local_steps)
+
+
 def test_a_baseline_from_scratch_does_not_give_adam_the_rate_of_sgd(bench):
     each = bench(scratch=True, optimizer="sgd", lr=0.1)
     alone = plan_alone(each.config, each.simulation.habits, each.plan, 100, each.network.tuning.shape)

@@ -1,5 +1,6 @@
 import json
 from dataclasses import fields, replace
+from typing import get_args
 
 import pytest
 import tiny
@@ -9,6 +10,10 @@ from safetensors.torch import load_file
 from fedloom import FedloomError, messages
 from fedloom.client.client import Client
 from fedloom.messages import Evaluate, Tally, Train, from_bytes, to_bytes
+
+PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
+PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}
+COUNTING = {messages.Meet, messages.Letter, messages.Settle}
 
 
 class ThroughBytes:
@@ -54,7 +59,7 @@ def test_messages_that_pass_through_bytes_give_the_same_model(bench, options):
     assert [record["val"] for record in direct.records] == [record["val"] for record in wired.records]
     reports = [each.federation.evaluate(ours, each.federation.clients, "test") for each in (direct, wired)]
     assert reports[0] == reports[1]
-    assert len(runtime.kinds) == 10
+    assert runtime.kinds == {*get_args(messages.Request), *get_args(messages.Reply)} - PRIVATE - COUNTING
 
 
 def test_the_messages_of_privacy_pass_through_bytes_too(bench):
@@ -64,9 +69,10 @@ def test_the_messages_of_privacy_pass_through_bytes_too(bench):
         each.route_through(ThroughBytes)
         each.run()
         kinds |= each.federation.clients.runtime.kinds
-    assert {messages.DirectionSums, messages.Shares, messages.Masked, messages.Unmasking} <= kinds
-    for message in (messages.Meet("s", "a", 0, b""), messages.Letter(b"\0\xff"), messages.Settle("drop", ["a"])):
-        assert from_bytes(to_bytes(message)) == message
+    assert kinds >= PRIVATE
+    counting = [messages.Meet("s", "a", 0, b""), messages.Letter(b"\0\xff"), messages.Settle("drop", ["a"])]
+    assert [from_bytes(to_bytes(message)) for message in counting] == counting
+    assert set(map(type, counting)) == COUNTING
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedsgd"])
@@ -237,8 +243,10 @@ def test_a_run_that_diverges_stops_says_so_and_keeps_its_best_model(train, val, 
     # Without validation, the best is the last round that a solved head vouched for.
     sound = [event["round"] for event in map(json.loads, (run.path / "events.jsonl").open()) if event["head"]] or [0]
     assert (summary["status"], summary["best_round"]) == ("diverged", scores.index(max(scores)) if val else sound[-1])
-    assert summary["reason"].startswith("in round")
-    assert summary["rounds"][-1]["round"] < 6
+    # A rate that overflows does so at once. Under a finite one, the round in which the features fail is chaotic.
+    failed = summary["rounds"][-1]["round"] + 1
+    assert summary["reason"].startswith(f"in round {failed} ")
+    assert failed <= (2 if options["lr"] > 10 else 6)
     kept = load_file(run.path / "checkpoints" / f"round-00000{summary['best_round']}.safetensors")
     saved = tiny.saved_weights(run)
     assert all(torch.equal(tensor, saved[name]) and tensor.isfinite().all() for name, tensor in kept.items())
@@ -247,7 +255,7 @@ def test_a_run_that_diverges_stops_says_so_and_keeps_its_best_model(train, val, 
 def test_the_docs_list_every_field_of_every_reply():
     page = (tiny.Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
     for kind in messages.Reply.__args__:
-        row = next(line for line in page.splitlines() if f"| `{kind.__name__}` |" in line)
+        (row,) = [line for line in page.splitlines() if f"| `{kind.__name__}` |" in line]
         assert [field.name for field in fields(kind) if f"`{field.name}`" not in row] == []
 
 

@@ -67,15 +67,16 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
             }
     summary |= {key: tested[key] for key in ("thresholds", "unseen", "canaries") if key in tested}
     if config.secure or config.dp != "none" or config.dedup != "none":
-        summary["privacy"] = _privacy(folder, config, manifest)
+        summary["privacy"] = _privacy(folder, config, manifest, rounds)
     if tested.get("personal"):
         summary["personal"] = _personal(config.personalize, tested["personal"], tested["clients"])
     return summary
 
 
-def _privacy(folder: RunFolder, config: Config, manifest: dict[str, Any]) -> dict[str, Any]:
-    """ε comes from the journal, which holds rounds that were lost too."""
-    rounds = folder.rounds()  # first, since a running run writes the journal ahead of them
+def _privacy(
+    folder: RunFolder, config: Config, manifest: dict[str, Any], rounds: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """ε comes from the journal, which holds lost rounds too. It is written ahead of the rounds, so is read after them."""
     spent = None if config.dp == "none" else Journal(folder.journal_path).spent(rounds)
     found = {"dp": config.dp, "epsilon": spent, "delta": config.delta, "budget": config.epsilon}
     return found | {"secure": config.secure, "dedup": config.dedup, "counted": manifest["counted"]}
@@ -90,7 +91,7 @@ def _personal(method: str, personal: dict[str, Any], shared: dict[str, Any]) -> 
     found: dict[str, Any] = {"method": method, "clients": clients, "mean": {}, "worst": {}}
     for model in ("global", "personal"):
         tests = [client[model] for client in clients if client[model] and _has_spans(client["global"])]
-        names = [key for key in tests[0] if all(isinstance(test[key], float) for test in tests)] if tests else []
+        names = [key for key in tests[0] if all(isinstance(test.get(key), float) for test in tests)] if tests else []
         scores = {name: [test[name] for test in tests] for name in names}
         found["mean"][model] = {name: math.fsum(own) / len(own) for name, own in scores.items()} or None
         worst = {name: (max if name in ("loss", "perplexity") else min)(own) for name, own in scores.items()}
@@ -139,7 +140,7 @@ def difference(first: dict[str, Any] | None, second: dict[str, Any] | None) -> d
     if not first or not second:
         return None
     found: dict[str, Any] = {"intervals": {}}
-    for name in (key for key, value in first.items() if isinstance(value, float) and second[key] is not None):
+    for name in (key for key, value in first.items() if isinstance(value, float) and second.get(key) is not None):
         a, b = first[name], second[name]
         found[name] = a - b
         if name in first["intervals"] and name in second["intervals"]:

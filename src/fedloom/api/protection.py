@@ -15,6 +15,20 @@ from fedloom.server.roster import TRAINS, Roster
 _MANY_CLIENTS = 100
 
 
+def check_privacy(config: Config, plan: Plan, simulation: Simulation, federation: Federation) -> None:
+    if plan.secure and (members := len(federation.select(plan, 1))) < masks.FEWEST:
+        remedy = "Raise --fraction" if len(federation.clients.holding("train")) >= masks.FEWEST else "Add clients"
+        raise FedloomError(
+            f"--secure hides an update among at least {masks.FEWEST}, and a round here has {members}. {remedy}."
+        )
+    is_inferred = any("label_separator" in rows.reading for rows in simulation.dealt.files)
+    if plan.dp != "none" and is_inferred and not config.label_separator:
+        raise FedloomError(
+            "A cell holds several labels. Under --dp no single row may decide what kind of model is made, "
+            "so say so with --label-separator."
+        )
+
+
 def describe_privacy(
     config: Config, plan: Plan, simulation: Simulation, federation: Federation, roster: Roster
 ) -> list[str]:
@@ -43,11 +57,6 @@ def _dedup(config: Config, roster: Roster) -> list[str]:
 
 def _secure(plan: Plan, federation: Federation) -> list[str]:
     members = len(federation.select(plan, 1))
-    if members < masks.FEWEST:
-        remedy = "Raise --fraction" if len(federation.clients.holding("train")) >= masks.FEWEST else "Add clients"
-        raise FedloomError(
-            f"--secure hides an update among at least {masks.FEWEST}, and a round here has {members}. {remedy}."
-        )
     return [
         f"Secure sums: a round needs {masks.threshold(members)} of its {members} clients to the end. "
         "The server sees no single update, so there are no diagnostics of them."
@@ -56,11 +65,6 @@ def _secure(plan: Plan, federation: Federation) -> list[str]:
 
 def _noise(config: Config, plan: Plan, simulation: Simulation, federation: Federation) -> list[str]:
     dealt, clients = simulation.dealt, len(federation.clients.holding("train"))
-    if not config.label_separator and any("label_separator" in rows.reading for rows in dealt.files):
-        raise FedloomError(
-            "A cell holds several labels. Under --dp no single row may decide what kind of model is made, "
-            "so say so with --label-separator."
-        )
     unit = "client" if plan.dp == "client" else f"value of {config.group_column!r}" if dealt.groups else "training row"
     noise = (
         f" Steps are clipped to {plan.dp_clip:g}, with noise of {plan.dp_noise:.3g} times that." if plan.rounds else ""

@@ -15,7 +15,7 @@ from fedloom.api.execution import Execution
 from fedloom.api.memorisation import check_canaries
 from fedloom.api.personal import check_personal
 from fedloom.api.progress import Progress
-from fedloom.api.protection import describe_privacy
+from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.reopening import client_records, counted_records, deal_again, reopen
 from fedloom.api.run import Run
 from fedloom.api.simulation import Simulation, in_use, simulate
@@ -72,6 +72,7 @@ def train(
     if settings.baselines and not len(used.rows_of("test")):
         raise FedloomError("--baselines compares test scores, and no row fell into the test split. Give --test a file.")
     plan, reason = _plan(settings, simulation, federation)
+    check_privacy(settings, plan, simulation, federation)
     notes = [
         *describe(settings, simulation, federation, roster, plan, reason),
         *describe_privacy(settings, plan, simulation, federation, roster),
@@ -119,7 +120,8 @@ def resume(
         settings, dealt = deal_again(folder, sources)
         simulation, federation, roster = reopen(folder, settings, dealt)
         plan, _ = _plan(settings, simulation, federation)
-        if federation.journal.spent(folder.rounds()) and manifest["status"] in ENDED:
+        spent = federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
+        if spent and manifest["status"] in ENDED:
             _check_budget(Noising(federation, plan))
         progress.say(f"Resuming {folder.path} at round {min(folder.last_round() + 1, plan.rounds)} of {plan.rounds}.")
         resolved = _resolved(settings, simulation, plan)

@@ -129,7 +129,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     ),
     "--weight-decay goes by a client's number of steps, which --dp client keeps back. Leave it out.": lambda c: (
         c.dp == "client"
-        and c.algorithm not in ("auto", "fedsgd")
+        and ((c.epochs or 0) > 1 or c.server_optimizer if c.algorithm == "auto" else c.algorithm != "fedsgd")
         and c.weight_decay not in (0, Config.model_fields["weight_decay"].default)
     ),
     "--dp-clip and --dp-noise are for the rounds, and a solved --tune head has none. Leave them out.": lambda c: (

@@ -1,7 +1,7 @@
 """How a run spends its budget of differential privacy: on a solved head once, and then alike on each round."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from fedloom.errors import FedloomError
@@ -35,10 +35,15 @@ def round_release(plan: Plan, clients: Collection[Description]) -> Release:
     return Release(noise, rate, max(round(plan.epochs / rate), 1))
 
 
+def _spending(plan: Plan, clients: Collection[Description], layout: Layout) -> Callable[[float, int], list[Release]]:
+    """All that the run releases, given its rounds' noise and their number."""
+    head, each = head_releases(plan) if layout.head else [], round_release(plan, clients)
+    return lambda noise, rounds: [*head, replace(each, noise=noise, steps=each.steps * rounds)]
+
+
 def planned_epsilon(plan: Plan, clients: Collection[Description], layout: Layout) -> float:
-    assert plan.delta
-    each, head = round_release(plan, clients), head_releases(plan) if layout.head else []
-    return epsilon_of([*head, replace(each, steps=each.steps * plan.rounds)], plan.delta)
+    assert plan.delta and plan.dp_noise
+    return epsilon_of(_spending(plan, clients, layout)(plan.dp_noise, plan.rounds), plan.delta)
 
 
 def calibrated(plan: Plan, clients: Collection[Description], layout: Layout) -> Plan:
@@ -53,10 +58,9 @@ def calibrated(plan: Plan, clients: Collection[Description], layout: Layout) -> 
     budget, plan = plan.epsilon, replace(plan, delta=delta, dp_clip=clip)
     if not plan.rounds:
         return replace(plan, dp_clip=None, dp_noise=None)
-    head, each = head_releases(plan) if layout.head else [], round_release(plan, clients)
+    releases = _spending(plan, clients, layout)
     if plan.dp_noise:
-        if epsilon_of([*head, each], delta) > budget:
+        if epsilon_of(releases(plan.dp_noise, 1), delta) > budget:
             raise FedloomError(f"At --dp-noise {plan.dp_noise:g}, one round passes the budget. Raise it, or --epsilon.")
         return plan
-    whole = replace(each, steps=each.steps * plan.rounds)
-    return replace(plan, dp_noise=least_noise(lambda noise: [*head, replace(whole, noise=noise)], budget, delta))
+    return replace(plan, dp_noise=least_noise(lambda noise: releases(noise, plan.rounds), budget, delta))
