@@ -3,9 +3,9 @@
 from itertools import groupby
 from pathlib import Path
 
-from fedloom.cli.options import explanation, metavar, section_of
 from fedloom.config import Analyzing, Config, flag
 from fedloom.config.conflicts import CONFLICTS
+from fedloom.config.options import explanation, metavar, section_of
 
 INTRODUCTION = """\
 # Options

@@ -53,6 +53,10 @@ class Corpus:
     answers: Sequence[Any]  # see `Form`
     pairs: Sequence[str] | None = None  # each row's second text
 
+    def take(self, rows: Sequence[int]) -> "Corpus":
+        pairs = self.pairs and [self.pairs[row] for row in rows]
+        return Corpus([self.texts[row] for row in rows], [self.answers[row] for row in rows], pairs)
+
 
 def word_bounds(text: str) -> list[tuple[int, int]]:
     """Where each word and each mark of a running text starts and ends."""

@@ -137,6 +137,8 @@ CONFLICTING = [
     {"threshold": "f1", "val": 0},
     {"patience": 2, "val": 0},
     {"baselines": True, "test": 0},
+    {"fork_round": 0},
+    SAMPLE | {"fork": "run"},
     {"length_penalty": 2},
     {"momentum": 0.5},
     {"optimizer": "sgd", "weight_decay": 0.1},

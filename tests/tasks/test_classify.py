@@ -28,7 +28,8 @@ def test_scores_summed_over_clients_equal_scikit_learns(classes, sharpness):
     logits, targets = sample(3000, classes, sharpness=sharpness)
     found, predicted = report(logits, targets, clients=7), logits.argmax(1)
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(targets, predicted), abs=1e-12)
-    assert found["macro_f1"] == pytest.approx(metrics.f1_score(targets, predicted, average="macro"), abs=1e-12)
+    macro = metrics.precision_recall_fscore_support(targets, predicted, average="macro", zero_division=0)[:3]
+    assert [found[f"macro_{name}"] for name in ("precision", "recall", "f1")] == pytest.approx(macro, abs=1e-12)
     assert found["confusion"] == metrics.confusion_matrix(targets, predicted).tolist()
     expected = metrics.precision_recall_fscore_support(targets, predicted, zero_division=0)
     for key, values in zip(("precision", "recall", "f1", "rows"), expected, strict=True):

@@ -76,7 +76,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
 def _privacy(
     folder: RunFolder, config: Config, manifest: dict[str, Any], rounds: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """ε comes from the journal, which holds lost rounds too. It is written ahead of the rounds, so is read after them."""
+    """ε comes from the journal, which holds lost rounds too. It runs ahead of the rounds, so is read after them."""
     spent = None if config.dp == "none" else Journal(folder.journal_path).spent(rounds)
     found = {"dp": config.dp, "epsilon": spent, "delta": config.delta, "budget": config.epsilon}
     return found | {"secure": config.secure, "dedup": config.dedup, "counted": manifest["counted"]}

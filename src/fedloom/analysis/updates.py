@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import safetensors
@@ -16,11 +17,14 @@ class RoundUpdates:
     layer_norms: np.ndarray  # (clients, layers)
     directions: np.ndarray  # (clients, sampled values)
 
+    @cached_property
+    def unit_directions(self) -> np.ndarray:
+        rows = self.directions.astype(np.float32)
+        return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30))
+
     def cosines(self) -> np.ndarray:
         """Between each two clients; 0 for one whose sample is all zeros."""
-        rows = self.directions.astype(np.float32)
-        rows /= np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
-        return np.asarray(np.clip(rows @ rows.T, -1, 1))
+        return np.asarray(np.clip(self.unit_directions @ self.unit_directions.T, -1, 1))
 
 
 def read_updates(folder: RunFolder, round: int) -> RoundUpdates:

@@ -1,6 +1,5 @@
 """Diagnostics that are computed when asked for. The slope and MAUVE need the clients' rows, and so a simulation."""
 
-from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -11,7 +10,6 @@ from fedloom.analysis.convergence import converged, reached
 from fedloom.analysis.summary import best_round
 from fedloom.analysis.updates import read_updates
 from fedloom.api.progress import Progress
-from fedloom.api.sources import gather
 from fedloom.config import Analyzing, Config
 from fedloom.data.dealing import Dealt
 from fedloom.errors import FedloomError
@@ -40,10 +38,10 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
         raise FedloomError("The slope cannot replay a round under --dedup. Train without it.")
     found["updates"] = None if is_hidden else _updates(folder, rounds, options)
     if options.slope or options.mauve:
-        from fedloom.api.reopening import deal_again
+        from fedloom.api.reopening import deal_here
         from fedloom.api.simulation import in_use
 
-        settings, dealt = deal_again(folder, gather(moved.pop("data"), folder.config_path, moved | _here(config)))
+        settings, dealt = deal_here(folder, **moved)
         test = in_use(dealt, {each["name"]: each["role"] for each in folder.manifest()["clients"]}).rows_of("test")
         costly = {"slope": _slope(folder, settings, dealt, test, options, progress)} if options.slope else {}
         costly |= {"mauve": _mauve(settings, dealt, test, options, progress)} if options.mauve else {}
@@ -54,17 +52,6 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
         except FedloomError as error:  # a run that may not be written can still be analysed
             progress.say(f"The results are not kept. {error}")
     return found
-
-
-def _here(config: Config) -> dict[str, Any]:
-    """What must change for this machine: a run from a GPU is analysed on the CPU where that GPU is absent."""
-    from fedloom.models.machine import find_device
-
-    try:
-        find_device(config.device)
-    except FedloomError:
-        return {"device": "cpu", "precision": config.base_precision, "micro_batch": "auto", "checkpointing": "auto"}
-    return {}
 
 
 def _updates(folder: RunFolder, rounds: list[dict[str, Any]], options: Analyzing) -> dict[str, Any] | None:
@@ -91,47 +78,32 @@ def _slope(
     folder: RunFolder, config: Config, dealt: Dealt, test_rows: np.ndarray, options: Analyzing, progress: Progress
 ) -> dict[str, Any]:
     """Agarwal et al. 2023, equations 2 and 3: a client's rise in test loss, against its loss on its own rows."""
-    from fedloom.api.reopening import reopen
-    from fedloom.messages import Train, Update
-    from fedloom.runs import checkpoints
-    from fedloom.server.planning import plan_rounds
+    from fedloom.api.replay import Replay
 
     rounds = folder.rounds()
     if not (best := best_round(folder.manifest(), rounds)):
         raise FedloomError("The slope replays the best round, and that is round 0, in which no client trained.")
     if not len(test_rows):
         raise FedloomError("The slope is measured on test rows, and this run has none. Train again with --test.")
-    simulation, federation, _ = reopen(folder, config, dealt)
-    network, task, described = simulation.network, simulation.task, federation.clients.described
-    # FedSGD makes no client's model, and SCAFFOLD's state of that round is gone: a pass of FedAvg stands in.
-    is_replayed = config.algorithm not in ("fedsgd", "scaffold")
-    plain = {"algorithm": "fedavg"} | dict.fromkeys(("epochs", "lr", "schedule")) if not is_replayed else {}
-    plan, _ = plan_rounds(config.model_copy(update=plain), simulation.habits, described.values(), network.tuning.shape)
-    start, layout = network.weights.clone(), network.layout
-    checkpoints.load_into(folder.weights_path(best - 1), layout.named(start))
-    test, shares = simulation.examples.of_rows(test_rows), federation.label_shares(plan)
+    replay = Replay(folder, config, dealt, best)
+    network, task, examples = replay.simulation.network, replay.simulation.task, replay.simulation.examples
 
-    def loss(weights: Any, examples: Any) -> float:
+    def loss(weights: Any, rows: np.ndarray) -> float:
         network.bind(weights)
-        return float(task.scores(task.tally(network, examples, full=False))["loss"])
+        return float(task.scores(task.tally(network, examples.of_rows(rows), full=False))["loss"])
 
-    before = loss(start, test)
+    before = loss(replay.start, test_rows)
     points: list[dict[str, Any]] = []
     trained = [name for name, own in rounds[best]["clients"].items() if "count" in own]
     for name in seeds.sample(trained, options.most_clients, config.seed, "slope"):
         progress.say(f"Replaying round {best} at {name}.")
-        turn = sum(name in federation.select(plan, r) and name not in rounds[r]["dropped"] for r in range(1, best))
-        client = simulation.client(name, simulation.dealt.clients[name], folder)
-        update = client.answer(Train(best, turn, replace(plan, compress="none"), start, None, shares))
-        assert isinstance(update, Update)
-        weights = start.clone()
-        layout.add_into(weights[: layout.trained].mul_(1 + update.shrink), update.values, update.token_ids)
-        own = {"own_loss": loss(weights, client.examples["train"]), "test_loss_change": loss(weights, test) - before}
+        weights, rows = replay.weights_of(name), replay.simulation.dealt.clients[name]["train"]
+        own = {"own_loss": loss(weights, rows), "test_loss_change": loss(weights, test_rows) - before}
         points.append({"name": name} | own)
     points = [each for each in points if np.isfinite([each["own_loss"], each["test_loss_change"]]).all()]
     x, y = ([each[key] for each in points] for key in ("own_loss", "test_loss_change"))
     slope = float(np.polyfit(x, y, 1)[0]) if len(set(x)) > 1 else None
-    return {"slope": slope, "round": best, "replayed": is_replayed, "clients": points}
+    return {"slope": slope, "round": best, "replayed": replay.is_exact, "clients": points}
 
 
 def _mauve(

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.api import baselines, memorisation, personal
+from fedloom.api import baselines, forking, memorisation, personal
 from fedloom.api.costs import peak_memory_mb, work
 from fedloom.api.progress import Progress
 from fedloom.api.simulation import Simulation
@@ -43,6 +43,8 @@ class Execution:
         stored = self.writer.load_last(layout.named(weights), optimizer.state)
         try:
             self.writer.reopen(self.config, stored)
+            if self.config.fork and not stored:
+                forking.load_fork(self.config, self.simulation.network)
             self._finish(Standing(**stored or {}), optimizer, start)
         except BaseException as error:
             is_interrupt = isinstance(error, KeyboardInterrupt)

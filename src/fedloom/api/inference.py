@@ -50,7 +50,7 @@ def predict(
         texts = items_of(read_texts(texts, Reading(), prefer=manifest["sources"][0]))
     items = [texts] if isinstance(texts, str) else list(texts)
     corpus = as_corpus(items, manifest["form"], has_pair=bool(manifest["sources"][0].get("pair")))
-    best = _best_model(folder, device, _over_the_runs(Generating, folder, options))
+    best = best_model(folder, device, _over_the_runs(Generating, folder, options))
     found = best.task.predict(best.network, best.encoder, corpus) if items else []
     found = [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
     for each, pair in zip(found, corpus.pairs or (), strict=False):
@@ -85,7 +85,7 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
     rows = read_rows(data, given, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
     remedy = "Correct or remove those rows, or check --label."
     corpus = corpus_of(rows, manifest["labels"], "the model", remedy, config.tag_map)
-    best = _best_model(folder, device, given)
+    best = best_model(folder, device, given)
     encoded = best.task.encode(best.encoder, corpus)
     for sentence in [*describe_reading(rows), *encoded.notes]:
         progress.say(sentence)
@@ -111,13 +111,13 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
     with writing(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FedloomError(f"{target} already exists and is not an empty folder. Export to a new one.")
-        best = None if client is None else _personal_model(folder, str(client))
+        best = None if client is None else personal_model(folder, str(client))
         target.parent.mkdir(parents=True, exist_ok=True)
         with aside(target) as partial:
             if not best and folder.status() in ENDED and saved.is_dir():
                 shutil.copytree(saved, partial)
                 return target
-            best = best or _best_model(folder, "cpu", Generating(), from_checkpoint=True)
+            best = best or best_model(folder, "cpu", Generating(), from_checkpoint=True)
             if adapter:
                 save_adapter(best.network, best.config, best.task.head, partial)
             else:
@@ -125,7 +125,7 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
     return target
 
 
-def _personal_model(folder: RunFolder, client: str) -> Best:
+def personal_model(folder: RunFolder, client: str) -> Best:
     manifest, personal = folder.manifest(), folder.results().get("personal")
     config = folder.config().model_copy(update={"device": "cpu", "kernel": "blas", "threads": None})
     if config.personalize == "none":
@@ -142,7 +142,7 @@ def _personal_model(folder: RunFolder, client: str) -> Best:
     return Best(config, task, encoder, network)
 
 
-def _best_model(folder: RunFolder, device: str, options: Generating, *, from_checkpoint: bool = False) -> Best:
+def best_model(folder: RunFolder, device: str, options: Generating, *, from_checkpoint: bool = False) -> Best:
     """From model/ once the run has ended, and until then from the starting model and the best checkpoint."""
     manifest, config = folder.manifest(), folder.config()
     is_exported = folder.status() in ENDED and folder.model.is_dir() and not from_checkpoint

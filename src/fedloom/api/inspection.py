@@ -31,6 +31,13 @@ def inspect(
     settings, dealt = sources.deal()
     if save_partition is not None:
         _save_partition(Path(save_partition), dealt)
+    found = describe_deal(settings, dealt)
+    is_asked = bool(sources.config.model or settings.max_length)
+    return found | {"tokens": _tokens(settings, dealt, found["notes"], is_asked)}
+
+
+def describe_deal(settings: Config, dealt: Dealt) -> dict[str, Any]:
+    """All that needs no tokenizer."""
     count = sum(len(rows.texts) for rows in dealt.files)
     notes = [note for rows in dealt.all_files for note in rows.notes]
     notes += filter(None, [*cautions(settings, dealt, dealt), obstacle(settings, dealt)])
@@ -54,7 +61,6 @@ def inspect(
         "sources": records(dealt),
         "splits": {split: len(dealt.rows_of(split)) for split in ("train", "val", "test")},
         "words": _spread(np.fromiter((len(text.split()) for text in dealt.texts[:count]), np.int64)),
-        "tokens": _tokens(settings, dealt, notes, is_asked=bool(sources.config.model or settings.max_length)),
         "repeats": _repeats(dealt, count),
         "clients": clients,
         "label_skew": label_skew(np.array([list(mix(held["train"]).values()) for held in dealt.clients.values()])),

@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom.api.simulation import Simulation, simulate
-from fedloom.api.sources import Sources, records
+from fedloom.api.sources import Sources, gather, records
 from fedloom.config import Config
 from fedloom.data.dealing import Dealt
 from fedloom.errors import FedloomError, listing
 from fedloom.models.build import fingerprint
+from fedloom.models.machine import find_device
 from fedloom.runs.folder import RunFolder
 from fedloom.server.federation import Federation
 from fedloom.server.roster import Roster
@@ -26,6 +27,16 @@ def deal_again(folder: RunFolder, sources: Sources) -> tuple[Config, Dealt]:
     if len(dealt.files) > 1 and list(dealt.clients) != (names := [each["name"] for each in manifest["clients"]]):
         raise FedloomError(f"Files name their clients, and this run's are {listing(names)}. Restore those names.")
     return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dealt
+
+
+def deal_here(folder: RunFolder, data: object = None, **moved: object) -> tuple[Config, Dealt]:
+    """To look at a run, and not to go on with it: one from a GPU is opened on the CPU where that GPU is absent."""
+    config = folder.config()
+    try:
+        find_device(config.device)
+    except FedloomError:
+        moved |= {"device": "cpu", "precision": config.base_precision, "micro_batch": "auto", "checkpointing": "auto"}
+    return deal_again(folder, gather(data, folder.config_path, moved))
 
 
 def reopen(folder: RunFolder, settings: Config, dealt: Dealt) -> tuple[Simulation, Federation, Roster]:

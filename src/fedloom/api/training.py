@@ -12,6 +12,7 @@ from typing import Any
 from fedloom.api.briefing import describe
 from fedloom.api.costs import check_room
 from fedloom.api.execution import Execution
+from fedloom.api.forking import settle_fork
 from fedloom.api.memorisation import check_canaries
 from fedloom.api.personal import check_personal
 from fedloom.api.progress import Progress
@@ -63,6 +64,7 @@ def train(
 
     folder = RunFolder(Path(out) if out is not None else _new_folder(dealt.files[0].name))
     simulation = simulate(settings, dealt)
+    settings, forking = settle_fork(settings, simulation)
     check_personal(settings, simulation)
     check_canaries(settings, simulation)
     federation, roster = simulation.convene(settings, folder)
@@ -75,6 +77,7 @@ def train(
     check_privacy(settings, plan, simulation, federation)
     notes = [
         *describe(settings, simulation, federation, roster, plan, reason),
+        *forking,
         *describe_privacy(settings, plan, simulation, federation, roster),
         *cautions(settings, dealt, used),
         *federation.head_cautions(plan, dealt.label_names),
@@ -84,7 +87,8 @@ def train(
     resolved = _resolved(settings, simulation, plan)
     with locked(folder) as writer:
         partition = owners.record(dealt.owners, dealt.files[0]) if resolved.partition else None
-        writer.create(resolved, _manifest(resolved, simulation, roster) | {"notes": reading + notes}, partition)
+        asked = {"given": sorted(sources.config.model_fields_set), "notes": reading + notes}
+        writer.create(resolved, _manifest(resolved, simulation, roster) | asked, partition)
         progress.say(f"Writing to {folder.path}.")
         Execution(resolved, plan, simulation, federation, roster, writer, progress).carry_out()
     return Run(folder.path)

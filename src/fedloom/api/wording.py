@@ -19,6 +19,8 @@ TITLES = {
     "accuracy": "accuracy",
     "any_entity_recall": "recall of any entity",
     "macro_f1": "macro F1",
+    "macro_precision": "macro precision",
+    "macro_recall": "macro recall",
     "auroc": "AUROC",
     "auprc": "AUPRC",
 }
@@ -35,6 +37,15 @@ def figure(name: str, value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.1%}" if name != "perplexity" else f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
+
+
+def shown(scores: Mapping[str, Any] | None, name: str) -> str:
+    return figure(name, scores[name] if scores else None)
+
+
+def points(name: str, change: float) -> float:
+    """A change in a score, such that more is better."""
+    return -change if name == "perplexity" else 100 * change
 
 
 def headline(scores: Mapping[str, Any]) -> str:

@@ -1,9 +1,10 @@
 """What sets clients apart, for people: flags, personal models, and the results of `analyze`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedloom.api.wording import TITLES, counted, figure, score_names, size
+from fedloom.api import verdict
+from fedloom.api.wording import TITLES, figure, score_names, size
 from fedloom.cli.layout import grid, paragraph, say, table
 
 _MOST_FLAGS = 8
@@ -31,28 +32,6 @@ def print_personal(personal: Mapping[str, Any]) -> None:
     )
 
 
-def privacy(run: Mapping[str, Any]) -> Iterator[str]:
-    used, rounds = run.get("privacy", {}), run["rounds"]
-    if used.get("epsilon") is not None:
-        spent = f"ε = {used['epsilon']:.3g} of its budget of {used['budget']:g}, at δ = {used['delta']:.2g}"
-        yield f"It has spent {spent} (--dp {used['dp']})."
-    if used.get("dedup", "none") != "none":
-        fate = "dropped" if used["dedup"] == "drop" else "weighted down"
-        yield f"Duplicates among {counted(len(used['counted']), 'client')} were {fate}."
-    if used.get("secure") or used.get("epsilon") is not None:
-        why = "The server saw only sums" if used["secure"] else "The clients sent no losses or label counts"
-        yield f"{why}, so no client could be flagged for its updates."
-    if lost := [each for each in rounds if each.get("abandoned")]:
-        yield f"A secure sum was given up in {counted(len(lost), 'round')}; the last time, {lost[-1]['abandoned']}."
-    if cut := sum(each.get("overflows", 0) for each in rounds):
-        yield f"{cut:,} values were too large for the secure sums, and were cut. Try a lower --lr."
-    if canaries := run.get("canaries"):
-        yield (
-            f"It completes {canaries['completed']} of {canaries['planted']} canaries word for word. Their mean "
-            f"exposure is {canaries['exposure']:.1f} bits, where chance gives 1.4 and 26.6 is the whole secret."
-        )
-
-
 def print_analysis(found: Mapping[str, Any]) -> None:
     for key, verb in (("converged", "came within half a point of its best"), ("reached", "reached the target")):
         if at := found.get(key):
@@ -74,7 +53,7 @@ def print_analysis(found: Mapping[str, Any]) -> None:
     if slope := found.get("slope"):
         rows = [(e["name"], f"{e['own_loss']:.3f}", f"{e['test_loss_change']:+.3f}") for e in slope["clients"]]
         grid([f"After its steps in round {slope['round']}", "Loss on own rows", "Change in test loss"], rows)
-        paragraph([_slope(slope["slope"])] + ["A pass of FedAvg stood in for the round."] * (not slope["replayed"]))
+        paragraph(verdict.slope(slope))
     if mauve := found.get("mauve"):
         rows = [(each["name"], each["rows"], _number(each["test"], ".2f")) for each in mauve["clients"]]
         grid(["MAUVE", "Texts", "Against the test rows"], rows)
@@ -82,13 +61,6 @@ def print_analysis(found: Mapping[str, Any]) -> None:
         paragraph(["MAUVE is 1 for texts that cannot be told apart. Chance lowers it most where texts are few."])
     if "slope" in found or "mauve" in found:
         paragraph(["The slope and MAUVE read the clients' rows, so only a simulation can give them."])
-
-
-def _slope(slope: float | None) -> str:
-    if slope is None:
-        return "There is no slope, since it needs two clients with different losses."
-    effect = "better" if slope > 0 else "worse"
-    return f"The slope is {slope:+.3g}: a client's model that fits its own rows better does {effect} on the test rows."
 
 
 def _number(value: float | None, spec: str) -> str:

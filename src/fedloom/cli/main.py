@@ -22,6 +22,8 @@ COMMANDS = {
     "evaluate": "Score a run's best model on a file.",
     "predict": "Label, tag or answer texts with a run's best model.",
     "export": "Write a run's best model for transformers.",
+    "ui": "Open the dashboard: start, watch and compare runs.",
+    "report": "Write a run's dashboard as one HTML file.",
     "dedup": "Count each party's duplicates across all parties, privately.",
 }
 

@@ -7,25 +7,9 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 import typer
 
 from fedloom.config import Options, Repeated, flag
+from fedloom.config.options import explanation, metavar, section_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
-
-
-def section_of(schema: type[Options], key: str) -> str:
-    """The title of the class that declares an option."""
-    owner = [kind for kind in schema.__mro__ if key in getattr(kind, "model_fields", ())][-1]
-    return str(owner.__doc__)
-
-
-def explanation(schema: type[Options], key: str) -> str:
-    field = schema.model_fields[key]
-    has_default = field.default not in (None, [], "") and field.annotation is not bool
-    return f"{field.description}" + (f" Default: {field.default}." if has_default else "")
-
-
-def metavar(schema: type[Options], key: str) -> str:
-    extra = schema.model_fields[key].json_schema_extra
-    return str(extra["metavar"]) if isinstance(extra, dict) else ""
 
 
 def with_flags(schema: type[Options], without: tuple[str, ...] = ("data",)) -> Callable[[Command], Command]:

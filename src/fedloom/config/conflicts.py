@@ -41,6 +41,12 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"--threshold is set on validation data. {_NO_VAL}": lambda c: c.threshold not in (None, "none") and c.val == 0,
     f"--patience watches the validation score. {_NO_VAL}": lambda c: c.patience and c.val == 0,
     f"--baselines compares test scores, and --test 0 turns those off. {_ONE}": lambda c: c.baselines and c.test == 0,
+    "--fork-round is a round of another run. Add --fork, or leave it out.": lambda c: (
+        c.fork_round is not None and not c.fork
+    ),
+    f"The weights of --fork have learnt from rows outside the budget of --dp. {_ONE}": lambda c: (
+        c.fork and c.dp != "none"
+    ),
     "--length-penalty ranks beams, and there is one. Add --beams, or leave it out.": lambda c: (
         c.length_penalty != 1 and c.beams == 1
     ),

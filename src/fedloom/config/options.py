@@ -70,6 +70,23 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def section_of(schema: type[Options], key: str) -> str:
+    """The title of the class that declares an option."""
+    owner = [kind for kind in schema.__mro__ if key in getattr(kind, "model_fields", ())][-1]
+    return str(owner.__doc__)
+
+
+def explanation(schema: type[Options], key: str) -> str:
+    field = schema.model_fields[key]
+    has_default = field.default not in (None, [], "") and field.annotation is not bool
+    return f"{field.description}" + (f" Default: {field.default}." if has_default else "")
+
+
+def metavar(schema: type[Options], key: str) -> str:
+    extra = schema.model_fields[key].json_schema_extra
+    return str(extra["metavar"]) if isinstance(extra, dict) else ""
+
+
 def validate(schema: type[Schema], options: Mapping[str, object], origin: str = "") -> Schema:
     """Check options against a schema, and put the first fault in plain words."""
     try:

@@ -1,12 +1,12 @@
 """The options of every run."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedloom.config.data import Dealing, Reading
-from fedloom.config.options import Names, Options, Plugin, is_plugin, option
+from fedloom.config.options import Location, Names, Options, Plugin, is_plugin, option
 
 
 class Generating(Options):
@@ -54,6 +54,10 @@ class Training(Generating, Dealing):
         "plain", "plain|ffa", "plain averages A and B apart; ffa freezes A, so that the average is exact."
     )
     scratch: bool = option(False, "", "Start from random weights.")
+    fork: Location | None = option(None, "RUN", "Start from the weights of this run. It gives no other setting.")
+    fork_round: Annotated[int, Field(ge=0)] | Literal["best", "last"] | None = option(
+        None, "best|last|N", "The round of --fork to start from. Default: best."
+    )
     rounds: int | None = option(None, "N", "How many rounds. Default: by algorithm and data.", ge=0)
     fraction: float = option(1.0, "SHARE", "The share of the clients that train in a round.", gt=0, le=1)
     epochs: float | None = option(

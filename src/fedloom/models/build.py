@@ -1,6 +1,7 @@
 """From a configuration to the resident model, and from it to folders that transformers and peft load."""
 
 import hashlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,15 @@ def build_network(
     return PackedNetwork(model, tokenizer, chosen, machine, family)
 
 
-def fingerprint(network: Network) -> str:
-    """A digest of what a checkpoint leaves out and so relies on: the vocabulary, the shapes and the frozen weights."""
+def fingerprint(network: Network, saved: Container[str] | None = None) -> str:
+    """A digest of what a checkpoint leaves out and so relies on: the vocabulary, the shapes and the frozen weights.
+
+    `saved` names the weights that the checkpoint holds, if it is another run's.
+    """
     digest = hashlib.sha256(repr(sorted(network.tokenizer.get_vocab().items())).encode())
     for name, parameter in sorted(network.model.named_parameters()):
         digest.update(f"{name}{tuple(parameter.shape)}".encode())
-        if name not in network.layout.slots:
+        if name not in (network.layout.slots if saved is None else saved):
             digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
 

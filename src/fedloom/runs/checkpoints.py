@@ -18,6 +18,14 @@ def save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -
         safetensors.torch.save_file(dict(tensors), partial, {"fedloom": json.dumps(header, sort_keys=True)})
 
 
+def names_in(path: Path) -> set[str]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return set(file.keys())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise damaged(path, error) from None
+
+
 def load_into(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Fill the tensors from the file, and return its header."""
     try:

@@ -36,6 +36,7 @@ def anchored(config: Config, folder: Path) -> Config:
         "data": [absolute(name) for name in config.data],
         "val": absolute(config.val),
         "test": absolute(config.test),
+        "fork": absolute(config.fork),
     }
     for key in ("model", "embedder"):
         if (name := getattr(config, key)) and Path(absolute(name)).is_dir():

@@ -115,7 +115,8 @@ def run_rounds(
         if is_checked if is_vouched_for else not standing.failing:
             standing = _judge(standing, val, plan.best_by)
         loss = mean.loss if mean and not noising else None
-        record = {"round": round, "train_seconds": seconds, "train_loss": loss, "val": val, "head": head}
+        record: dict[str, Any] = {"round": round, "train_seconds": seconds}
+        record |= {"train_loss": loss, "val": val, "head": head}
         record |= {"bytes_down": federation.bytes_down, "bytes_up": federation.bytes_up, "dropped": federation.dropped}
         record |= {"abandoned": federation.abandoned, "overflows": federation.overflows} if plan.secure else {}
         record |= {"epsilon": noising.account.spent} if noising else {}

@@ -104,7 +104,7 @@ class Classify(Classifier):
             "rows": rows,
             "loss": counts["loss"].item() / rows,
             "accuracy": int(confusion.trace()) / rows,
-            "macro_f1": float(scores.macro_f1(*scores.margins(confusion))),
+            **scores.macro_scores(*scores.margins(confusion)),
         }
 
     def report(self, counts: Counts) -> Scores:
@@ -170,7 +170,7 @@ class MultiLabel(Classifier):
             "rows": rows,
             "loss": counts["loss"].item() / rows,
             "micro_f1": scores.ratio(counts["micro_f1"]),
-            "macro_f1": float(scores.macro_f1(*counts["margins"].numpy())),
+            **scores.macro_scores(*counts["margins"].numpy()),
             "accuracy": int(counts["exact"]) / rows,
         }
 

@@ -25,6 +25,16 @@ def macro_f1(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.n
     return np.asarray((2 * right / np.maximum(seen, 1)).sum(-1) / np.maximum((seen > 0).sum(-1), 1))
 
 
+def macro_scores(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """F1, precision and recall, each the mean over the same labels."""
+    seen = max(np.count_nonzero(true + predicted), 1)
+    return {
+        "macro_f1": float(macro_f1(right, true, predicted)),
+        "macro_precision": float((right / np.maximum(predicted, 1)).sum() / seen),
+        "macro_recall": float((right / np.maximum(true, 1)).sum() / seen),
+    }
+
+
 def wilson(hits: float, rows: int) -> list[float]:
     """The score interval of a proportion (Wilson 1927)."""
     if not rows:

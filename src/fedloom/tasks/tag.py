@@ -8,7 +8,7 @@ import math
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -97,9 +97,7 @@ class Tag:
 
     def count(self, logits: Tensor, examples: Examples) -> Counts:
         (is_word, rows), scheme, targets = self._words(examples), self.scheme, examples.targets
-        true, said = targets[is_word, TAG].astype(np.int64), logits.argmax(1).numpy()[is_word]
-        if len(self.gaps) > 1:  # a client cannot judge a type that it never marked
-            said = np.where(self._outside.numpy()[targets[is_word, GAP], said], 0, said)
+        true, said = targets[is_word, TAG].astype(np.int64), self._said(logits, examples)[is_word]
         wanted, claimed = scheme.spans(true, rows), scheme.spans(said, rows)
         spans = matching(wanted, claimed), wanted, claimed
 
@@ -117,6 +115,21 @@ class Tag:
             "any_entity_recall": scores.ratio_sums(by_row(is_entity & (scheme.kinds(said) >= 0)), by_row(is_entity)),
             "margins": torch.tensor(np.stack([np.bincount(each[:, 2], minlength=len(scheme.types)) for each in spans])),
         }
+
+    def _said(self, logits: Tensor, examples: Examples) -> np.ndarray:
+        """The tag of each output. A client cannot judge a type that it never marked, so there that is O."""
+        said = logits.argmax(1).numpy()
+        return np.where(self._outside.numpy()[examples.targets[:, GAP], said], 0, said) if len(self.gaps) > 1 else said
+
+    def retagged(self, network: Network, examples: Examples) -> Examples:
+        """With the model's tags in place of the true ones."""
+        targets = examples.targets.copy()
+        targets[:, TAG] = self._said(logits_of(network, examples.tokens, exact=True), examples)
+        return replace(examples, targets=targets)
+
+    def word_tags(self, examples: Examples) -> list[str]:
+        """Of every given word, through all rows."""
+        return [self.scheme.tags[tag] for tag in examples.targets[self._words(examples)[0], TAG]]
 
     def _words(self, examples: Examples) -> tuple[np.ndarray, Indices]:
         """Which outputs start a given word, and the row of each such word, from 0."""

@@ -1,0 +1,83 @@
+"""All that the page draws of a run without its rows or its model."""
+
+import base64
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedloom.analysis.summary import summarize
+from fedloom.api import verdict
+from fedloom.api.wording import TITLES, headline, score_names
+from fedloom.config import Config
+from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.web.form import arguments, values_of
+
+_UPDATES = ("train_loss", "norm", "share", "cosine")
+
+
+def overview(folder: RunFolder) -> dict[str, Any]:
+    run, manifest, config, rounds = summarize(folder), folder.manifest(), folder.config(), folder.rounds()
+    validated = [each["val"] for each in rounds if each["val"]]
+    scores = score_names(validated[-1]) if validated else []
+    values, analysis = values_of(folder), folder.analysis()
+    return run | {
+        "form": manifest["form"],
+        "tags": manifest.get("tags"),
+        "planned_rounds": config.rounds,
+        "titles": TITLES,
+        "val_scores": scores,
+        "test_scores": [name for name in score_names(run["test"] or {}) if run["test"][name] is not None],
+        "series": _series([each["name"] for each in run["clients"]], rounds, scores),
+        "words": {
+            "quality": list(_quality(run)),
+            "cost": [*verdict.comparison(run), verdict.effort(run)],
+            "absences": list(verdict.absences(run)),
+            "privacy": list(verdict.privacy(run)),
+            "slope": list(verdict.slope(analysis["slope"])) if "slope" in analysis else [],
+        },
+        "withheld": withheld(config),
+        "analysis": analysis,
+        "settings": config.model_dump(exclude_none=True),
+        "values": values,
+        "has_pair": bool(manifest["sources"][0].get("pair")),
+        "command": shlex.join(["fedloom", "train", *arguments(values)]),
+    }
+
+
+def withheld(config: Config) -> dict[str, str]:
+    """Why a kind of view has nothing to show."""
+    if config.dp != "none":
+        return {
+            "updates": "Withheld: under --dp nothing is kept of a single client's update.",
+            "data": "Withheld: under --dp a client tells nothing of its training rows but their number.",
+            "scores": "Withheld: under --dp the clients send no losses or scores.",
+        }
+    return {"updates": "Withheld: under --secure the server sees only the sum of the updates."} if config.secure else {}
+
+
+def packed(values: Any) -> str:
+    """An array as the page reads it: little-endian fp32, row by row, in base64."""
+    return base64.b64encode(np.ascontiguousarray(values, "<f4").tobytes()).decode()
+
+
+def _series(names: Sequence[str], rounds: Sequence[Mapping[str, Any]], scores: list[str]) -> dict[str, str]:
+    """Each figure by round and client, with NaN where there is none."""
+    owns = [record["clients"].get(name, {}) for record in rounds for name in names]
+    found = {key: packed(np.array([own.get(key) for own in owns], float)) for key in _UPDATES}
+    checked = [at for at, own in enumerate(owns) if own.get("val")]
+    for key in ("loss", *scores):
+        values = np.full(len(owns), np.nan)
+        values[checked] = [owns[at]["val"].get(key) for at in checked]
+        found[f"val_{key}"] = packed(values.clip(max=np.finfo(np.float32).max))
+    return found
+
+
+def _quality(run: Mapping[str, Any]) -> Iterable[str]:
+    if run["status"] in ENDED:
+        return verdict.quality(run)
+    best = [each for each in run["rounds"] if each["round"] == run["best_round"] and each["val"]]
+    return [verdict.unfinished(run)] + [
+        f"The best so far is round {each['round']}, with a validation {headline(each['val'])}." for each in best
+    ]

@@ -1,0 +1,161 @@
+"""All that the page can ask. These are no public interface: the page and they ship together, and change together."""
+
+import re
+import shlex
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import NonNegativeInt, validate_call
+
+from fedloom.config import Split
+from fedloom.errors import FedloomError
+from fedloom.web import form
+from fedloom.web.form import Values
+from fedloom.web.launches import Launches
+from fedloom.web.listing import list_runs
+from fedloom.web.overview import overview
+from fedloom.web.rounds import round_view
+from fedloom.web.shelf import Shelf
+from fedloom.web.snapshots import reading, snapshot
+
+if TYPE_CHECKING:
+    from fedloom.web.workbench import Workbench
+
+# Whatever reads rows or runs a model is imported where it is needed, since the page should open before torch has.
+
+UPLOAD_LIMIT = 10**9  # bytes
+Answer = dict[str, Any]
+_ONE_MODEL_AT_A_TIME = threading.Lock()
+
+
+class Questions:
+    """Each public method answers the request of its name."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._launches = shelf, Launches(shelf)
+
+    @validate_call
+    def runs(self) -> Answer:
+        return {"folder": str(self._shelf.root), "runs": list_runs(self._shelf, self._launches)}
+
+    @validate_call
+    def run(self, run: str) -> Answer:
+        with reading(folder := self._shelf.run(run)):
+            return overview(snapshot(folder)) | {"name": run}
+
+    @validate_call
+    def round(self, run: str, round: int) -> Answer:
+        with reading(folder := self._shelf.run(run)):
+            return round_view(snapshot(folder), round)
+
+    @validate_call
+    def form(self) -> Answer:
+        return {"fields": form.fields(), "files": form.data_files(self._shelf), "upload_limit": UPLOAD_LIMIT}
+
+    @validate_call
+    def command(self, values: Values, name: str = "") -> Answer:
+        form.checked(values, self._shelf)
+        out = ["--out", str(self._new_folder(name))] if name else []
+        return {"command": shlex.join(["fedloom", "train", *form.arguments(values), *out])}
+
+    @validate_call
+    def preview(self, values: Values) -> Answer:
+        from fedloom.api.inspection import describe_deal
+        from fedloom.api.sources import Sources
+
+        return describe_deal(*Sources(form.checked(values, self._shelf), {}).deal())
+
+    @validate_call
+    def start(self, values: Values, name: str = "") -> Answer:
+        stem = re.sub(r"\W+", "-", Path(form.checked(values, self._shelf).data[0]).stem).strip("-")[:40] or "run"
+        out = self._new_folder(name or f"{stem}-{datetime.now():%Y%m%d-%H%M%S}")
+        self._launches.start(out.name, ["train", *form.arguments(values), "--out", str(out)], values)
+        return {"run": out.name}
+
+    @validate_call
+    def resume(self, run: str, rounds: NonNegativeInt | None = None) -> Answer:
+        folder = self._shelf.run(run)
+        form.refuse_code(folder.config())
+        more = [] if rounds is None else ["--rounds", str(rounds)]
+        self._launches.start(self._shelf.name_of(folder), ["resume", str(folder.path), *more])
+        return {}
+
+    @validate_call
+    def stop(self, run: str) -> Answer:
+        self._launches.stop(run)
+        return {}
+
+    @validate_call
+    def forget(self, run: str) -> Answer:
+        self._launches.forget(run)
+        return {}
+
+    @validate_call
+    def words(self, run: str, client: str | None = None) -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.web.words import words
+
+            return words(bench, client)
+
+    @validate_call
+    def mistakes(self, run: str, client: str | None = None, split: Split | None = None) -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.web.mistakes import mistakes
+
+            return mistakes(bench, client, split)
+
+    @validate_call
+    def predict(self, run: str, text: str, second: str = "") -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.api.prompts import as_corpus
+
+            best, manifest = bench.best, bench.folder.manifest()
+            has_pair = bool(manifest["sources"][0].get("pair"))
+            corpus = as_corpus([(text, second) if has_pair else text], manifest["form"], has_pair)
+            return best.task.predict(best.network, best.encoder, corpus)[0] | {"text": corpus.texts[0]}
+
+    @validate_call
+    def opening(self, run: str) -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.web.attention import opening_texts
+
+            return opening_texts(bench)
+
+    @validate_call
+    def attention(self, run: str, text: str, second: str = "", client: str | None = None) -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.web.attention import attention
+
+            return attention(bench, client, text, second)
+
+    @validate_call
+    def vectors(
+        self, run: str, text: str, place: tuple[int, int, int], second: str = "", client: str | None = None
+    ) -> Answer:
+        with self._bench(run) as bench:
+            from fedloom.web.attention import vectors
+
+            return vectors(bench, client, text, second, place)
+
+    @contextmanager
+    def _bench(self, run: str) -> Iterator["Workbench"]:
+        with _ONE_MODEL_AT_A_TIME:
+            with reading(folder := self._shelf.run(run)):
+                from fedloom.web.workbench import workbench
+
+                bench = workbench(snapshot(folder))
+            yield bench
+
+    def _new_folder(self, name: str) -> Path:
+        if not re.fullmatch(r"\w[\w. -]{0,59}", name) or name == self._shelf.uploads.name:
+            raise FedloomError(f"A run cannot be named {name!r}. Use up to 60 letters, digits, dots and dashes.")
+        if (path := self._shelf.root / name).exists():
+            raise FedloomError(f"{path} already exists. Give the run another name.")
+        return path
+
+
+NAMES = [name for name in vars(Questions) if not name.startswith("_")]

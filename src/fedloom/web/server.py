@@ -1,0 +1,94 @@
+"""The dashboard's routes, and the server that holds them."""
+
+import json
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import uvicorn
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from fedloom.api.wording import size
+from fedloom.errors import FedloomError
+from fedloom.runs.files import writing
+from fedloom.web import questions
+from fedloom.web.gate import Gate, is_loopback
+from fedloom.web.report import STATIC, report_page
+from fedloom.web.shelf import Shelf
+
+
+def create_app(runs: Path, gate: Gate) -> Starlette:
+    shelf = Shelf(Path(os.path.realpath(runs)))
+    asked = questions.Questions(shelf)
+
+    def report(run: str) -> questions.Answer:
+        return {"page": report_page(shelf.run(str(run)).path, with_rows=False)}
+
+    answerers = {name: getattr(asked, name) for name in questions.NAMES} | {"report": report}
+
+    async def ask(request: Request) -> Response:
+        try:
+            answerer, arguments = answerers[request.path_params["question"]], dict(await request.json())
+        except (KeyError, ValueError, TypeError):
+            raise FedloomError("That is not a request of this fedloom's page. Load the page again.") from None
+        return await run_in_threadpool(lambda: _json(answerer(**arguments)))
+
+    async def upload(request: Request) -> Response:
+        shelf.check_upload(name := request.query_params.get("name", ""))
+        with writing(shelf.uploads):
+            shelf.uploads.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".", dir=shelf.uploads) as aside:
+                with (received := Path(aside, "received")).open("wb") as file:
+                    async for chunk in request.stream():
+                        if file.tell() + len(chunk) > questions.UPLOAD_LIMIT:
+                            limit = size(questions.UPLOAD_LIMIT)
+                            raise FedloomError(f"An upload may have {limit}. Copy larger files into {shelf.uploads}.")
+                        file.write(chunk)
+                return _json({"path": str(await run_in_threadpool(shelf.keep_upload, received, name))})
+
+    def refuse(request: Request, error: Exception) -> Response:
+        # A refusal is an answer like any other, which a view shows in its own place.
+        return _json({"refusal": error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)})
+
+    return Starlette(
+        routes=[
+            Route("/_/upload", upload, methods=["POST"]),
+            Route("/_/{question}", ask, methods=["POST"], max_body_size=10**6),
+            Mount("/", StaticFiles(directory=STATIC, html=True)),
+        ],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=gate)],
+        exception_handlers={FedloomError: refuse, ValidationError: refuse},
+    )
+
+
+def serve(runs: Path, host: str, port: int, with_token: bool, on_ready: Callable[[str], None]) -> None:
+    """Until Ctrl-C. `on_ready` is given the page's address."""
+    if (runs / "run.json").exists() or runs.is_file():
+        raise FedloomError(f"--runs is the folder that holds runs, and {runs} is not. Give {runs.absolute().parent}.")
+    token = secrets.token_urlsafe(24) if with_token or not is_loopback(host) else None
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise FedloomError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
+    with listener:
+        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+        app = create_app(runs, Gate(host, token))
+        on_ready(f"http://{name}:{listener.getsockname()[1]}/" + (f"?token={token}" if token else ""))
+        settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=2)
+        uvicorn.Server(settings).run([listener])
+
+
+def _json(answer: object) -> Response:
+    return Response(json.dumps(answer, allow_nan=False), media_type="application/json")

@@ -1,0 +1,62 @@
+import shutil
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+import fedloom
+from fedloom import FedloomError
+from fedloom.runs.folder import RunFolder
+
+PLAIN = {"clients": 3, "limit": 60, "head_init": "random"}
+
+
+def weights(run, round):
+    return load_file(RunFolder(run.path).weights_path(round))
+
+
+@pytest.fixture
+def parent(train, monkeypatch):
+    """Its best round is 1, and its last is 2."""
+    from fedloom.server import loop
+
+    judge = loop._judge
+    with monkeypatch.context() as patch:
+        patch.setattr(loop, "_judge", lambda at, val, by: at if at.round == 2 else judge(at, None, by))
+        return train(out="parent", **PLAIN)
+
+
+def test_a_fork_starts_from_the_round_that_is_named_and_resumes_without_its_parent(parent, train, interrupted):
+    for name, round in ((None, 1), ("last", 2), ("0", 0)):
+        fork = train(out=f"fork-{name}", fork=parent, fork_round=name, rounds=0, **PLAIN)
+        assert all(torch.equal(tensor, weights(parent, round)[key]) for key, tensor in weights(fork, 0).items())
+        assert RunFolder(fork.path).config().fork_round == round
+        assert not any("hold-outs differ" in note for note in fork.summary()["notes"])
+    options = PLAIN | {"fork": parent, "exclude": "2", "seed": 1}
+    cut, whole = interrupted(**options), train(out="whole", rounds=3, **options)
+    shutil.rmtree(parent.path)
+    assert tiny.model_bytes(fedloom.resume(cut, quiet=True)) == tiny.model_bytes(whole)
+    said = " ".join(whole.summary()["notes"])
+    assert "still in its weights" in said
+    assert "hold-outs differ" in said
+
+
+def test_a_fork_may_train_more_than_its_parent_and_a_solved_head_is_not_trained_on(train):
+    parent = train(out="parent", tune="last:1", limit=60, val=0, rounds=1)
+    before, after = weights(parent, 1), weights(train(fork=parent, aggregate="median", limit=60, rounds=0), 0)
+    assert set(before) < set(after)
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"classifier.weight", "classifier.bias"}
+
+
+def test_a_fork_that_does_not_fit_is_refused_before_anything_is_written(parent, train, tmp_path):
+    for options, said in (
+        ({"tune": "last:1"}, "the same part of the same model"),
+        ({"labels": "tool,sport,fruit"}, "has the labels 'fruit', 'sport', 'tool'"),
+        ({"fork_round": 7}, "no checkpoint of round 7"),
+        ({"fork": tmp_path}, "holds no run"),
+    ):
+        with pytest.raises(FedloomError, match=said):
+            train(**PLAIN | {"fork": parent} | options)
+        assert not (tmp_path / "run").exists()

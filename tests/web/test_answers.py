@@ -1,0 +1,151 @@
+import base64
+import shlex
+import time
+from collections import Counter
+from itertools import combinations, pairwise
+
+import numpy as np
+import pytest
+import samples
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import fedloom
+from fedloom.analysis.directions import map_of, similarity
+from fedloom.analysis.updates import RoundUpdates
+from fedloom.corpus import Corpus, Tagged
+from fedloom.runs.folder import RunFolder
+from fedloom.web.attention import most_alike
+from fedloom.web.words import typical_words
+from fedloom.web.workbench import Workbench
+
+
+def unpack(packed, *shape):
+    return np.frombuffer(base64.b64decode(packed), "<f4").reshape(shape)
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "stock"),
+    [
+        ("spans", "distilbert", "TokenClassification"),
+        ("text", "gpt2", "CausalLM"),
+        ("target", "t5", "Seq2SeqLM"),
+        ("chat", "llama", "CausalLM"),
+    ],
+)
+def test_attention_is_the_models_own_and_follows_from_its_queries_and_keys(ask, shelve, job, form, kind, stock):
+    folder = shelve("run", **job(form, kind), limit=30, rounds=1, val=0, test=0, lr=1e-2).path / "model"
+    model = getattr(transformers, f"AutoModelFor{stock}").from_pretrained(folder, attn_implementation="eager")
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(folder), {"text": "we met Ada near Oslo"}
+    inputs = tokenizer(texts["text"], return_tensors="pt")
+    if kind == "t5":
+        inputs["labels"], texts["second"] = tokenizer("wrote to it", return_tensors="pt")["input_ids"], "wrote to it"
+    with torch.no_grad():
+        outputs = model(**inputs, output_attentions=True)
+    parts = ask("attention", run="run", **texts)["parts"]
+    assert [part["name"] for part in parts] == (["encoder", "decoder", "cross"] if kind == "t5" else ["self"])
+    for part in parts:
+        expected = torch.cat(outputs[f"{part['name']}_attentions".removeprefix("self_")]).numpy()
+        shape = part["layers"], part["heads"], len(part["from"]), len(part["to"])
+        np.testing.assert_allclose(unpack(part["weights"], *shape), expected, atol=1e-6)
+
+    found = ask("vectors", run="run", **texts, place=[len(parts) - 1, 1, 3])  # T5 adds no bias across the two sides
+    queries, keys = (unpack(found[side], -1, found["width"]) for side in ("queries", "keys"))
+    scores = torch.tensor(keys @ queries[-1]) / (1 if kind == "t5" else found["width"] ** 0.5)
+    np.testing.assert_allclose(scores.softmax(0), expected[1, 3, -1], atol=1e-5)
+
+
+def test_a_lone_clients_model_is_the_next_global_one(shelve, topics):
+    run = shelve("run", topics, clients=1, limit=40, val=0, algorithm="fedavg", head_init="random", lr=1e-2)
+    own, title = Workbench(folder := RunFolder(run.path)).model_of("client-1")
+    assert title == "The model of round 1 at client-1, after its own steps"
+    for name, expected in load_file(folder.weights_path(2)).items():
+        torch.testing.assert_close(own.network.model.get_parameter(name).data, expected)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_opening_pair_has_the_highest_cosine_of_all_pairs(seed):
+    sentences = samples.tagged_sentences(7, seed)
+    sentences += [[("Ada", "B-PER"), ("in", "O"), ("Rio", "I-LOC")] * 2] * 2 + [[("we", "O")], [("it", "O")]]
+    texts = [" ".join(word for word, _ in each) for each in sentences]
+    counts = [Counter(tag for _, tag in each if tag != "O") for each in sentences]
+
+    def cosine(a, b):
+        return sum(n * counts[b][tag] for tag, n in counts[a].items()) / np.prod(
+            [np.linalg.norm(list(counts[each].values())) for each in (a, b)]
+        )
+
+    pairs = [(a, b) for a, b in combinations(range(len(texts)), 2) if counts[a] and counts[b] and texts[a] != texts[b]]
+    corpus = Corpus(texts, [Tagged((), (), tuple(tag for _, tag in each)) for each in sentences])
+    first, second, found = most_alike(corpus)
+    assert texts[first] != texts[second]
+    assert found == pytest.approx(cosine(first, second)) == pytest.approx(max(cosine(*pair) for pair in pairs))
+    assert most_alike(corpus.take([7, 8, 9, 10])) is most_alike(corpus.take([9, 10])) is None
+
+
+def test_mistakes_are_those_that_the_test_counted(ask, shelve, job, tmp_path):
+    test = (run := shelve("labels", **job("label"), test=0.4, rounds=0)).summary()["test"]
+    found = ask("mistakes", run="labels")
+    assert len(found["mistakes"]) == round((1 - test["accuracy"]) * test["rows"]) > 0
+    assert [each["said"] for each in found["mistakes"]] == [
+        p["label"] for p in run.predict(m["text"] for m in found["mistakes"])
+    ]
+
+    sentences = samples.tagged_sentences(20, seed=3)
+    file = samples.write_conll(tmp_path / "test.conll", sentences)
+    test = shelve("tags", **job("spans"), test=file, rounds=0, head_init="random").summary()["test"]
+    found, tags = ask("mistakes", run="tags"), ask("run", run="tags")["tags"]
+    assert sum(each["score"] for each in found["mistakes"]) == round((1 - test["accuracy"]) * sum(map(len, sentences)))
+    true = Counter(pair for each in sentences for pair in pairwise(tag for _, tag in each))
+    assert (
+        found["adjacent_tags"]["true"] == [[true[a, b] for b in tags] for a in tags] != found["adjacent_tags"]["said"]
+    )
+
+
+def test_the_map_keeps_distances_and_groups_hold_mean_cosines():
+    random = np.random.default_rng(0)
+    directions = random.standard_normal((60, 2)) @ np.linalg.qr(random.standard_normal((200, 2))).Q.T
+    updates = RoundUpdates(list(map(str, range(60))), [], np.empty((60, 0)), directions)
+    drawn, cosines = map_of(updates), updates.cosines()
+    assert drawn.shown == pytest.approx(1, abs=1e-4)
+    np.testing.assert_allclose(np.square(drawn.points[:, None] - drawn.points).sum(2), 2 - 2 * cosines, atol=1e-4)
+    mirrored = type(drawn)(drawn.clients, drawn.points[:, ::-1], 1)
+    np.testing.assert_allclose(mirrored.turned_to(drawn).points, drawn.points, atol=1e-4)
+    groups, means = similarity(updates, drawn.points, 7)
+    assert sorted(at for group in groups for at in group) == list(range(60))
+    expected = [[np.mean([cosines[a, b] for a in one for b in other if a != b]) for other in groups] for one in groups]
+    np.testing.assert_allclose(means, expected, atol=1e-5)
+
+
+def test_a_typical_word_is_one_above_its_overall_rate():
+    found = typical_words(Counter(the=50, lord=9, once=1), Counter(the=560, lord=30, once=1, other=9))
+    assert found == [{"word": "lord", "z": pytest.approx((9 - 3) / 2), "own": 150, "overall": 50}]
+
+
+def test_a_runs_command_line_trains_it_again(ask, cli, shelf, trained):
+    assert cli(*shlex.split(ask("run", run="first")["command"])[1:], "--no-baselines", out=shelf / "again")[0] == 0
+    assert fedloom.Run(shelf / "again").summary()["test"] == trained.summary()["test"]
+
+
+def wait_for(ask, name, is_reached):
+    for _ in range(1200):
+        if is_reached(entry := next(each for each in ask("runs")["runs"] if each["name"] == name)):
+            return entry
+        time.sleep(0.1)
+    raise AssertionError(entry)
+
+
+def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(ask, shelf, topics):
+    assert ask("resume", run="first", rounds=4) == {}
+    assert "already running" in ask("resume", run="first")["refusal"]
+    assert wait_for(ask, "first", lambda _: True)["status"] == "starting"
+    assert wait_for(ask, "first", lambda each: not each.get("can_stop"))["round"] == 4
+    assert "not running" in ask("stop", run="first")["refusal"]
+
+    values = {"data": [str(topics)], "label": "absent"}
+    assert ask("start", values=values, name="wrong") == {"run": "wrong"}
+    entry = wait_for(ask, "wrong", lambda each: each["status"] != "starting")
+    assert (entry["status"], entry["values"], "'absent'" in entry["error"]) == ("refused", values, True)
+    ask("forget", run="wrong")
+    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]

@@ -1,0 +1,198 @@
+"""The page, in a browser."""
+
+import csv
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+from playwright.sync_api import expect
+
+import fedloom
+from fedloom.runs.folder import RunFolder
+
+expect.set_options(timeout=120_000)
+FAULTS = (Path(__file__).parent / "layout_faults.js").read_text(encoding="utf-8")
+MARKUP = "<img src=x onerror=alert(1)></script>{a|b}"
+
+
+def card(page, title):
+    return page.get_by_role("region", name=title, exact=True)
+
+
+def settle(page):
+    page.evaluate("() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    page.wait_for_selector(".card")
+    page.wait_for_selector("[aria-busy=true]", state="detached")
+
+
+def chart(page, name):
+    settle(page)
+    return page.get_by_role("img", name=name, exact=True)
+
+
+def drawn(page, name):
+    """Each series' data, by its name or its place."""
+    series = chart(page, name).evaluate("(e) => e.chart.getOption().series.map((s) => [s.name, s.data])")
+    return {(name or at): data for at, (name, data) in enumerate(series)}
+
+
+def point_at(page, name, x, y):
+    (element := chart(page, name)).scroll_into_view_if_needed()
+    x, y = element.evaluate("(e, at) => e.chart.convertToPixel({gridIndex: 0}, at)", [x, y])
+    element.hover(position={"x": x, "y": y})
+
+
+def tab(page, title):
+    page.get_by_role("link", name=title, exact=True).click()
+    expect(page.get_by_role("link", name=title, exact=True)).to_have_attribute("aria-current", "page")
+    settle(page)
+
+
+def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, shelf, quick, tmp_path):
+    page.goto("#page=new")
+    page.get_by_label("Upload files").set_input_files(tiny.write_csv(tmp_path / "topics.csv", tiny.make_rows(200)))
+    expect(card(page, "Preview")).to_contain_text("200 rows for the task classify, across 10 clients")
+    page.get_by_label("Clients", exact=True).fill("4")
+    expect(card(page, "Preview")).to_contain_text("across 4 clients")
+    dealt = fedloom.inspect(shelf / "uploads" / "topics.csv", clients=4, model=quick["model"])["clients"]
+    assert [bar["value"][0] for bar in drawn(page, "Labels by client")["tool"]] == [c["labels"]["tool"] for c in dealt]
+
+    for summary in page.locator("summary").all():
+        summary.click()
+    settings = {"model": quick["model"], "algorithm": "fedsgd", "rounds": 500, "epochs": 0.5, "lr": 1e-3, "threads": 1}
+    for key, value in (settings | {"eval_every": 1, "fault": "3:scale=50", "val": 0.2}).items():
+        page.locator(f"#field-{key}").fill(str(value))
+    page.locator("#field-precision").select_option("fp32")
+    page.locator("#field-kernel").select_option("blas")
+    page.get_by_label("Name of the run").fill("with-all")
+    expect(page.locator(".command")).to_contain_text(f"--kernel blas --out {shelf / 'with-all'}")
+    page.get_by_role("button", name="Start the run").click()
+
+    heading, slider = page.get_by_role("heading", level=1), page.get_by_label("Round", exact=True)
+    expect(heading).to_have_text("with-all Running")
+    seen = max(int(slider.get_attribute("max")), 2)
+    page.wait_for_function("(seen) => document.querySelector('[aria-label=Round]').max > seen", arg=seen)
+    page.get_by_role("button", name="Stop").click()
+    expect(heading).to_have_text("with-all Interrupted")
+    run = fedloom.Run(shelf / "with-all")
+    rounds = RunFolder(run.path).rounds()
+    expect(slider).to_have_attribute("max", str(len(rounds) - 1))
+    assert drawn(page, "Loss")["Validation"] == [[each["round"], each["val"]["loss"]] for each in rounds]
+    assert drawn(page, "Validation scores")["Macro recall"] == [[e["round"], e["val"]["macro_recall"]] for e in rounds]
+
+    card(page, "Which clients need a look?").get_by_role("button", name="client-3").click()
+    expect(page.locator("tr.chosen")).to_contain_text("times as large as its rows explain")
+    own = [each["clients"]["client-3"] for each in rounds[1:]]
+    assert [y for _, y in drawn(page, "Loss")["client-3: training"]] == pytest.approx([e["train_loss"] for e in own])
+    point_at(page, "Loss", 2, rounds[2]["val"]["loss"])
+    page.mouse.down(), page.mouse.up()
+    expect(slider).to_have_value("2")
+    expect(page.locator("tr.chosen")).to_contain_text(f"{own[1]['share']:.1%}")
+    tab(page, "Updates")
+    page.reload()
+    found = run.analyze(round=2, pairs=True)["updates"]
+    assert drawn(page, "Contributions by round")["client-3"] == pytest.approx([each["norm"] for each in own])
+    outline = [norm for norm, _ in drawn(page, "Updates by parameter group")["client-3"][:-1]]
+    assert outline == pytest.approx(list(found["clients"][2]["layer_norms"].values()))
+    cells = [cell["value"] for cell in drawn(page, "Similarity of updates")[0]]
+    assert [cosine for _, _, cosine, _ in cells] == pytest.approx([found["pairs"][y][x] for x, y, _, _ in cells])
+    assert np.argmax([point["symbolSize"] for point in drawn(page, "Map of the clients")[1]]) == 2
+
+    page.get_by_role("link", name="Fork without it").click()
+    page.get_by_label("Its last round").check()
+    page.locator("#field-rounds").fill("2")
+    page.get_by_label("Name of the run").fill("without")
+    page.get_by_role("button", name="Start the run").click()
+    expect(heading).to_have_text("without Finished")
+    fork = RunFolder(shelf / "without")
+    assert (fork.config().exclude, fork.config().fork_round) == (["client-3"], len(rounds) - 1)
+    page.get_by_role("link", name="Compare with its parent").click()
+    curves = drawn(page, "Validation accuracy")
+    assert curves["without"] == [[each["round"], each["val"]["accuracy"]] for each in fork.rounds()]
+    assert len(curves["with-all"]) == len(rounds)
+    differing = card(page, "Settings that differ").locator("tbody th").all_inner_texts()
+    assert sorted(differing) == ["exclude", "fork", "fork_round", "rounds"]
+
+
+@pytest.mark.parametrize(
+    ("form", "charts"),
+    [
+        ("labels", ["Scores by label"]),
+        ("spans", ["Adjacent tags: difference", "Predicted tags"]),
+        ("target", ["Lengths", "Typical words"]),
+        ("text", ["Lengths", "Typical words"]),
+    ],
+)
+def test_every_view_draws_for_every_task(page, shelve, job, form, charts):
+    run = shelve("run", **job(form), limit=60, test=0.3, lr=1e-3)
+    page.goto("#run=run&client=client-2")
+    for title in ("Overview", "Updates", "Data", "Attention", "Predictions", "Costs and gains", "Settings"):
+        tab(page, title)
+        if title == "Data":
+            assert all(any(drawn(page, name).values()) for name in charts)
+        elif title == "Attention":
+            page.get_by_role("button", name="Compare with client-2").click()
+            assert drawn(page, "Attention of a client's model")[0] != drawn(page, "Attention of the global model")[0]
+        elif title == "Predictions":
+            page.get_by_label("Text", exact=True).fill("we met Ada")
+            page.get_by_role("button", name="Try it").click()
+            expect(page.locator(".result")).to_contain_text(run.predict("we met Ada")[0].get("output", "").strip())
+        refused = [text for text in page.locator(".empty").all_inner_texts() if "no mistake" not in text]
+        assert (title, refused, page.evaluate(FAULTS)) == (title, [], [])
+
+
+def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page, shelve, tmp_path, cli):
+    draw, names = random.Random(0), [f"={MARKUP}", "plain"]
+    rows = [
+        (f"{MARKUP} secret {text}", draw.choice([MARKUP, "b"]), draw.choice(names)) for text, _ in tiny.make_rows(60)
+    ]
+    data = tiny.write_csv(tmp_path / "marked.csv", rows, ("text", "label", "site"))
+    run = shelve("<b>run", data, clients=None, client_column="site", test=0.4)
+    for flags, name in ((), "bare.html"), (["--rows"], "rows.html"):
+        assert cli("report", run.path, *flags, out=tmp_path / name)[0] == 0
+    assert ["secret word" in (tmp_path / name).read_text() for name in ("bare.html", "rows.html")] == [False, True]
+    assert cli("report", run.path, out=tmp_path / "bare.html")[0] == 2
+
+    for address in ("#run=<b>run", (tmp_path / "rows.html").as_uri()):
+        page.goto(address)
+        expect(card(page, "Clients").get_by_role("button", name=names[0])).to_be_visible()
+        tab(page, "Data")
+        point_at(page, "Labels by client", 1, 0)
+        expect(page.locator(".tip")).to_contain_text(f"{names[0]}{MARKUP}: ")
+        with page.expect_download() as saved:
+            page.get_by_label("Save Labels by client as CSV").click()
+        table = list(csv.reader(Path(saved.value.path()).read_text(encoding="utf-8-sig").splitlines()))
+        counts = run.summary()["clients"][0]["train_labels"].values()
+        assert table[:2] == [["Client", MARKUP, "b"], [f"'{names[0]}", *map(str, counts)]]
+        with page.expect_download() as saved:
+            page.get_by_label("Save Confusion matrix as an image").click()
+        assert Path(saved.value.path()).read_bytes().startswith(b"\x89PNG")
+        tab(page, "Predictions")
+        expect(page.locator(".quote").first).to_contain_text(f"{MARKUP} secret")
+        assert page.locator("img, b").count() == 0
+    page.goto((tmp_path / "bare.html").as_uri() + "#tab=predictions")
+    expect(card(page, "Mistakes")).to_contain_text("not in this report")
+    tab(page, "Updates")
+    assert len(drawn(page, "Map of the clients")[1]) == 2
+
+
+def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withholds(page, shelf):
+    shutil.copytree(Path(__file__).parents[1] / "runs" / "format1", shelf / "stored")
+    damages = {"cut": ("run.json", '{"format": 1, "sta'), "hollow": ("run.json", json.dumps({"format": 1}))}
+    for name, (file, text) in (damages | {"torn": ("events.jsonl", "{}\n")}).items():
+        (shutil.copytree(shelf / "first", shelf / name) / file).write_text(text)
+        page.goto(f"#run={name}")
+        expect(page.get_by_role("main")).to_contain_text(str(shelf / name))
+        expect(page.get_by_role("main")).to_contain_text("is damaged")
+    page.get_by_role("link", name="stored/plain").click()
+    assert len(drawn(page, "Loss")["Validation"]) == 2
+    page.get_by_role("link", name="stored/private").click()
+    expect(card(page, "Loss")).to_contain_text("Withheld: under --dp")
+    tab(page, "Updates")
+    assert page.locator(".empty", has_text="Withheld").count() == 4
+    tab(page, "Costs and gains")
+    assert drawn(page, "Privacy spent")["Spent"][1] == [1, pytest.approx(0.596, abs=1e-3)]

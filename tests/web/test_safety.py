@@ -1,0 +1,96 @@
+import shutil
+import socket
+
+import pytest
+from starlette.testclient import TestClient
+
+from fedloom.web import questions
+from fedloom.web.gate import Gate
+from fedloom.web.server import create_app
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:8765", "origin": "http://localhost:8765"}, 200),
+        ({"host": "[::1]:8765"}, 200),
+        ({"host": "127.0.0.1"}, 200),
+        ({"host": "elsewhere.example"}, 403),
+        ({"host": "localhost.elsewhere.example", "origin": "http://localhost.elsewhere.example"}, 403),
+        ({"host": "192.0.2.1"}, 403),
+        ({"origin": "http://elsewhere.example"}, 403),
+        ({"origin": "http://localhost:3000"}, 403),
+        ({"origin": "null"}, 403),
+    ],
+)
+def test_a_foreign_host_or_origin_is_turned_away(ask, headers, status):
+    assert ask.client.post("/_/runs", json={}, headers=headers).status_code == status
+    assert ask.client.get("/", headers=headers).status_code == status
+
+
+def test_another_address_needs_the_token(shelf):
+    client = TestClient(create_app(shelf, Gate("0.0.0.0", "right")), base_url="http://192.0.2.1")
+    assert [client.get(url).status_code for url in ("/", "/?token=wrong", "/?token=é")] == [401] * 3
+    assert client.post("/_/runs", json={}).status_code == 401
+    assert client.get("/?token=right", headers={"host": "elsewhere.example"}).status_code == 403
+    assert str(client.get("/?token=right").url) == "http://192.0.2.1/"
+    assert client.post("/_/runs", json={}).json()["runs"][0]["name"] == "first"
+
+
+def test_the_command_makes_a_token_where_one_is_needed_and_names_a_busy_port(cli, shelf, monkeypatch):
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
+    assert "token" not in cli("ui", "--no-browser", runs=shelf, port=0)[1]
+    assert "/?token=" in cli("ui", "--no-browser", "--token", runs=shelf, port=0)[1]
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "already in use" in cli("ui", runs=shelf, port=busy.getsockname()[1])[2]
+    assert "the folder that holds runs" in cli("ui", runs=shelf / "first")[2]
+    listen = socket.create_server
+    monkeypatch.setattr("socket.create_server", lambda *_, **__: listen(("127.0.0.1", 0)))
+    assert "/?token=" in cli("ui", "--no-browser", runs=shelf, host="0.0.0.0")[1]
+
+
+def test_no_request_reaches_a_run_outside_the_folder(ask, shelf):
+    outside = shutil.copytree(shelf / "first", shelf.parent / "outside")
+    (shelf / "link").symlink_to(outside)
+    shutil.copytree(outside, shelf / "uploads")
+    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+    for name in ("../outside", str(outside), "link", "first/../../outside", "uploads", "", "a\0b"):
+        for question in ("run", "resume", "mistakes", "report"):
+            assert "is not a run in" in ask(question, run=name)["refusal"]
+    assert ask.client.get("/%2e%2e/server.py").status_code == 404
+
+
+def test_the_form_names_no_code_and_no_path_out_of_reach(ask, shelf, topics, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    other = str(shutil.copy(topics, tmp_path / "other.csv"))
+    (tmp_path / "near").mkdir()
+    (shelf / "link.csv").symlink_to(other)
+    used = {"data": [str(topics)]}
+    assert ask("preview", values=used)["rows"] == 240
+    refusals = [
+        ({"data": [path]}, "outside the runs") for path in (other, f"{shelf}/../other.csv", f"{shelf}/link.csv")
+    ]
+    refusals += [({key: other}, "outside the runs") for key in ("val", "test", "model", "embedder")]
+    refusals += [({"partition": f"file:{other}"}, "outside the runs"), ({"model": "near"}, "outside the runs")]
+    refusals += [({key: "os:getcwd"}, "loads Python code") for key in ("algorithm", "aggregate")]
+    refusals += [({"fork": str(tmp_path)}, "is not a run"), ({"config": other}, "no option 'config'")]
+    for values, said in refusals:
+        for question in ("preview", "start"):
+            assert said in ask(question, values=used | values)["refusal"]
+    assert "cannot be named" in ask("start", values=used, name="../away")["refusal"]
+    config = shelf / "first" / "config.toml"
+    config.write_text(config.read_text().replace('aggregate = "mean"', 'aggregate = "os:getcwd"'))
+    assert "loads Python code" in ask("resume", run="first")["refusal"]
+    assert not (shelf / ".launches").exists()
+
+
+def test_an_upload_has_a_limit_stays_in_its_folder_and_replaces_nothing(ask, shelf, monkeypatch):
+    def upload(name, content):
+        return ask.client.post("/_/upload", params={"name": name}, content=content).json()
+
+    monkeypatch.setattr(questions, "UPLOAD_LIMIT", 2000)
+    paths = [upload("my data.csv.gz", content)["path"] for content in (b"one", b"two", b"one")]
+    assert paths == [str(shelf / "uploads" / f"my data{end}.csv.gz") for end in ("", "-2", "")]
+    assert "may have 2 kB" in upload("large.csv", b"x" * 2001)["refusal"]
+    assert all("cannot be named" in upload(name, b"x")["refusal"] for name in ("../a", "/a", "..", "", "a\\b"))
+    assert sorted(path.read_bytes() for path in (shelf / "uploads").iterdir()) == [b"one", b"two"]

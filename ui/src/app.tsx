@@ -1,0 +1,125 @@
+import { useCallback, useEffect, useErrorBoundary, useLayoutEffect, useState } from "preact/hooks";
+import { link, useAddress } from "./address";
+import { ComparePage } from "./compare";
+import { counted } from "./format";
+import { Badge, Problem } from "./parts";
+import { RunPage } from "./run";
+import { ask, isReport } from "./server";
+import { SetupPage } from "./setup/setup";
+import { THEMES, ThemeContext } from "./theme";
+import type { Answers, Entry } from "./types";
+
+const POLL_MS = 1000;
+
+function useRuns() {
+  const [state, setState] = useState<{ list?: Answers["runs"]; error?: string }>({});
+  const refresh = useCallback(async () => {
+    const found = await ask("runs").then(
+      (list) => ({ list, error: undefined }),
+      (error: Error) => ({ error: error.message }),
+    );
+    setState((old) => (JSON.stringify({ ...old, ...found }) === JSON.stringify(old) ? old : { ...old, ...found }));
+  }, []);
+  useEffect(() => {
+    const poll = async () => {
+      if (!document.hidden) await refresh();
+      if (!isReport) setTimeout(poll, POLL_MS);
+    };
+    refresh().then(() => isReport || setTimeout(poll, POLL_MS));
+  }, [refresh]);
+  return { ...state, refresh };
+}
+
+function useDark(): [boolean, () => void] {
+  const kept = isReport ? null : localStorage.getItem("theme");
+  const [isDark, setDark] = useState(kept ? kept === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+  useLayoutEffect(() => {
+    document.documentElement.dataset.theme = isDark ? "dark" : "light";
+  }, [isDark]);
+  const toggle = () => {
+    if (!isReport) localStorage.setItem("theme", isDark ? "light" : "dark");
+    setDark(!isDark);
+  };
+  return [isDark, toggle];
+}
+
+function RunLink({ entry, isCurrent }: { entry: Entry; isCurrent: boolean }) {
+  const { name, status, round = -1, rounds, score, clients } = entry;
+  const progress = rounds === undefined || round < 0 ? "" : `round ${round} of ${rounds}`;
+  return (
+    <a href={link({ run: name })} aria-current={isCurrent ? "page" : undefined}>
+      <strong>{name}</strong>
+      <span>
+        {status !== "finished" && <Badge kind={status} />} {score ?? progress}
+        {status === "finished" && clients !== undefined && ` · ${counted(clients, "client")}`}
+      </span>
+    </a>
+  );
+}
+
+export function App() {
+  const address = useAddress();
+  const { list, error, refresh } = useRuns();
+  const [isDark, toggleTheme] = useDark();
+  const runs = list?.runs ?? [];
+  const name = address.get("run") ?? runs[0]?.name;
+  const page = (!isReport && address.get("page")) || (name === undefined ? "new" : "run");
+  useEffect(() => {
+    document.title = `${page === "run" ? name : page === "new" ? "New run" : "Compare"} · fedloom`;
+    // The first run of the list is only a default until the address names it.
+    if (page === "run" && !address.has("run")) location.replace(link({ ...Object.fromEntries(address), run: name }));
+  }, [page, name, address]);
+  return (
+    <ThemeContext.Provider value={THEMES[isDark ? "dark" : "light"]}>
+      <nav class="side" aria-label="Runs">
+        <div class="brand">fedloom</div>
+        {!isReport && (
+          <div class="actions">
+            <a class="button primary" href={link({ page: "new" })}>
+              New run
+            </a>
+            <a class="button" href={link({ page: "compare", runs: runs.slice(0, 2).map((each) => each.name) })}>
+              Compare
+            </a>
+          </div>
+        )}
+        <div class="runs">
+          {runs.map((entry) => (
+            <RunLink key={entry.name} entry={entry} isCurrent={page === "run" && entry.name === name} />
+          ))}
+          {list && !runs.length && <p class="hint">No runs yet in {list.folder}.</p>}
+        </div>
+        <button type="button" onClick={toggleTheme}>
+          {isDark ? "Light" : "Dark"} theme
+        </button>
+      </nav>
+      <main>
+        {error && <Problem>{error}</Problem>}
+        {list && (
+          <Page
+            key={JSON.stringify([page, page === "run" && name, address.get("from"), address.get("without")])}
+            {...{ page, name, runs, address, refresh }}
+          />
+        )}
+      </main>
+    </ThemeContext.Provider>
+  );
+}
+
+interface PageProps {
+  page: string;
+  name?: string;
+  runs: Entry[];
+  address: URLSearchParams;
+  refresh: () => Promise<void>;
+}
+
+function Page({ page, name, runs, address, refresh }: PageProps) {
+  const [failure] = useErrorBoundary();
+  if (failure) return <Problem>This page cannot be drawn, so the run's folder may be damaged: {`${failure}`}</Problem>;
+  if (page === "new") return <SetupPage {...{ runs, address, refresh }} />;
+  if (page === "compare") return <ComparePage {...{ runs, address }} />;
+  const entry = runs.find((each) => each.name === name);
+  if (!entry) return <Problem>There is no run named {name}. Choose one from the list.</Problem>;
+  return <RunPage {...{ entry, runs, address, refresh }} />;
+}

@@ -1,0 +1,70 @@
+import { useEffect, useMemo, useState } from "preact/hooks";
+import { link, select } from "./address";
+import { Dot } from "./parts";
+import { concern, type Scene } from "./scene";
+import { isReport } from "./server";
+
+const PLAY_MS = 600;
+
+export function Controls({ scene }: { scene: Scene }) {
+  const { run, client, chosen, round, lastRound } = scene;
+  const [isPlaying, setPlaying] = useState(false);
+  useEffect(() => {
+    if (!isPlaying) return;
+    const timer = setTimeout(() => (round < lastRound ? select({ round: round + 1 }) : setPlaying(false)), PLAY_MS);
+    return () => clearTimeout(timer);
+  }, [isPlaying, round, lastRound]);
+  const options = useMemo(
+    () =>
+      run.clients.map((each, at) => (
+        <option key={each.name} value={at}>
+          {each.name + ["", " (different)", " (harmful)"][concern(each)]}
+        </option>
+      )),
+    [run],
+  );
+  const play = () => {
+    if (!isPlaying && round === lastRound) scene.chooseRound(1);
+    setPlaying(!isPlaying);
+  };
+  return (
+    <div class="controls">
+      <label class="choice">
+        <span>Client</span>
+        <select
+          aria-label="Client"
+          value={chosen ?? ""}
+          onChange={({ currentTarget: { value } }) => scene.chooseClient(value ? Number(value) : undefined)}
+        >
+          <option value="">All clients</option>
+          {options}
+        </select>
+      </label>
+      {chosen !== undefined && <Dot place={chosen} />}
+      {client && client.role !== "excluded" && !isReport && (
+        <a class="button" href={link({ page: "new", from: run.name, without: client.name })}>
+          Fork without it
+        </a>
+      )}
+      <label class="choice rounds">
+        <span>Round</span>
+        <input
+          type="range"
+          aria-label="Round"
+          min={0}
+          max={lastRound}
+          value={round}
+          disabled={!lastRound}
+          onInput={(event) => scene.chooseRound(event.currentTarget.valueAsNumber)}
+        />
+      </label>
+      <output>
+        {round} of {run.planned_rounds}
+        {round === run.best_round && " · best"}
+      </output>
+      <button type="button" disabled={lastRound < 2} onClick={play}>
+        {isPlaying ? "Pause" : "Play"}
+      </button>
+    </div>
+  );
+}

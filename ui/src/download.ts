@@ -1,0 +1,17 @@
+export type Table = (string | number | null | undefined)[][];
+
+export function download(name: string, content: Blob): void {
+  const anchor = Object.assign(document.createElement("a"), { href: URL.createObjectURL(content), download: name });
+  anchor.click();
+  setTimeout(() => URL.revokeObjectURL(anchor.href), 10_000);
+}
+
+export function downloadTable(name: string, table: Table): void {
+  const cell = (value: Table[0][0]) => {
+    if (typeof value !== "string") return Number.isFinite(value) ? String(value) : "";
+    // A spreadsheet would run a text that starts like a formula.
+    return `"${value.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"`;
+  };
+  const lines = table.map((row) => `${row.map(cell).join(",")}\r\n`);
+  download(`${name}.csv`, new Blob(["\ufeff", ...lines], { type: "text/csv" }));
+}

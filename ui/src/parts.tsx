@@ -1,0 +1,125 @@
+/** The pieces that every view is made of. */
+
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import { number, words } from "./format";
+import type { Asked } from "./server";
+import { clientColour } from "./theme";
+
+interface CardProps {
+  title: string;
+  /** How to read it. */
+  hint?: string;
+  isWide?: boolean;
+  tools?: ComponentChildren;
+  children?: ComponentChildren;
+}
+
+export function Card({ title, hint, isWide, tools, children }: CardProps) {
+  return (
+    <section class={isWide ? "card wide" : "card"} aria-label={title}>
+      <header>
+        <h2>{title}</h2>
+        <div class="tools">{tools}</div>
+      </header>
+      {hint && <p class="hint">{hint}</p>}
+      {children}
+    </section>
+  );
+}
+
+export function Empty({ children }: { children: ComponentChildren }) {
+  return <p class="empty">{children}</p>;
+}
+
+export function Problem({ children }: { children: ComponentChildren }) {
+  return (
+    <p class="problem" role="alert">
+      {children}
+    </p>
+  );
+}
+
+interface AwaitProps<T> {
+  asked: Asked<T>;
+  doing: string;
+  /** A view that is slow to come must not pass the last selection's answer off as this one's. */
+  isSlow?: boolean;
+  children: (answer: T) => ComponentChildren;
+}
+
+export function Await<T>({ asked, doing, isSlow, children }: AwaitProps<T>) {
+  if (asked.error) return <Empty>{asked.error}</Empty>;
+  if (!asked.answer || (isSlow && asked.isLoading)) {
+    return (
+      <p class="empty loading" role="status" aria-busy="true">
+        {doing}…
+      </p>
+    );
+  }
+  return <div aria-busy={asked.isLoading}>{children(asked.answer)}</div>;
+}
+
+export function Sentences({ said }: { said: string[] }) {
+  return said.map((sentence) => <p key={sentence}>{sentence}</p>);
+}
+
+export function Dot({ place }: { place: number }) {
+  return <span class="dot" style={{ background: clientColour(place) }} />;
+}
+
+export function Badge({ kind }: { kind: string }) {
+  return <span class={`badge ${kind}`}>{words(kind)}</span>;
+}
+
+interface ChoiceProps {
+  label: string;
+  value: string | number;
+  options: [string | number, string][];
+  onChange: (value: string) => void;
+}
+
+export function Choice({ label, value, options, onChange }: ChoiceProps) {
+  return (
+    <label class="choice">
+      <span>{label}</span>
+      <select aria-label={label} value={String(value)} onChange={(event) => onChange(event.currentTarget.value)}>
+        {options.map(([key, text]) => (
+          <option key={key} value={String(key)}>
+            {text}
+          </option>
+        ))}
+      </select>
+    </label>
+  );
+}
+
+export function Command({ text }: { text: string }) {
+  return <pre class="command">{text}</pre>;
+}
+
+/** A page of the items, and the buttons that turn it. It turns by itself when the `wanted` item changes. */
+export function usePage<T>(items: T[], size: number, wanted?: T): [T[], ComponentChildren] {
+  const home = Math.max(Math.floor(items.indexOf(wanted as T) / size), 0);
+  const [turned, setTurned] = useState({ home, page: home });
+  const last = Math.max(Math.ceil(items.length / size) - 1, 0);
+  const page = Math.min(turned.home === home ? turned.page : home, last);
+  const turn = (label: string, sign: string, to: number) => (
+    <button
+      type="button"
+      aria-label={label}
+      disabled={to < 0 || to > last}
+      onClick={() => setTurned({ home, page: to })}
+    >
+      {sign}
+    </button>
+  );
+  const pager = last > 0 && (
+    <span class="pager">
+      {number(page * size + 1)}–{number(Math.min((page + 1) * size, items.length))} of {number(items.length)}
+      {turn("Previous page", "‹", page - 1)}
+      {turn("Next page", "›", page + 1)}
+    </span>
+  );
+  return [items.slice(page * size, (page + 1) * size), pager];
+}

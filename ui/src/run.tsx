@@ -1,0 +1,166 @@
+/** A run's page: its heading and actions, the choice of client and round, and the views by tab. */
+
+import { useEffect, useRef, useState } from "preact/hooks";
+import { link, within } from "./address";
+import { AttentionViews } from "./attention/attention";
+import { Controls } from "./controls";
+import { download } from "./download";
+import { counted, fileName } from "./format";
+import { Await, Badge, Command, Problem } from "./parts";
+import { type Scene, useScene } from "./scene";
+import { ask, isReport, useAnswer } from "./server";
+import type { Entry, Run } from "./types";
+import { ClientTable } from "./views/clients";
+import { CostViews } from "./views/costs";
+import { Curves } from "./views/curves";
+import { DataViews } from "./views/data";
+import { Mistakes } from "./views/mistakes";
+import { Settings } from "./views/settings";
+import { Trial } from "./views/trial";
+import { UpdateViews } from "./views/updates";
+import { Verdict } from "./views/verdict";
+
+const TABS: [string, string, ((props: { scene: Scene }) => preact.ComponentChildren)[]][] = [
+  ["overview", "Overview", [Verdict, Curves, ClientTable]],
+  ["updates", "Updates", [UpdateViews]],
+  ["data", "Data", [DataViews]],
+  ["attention", "Attention", [AttentionViews]],
+  ["predictions", "Predictions", [Trial, Mistakes]],
+  ["costs", "Costs and gains", [CostViews]],
+  ["settings", "Settings", [Settings]],
+];
+
+interface Props {
+  entry: Entry;
+  runs: Entry[];
+  address: URLSearchParams;
+  refresh: () => Promise<void>;
+}
+
+/** The run as it changes. One request is out at a time, so a run that is quicker than its page still gets drawn. */
+function useRun({ name, stamp, status }: Entry) {
+  const latest = `${stamp} ${status}`;
+  const [version, setVersion] = useState(latest);
+  const asked = useAnswer("run", stamp ? { run: name } : null, { version });
+  useEffect(() => {
+    if (!asked.isLoading) setVersion(latest);
+  }, [asked.isLoading, latest]);
+  return asked;
+}
+
+export function RunPage({ entry, runs, address, refresh }: Props) {
+  const asked = useRun(entry);
+  const run = asked.answer;
+  const isGoing = entry.status === "starting" || entry.status === "running";
+  return (
+    <>
+      <header class="heading">
+        <div>
+          <h1>
+            {entry.name} <Badge kind={entry.status} />
+          </h1>
+          {run && (
+            <p class="hint">
+              {[run.task, fileName(run.model), run.algorithm, counted(run.clients.length, "client")].join(" · ")}
+            </p>
+          )}
+        </div>
+        {!isReport && <Actions {...{ entry, runs, run, refresh }} />}
+      </header>
+      {entry.error && <Problem>{entry.error}</Problem>}
+      {isGoing && entry.log && entry.stamp && <p class="hint latest">{entry.log.at(-1) ?? "Loading the libraries…"}</p>}
+      {entry.stamp ? (
+        <Await asked={{ ...asked, isLoading: asked.isLoading && !run }} doing="Reading the run">
+          {(answer) => <Views run={answer} address={address} />}
+        </Await>
+      ) : (
+        entry.log && (
+          <Command text={entry.log.join("\n") || (isGoing ? "Loading the libraries…" : "It wrote nothing.")} />
+        )
+      )}
+    </>
+  );
+}
+
+function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?: Run }) {
+  const [error, setError] = useState("");
+  const rounds = useRef<HTMLInputElement>(null);
+  const { name, status } = entry;
+  const act = (label: string, action: () => Promise<unknown>) => (
+    <button
+      type="button"
+      onClick={() => {
+        setError("");
+        action().then(refresh, (failure: Error) => setError(failure.message));
+      }}
+    >
+      {label}
+    </button>
+  );
+  const saveReport = async () => {
+    download(`${fileName(name)}.html`, new Blob([(await ask("report", { run: name })).page], { type: "text/html" }));
+  };
+  const folder = run?.run.slice(0, -name.length);
+  const parent = runs.find((each) => `${folder}${each.name}` === run?.settings.fork);
+  return (
+    <div class="actions">
+      {error && <Problem>{error}</Problem>}
+      {entry.can_stop && status !== "finished" && act("Stop", () => ask("stop", { run: name }))}
+      {["interrupted", "failed"].includes(status) && act("Resume", () => ask("resume", { run: name }))}
+      {status === "finished" && !!run?.planned_rounds && (
+        <span class="joined">
+          {act("Go on to round", () => ask("resume", { run: name, rounds: rounds.current?.value }))}
+          <input
+            key={run.planned_rounds}
+            ref={rounds}
+            type="number"
+            aria-label="Rounds in all"
+            min={run.planned_rounds + 1}
+            defaultValue={2 * run.planned_rounds}
+          />
+        </span>
+      )}
+      {parent && (
+        <a class="button" href={link({ page: "compare", runs: [parent.name, name] })}>
+          Compare with its parent
+        </a>
+      )}
+      {(run || status === "refused") && (
+        <a class="button" href={link({ page: "new", from: name })}>
+          {run ? "Fork" : "Change the settings"}
+        </a>
+      )}
+      {status === "refused" &&
+        act("Dismiss", async () => {
+          await ask("forget", { run: name });
+          await refresh();
+          location.hash = "";
+        })}
+      {run && act("Save a report", saveReport)}
+    </div>
+  );
+}
+
+function Views({ run, address }: { run: Run; address: URLSearchParams }) {
+  const scene = useScene(run, address);
+  const current = TABS.find(([key]) => key === address.get("tab")) ?? TABS[0];
+  return (
+    <>
+      <div class="bar">
+        <nav class="tabs" aria-label="Views">
+          {TABS.map(([key, title]) => (
+            <a key={key} href={within({ tab: key })} aria-current={key === current?.[0] ? "page" : undefined}>
+              {title}
+            </a>
+          ))}
+        </nav>
+        <Controls scene={scene} />
+      </div>
+      <div class="views">
+        {current?.[2].map((View, at) => (
+          <View key={`${current[0]} ${at}`} scene={scene} />
+        ))}
+      </div>
+    </>
+  );
+}

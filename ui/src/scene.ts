@@ -1,0 +1,58 @@
+/** One run with what is chosen in it. Every view draws from this, which is what links them. */
+
+import { useMemo } from "preact/hooks";
+import { select } from "./address";
+import { capital } from "./format";
+import { unpack } from "./server";
+import type { Client, Run } from "./types";
+
+export interface Scene {
+  run: Run;
+  /** The chosen client, and its place in `run.clients`. */
+  client?: Client;
+  chosen?: number;
+  round: number;
+  lastRound: number;
+  /** It changes when the best model does. */
+  modelVersion: string;
+  /** A client's figure in a round; NaN if it has none. */
+  figure: (key: string, round: number, client: number) => number;
+  placeOf: (name: string) => number;
+  title: (score: string) => string;
+  /** Choosing the chosen client again lets it go. */
+  chooseClient: (client: number | undefined) => void;
+  chooseRound: (round: number) => void;
+}
+
+export const isHarmful = (client?: Client) => !!client?.flags.some((flag) => flag.kind === "harmful");
+export const concern = (client: Client) => (isHarmful(client) ? 2 : client.flags.length ? 1 : 0);
+export const titleOf = (run: Run, score: string) => capital(run.titles[score] ?? score);
+
+export function useScene(run: Run, address: URLSearchParams): Scene {
+  const places = useMemo(() => new Map(run.clients.map((client, at) => [client.name, at])), [run]);
+  const figure = useMemo(() => {
+    const readers = new Map<string, ReturnType<typeof unpack>>();
+    return (key: string, round: number, client: number) => {
+      if (!readers.has(key)) readers.set(key, unpack(run.series[key] ?? "", run.clients.length));
+      return readers.get(key)?.(round, client) ?? Number.NaN;
+    };
+  }, [run]);
+  const lastRound = Math.max(run.rounds.length - 1, 0);
+  const inRange = (round: number) => Math.min(Math.max(round, 0), lastRound);
+  const named = Number.parseInt(address.get("round") ?? "", 10);
+  const usual = (run.status !== "running" && run.best_round) || lastRound;
+  const chosen = address.has("client") ? places.get(address.get("client") ?? "") : undefined;
+  return {
+    run,
+    client: chosen === undefined ? undefined : run.clients[chosen],
+    chosen,
+    round: inRange(Number.isNaN(named) ? usual : named),
+    lastRound,
+    modelVersion: `${run.status} ${run.best_round}`,
+    figure,
+    placeOf: (name) => places.get(name) ?? 0,
+    title: (score) => titleOf(run, score),
+    chooseClient: (at) => select({ client: at === undefined || at === chosen ? undefined : run.clients[at]?.name }),
+    chooseRound: (round) => select({ round: inRange(round) }),
+  };
+}

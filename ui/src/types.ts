@@ -1,0 +1,175 @@
+/** The server's answers, as `src/fedloom/web/` writes them. */
+
+export type Packed = string;
+export type Values = Record<string, string | boolean | string[]>;
+export type Scores = Record<string, number | null>;
+
+export interface Entry {
+  name: string;
+  status: string;
+  stamp?: string;
+  task?: string;
+  clients?: number;
+  round?: number;
+  rounds?: number;
+  score?: string | null;
+  error?: string;
+  log?: string[];
+  can_stop?: boolean;
+  values?: Values | null;
+}
+
+export type Test = Scores & {
+  rows: number;
+  intervals: Record<string, [number, number]>;
+  confusion?: number[][];
+  classes?: Record<string, { precision: number; recall: number }>;
+};
+
+export interface Client {
+  name: string;
+  role: string;
+  rows: number;
+  train_rows: number;
+  val_rows: number;
+  test_rows: number;
+  train_labels: Record<string, number>;
+  adjacent_tags?: number[][];
+  label_distance: number | null;
+  updates: { norm: number | null };
+  test: Test | null;
+  flags: { kind: "harmful" | "different"; reason: string }[];
+}
+
+export interface Round {
+  round: number;
+  train_loss: number | null;
+  val: Scores | null;
+  dropped: Record<string, string>;
+  bytes_down: number;
+  bytes_up: number;
+  epsilon?: number;
+}
+
+export interface Run {
+  name: string;
+  run: string;
+  status: string;
+  task: string;
+  form: string;
+  model: string;
+  algorithm: string;
+  labels: string[];
+  tags: string[] | null;
+  has_pair: boolean;
+  best_round: number | null;
+  planned_rounds: number;
+  test: Test | null;
+  titles: Record<string, string>;
+  val_scores: string[];
+  test_scores: string[];
+  rounds: Round[];
+  clients: Client[];
+  series: Record<string, Packed>;
+  words: Record<"quality" | "cost" | "absences" | "privacy" | "slope", string[]>;
+  withheld: { updates?: string; data?: string; scores?: string };
+  next_steps: string[];
+  notes: string[];
+  settings: Record<string, unknown>;
+  values: Values;
+  command: string;
+  baselines?: { pooled: Test | null; alone: { name: string; test: Test | null }[] };
+  personal?: { clients: { name: string; global: Test | null; personal: Test | null }[] };
+  privacy?: { epsilon: number | null; budget: number | null; dedup: string; counted: Record<string, number> };
+  analysis: {
+    slope?: { clients: { name: string; own_loss: number; test_loss_change: number }[] };
+    mauve?: { clients: { name: string; test: number | null }[]; pairs: number[][] };
+  };
+}
+
+export interface Updates {
+  round: number;
+  clients: number[];
+  layers: string[];
+  layer_norms: Packed;
+  points: Packed;
+  shown: number;
+  groups: number[][];
+  cosines: Packed;
+}
+
+export interface Mistake {
+  client: string | null;
+  text: string;
+  pair?: string;
+  true?: string;
+  said?: string;
+  words?: [string, string, string][];
+  score: number;
+}
+
+export interface Part {
+  name: string;
+  from: string[];
+  to: string[];
+  layers: number;
+  heads: number;
+  weights: Packed;
+}
+
+export interface Prediction {
+  text: string;
+  scores?: Record<string, number>;
+  spans?: { start: number; end: number; type: string; score: number }[];
+  output?: string;
+}
+
+export interface Field {
+  key: string;
+  kind: "switch" | "list" | "choice" | "text";
+  choices: string[];
+  section: string;
+  help: string;
+  example: string;
+}
+
+export interface Deal {
+  task: string;
+  rows: number;
+  labels: Record<string, number>;
+  clients: (Pick<Client, "name" | "train_rows" | "val_rows" | "test_rows"> & { labels: Record<string, number> })[];
+  sources: Record<string, unknown>[];
+  label_skew: number;
+  notes: string[];
+}
+
+export interface Answers {
+  runs: { folder: string; runs: Entry[] };
+  run: Run;
+  round: Updates;
+  form: { fields: Field[]; files: string[]; upload_limit: number };
+  command: { command: string };
+  preview: Deal;
+  start: { run: string };
+  resume: object;
+  stop: object;
+  forget: object;
+  report: { page: string };
+  words: {
+    width: number;
+    lengths: number[];
+    own_lengths: number[] | null;
+    words: { word: string; client: string; own: number; overall: number }[];
+  };
+  mistakes: {
+    split: string;
+    rows: number;
+    sample: number;
+    mistakes: Mistake[];
+    adjacent_tags?: Record<"true" | "said", number[][]>;
+  };
+  predict: Prediction;
+  opening: { text: string; second: string; cosine?: number };
+  attention: { title: string; parts: Part[]; cut_at: number | null };
+  vectors: { width: number; queries: Packed; keys: Packed };
+}

@@ -1,0 +1,127 @@
+import { useState } from "preact/hooks";
+import { downloadTable } from "../download";
+import { figure, isNumber, number, percent, range, signed } from "../format";
+import { Badge, Card, Dot, Sentences, usePage } from "../parts";
+import { concern, type Scene } from "../scene";
+import type { Client } from "../types";
+
+interface Column {
+  title: string;
+  value: (place: number) => number | null | undefined;
+  format: (value: number | null | undefined) => string;
+}
+
+const PAGE = 12;
+
+function columnsOf({ run, round, figure: at }: Scene): Column[] {
+  const [validated = "", tested = ""] = [run.val_scores[0], run.test_scores[0]];
+  const checked = run.rounds.findLast((each) => each.val && each.round <= round)?.round ?? 0;
+  const columns: Column[] = [
+    { title: "Rows", value: (c) => run.clients[c]?.rows, format: number },
+    { title: "Label distance", value: (c) => run.clients[c]?.label_distance, format: (v) => v?.toFixed(2) ?? "–" },
+    { title: "Loss", value: (c) => at("train_loss", round, c), format: number },
+    { title: "Share", value: (c) => at("share", round, c), format: percent },
+    { title: "Cosine", value: (c) => at("cosine", round, c), format: signed },
+    { title: "Validation", value: (c) => at(`val_${validated}`, checked, c), format: (v) => figure(validated, v) },
+    { title: "Test", value: (c) => run.clients[c]?.test?.[tested], format: (v) => figure(tested, v) },
+  ];
+  return columns.filter((column) => run.clients.some((_, place) => isNumber(column.value(place))));
+}
+
+export function ClientTable({ scene }: { scene: Scene }) {
+  const { run, round, chosen } = scene;
+  const [order, setOrder] = useState({ by: "Flags", sign: -1 });
+  const client = (place: number) => run.clients[place] as Client;
+  const columns = columnsOf(scene);
+  const key = columns.find(({ title }) => title === order.by)?.value;
+  const keys = run.clients.map((each, place) => (key ? key(place) : order.by === "Flags" ? concern(each) : place));
+  const places = range(keys.length).sort((a, b) => {
+    const [first, second] = [keys[a], keys[b]];
+    if (isNumber(first) && isNumber(second)) return order.sign * (first - second);
+    return Number(isNumber(second)) - Number(isNumber(first));
+  });
+  const [shown, pager] = usePage(places, PAGE, chosen);
+  const heading = (title: string, kind = "") => (
+    <th key={title} class={kind} aria-sort={order.by !== title ? "none" : order.sign > 0 ? "ascending" : "descending"}>
+      <button type="button" onClick={() => setOrder({ by: title, sign: order.by === title ? -order.sign : -1 })}>
+        {title}
+      </button>
+    </th>
+  );
+  const save = () =>
+    downloadTable("Clients", [
+      ["Client", ...columns.map(({ title }) => title), "Flags"],
+      ...places.map((place) => [
+        client(place).name,
+        ...columns.map(({ value }) => value(place)),
+        client(place)
+          .flags.map(({ kind, reason }) => `${kind}: ${reason}`)
+          .join("; "),
+      ]),
+    ]);
+  const hint =
+    run.withheld.updates ??
+    `Loss, share of the update and cosine to the others' updates are those of round ${round}. Scores are on a client's own held-out rows.`;
+  const tools = (
+    <>
+      {pager}
+      <button type="button" onClick={save}>
+        CSV
+      </button>
+    </>
+  );
+  return (
+    <Card title="Clients" hint={hint} tools={tools} isWide>
+      <table>
+        <thead>
+          <tr>
+            {heading("Client")}
+            {columns.map(({ title }) => heading(title, "number"))}
+            {heading("Flags", "rest")}
+          </tr>
+        </thead>
+        <tbody>
+          {shown.map((place) => {
+            const { name, role, flags } = client(place);
+            const { dropped = {} } = run.rounds[round] ?? {};
+            return (
+              <tr key={name} class={place === chosen ? "chosen" : ""}>
+                <td>
+                  <button
+                    type="button"
+                    class="name"
+                    aria-pressed={place === chosen}
+                    onClick={() => scene.chooseClient(place)}
+                  >
+                    <Dot place={place} />
+                    {name}
+                  </button>
+                </td>
+                {columns.map(({ title, value, format }) => (
+                  <td key={title} class="number">
+                    {format(value(place))}
+                  </td>
+                ))}
+                <td class="rest">
+                  {role !== "trains" && <Badge kind={role} />}
+                  {flags.map(({ kind, reason }) => (
+                    <div key={reason}>
+                      <Badge kind={kind} /> {reason}
+                    </div>
+                  ))}
+                  {Object.hasOwn(dropped, name) && <div>{`Dropped from this round: ${dropped[name]}`}</div>}
+                </td>
+              </tr>
+            );
+          })}
+        </tbody>
+      </table>
+      {run.next_steps.length > 0 && (
+        <div class="advice">
+          <h3>What to try next</h3>
+          <Sentences said={run.next_steps} />
+        </div>
+      )}
+    </Card>
+  );
+}

@@ -1,0 +1,105 @@
+/** What the clients hold: their labels, and a closer view that fits the task. */
+
+import { percentTick } from "../charts/axes";
+import { Bars } from "../charts/bars";
+import { Heat } from "../charts/heat";
+import { range } from "../format";
+import { Card, Empty, usePage } from "../parts";
+import type { Scene } from "../scene";
+import { useTheme } from "../theme";
+import { bySplit, Mix, SPLITS } from "./mix";
+import { TagViews } from "./tags";
+import { WordViews } from "./words";
+
+function Labels({ scene: { run, chosen, chooseClient } }: { scene: Scene }) {
+  const hasLabels = run.labels.length > 0 && !run.withheld.data;
+  const clients = run.clients.map((each) => ({
+    name: each.name,
+    counts: hasLabels ? run.labels.map((label) => each.train_labels[label] ?? 0) : bySplit(each),
+  }));
+  const size = (at: number) => (hasLabels ? run.clients[at]?.label_distance : run.clients[at]?.rows) ?? 0;
+  const isSorted = clients.length > 12;
+  const hint = hasLabels
+    ? `Each client's training labels. Unlike mixes pull the model apart.${isSorted ? " The most unlike come first." : ""}`
+    : `${(run.labels.length && run.withheld.data) || "The task has no labels."} This is how many rows each holds.`;
+  return (
+    <Card title={hasLabels ? "Labels by client" : "Rows by client"} hint={hint} isWide>
+      <Mix
+        kinds={hasLabels ? run.labels : SPLITS}
+        unit={hasLabels && run.task === "tag" ? (run.form === "spans" ? "Spans" : "Words") : "Rows"}
+        order={range(clients.length).sort((a, b) => (isSorted ? size(b) - size(a) : 0))}
+        onClient={chooseClient}
+        {...{ clients, chosen }}
+      />
+    </Card>
+  );
+}
+
+function Classes({ scene: { run, client } }: { scene: Scene }) {
+  const theme = useTheme();
+  const test = client ? client.test : run.test;
+  const whose = client ? `the test rows of ${client.name}` : "all test rows";
+  const bars = Object.entries(test?.classes ?? {}).map(([name, own]) => ({
+    name,
+    values: [own.precision, own.recall],
+  }));
+  const [shown, pager] = usePage(bars, 10);
+  const waiting = run.settings.test === 0 ? "This run has no test rows." : "It comes when the run has been tested.";
+  const none = <Empty>{run.test ? (run.withheld.scores ?? "This client holds no test rows.") : waiting}</Empty>;
+  const kinds: [string, string][] = [
+    ["Precision", theme.accent],
+    ["Recall", theme.crowd],
+  ];
+  return (
+    <>
+      {run.form === "label" && (
+        <Card
+          title="Confusion matrix"
+          hint={`The best model on ${whose}. Whatever lies off the diagonal is a mistake.`}
+        >
+          {test?.confusion ? (
+            <Heat
+              name="Confusion matrix"
+              rows={["True label", run.labels]}
+              columns={["Predicted label", run.labels]}
+              value={(row, column) => test.confusion?.[row]?.[column] ?? 0}
+              isRooted
+            />
+          ) : (
+            none
+          )}
+        </Card>
+      )}
+      <Card
+        title="Scores by label"
+        hint={`On ${whose}. Low precision is a label given too freely, and low recall one that is missed.`}
+        tools={pager}
+        isWide={run.form !== "label"}
+      >
+        {bars.length ? (
+          <Bars
+            name="Scores by label"
+            titles={["Label", "Score"]}
+            kinds={kinds}
+            bars={shown}
+            all={bars}
+            format={percentTick}
+            most={1}
+          />
+        ) : (
+          none
+        )}
+      </Card>
+    </>
+  );
+}
+
+export function DataViews({ scene }: { scene: Scene }) {
+  const Closer = { classify: Classes, tag: TagViews }[scene.run.task] ?? WordViews;
+  return (
+    <>
+      <Labels scene={scene} />
+      <Closer scene={scene} />
+    </>
+  );
+}

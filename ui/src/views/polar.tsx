@@ -1,0 +1,158 @@
+/** The two polar charts: how much each client changed the model, by round and by parameter group. */
+
+import { useMemo } from "preact/hooks";
+import { legend, nameAxis, valueAxis } from "../charts/axes";
+import { Chart, type Option } from "../charts/chart";
+import { number, range, short, sum } from "../format";
+import { isHarmful, type Scene } from "../scene";
+import { unpack } from "../server";
+import { clientColour, DISTINCT_CLIENTS, type Theme, useTheme } from "../theme";
+import type { Updates } from "../types";
+
+interface Piece {
+  name: string;
+  colour: string;
+  client?: number;
+  values: number[];
+}
+
+const RANKS = [0, 0.01, 0.1, 0.5, 1];
+const MOST_HARMFUL = 4;
+
+function polar(theme: Theme, angles: string[], more: Option): Option {
+  const label = { fontSize: 10, showMinLabel: false, backgroundColor: theme.card, padding: 1 };
+  return {
+    polar: { center: ["38%", "52%"], radius: "72%" },
+    legend: legend(theme, {
+      orient: "vertical",
+      left: undefined,
+      right: 0,
+      selectedMode: false,
+      formatter: (name: string) => short(name),
+    }),
+    angleAxis: nameAxis(theme, "", angles, more),
+    radiusAxis: valueAxis(theme, "L2 norm", number, {
+      ...{ min: 0, splitNumber: 3, z: 10, nameLocation: "end", nameGap: 26, axisLabel: label },
+    }),
+  };
+}
+
+const faded = (piece: Piece, chosen?: number) => chosen !== undefined && piece.client !== chosen;
+
+export function Contributions({ scene }: { scene: Scene }) {
+  const { run, chosen, lastRound, figure } = scene;
+  const theme = useTheme();
+  const rounds = range(lastRound).map((at) => at + 1);
+  const isCrowd = run.clients.length > DISTINCT_CLIENTS;
+  const own = (client: number): Piece => ({
+    name: run.clients[client]?.name ?? "",
+    colour: clientColour(client),
+    client,
+    values: rounds.map((round) => figure("norm", round, client) || 0),
+  });
+  // A crowd is stacked in bands, by the size of each client's usual update.
+  const bands = useMemo(() => {
+    const size = (client: number) => run.clients[client]?.updates.norm ?? 0;
+    const ranked = range(run.clients.length).sort((a, b) => size(b) - size(a));
+    const cuts = [...new Set(RANKS.map((share) => Math.ceil(share * ranked.length)))];
+    return cuts.slice(1).map((stop, at) => {
+      const members = ranked.slice(cuts[at], stop);
+      const totals = range(lastRound).map((row) => sum(members.map((each) => figure("norm", row + 1, each) || 0)));
+      return { members, totals, name: `${at ? "Next" : "Largest"} ${number(members.length)}` };
+    });
+  }, [run, lastRound, figure]);
+  const apart = chosen === undefined ? [] : [own(chosen)];
+  const banded = bands.map(({ name, members, totals }, at): Piece => {
+    const taken = members.includes(chosen ?? -1) ? apart[0]?.values : undefined;
+    return {
+      name,
+      colour: theme.greys[at] ?? theme.crowd,
+      values: totals.map((all, row) => all - (taken?.[row] ?? 0)),
+    };
+  });
+  const pieces = isCrowd ? [...banded, ...apart] : range(run.clients.length).map(own);
+  const top = Math.max(...rounds.map((_, row) => sum(pieces.map(({ values }) => values[row] ?? 0))));
+  const shape = { type: "bar", coordinateSystem: "polar", barCategoryGap: rounds.length > 40 ? "0%" : "12%" };
+  const outline = { color: "transparent", borderColor: theme.ink, borderWidth: 1.5 };
+  const series = [
+    ...pieces.map((piece) => ({
+      ...{ ...shape, stack: "all", name: piece.name, color: piece.colour, data: piece.values },
+      itemStyle: { opacity: faded(piece, chosen) && !isCrowd ? 0.35 : 1 },
+    })),
+    {
+      ...{ ...shape, barGap: "-100%", silent: true, itemStyle: outline },
+      data: rounds.map((round) => (round === scene.round ? top : null)),
+    },
+  ];
+  const names = rounds.map((round) => (rounds.length > 12 ? `${round}` : `Round ${round}`));
+  const axisLabel = { interval: Math.ceil(rounds.length / 20) - 1 };
+  return (
+    <Chart
+      name="Contributions by round"
+      height={380}
+      zoom={rounds.length > 12 ? ["angle"] : []}
+      option={{ ...polar(theme, names, { axisLabel }), series }}
+      tip={({ seriesIndex, dataIndex }) => [
+        pieces[seriesIndex]?.name ?? "",
+        `Round ${dataIndex + 1}: ${number(pieces[seriesIndex]?.values[dataIndex])}`,
+      ]}
+      onMark={({ seriesIndex, dataIndex }) => {
+        const client = pieces[seriesIndex]?.client;
+        scene.chooseRound(dataIndex + 1);
+        if (client !== undefined && client !== chosen) scene.chooseClient(client);
+      }}
+      table={() => [
+        ["Client", ...rounds.map((round) => `Round ${round}`)],
+        ...run.clients.map(({ name }, client) => [name, ...rounds.map((round) => figure("norm", round, client))]),
+      ]}
+    />
+  );
+}
+
+export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scene: Scene; updates: Updates }) {
+  const theme = useTheme();
+  const { clients, layers } = updates;
+  const norm = unpack(updates.layer_norms, layers.length);
+  const all = clients.map((client, row) => ({
+    name: run.clients[client]?.name ?? "",
+    colour: clientColour(client),
+    client,
+    values: layers.map((_, layer) => norm(row, layer)),
+  }));
+  const crowded = (): Piece[] => {
+    const sorted = layers.map((_, layer) => Float32Array.from(clients, (_, row) => norm(row, layer)).sort());
+    const levels = Object.entries({ Median: 0.5, "95th percentile": 0.95, "5th percentile": 0.05 });
+    const harmful = all.filter(({ client }) => client !== chosen && isHarmful(run.clients[client]));
+    return [
+      ...levels.map(([name, share], at) => ({
+        name,
+        colour: theme.greys[at] ?? theme.crowd,
+        values: sorted.map((values) => values[Math.round(share * (values.length - 1))] ?? 0),
+      })),
+      ...harmful.slice(0, MOST_HARMFUL),
+      ...all.filter(({ client }) => client === chosen),
+    ];
+  };
+  const pieces: Piece[] = all.length > DISTINCT_CLIENTS ? crowded() : all;
+  const series = pieces.map((piece) => {
+    const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.3 : 1;
+    return {
+      ...{ type: "line", coordinateSystem: "polar", name: piece.name, color: piece.colour, symbol: "circle" },
+      ...{ symbolSize: 6, showAllSymbol: true, itemStyle: { opacity } },
+      lineStyle: { opacity, width: piece.client !== undefined && piece.client === chosen ? 3 : 1.5 },
+      data: [...range(layers.length), 0].map((layer) => [piece.values[layer], layer]),
+    };
+  });
+  const names = layers.map((name) => name.replace("decoder layer", "dec.").replace("embeddings", "embed."));
+  const spokes = { show: true, lineStyle: { color: theme.line } };
+  return (
+    <Chart
+      name="Updates by parameter group"
+      height={380}
+      option={{ ...polar(theme, names, { boundaryGap: false, splitLine: spokes }), series }}
+      tip={({ seriesName = "", value: [size, layer = 0] }) => [seriesName, `${layers[layer]}: ${number(size)}`]}
+      onMark={({ seriesIndex }) => chooseClient(pieces[seriesIndex]?.client ?? chosen)}
+      table={() => [["Client", ...layers], ...all.map(({ name, values }) => [name, ...values])]}
+    />
+  );
+}

@@ -1,0 +1,32 @@
+import { Card, Command, Empty, Sentences } from "../parts";
+import type { Scene } from "../scene";
+
+export const settingText = (value: unknown) => [value ?? []].flat().join(", ") || "–";
+
+export function Settings({ scene: { run } }: { scene: Scene }) {
+  const settings = Object.entries(run.settings).filter(([, value]) => settingText(value) !== "–");
+  return (
+    <>
+      <Card title="Command line" hint="This trains the same run again." isWide>
+        <Command text={run.command} />
+      </Card>
+      <Card title="Set-up" hint="What the run said as it started." isWide>
+        {run.notes.length ? (
+          <Sentences said={run.notes} />
+        ) : (
+          <Empty>Left out of this report, since it may quote a file.</Empty>
+        )}
+      </Card>
+      <Card title="All settings" hint="Those in bold were given. The rest are defaults, or were inferred." isWide>
+        <dl class="settings">
+          {settings.map(([key, value]) => (
+            <div key={key} class={key in run.values ? "given" : ""}>
+              <dt>{key}</dt>
+              <dd>{settingText(value)}</dd>
+            </div>
+          ))}
+        </dl>
+      </Card>
+    </>
+  );
+}

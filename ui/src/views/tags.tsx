@@ -1,0 +1,92 @@
+/** Which tag follows which: in the training rows, and in the model's own tagging. */
+
+import { Heat } from "../charts/heat";
+import { counted, sum } from "../format";
+import { Await, Card, Empty } from "../parts";
+import type { Scene } from "../scene";
+import { useAnswer } from "../server";
+
+type Cell = (first: number, next: number) => number;
+
+const cells =
+  (counts: number[][]): Cell =>
+  (first, next) =>
+    counts[first]?.[next] ?? 0;
+const inPercent = (value: number) =>
+  `${Math.abs(value) < 0.0995 ? (100 * value).toFixed(1) : Math.round(100 * value)}%`;
+
+function shares(counts: number[][]): Cell {
+  const whole = sum(counts.flat()) || 1;
+  return (first, next) => cells(counts)(first, next) / whole;
+}
+
+export function TagViews({ scene: { run, client, modelVersion } }: { scene: Scene }) {
+  const tags = run.tags ?? [];
+  const asked = useAnswer("mistakes", { run: run.name, client: client?.name }, { version: modelVersion, delay: 250 });
+  const trained = run.clients.filter((each) => each.role === "trains");
+  const whole = tags.map((_, first) =>
+    tags.map((_, next) => sum(trained.map((each) => each.adjacent_tags?.[first]?.[next] ?? 0))),
+  );
+  const [all, own] = [shares(whole), shares(client?.adjacent_tags ?? [])];
+  const axes = { rows: ["Tag", tags], columns: ["Next tag", tags] } satisfies Record<string, [string, string[]]>;
+  const training = (title: string, hint: string, value: Cell, more: { isSigned?: boolean; most?: number }) => (
+    <Card title={title} hint={hint}>
+      {run.withheld.data || (value !== all && !client) ? (
+        <Empty>{run.withheld.data ?? "Choose a client above."}</Empty>
+      ) : (
+        <Heat name={title} value={value} format={inPercent} height={320} isRooted {...axes} {...more} />
+      )}
+    </Card>
+  );
+  const judged = (title: string, hint: string, side: "true" | "said") => (
+    <Card title={title} hint={hint}>
+      <Await asked={asked} doing="Tagging held-out rows" isSlow>
+        {({ adjacent_tags: found }) =>
+          found && (
+            <Heat
+              name={title}
+              value={cells(found[side])}
+              most={Math.max(...found.true.flat(), ...found.said.flat())}
+              isRooted
+              {...axes}
+            />
+          )
+        }
+      </Await>
+    </Card>
+  );
+  const { sample, split } = (!asked.isLoading && asked.answer) || {};
+  const rows = sample ? counted(sample, `${split === "val" ? "validation" : split} row`) : "held-out rows";
+  const sampled = `${rows}${client ? ` of ${client.name}` : ""}`;
+  const difference: Cell = (first, next) => own(first, next) - all(first, next);
+  return (
+    <>
+      <div class="wide thirds">
+        {training(
+          "Adjacent tags: all",
+          "The share of neighbouring words with each pair of tags, in all training rows.",
+          all,
+          { most: 1 },
+        )}
+        {training(
+          "Adjacent tags: client",
+          `The same shares, in the training rows of ${client?.name ?? "one client"} alone.`,
+          own,
+          { most: 1 },
+        )}
+        {training(
+          "Adjacent tags: difference",
+          "The client's shares less those of all. Green pairs are commoner there.",
+          difference,
+          { isSigned: true },
+        )}
+      </div>
+      {judged("True tags", `How often each tag follows each, in ${sampled}.`, "true")}
+      {judged(
+        "Predicted tags",
+        "The same rows as the best model tags them. It should look like its neighbour.",
+        "said",
+      )}
+    </>
+  );
+}

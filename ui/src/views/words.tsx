@@ -1,0 +1,69 @@
+/** For tasks with no labels: how long the texts are, and which words set a client apart. */
+
+import { percentTick } from "../charts/axes";
+import { Bars } from "../charts/bars";
+import { type Line, Lines } from "../charts/lines";
+import { number } from "../format";
+import { Await, Card } from "../parts";
+import type { Scene } from "../scene";
+import { useAnswer } from "../server";
+import { clientColour, useTheme } from "../theme";
+
+export function WordViews({ scene }: { scene: Scene }) {
+  const { run, client, chosen } = scene;
+  const theme = useTheme();
+  const asked = useAnswer("words", { run: run.name, client: client?.name }, { delay: 100 });
+  const colour = chosen === undefined ? theme.accent : clientColour(chosen);
+  const line = (name: string, colour: string, shares: number[] | null, width: number): Line => ({
+    name,
+    colour,
+    points: (shares ?? []).map((share, at) => [at * width, share]),
+  });
+  const kinds: [string, string][] = [
+    [client?.name ?? "At its client", colour],
+    ["All clients", theme.crowd],
+  ];
+  return (
+    <>
+      <Card
+        title="Lengths"
+        hint="How many training texts have each length. The last point also holds all that are longer."
+      >
+        <Await asked={asked} doing="Reading the rows" isSlow>
+          {({ lengths, own_lengths, width }) => (
+            <Lines
+              name="Lengths"
+              title="Share of texts"
+              along={["Words in a text", number]}
+              format={percentTick}
+              lines={[
+                line("All clients", theme.muted, lengths, width),
+                line(client?.name ?? "", colour, own_lengths, width),
+              ]}
+            />
+          )}
+        </Await>
+      </Card>
+      <Card
+        title="Typical words"
+        hint={`The words that ${client?.name ?? "one client"} uses most beyond the overall rate.${client ? "" : " The dot says which client; click to choose it."}`}
+      >
+        <Await asked={asked} doing="Reading the rows" isSlow>
+          {({ words }) => (
+            <Bars
+              name="Typical words"
+              titles={["Word", "Times in 1,000 words"]}
+              kinds={kinds}
+              bars={words.map((each) => ({
+                name: each.word,
+                client: client ? undefined : scene.placeOf(each.client),
+                values: [each.own, each.overall],
+              }))}
+              onClient={scene.chooseClient}
+            />
+          )}
+        </Await>
+      </Card>
+    </>
+  );
+}
