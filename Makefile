@@ -1,22 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
 # Compiling every installed module takes minutes, so those that are used are compiled and kept on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint ui lint-ui
 
 demo: .venv/installed
 	$(BIN)/fedloom demo
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+test-all: .venv/installed
+	$(PYTEST) --all
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The page's bundle is committed, so that an install needs no Node.
+ui: ui/node_modules
+	cd ui && npm run build
+
+lint-ui: ui/node_modules
+	cd ui && npm run lint && npm run build -- --outDir node_modules/.built
+	diff --recursive --brief ui/node_modules/.built src/fedloom/web/static
+
+ui/node_modules: ui/package-lock.json
+	cd ui && npm ci
+	touch $@
 
 .venv/installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv

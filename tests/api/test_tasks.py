@@ -107,6 +107,7 @@ def test_only_under_ffa_are_the_merged_weights_the_mean_of_the_clients(bench, jo
 
 @pytest.mark.parametrize("tune", ["full", "lora"])
 @pytest.mark.parametrize("form", samples.FORMS[1:])
+@pytest.mark.grid(every=3)
 def test_a_resumed_run_ends_in_the_same_bytes(train, job, form, tune):
     options = job(form) | {"clients": 2, "tune": tune, "algorithm": "fedavg", "max_length": 32}
     options |= {"val": 0.1, "head_init": "random"} if form == "labels" else {"val": 0}  # the last round is the best

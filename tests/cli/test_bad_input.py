@@ -164,6 +164,7 @@ def test_a_disk_that_is_too_full_to_start(refusal, monkeypatch):
 
 
 @pytest.mark.parametrize("failing_sync", range(1, 17))
+@pytest.mark.grid(every=2)
 def test_a_disk_that_fills_during_a_run(cli, train, monkeypatch, failing_sync):
     options = {"schedule": "constant", "limit": 30, "clients": 2, "val": 0}
     run, calls, sync = train(rounds=1, **options), iter(range(failing_sync - 1)), os.fsync

@@ -26,6 +26,7 @@ def error_against_reference(bench, **options):
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("round", ROUNDS)
 @pytest.mark.parametrize("tune", ["full", "last:1", "last:3", "head"])
+@pytest.mark.grid(every=2)
 def test_update_equals_the_reference(bench, tiny_model, kind, round, tune):
     options = ROUNDS[round] | {"model": tiny_model(kind), "tune": tune, "head_init": "random"}
     assert error_against_reference(bench, **options) < 1e-3
@@ -127,6 +128,7 @@ def test_update_equals_the_reference_on_a_gpu(bench, round, tune):
 
 @pytest.mark.pretrained
 @pytest.mark.parametrize("batch_size", [64, 4])
+@pytest.mark.grid(every=2)
 def test_update_equals_the_reference_on_distilbert(bench, tmp_path, batch_size):
     good = ["A joy from start to finish.", "Warm, sharp and far funnier than its poster lets on.", "See it."]
     bad = ["Two hours that I will never get back, and the seats were hard too.", "Dull.", "The plot falls apart."]

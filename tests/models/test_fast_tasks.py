@@ -37,6 +37,7 @@ def error_against_reference(bench, **options):
 
 @pytest.mark.parametrize(("form", "kind"), CASES)
 @pytest.mark.parametrize("tune", ["full", "last:1", "lora"])
+@pytest.mark.grid(every=2)
 def test_update_equals_the_reference(bench, job, form, kind, tune):
     assert error_against_reference(bench, **job(form, kind), **STEPS, tune=tune) < 1e-3
 

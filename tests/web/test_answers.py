@@ -85,7 +85,7 @@ def test_the_opening_pair_has_the_highest_cosine_of_all_pairs(seed):
 
 
 def test_mistakes_are_those_that_the_test_counted(ask, shelve, job, tmp_path):
-    test = (run := shelve("labels", **job("label"), test=0.4, rounds=0)).summary()["test"]
+    test = (run := shelve("labels", **job("label"), test=0.4, rounds=0, head_init="random")).summary()["test"]
     found = ask("mistakes", run="labels")
     assert len(found["mistakes"]) == round((1 - test["accuracy"]) * test["rows"]) > 0
     assert [each["said"] for each in found["mistakes"]] == [

@@ -6,7 +6,6 @@ import random
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import tiny
 from playwright.sync_api import expect
@@ -14,7 +13,7 @@ from playwright.sync_api import expect
 import fedloom
 from fedloom.runs.folder import RunFolder
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=90_000)
 FAULTS = (Path(__file__).parent / "layout_faults.js").read_text(encoding="utf-8")
 MARKUP = "<img src=x onerror=alert(1)></script>{a|b}"
 
@@ -100,7 +99,8 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     assert outline == pytest.approx(list(found["clients"][2]["layer_norms"].values()))
     cells = [cell["value"] for cell in drawn(page, "Similarity of updates")[0]]
     assert [cosine for _, _, cosine, _ in cells] == pytest.approx([found["pairs"][y][x] for x, y, _, _ in cells])
-    assert np.argmax([point["symbolSize"] for point in drawn(page, "Map of the clients")[1]]) == 2
+    points = chart(page, "Map of the clients").evaluate("(e) => e.chart.getOption().series")
+    assert max(points, key=lambda each: each["symbolSize"])["name"] == "client-3"
 
     page.get_by_role("link", name="Fork without it").click()
     page.get_by_label("Its last round").check()
@@ -177,7 +177,7 @@ def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page
     page.goto((tmp_path / "bare.html").as_uri() + "#tab=predictions")
     expect(card(page, "Mistakes")).to_contain_text("not in this report")
     tab(page, "Updates")
-    assert len(drawn(page, "Map of the clients")[1]) == 2
+    assert all(drawn(page, "Map of the clients")[name] for name in names)
 
 
 def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withholds(page, shelf):

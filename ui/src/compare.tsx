@@ -77,7 +77,7 @@ function Comparison({ runs }: { runs: Run[] }) {
           <Lines
             {...{ name: title, title, lines, format: isShare(score) ? percentTick : number }}
             along={foot === "bytes" ? ["Bytes sent both ways", bytes] : undefined}
-            lastRound={Math.max(...runs.map((run) => run.planned_rounds))}
+            lastRound={Math.max(...runs.map((run) => run.rounds.length - 1))}
           />
         ) : (
           <Empty>None of these runs has been validated.</Empty>

@@ -95,7 +95,8 @@ export function Choice({ label, value, options, onChange }: ChoiceProps) {
 }
 
 export function Command({ text }: { text: string }) {
-  return <pre class="command">{text}</pre>;
+  const parts = text.split(/(?<=\s|^)(--\S+)/); // a line must not break within a flag
+  return <pre class="command">{parts.map((part, at) => (at % 2 ? <span key={at}>{part}</span> : part))}</pre>;
 }
 
 /** A page of the items, and the buttons that turn it. It turns by itself when the `wanted` item changes. */

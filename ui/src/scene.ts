@@ -13,6 +13,8 @@ export interface Scene {
   chosen?: number;
   round: number;
   lastRound: number;
+  /** While the run goes on, its curves leave room for the rounds to come. */
+  plottedRounds: number;
   /** It changes when the best model does. */
   modelVersion: string;
   /** A client's figure in a round; NaN if it has none. */
@@ -48,6 +50,7 @@ export function useScene(run: Run, address: URLSearchParams): Scene {
     chosen,
     round: inRange(Number.isNaN(named) ? usual : named),
     lastRound,
+    plottedRounds: run.status === "running" ? run.planned_rounds : lastRound,
     modelVersion: `${run.status} ${run.best_round}`,
     figure,
     placeOf: (name) => places.get(name) ?? 0,

@@ -47,7 +47,8 @@ class Shelf:
         return list(below(self.root, _DEPTH))
 
     def files(self) -> list[Path]:
-        return [path for path in _entries(self.uploads) if self.holds(path)]
+        """Models that were copied there are no data."""
+        return [path for path in _entries(self.uploads) if self.holds(path) and not (path / "config.json").exists()]
 
     def check_upload(self, name: str) -> None:
         if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", name) or len(os.fsencode(name)) > 200:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedloom.analysis.summary import best_round
 from fedloom.api.inference import Best, best_model, personal_model
+from fedloom.api.personal import personal_tune
 from fedloom.api.reopening import deal_here
 from fedloom.api.replay import Replay
 from fedloom.api.simulation import in_use
@@ -66,7 +67,8 @@ class Workbench:
             return self.best, f"The global model of round {round}"
         if (name := self._named(client)) not in self._own:
             self._own.clear()
-            if name in (self.folder.results().get("personal") or ()):
+            personal = (self.folder.results().get("personal") or {}).get(name, {})
+            if personal.get("passes") and personal_tune(self.folder.config()) != "linear:1":  # a head has no attention
                 self._own[name] = personal_model(self.folder, name), f"The personal model of {name}"
             else:
                 self._own[name] = self._replayed(name, max(round or 0, 1))

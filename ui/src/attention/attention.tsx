@@ -5,7 +5,6 @@ import { range } from "../format";
 import { Await, Card, Choice, Empty } from "../parts";
 import type { Scene } from "../scene";
 import { useAnswer } from "../server";
-import { clientColour, useTheme } from "../theme";
 import type { Answers, Part } from "../types";
 import { TextForm, type Texts } from "../views/trial";
 import { AllHeads, type Head, OneHead } from "./heads";
@@ -20,8 +19,7 @@ interface Props {
   found: Answers["attention"];
 }
 
-function Views({ scene: { run, client, chosen = 0, modelVersion: version }, texts, found }: Props) {
-  const theme = useTheme();
+function Views({ scene: { run, client, modelVersion: version }, texts, found }: Props) {
   const [place, setPlace] = useState({ part: 0, layer: 0, head: 0, token: -1 });
   const [compared, setCompared] = useState<string>();
   const part = found.parts[place.part] as Part;
@@ -69,7 +67,7 @@ function Views({ scene: { run, client, chosen = 0, modelVersion: version }, text
         title="Global model"
         hint={`${found.title}. A token on the left attends to those on the right; a strong line is a large weight.`}
       >
-        <OneHead name="Attention of the global model" colour={theme.accent} {...{ ...head, onToken }} />
+        <OneHead name="Attention of the global model" {...{ ...head, onToken }} />
       </Card>
       <Card
         title="A client's model"
@@ -80,7 +78,6 @@ function Views({ scene: { run, client, chosen = 0, modelVersion: version }, text
             {({ parts }) => (
               <OneHead
                 name="Attention of a client's model"
-                colour={clientColour(chosen)}
                 {...{ ...head, onToken }}
                 part={parts[place.part] as Part}
               />

@@ -26,8 +26,8 @@ export function useWeights(part: Part) {
   }, [part]);
 }
 
-export function OneHead(props: Head & { name: string; colour: string; onToken: (token: number) => void }) {
-  const { part, layer, head, token, name, colour, onToken } = props;
+export function OneHead(props: Head & { name: string; onToken: (token: number) => void }) {
+  const { part, layer, head, token, name, onToken } = props;
   const theme = useTheme();
   const weight = useWeights(part);
   const rows = Math.max(part.from.length, part.to.length);
@@ -61,7 +61,7 @@ export function OneHead(props: Head & { name: string; colour: string; onToken: (
               [0, from],
               [1, to],
             ],
-            lineStyle: { color: colour, width: 2, opacity: Math.min(value, 1) ** 0.8 },
+            lineStyle: { color: theme.accent, width: 2, opacity: Math.min(value, 1) ** 0.8 },
           })),
         },
       }}

@@ -40,6 +40,11 @@ export function legend(theme: Theme, more: Option = {}): Option {
   return { type: "scroll", top: 0, left: 0, formatter: (name: string) => short(name, 24), ...paging, ...look, ...more };
 }
 
+export function sideLegend(theme: Theme, more: Option = {}): Option {
+  const formatter = (name: string) => short(name);
+  return legend(theme, { orient: "vertical", left: undefined, right: 0, selectedMode: false, formatter, ...more });
+}
+
 export function grid(more: Option = {}): Option {
   return { left: 56, right: 20, top: 36, bottom: 44, outerBoundsContain: "all", ...more };
 }

@@ -29,7 +29,8 @@ export function Lines({ name, title, format = number, along, lastRound = 1, roun
     .map((line) => ({ ...line, points: line.points.filter(([, value]) => isNumber(value)) }))
     .filter((line) => line.points.length);
   const [foot, formatFoot] = along ?? ["Round", number];
-  const series = lines.map(({ name, colour, dash, symbol = "circle", points }) => ({
+  const series = lines.map(({ name, colour, dash, symbol = "circle", points }, at) => ({
+    z: 20 - at,
     ...{ type: "line", name, data: points, color: colour, symbol, symbolSize: points.length > 40 ? 3 : 7 },
     lineStyle: { type: dash ?? "solid", width: 2 },
   }));

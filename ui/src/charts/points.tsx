@@ -1,6 +1,6 @@
 import { number, short } from "../format";
 import { clientColour, DISTINCT_CLIENTS, useTheme } from "../theme";
-import { grid, valueAxis } from "./axes";
+import { grid, sideLegend, valueAxis } from "./axes";
 import { Chart } from "./chart";
 
 export interface Point {
@@ -21,42 +21,53 @@ interface Props {
   onClient: (client: number) => void;
 }
 
-/** A point for each client. In a crowd, only the chosen and the harmful have their colours. */
+/** A point for each client. In a crowd, only the chosen and the first few harmful have their colours and names. */
 export function Points({ name, titles, points, reach, chosen, onClient }: Props) {
   const theme = useTheme();
-  const isCrowd = points.length > 2 * DISTINCT_CLIENTS;
-  const standsOut = (point: Point) => !isCrowd || point.isHarmful || point.client === chosen;
-  const groups = [points.filter((point) => !standsOut(point)), points.filter(standsOut)];
-  const [crowd = [], named = []] = groups;
-  const limits = { scale: true, ...(reach ? { min: -reach, max: reach } : { boundaryGap: ["12%", "12%"] }) };
+  const isCrowd = points.length > DISTINCT_CLIENTS;
+  const harmful = points.filter((point) => point.isHarmful).slice(0, DISTINCT_CLIENTS - 2);
+  const named = points.filter((point) => !isCrowd || point.client === chosen || harmful.includes(point));
+  const rest = points.filter((point) => !named.includes(point));
+  const groups = [
+    rest.filter((point) => !point.isHarmful),
+    rest.filter((point) => point.isHarmful),
+    ...named.map((point) => [point]),
+  ];
+  const limits = reach ? { min: -reach, max: reach, interval: reach / 2 } : { scale: true };
   const at = ({ seriesIndex, dataIndex }: { seriesIndex: number; dataIndex: number }) =>
     groups[seriesIndex]?.[dataIndex] as Point;
-  const series = [
-    { type: "scatter", symbolSize: 5, color: theme.crowd, progressive: 0, data: crowd.map(({ x, y }) => [x, y]) },
-    {
+  const series = groups.map((group, place) => {
+    const shape = {
       type: "scatter",
-      labelLayout: { hideOverlap: true },
-      data: named.map(({ name, client, x, y, isHarmful }) => ({
-        value: [x, y],
-        symbol: isHarmful ? "diamond" : "circle",
-        symbolSize: client === chosen ? 20 : isCrowd ? 11 : 14,
-        itemStyle: {
-          color: clientColour(client),
-          opacity: 1,
-          borderColor: theme.ink,
-          borderWidth: client === chosen ? 2 : 0,
-        },
-        label: { show: !isCrowd || client === chosen, position: "top", color: theme.ink, formatter: () => short(name) },
-      })),
-    },
-  ];
+      progressive: 0,
+      symbol: group[0]?.isHarmful ? "diamond" : "circle",
+      data: group.map(({ x, y }) => [x, y]),
+    };
+    const point = named[place - 2];
+    if (!point) {
+      const title = group.length ? `${number(group.length)} ${place ? "harmful" : "others"}` : undefined;
+      return { ...shape, name: title, symbolSize: place ? 9 : 5, color: place ? theme.ink : theme.crowd };
+    }
+    const isChosen = point.client === chosen;
+    return {
+      ...{
+        ...shape,
+        name: point.name,
+        color: clientColour(point.client),
+        symbolSize: isChosen ? 20 : 14,
+        z: isChosen ? 4 : 3,
+      },
+      itemStyle: { opacity: 1, borderColor: isChosen ? theme.ink : theme.card, borderWidth: isChosen ? 2 : 1 },
+    };
+  });
   return (
     <Chart
       name={name}
       height={340}
       zoom={["x", "y"]}
       option={{
-        grid: grid({ top: 20, right: 36 }),
+        grid: grid({ top: 12, right: 44 + 7 * Math.max(...series.map((each) => short(each.name ?? "").length), 4) }),
+        legend: sideLegend(theme, { itemWidth: 10, itemHeight: 10 }),
         xAxis: valueAxis(theme, titles[0], number, limits),
         yAxis: valueAxis(theme, titles[1], number, limits),
         series,

@@ -65,6 +65,7 @@ export function Shares({ deal, values, change }: { deal?: Deal; values: Values; 
         {parts.map((part, at) => (
           <label key={at}>
             <Dot place={at} />
+            <span>{at + 1}</span>
             <input
               type="range"
               aria-label={`Share of client ${at + 1}`}

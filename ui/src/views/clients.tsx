@@ -19,7 +19,7 @@ function columnsOf({ run, round, figure: at }: Scene): Column[] {
   const columns: Column[] = [
     { title: "Rows", value: (c) => run.clients[c]?.rows, format: number },
     { title: "Label distance", value: (c) => run.clients[c]?.label_distance, format: (v) => v?.toFixed(2) ?? "–" },
-    { title: "Loss", value: (c) => at("train_loss", round, c), format: number },
+    { title: "Loss", value: (c) => at("train_loss", round, c), format: (v) => (isNumber(v) ? v.toFixed(3) : "–") },
     { title: "Share", value: (c) => at("share", round, c), format: percent },
     { title: "Cosine", value: (c) => at("cosine", round, c), format: signed },
     { title: "Validation", value: (c) => at(`val_${validated}`, checked, c), format: (v) => figure(validated, v) },

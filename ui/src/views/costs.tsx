@@ -57,7 +57,7 @@ export function CostViews({ scene }: { scene: Scene }) {
   const { personal, privacy, baselines, analysis, withheld } = run;
   const theme = useTheme();
   const score = run.test_scores[0] ?? "";
-  const shared = { lastRound: run.planned_rounds, round: scene.round, onRound: scene.chooseRound };
+  const shared = { lastRound: scene.plottedRounds, round: scene.round, onRound: scene.chooseRound };
   const sent = (value: (round: Round) => number) =>
     runningSums(run.rounds.map(value)).map((total, round): [number, number] => [round, total]);
   const mauve = analysis.mauve?.clients ?? [];
@@ -135,7 +135,7 @@ export function CostViews({ scene }: { scene: Scene }) {
                 colour: theme.muted,
                 dash: "dashed",
                 symbol: "none",
-                points: [0, run.planned_rounds].map((at) => [at, privacy.budget]),
+                points: [0, scene.plottedRounds].map((at) => [at, privacy.budget]),
               },
             ]}
             {...shared}

@@ -39,7 +39,7 @@ export function Curves({ scene }: { scene: Scene }) {
     })),
     ...own("own rows", `val_${headline}`),
   ];
-  const shared = { lastRound: run.planned_rounds, round: scene.round, onRound: scene.chooseRound };
+  const shared = { lastRound: scene.plottedRounds, round: scene.round, onRound: scene.chooseRound };
   const waiting = run.rounds.length ? undefined : "It comes with the first round.";
   const hasLosses = run.rounds.some((each) => each.val || each.train_loss !== null);
   return (

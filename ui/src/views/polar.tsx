@@ -1,9 +1,9 @@
 /** The two polar charts: how much each client changed the model, by round and by parameter group. */
 
 import { useMemo } from "preact/hooks";
-import { legend, nameAxis, valueAxis } from "../charts/axes";
+import { nameAxis, sideLegend, valueAxis } from "../charts/axes";
 import { Chart, type Option } from "../charts/chart";
-import { number, range, short, sum } from "../format";
+import { number, range, sum } from "../format";
 import { isHarmful, type Scene } from "../scene";
 import { unpack } from "../server";
 import { clientColour, DISTINCT_CLIENTS, type Theme, useTheme } from "../theme";
@@ -22,14 +22,8 @@ const MOST_HARMFUL = 4;
 function polar(theme: Theme, angles: string[], more: Option): Option {
   const label = { fontSize: 10, showMinLabel: false, backgroundColor: theme.card, padding: 1 };
   return {
-    polar: { center: ["38%", "52%"], radius: "72%" },
-    legend: legend(theme, {
-      orient: "vertical",
-      left: undefined,
-      right: 0,
-      selectedMode: false,
-      formatter: (name: string) => short(name),
-    }),
+    polar: { center: ["42%", "52%"], radius: "68%" },
+    legend: sideLegend(theme),
     angleAxis: nameAxis(theme, "", angles, more),
     radiusAxis: valueAxis(theme, "L2 norm", number, {
       ...{ min: 0, splitNumber: 3, z: 10, nameLocation: "end", nameGap: 26, axisLabel: label },
@@ -138,7 +132,7 @@ export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scen
     const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.3 : 1;
     return {
       ...{ type: "line", coordinateSystem: "polar", name: piece.name, color: piece.colour, symbol: "circle" },
-      ...{ symbolSize: 6, showAllSymbol: true, itemStyle: { opacity } },
+      ...{ symbolSize: 6, showAllSymbol: true, clip: false, itemStyle: { opacity } },
       lineStyle: { opacity, width: piece.client !== undefined && piece.client === chosen ? 3 : 1.5 },
       data: [...range(layers.length), 0].map((layer) => [piece.values[layer], layer]),
     };
