@@ -61,7 +61,7 @@ export function OneHead(props: Head & { name: string; onToken: (token: number) =
               [0, from],
               [1, to],
             ],
-            lineStyle: { color: theme.accent, width: 2, opacity: Math.min(value, 1) ** 0.8 },
+            lineStyle: { color: theme.accent, width: 2, opacity: Math.min(value, 1) },
           })),
         },
       }}

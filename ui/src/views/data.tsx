@@ -74,7 +74,7 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
         title="Scores by label"
         hint={`On ${whose}. Low precision is a label given too freely, and low recall one that is missed.`}
         tools={pager}
-        isWide={run.form !== "label"}
+        isWide={run.form === "labels"}
       >
         {bars.length ? (
           <Bars
@@ -95,11 +95,17 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
 }
 
 export function DataViews({ scene }: { scene: Scene }) {
-  const Closer = { classify: Classes, tag: TagViews }[scene.run.task] ?? WordViews;
+  const { task } = scene.run;
   return (
     <>
       <Labels scene={scene} />
-      <Closer scene={scene} />
+      {task === "classify" && <Classes scene={scene} />}
+      {task === "tag" && (
+        <TagViews scene={scene}>
+          <Classes scene={scene} />
+        </TagViews>
+      )}
+      {!scene.run.labels.length && <WordViews scene={scene} />}
     </>
   );
 }

@@ -55,7 +55,9 @@ function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
   return (
     <>
       <div class="row">
-        <span>{scene.run.labels.length ? `It gets ${number(mistakes.length)} wrong of ${read}.` : `Of ${read}.`}</span>
+        <span>
+          {scene.run.labels.length ? `It gets ${number(mistakes.length)} wrong of ${read}.` : `It was run on ${read}.`}
+        </span>
         <div class="tools">
           {pager}
           <button type="button" onClick={save}>
@@ -86,8 +88,10 @@ function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
                     </button>
                   </td>
                 )}
-                <td class="quote">
-                  <Text {...each} />
+                <td>
+                  <div class="quote">
+                    <Text {...each} />
+                  </div>
                 </td>
                 {sides.map((side) => (
                   <td key={side}>{each[side] || "(none)"}</td>

@@ -20,13 +20,13 @@ const RANKS = [0, 0.01, 0.1, 0.5, 1];
 const MOST_HARMFUL = 4;
 
 function polar(theme: Theme, angles: string[], more: Option): Option {
-  const label = { fontSize: 10, showMinLabel: false, backgroundColor: theme.card, padding: 1 };
+  const label = { fontSize: 10, showMinLabel: false };
   return {
     polar: { center: ["42%", "52%"], radius: "68%" },
     legend: sideLegend(theme),
     angleAxis: nameAxis(theme, "", angles, more),
     radiusAxis: valueAxis(theme, "L2 norm", number, {
-      ...{ min: 0, splitNumber: 3, z: 10, nameLocation: "end", nameGap: 26, axisLabel: label },
+      ...{ min: 0, splitNumber: 3, nameLocation: "end", nameGap: 26, axisLabel: label },
     }),
   };
 }
@@ -85,7 +85,7 @@ export function Contributions({ scene }: { scene: Scene }) {
       name="Contributions by round"
       height={380}
       zoom={rounds.length > 12 ? ["angle"] : []}
-      option={{ ...polar(theme, names, { axisLabel }), series }}
+      option={{ ...polar(theme, names, { axisLabel, startAngle: 90, endAngle: -235 }), series }}
       tip={({ seriesIndex, dataIndex }) => [
         pieces[seriesIndex]?.name ?? "",
         `Round ${dataIndex + 1}: ${number(pieces[seriesIndex]?.values[dataIndex])}`,

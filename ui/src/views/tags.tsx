@@ -1,5 +1,6 @@
 /** Which tag follows which: in the training rows, and in the model's own tagging. */
 
+import type { ComponentChildren } from "preact";
 import { Heat } from "../charts/heat";
 import { counted, sum } from "../format";
 import { Await, Card, Empty } from "../parts";
@@ -13,14 +14,20 @@ const cells =
   (first, next) =>
     counts[first]?.[next] ?? 0;
 const inPercent = (value: number) =>
-  `${Math.abs(value) < 0.0995 ? (100 * value).toFixed(1) : Math.round(100 * value)}%`;
+  !value ? "0" : `${Math.abs(value) < 0.0995 ? (100 * value).toFixed(1) : Math.round(100 * value)}%`;
 
 function shares(counts: number[][]): Cell {
   const whole = sum(counts.flat()) || 1;
   return (first, next) => cells(counts)(first, next) / whole;
 }
 
-export function TagViews({ scene: { run, client, modelVersion } }: { scene: Scene }) {
+export function TagViews({
+  scene: { run, client, modelVersion },
+  children,
+}: {
+  scene: Scene;
+  children: ComponentChildren;
+}) {
   const tags = run.tags ?? [];
   const asked = useAnswer("mistakes", { run: run.name, client: client?.name }, { version: modelVersion, delay: 250 });
   const trained = run.clients.filter((each) => each.role === "trains");
@@ -34,7 +41,7 @@ export function TagViews({ scene: { run, client, modelVersion } }: { scene: Scen
       {run.withheld.data || (value !== all && !client) ? (
         <Empty>{run.withheld.data ?? "Choose a client above."}</Empty>
       ) : (
-        <Heat name={title} value={value} format={inPercent} height={320} isRooted {...axes} {...more} />
+        <Heat name={title} value={value} format={inPercent} isRooted {...axes} {...more} />
       )}
     </Card>
   );
@@ -61,32 +68,28 @@ export function TagViews({ scene: { run, client, modelVersion } }: { scene: Scen
   const difference: Cell = (first, next) => own(first, next) - all(first, next);
   return (
     <>
-      <div class="wide thirds">
-        {training(
-          "Adjacent tags: all",
-          "The share of neighbouring words with each pair of tags, in all training rows.",
-          all,
-          { most: 1 },
-        )}
-        {training(
-          "Adjacent tags: client",
-          `The same shares, in the training rows of ${client?.name ?? "one client"} alone.`,
-          own,
-          { most: 1 },
-        )}
-        {training(
-          "Adjacent tags: difference",
-          "The client's shares less those of all. Green pairs are commoner there.",
-          difference,
-          { isSigned: true },
-        )}
-      </div>
-      {judged("True tags", `How often each tag follows each, in ${sampled}.`, "true")}
-      {judged(
-        "Predicted tags",
-        "The same rows as the best model tags them. It should look like its neighbour.",
-        "said",
+      {training(
+        "Adjacent tags: all",
+        "The share of neighbouring words with each pair of tags, in all training rows.",
+        all,
+        { most: 1 },
       )}
+      {training(
+        "Adjacent tags: client",
+        `The same shares, in the training rows of ${client?.name ?? "one client"} alone.`,
+        own,
+        { most: 1 },
+      )}
+      {training(
+        "Adjacent tags: difference",
+        "The client's shares less those of all. Green pairs are commoner there.",
+        difference,
+        { isSigned: true },
+      )}
+
+      {children}
+      {judged("True tags", `How often each tag follows each, in ${sampled}.`, "true")}
+      {judged("Predicted tags", "The same rows, as the best model tags them.", "said")}
     </>
   );
 }

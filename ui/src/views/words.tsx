@@ -17,7 +17,7 @@ export function WordViews({ scene }: { scene: Scene }) {
   const line = (name: string, colour: string, shares: number[] | null, width: number): Line => ({
     name,
     colour,
-    points: (shares ?? []).map((share, at) => [at * width, share]),
+    points: (shares ?? []).map((share, at) => [at * width + (width - 1) / 2, share]),
   });
   const kinds: [string, string][] = [
     [client?.name ?? "At its client", colour],
