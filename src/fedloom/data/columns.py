@@ -262,13 +262,14 @@ def offer(columns: Columns, option: str) -> str:
 
 def join_columns(columns: Columns, text: list[int]) -> list[str]:
     """Each row's text: its cells in these columns, a line each."""
-    parts = [[_running_text(columns, at, cell) for cell in columns.cells[at]] for at in text]
+    parts = [
+        [_running_text(columns, at, cell) if isinstance(cell, Packed) else cell for cell in columns.cells[at]]
+        for at in text
+    ]
     return parts[0] if len(parts) == 1 else ["\n".join(filter(None, cells)) for cells in zip(*parts, strict=True)]
 
 
 def _running_text(columns: Columns, at: int, cell: str) -> str:
-    if not isinstance(cell, Packed):
-        return cell
     if (sentences := strings(cell)) is not None:
         return " ".join(filter(None, map(str.strip, sentences)))
     if "header_row" in columns.reading:

@@ -1,10 +1,13 @@
 """CSV and TSV: DuckDB finds the dialect, and the csv module cuts the cells, since it keeps line numbers."""
 
 import csv
+import io
 import re
 import tempfile
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ NO_SEPARATOR = "\x1f"  # the csv module and DuckDB both insist on one
 SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_SEPARATOR}
 QUOTE_WORDS = {"none": "", "": "", "double": '"', "single": "'"}
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
+_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)  # Excel's way to name the separator
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,16 @@ class Dialect:
     backslashes: bool = False  # a quote within quotes is written \" and not ""
 
 
+def may_have_columns(text: str) -> bool:
+    """False if it has none of the separators that DuckDB tries, and names no other."""
+    return any(mark in text for mark in ",;|\t") or bool(_DECLARATION.match(text))
+
+
 def read_table(document: Document, reading: Reading) -> Table:
     separator = _character("--separator", reading.separator, SEPARATOR_WORDS, "such as ';', or 'tab'")
     quote = _character("--quote", reading.quote, QUOTE_WORDS, "such as '\"', or 'none'")
     text = document.text
-    if declared := re.match(r'"?sep=(.)"?[,;\t ]*(?=\n)', text, re.IGNORECASE):  # Excel's way to name the separator
+    if declared := _DECLARATION.match(text):
         separator, text = separator or declared[1], text[declared.end() :]
     if quote and quote in (separator or ",;|\t"):
         raise FedloomError(f"--quote cannot be {quote!r}, which parts fields. Give '\"', another mark, or 'none'.")
@@ -92,7 +101,7 @@ def _sniff(source: str, text: str, separator: str | None, quote: str | None) -> 
 
 def _evidence(text: str) -> str:
     """The text less what says nothing about its dialect: empty rows, and empty names at the header's end."""
-    first, _, rest = re.sub(r"(?m)^[ \t,;]*\n", "", text).partition("\n")
+    first, _, rest = re.sub(r"\n[ \t,;]*(?=\n)", "", "\n" + text)[1:].partition("\n")
     return first.rstrip(",;\t") + "\n" + rest
 
 
@@ -103,7 +112,7 @@ def _cut(text: str, dialect: Dialect, trims: bool = True) -> tuple[list[tuple[st
         text = re.sub(escaped, lambda match: "\\" if match[1] == "\\" else 2 * match[1], text)
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(
-        (line[0] for line in re.finditer(r".*\n", text)),
+        chain.from_iterable(_lines(text)),
         delimiter=dialect.separator,
         quotechar=dialect.quote or None,
         quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
@@ -116,6 +125,15 @@ def _cut(text: str, dialect: Dialect, trims: bool = True) -> tuple[list[tuple[st
             lines.append(line)
         line = reader.line_num + 1
     return rows, lines
+
+
+def _lines(text: str) -> Iterator[io.StringIO]:
+    """A stretch at a time, since StringIO takes four bytes for each character."""
+    start = 0
+    while start < len(text):
+        stop = text.find("\n", start + 2**16) + 1 or len(text)
+        yield io.StringIO(text[start:stop])
+        start = stop
 
 
 def _refuse_merged_rows(table: Table, dialect: Dialect) -> None:

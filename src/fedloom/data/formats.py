@@ -8,7 +8,7 @@ from pathlib import Path
 from fedloom.config import Reading, TaskName
 from fedloom.data import conll, limits, plain
 from fedloom.data.decoding import Document, decode, read_bytes, refuse_other_formats, unpacked
-from fedloom.data.delimited import read_table
+from fedloom.data.delimited import may_have_columns, read_table
 from fedloom.data.folders import read_brat, read_folder
 from fedloom.data.frames import read_object, read_parquet
 from fedloom.data.header import name_columns, names_one_column, usual_width
@@ -111,6 +111,8 @@ def _table_or_text(document: Document, reading: Reading, wanted: Sequence[str], 
 def _several_columns(
     document: Document, reading: Reading, wanted: Sequence[str], is_declared: bool, is_text_expected: bool
 ) -> Columns | None:
+    if not may_have_columns(document.text):
+        return None
     evident = plain.evident_separator(document, is_text_expected)
     try:
         table = read_table(document, reading)

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, compress, repeat
+from operator import itemgetter
 
 from fedloom.data.cells import with_lists
 from fedloom.data.labels import PLACEHOLDERS, label_key
@@ -54,7 +55,7 @@ class Profile:
 
 def name_columns(table: Table, header_row: int | None, wanted: Iterable[str] = ()) -> Columns:
     """Turn a table into named columns. `wanted` are names that the caller expects to find in the header."""
-    filled = [index for index, row in enumerate(table.rows) if any(row)]
+    filled = list(compress(range(len(table.rows)), map(any, table.rows)))
     if not filled:
         raise FedloomError(f"{table.source} is empty. Give a file with one text a row.")
     width, notes = usual_width(table), []
@@ -79,9 +80,11 @@ def name_columns(table: Table, header_row: int | None, wanted: Iterable[str] = (
     start, names = first, Row()
     if header is not None:
         start, names, width = first + 1, _trimmed(table.rows[header]), len(table.rows[header])
-    _refuse_uneven_rows(table, start, len(names), width)
     rows = table.rows[start:]
-    cells = [[row[column] if column < len(row) else "" for row in rows] for column in range(width)]
+    if set(map(len, rows)) != {width}:
+        _refuse_uneven_rows(table, start, len(names), width)
+        rows = [row + ("",) * (width - len(row)) for row in rows]
+    cells = [list(map(itemgetter(column), rows)) for column in range(width)]
     overflow = [column for column in range(len(names) or width, width) if cells[column].count("") >= 0.8 * len(rows)]
     lists = {column: packed for column in range(width) if (packed := with_lists(cells[column]))}
     cells = [lists.get(column, cells[column]) for column in range(width)]
@@ -123,7 +126,7 @@ def _lone_header(table: Table, filled: list[int], width: int, wanted: set[str]) 
 
 def usual_width(table: Table) -> int:
     """How many cells most rows have. Of two that tie, the greater, since titles are narrow."""
-    widths = Counter(len(row) for row in table.rows if any(row))
+    widths = Counter(map(len, filter(any, table.rows)))
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 

@@ -102,7 +102,7 @@ def _is_punctuation(document: Document, mark: str) -> bool:
 
 def is_quoted_column(document: Document) -> bool:
     """Whether a text is one column of CSV: some rows are wholly in quotes, and no comma is outside them."""
-    if not re.search(r'(?m)^"', document.text):
+    if not document.text.startswith('"') and '\n"' not in document.text:
         return False
     try:
         return all(not any(row[1:]) for row in csv.reader(io.StringIO(document.text), strict=True))

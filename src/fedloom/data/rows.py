@@ -199,7 +199,8 @@ def _faults(columns: Columns, roles: Roles, answers: Answers) -> dict[int, str]:
     header, cells = list(map(name_key, columns.names)), columns.cells[roles.text[0]]
     if "header_row" in columns.reading and columns.has_header and not columns.task:
         name = header[roles.text[0]]
-        like = (row for row, cell in enumerate(cells) if len(cell) < 2 * len(name) + 2 and name_key(cell) == name)
+        longest = 2 * len(name) + 1
+        like = (row for row, cell in enumerate(cells) if len(cell) <= longest and name_key(cell) == name)
         faults |= {row: "repeated header" for row in like if [name_key(each[row]) for each in columns.cells] == header}
     if "answer" in header and ("_input_hash" in header or roles.kind == "offsets"):  # Prodigy's verdict on each row
         verdicts = enumerate(columns.cells[header.index("answer")])
@@ -216,6 +217,8 @@ def _usable(
     kept: list[int] = []
     skipped: Counter[str] = Counter()
     first: dict[str, int] = {}
+    if answers.texts and not faults:
+        return list(range(len(answers.texts))[:limit]), {}, []
     for row in range(len(answers.texts)):
         if len(kept) == limit:
             break
