@@ -141,6 +141,7 @@ CONFLICTING = [
     {"baselines": True, "test": 0},
     {"fork_round": 0},
     SAMPLE | {"fork": "run"},
+    {"fork": "run", "baselines": True},
     {"length_penalty": 2},
     {"momentum": 0.5},
     {"optimizer": "sgd", "weight_decay": 0.1},

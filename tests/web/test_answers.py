@@ -128,6 +128,16 @@ def test_a_runs_command_line_trains_it_again(ask, cli, shelf, trained):
     assert fedloom.Run(shelf / "again").summary()["test"] == trained.summary()["test"]
 
 
+def test_the_words_hold_for_a_run_that_drew_few_clients_and_was_extended(ask, shelve, topics):
+    options = {"algorithm": "fedavg", "head_init": "random", "limit": 40, "val": 0, "max_length": 8, "exclude": "2"}
+    fedloom.resume(shelve("run", topics, clients=21, fraction=0.05, rounds=0, **options), rounds=1, quiet=True)
+    found = ask("run", run="run")
+    assert found["words"]["cost"][0].startswith("1 client trained for 1 round")
+    assert " --rounds 1 " in found["command"]
+    attention = ask("attention", run="run", text="word1 " * 9, client="client-02")
+    assert (attention["cut_at"], "had it trained" in attention["title"]) == (8, True)
+
+
 def wait_for(ask, name, is_reached):
     for _ in range(1200):
         if is_reached(entry := next(each for each in ask("runs")["runs"] if each["name"] == name)):

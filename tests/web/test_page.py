@@ -116,6 +116,8 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     assert len(curves["with-all"]) == len(rounds)
     differing = card(page, "Settings that differ").locator("tbody th").all_inner_texts()
     assert sorted(differing) == ["exclude", "fork", "fork_round", "rounds"]
+    shutil.rmtree(run.path)
+    expect(page.get_by_role("navigation", name="Runs").locator("strong")).to_have_text(["without", "first"])
 
 
 @pytest.mark.parametrize(
@@ -140,7 +142,14 @@ def test_every_view_draws_for_every_task(page, shelve, job, form, charts):
         elif title == "Predictions":
             page.get_by_label("Text", exact=True).fill("we met Ada")
             page.get_by_role("button", name="Try it").click()
-            expect(page.locator(".result")).to_contain_text(run.predict("we met Ada")[0].get("output", "").strip())
+            found, result = run.predict("we met Ada")[0], page.locator(".result")
+            if form == "spans":
+                assert found["spans"]
+                expect(result.locator("mark")).to_have_text([f"{s['text']} {s['type']}" for s in found["spans"]])
+            elif form == "labels":
+                expect(result).to_contain_text(f"tool{found['scores']['tool']:.1%}")
+            else:
+                expect(result).to_have_text(found["output"] or "(It writes nothing.)")
         refused = [text for text in page.locator(".empty").all_inner_texts() if "no mistake" not in text]
         assert (title, refused, page.evaluate(FAULTS)) == (title, [], [])
 
@@ -171,6 +180,8 @@ def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page
         with page.expect_download() as saved:
             page.get_by_label("Save Confusion matrix as an image").click()
         assert Path(saved.value.path()).read_bytes().startswith(b"\x89PNG")
+        tab(page, "Attention")
+        assert {bool(lines) for lines in list(drawn(page, "All heads").values())[:4]} == {False, True}  # an empty band
         tab(page, "Predictions")
         expect(page.locator(".quote").first).to_contain_text(f"{MARKUP} secret")
         assert page.locator("img, b").count() == 0

@@ -65,10 +65,13 @@ def test_the_form_names_no_code_and_no_path_out_of_reach(ask, shelf, topics, tmp
     other = str(shutil.copy(topics, tmp_path / "other.csv"))
     (tmp_path / "near").mkdir()
     (shelf / "link.csv").symlink_to(other)
-    used = {"data": [str(topics)]}
+    (shelf / "texts").mkdir()
+    (shelf / "texts" / "a.txt").symlink_to(other)
+    used = {"data": [str(topics)], "text": [""], "fault": ["1:labels", ""]}  # as boxes are left when they are cleared
     assert ask("preview", values=used)["rows"] == 240
     refusals = [
-        ({"data": [path]}, "outside the runs") for path in (other, f"{shelf}/../other.csv", f"{shelf}/link.csv")
+        ({"data": [path]}, "outside the runs")
+        for path in (other, f"{shelf}/../other.csv", f"{shelf}/link.csv", f"{shelf}/texts")
     ]
     refusals += [({key: other}, "outside the runs") for key in ("val", "test", "model", "embedder")]
     refusals += [({"partition": f"file:{other}"}, "outside the runs"), ({"model": "near"}, "outside the runs")]

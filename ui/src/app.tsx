@@ -1,8 +1,8 @@
-import { useCallback, useEffect, useErrorBoundary, useLayoutEffect, useState } from "preact/hooks";
+import { useCallback, useEffect, useLayoutEffect, useState } from "preact/hooks";
 import { link, useAddress } from "./address";
 import { ComparePage } from "./compare";
 import { counted } from "./format";
-import { Badge, Problem } from "./parts";
+import { Badge, Fenced, Problem } from "./parts";
 import { RunPage } from "./run";
 import { ask, isReport } from "./server";
 import { SetupPage } from "./setup/setup";
@@ -96,10 +96,9 @@ export function App() {
       <main>
         {error && <Problem>{error}</Problem>}
         {list && (
-          <Page
-            key={JSON.stringify([page, page === "run" && name, address.get("from"), address.get("without")])}
-            {...{ page, name, runs, address, refresh }}
-          />
+          <Fenced key={JSON.stringify([page, page === "run" && name, address.get("from"), address.get("without")])}>
+            <Page {...{ page, name, runs, address, refresh }} />
+          </Fenced>
         )}
       </main>
     </ThemeContext.Provider>
@@ -115,8 +114,6 @@ interface PageProps {
 }
 
 function Page({ page, name, runs, address, refresh }: PageProps) {
-  const [failure] = useErrorBoundary();
-  if (failure) return <Problem>This page cannot be drawn, so the run's folder may be damaged: {`${failure}`}</Problem>;
   if (page === "new") return <SetupPage {...{ runs, address, refresh }} />;
   if (page === "compare") return <ComparePage {...{ runs, address }} />;
   const entry = runs.find((each) => each.name === name);

@@ -1,32 +1,16 @@
 /** Several runs side by side: their curves, their results, and the settings that differ. */
 
-import { useEffect, useState } from "preact/hooks";
+import { useState } from "preact/hooks";
 import { link, select } from "./address";
 import { percentTick } from "./charts/axes";
 import { Lines } from "./charts/lines";
 import { bytes, figure, isShare, number, runningSums, sum } from "./format";
 import { Await, Card, Choice, Empty } from "./parts";
 import { isHarmful, titleOf } from "./scene";
-import { type Asked, ask } from "./server";
+import { useOpenRuns } from "./server";
 import { otherColour } from "./theme";
 import type { Entry, Run } from "./types";
 import { settingText } from "./views/settings";
-
-function useRuns(entries: Entry[]): Asked<Run[]> {
-  const [found, setFound] = useState<Asked<Run[]>>({ isLoading: true });
-  const key = JSON.stringify(entries.map(({ name, stamp }) => [name, stamp]));
-  useEffect(() => {
-    let isWanted = true;
-    Promise.all((JSON.parse(key) as string[][]).map(([run]) => ask("run", { run }))).then(
-      (answer) => isWanted && setFound({ answer, isLoading: false }),
-      (error: Error) => isWanted && setFound({ error: error.message, isLoading: false }),
-    );
-    return () => {
-      isWanted = false;
-    };
-  }, [key]);
-  return found;
-}
 
 function Sides({ runs, rows }: { runs: Run[]; rows: [string, (run: Run) => string][] }) {
   return (
@@ -131,7 +115,7 @@ export function ComparePage({ runs, address }: { runs: Entry[]; address: URLSear
   const open = runs.filter((entry) => entry.stamp);
   const chosen = address.getAll("runs").flatMap((name) => open.filter((entry) => entry.name === name));
   const names = chosen.map(({ name }) => name);
-  const asked = useRuns(chosen);
+  const asked = useOpenRuns(chosen);
   const toggle = (name: string) =>
     select({ runs: names.includes(name) ? names.filter((each) => each !== name) : [...names, name] });
   return (

@@ -1,7 +1,7 @@
 /** The pieces that every view is made of. */
 
 import type { ComponentChildren } from "preact";
-import { useState } from "preact/hooks";
+import { useErrorBoundary, useState } from "preact/hooks";
 import { number, words } from "./format";
 import type { Asked } from "./server";
 import { clientColour } from "./theme";
@@ -38,6 +38,12 @@ export function Problem({ children }: { children: ComponentChildren }) {
       {children}
     </p>
   );
+}
+
+/** A view that fails leaves the others standing. */
+export function Fenced({ children }: { children: ComponentChildren }) {
+  const [failure] = useErrorBoundary((error) => console.error(error));
+  return failure ? <Problem>This view cannot be drawn: {`${failure}`}</Problem> : children;
 }
 
 interface AwaitProps<T> {

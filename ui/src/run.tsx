@@ -1,14 +1,14 @@
 /** A run's page: its heading and actions, the choice of client and round, and the views by tab. */
 
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import { link, within } from "./address";
 import { AttentionViews } from "./attention/attention";
 import { Controls } from "./controls";
 import { download } from "./download";
 import { counted, fileName } from "./format";
-import { Await, Badge, Command, Problem } from "./parts";
+import { Await, Badge, Command, Fenced, Problem } from "./parts";
 import { type Scene, useScene } from "./scene";
-import { ask, isReport, useAnswer } from "./server";
+import { ask, isReport, useOpenRuns } from "./server";
 import type { Entry, Run } from "./types";
 import { ClientTable } from "./views/clients";
 import { CostViews } from "./views/costs";
@@ -37,20 +37,9 @@ interface Props {
   refresh: () => Promise<void>;
 }
 
-/** The run as it changes. One request is out at a time, so a run that is quicker than its page still gets drawn. */
-function useRun({ name, stamp, status }: Entry) {
-  const latest = `${stamp} ${status}`;
-  const [version, setVersion] = useState(latest);
-  const asked = useAnswer("run", stamp ? { run: name } : null, { version });
-  useEffect(() => {
-    if (!asked.isLoading) setVersion(latest);
-  }, [asked.isLoading, latest]);
-  return asked;
-}
-
 export function RunPage({ entry, runs, address, refresh }: Props) {
-  const asked = useRun(entry);
-  const run = asked.answer;
+  const asked = useOpenRuns([entry]);
+  const run = asked.answer?.[0];
   const isGoing = entry.status === "starting" || entry.status === "running";
   return (
     <>
@@ -70,8 +59,8 @@ export function RunPage({ entry, runs, address, refresh }: Props) {
       {entry.error && <Problem>{entry.error}</Problem>}
       {isGoing && entry.log && entry.stamp && <p class="hint latest">{entry.log.at(-1) ?? "Loading the libraries…"}</p>}
       {entry.stamp ? (
-        <Await asked={{ ...asked, isLoading: asked.isLoading && !run }} doing="Reading the run">
-          {(answer) => <Views run={answer} address={address} />}
+        <Await asked={asked} doing="Reading the run">
+          {() => run && <Views run={run} address={address} />}
         </Await>
       ) : (
         entry.log && (
@@ -130,11 +119,12 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
           {run ? "Fork" : "Change the settings"}
         </a>
       )}
-      {status === "refused" &&
+      {entry.error &&
+        status !== "damaged" &&
         act("Dismiss", async () => {
           await ask("forget", { run: name });
           await refresh();
-          location.hash = "";
+          if (status === "refused") location.hash = "";
         })}
       {run && act("Save a report", saveReport)}
     </div>
@@ -158,7 +148,9 @@ function Views({ run, address }: { run: Run; address: URLSearchParams }) {
       </div>
       <div class="views">
         {current?.[2].map((View, at) => (
-          <View key={`${current[0]} ${at}`} scene={scene} />
+          <Fenced key={`${current[0]} ${at}`}>
+            <View scene={scene} />
+          </Fenced>
         ))}
       </div>
     </>

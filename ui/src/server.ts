@@ -1,7 +1,7 @@
 /** Asking the server; or, in a report, looking the answer up in the file. */
 
-import { useEffect, useState } from "preact/hooks";
-import type { Answers, Packed } from "./types";
+import { useEffect, useRef, useState } from "preact/hooks";
+import type { Answers, Entry, Packed, Run } from "./types";
 
 type Arguments = Record<string, unknown>;
 
@@ -53,6 +53,10 @@ export interface Asked<T> {
   isLoading: boolean;
 }
 
+// The server runs one model at a time, and requests that wait there would use up the browser's few connections.
+const SLOW: (keyof Answers)[] = ["words", "mistakes", "predict", "opening", "attention", "vectors"];
+let slowQueue: Promise<unknown> = Promise.resolve();
+
 /** Ask again whenever the arguments or `version` change. With null arguments, do not ask. */
 export function useAnswer<Q extends keyof Answers>(
   question: Q,
@@ -64,11 +68,15 @@ export function useAnswer<Q extends keyof Answers>(
   useEffect(() => {
     if (!key) return;
     let isWanted = true;
-    const timer = setTimeout(() => {
+    const send = () =>
+      isWanted &&
       ask(question, JSON.parse(key)[0]).then(
         (answer) => isWanted && setLast({ key, answer }),
         (error: Error) => isWanted && setLast({ key, error: error.message }),
       );
+    const timer = setTimeout(() => {
+      if (SLOW.includes(question)) slowQueue = slowQueue.then<unknown>(send);
+      else send();
     }, delay);
     return () => {
       isWanted = false;
@@ -77,6 +85,28 @@ export function useAnswer<Q extends keyof Answers>(
   }, [question, key, delay]);
   if (!key) return { isLoading: false };
   return { answer: last.answer, error: last.key === key ? last.error : undefined, isLoading: last.key !== key };
+}
+
+/** Runs as they change. One request is out at a time, so a run that is quicker than its page still gets drawn. */
+export function useOpenRuns(entries: Entry[]): Asked<Run[]> {
+  const open = entries.filter(({ stamp }) => stamp);
+  const names = JSON.stringify(open.map(({ name }) => name));
+  const state = JSON.stringify(open.map(({ name, stamp, status }) => [name, stamp, status]));
+  const [last, setLast] = useState<{ names?: string; state?: string; answer?: Run[]; error?: string }>({});
+  const isOut = useRef(false);
+  useEffect(() => {
+    if (isOut.current || last.state === state) return;
+    isOut.current = true;
+    const keep = (found: typeof last) => {
+      isOut.current = false;
+      setLast({ names, state, ...found });
+    };
+    Promise.all((JSON.parse(names) as string[]).map((run) => ask("run", { run }))).then(
+      (answer) => keep({ answer }),
+      (error: Error) => keep({ error: error.message }),
+    );
+  }, [names, state, last]);
+  return last.names === names ? { ...last, isLoading: false } : { isLoading: true };
 }
 
 /** A reader of a packed array, by row and column. Outside the array it gives NaN. */

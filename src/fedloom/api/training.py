@@ -127,6 +127,8 @@ def resume(
         spent = federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
         if spent and manifest["status"] in ENDED:
             _check_budget(Noising(federation, plan))
+        if settings.rounds != stored.rounds and "given" in manifest:
+            writer.update(given=sorted({*manifest["given"], "rounds"}))
         progress.say(f"Resuming {folder.path} at round {min(folder.last_round() + 1, plan.rounds)} of {plan.rounds}.")
         resolved = _resolved(settings, simulation, plan)
         Execution(resolved, plan, simulation, federation, roster, writer, progress).carry_out()

@@ -16,7 +16,8 @@ def effort(run: Mapping[str, Any]) -> str:
     rounds = run["rounds"]
     done, spent = counted(max(len(rounds) - 1, 0), "round"), duration(sum(each["train_seconds"] for each in rounds))
     memory = f" and {size(run['peak_memory_mb'] * 1e6)} of memory" if run["peak_memory_mb"] else ""
-    trainers = counted(sum(each["role"] == "trains" for each in run["clients"]), "client")
+    drawn = sum(each["updates"]["rounds"] > 0 for each in run["clients"])  # none, where privacy hides them
+    trainers = counted(drawn or sum(each["role"] == "trains" for each in run["clients"]), "client")
     down, up = (size(sum(each[key] for each in rounds)) for key in ("bytes_down", "bytes_up"))
     return f"{trainers} trained for {done}, in {spent}{memory}, receiving {down} and sending {up}."
 
@@ -78,6 +79,8 @@ def privacy(run: Mapping[str, Any]) -> Iterator[str]:
 def comparison(run: Mapping[str, Any]) -> Iterator[str]:
     if not (baselines := run.get("baselines")):
         return
+    if run["status"] == "diverged":
+        yield "The run diverged, so its gap to the baselines shows that, and not what federation costs."
     name = score_names(run["test"])[0]
     clients = sum(each["role"] in ("trains", "too_small") and each["train_rows"] > 0 for each in run["clients"])
     if (gap := baselines["gap"]) and name in gap["intervals"]:

@@ -47,6 +47,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"The weights of --fork have learnt from rows outside the budget of --dp. {_ONE}": lambda c: (
         c.fork and c.dp != "none"
     ),
+    f"--baselines start from the pretrained model, so --fork would have a head start on them. {_ONE}": lambda c: (
+        c.fork and c.baselines
+    ),
     "--length-penalty ranks beams, and there is one. Add --beams, or leave it out.": lambda c: (
         c.length_penalty != 1 and c.beams == 1
     ),

@@ -16,7 +16,7 @@ from fedloom.models.attention_maps import Attention, attention_maps
 from fedloom.web.overview import packed
 from fedloom.web.workbench import Workbench
 
-MOST_TOKENS = 48
+_MOST_TOKENS = 48
 _FITTING_LETTERS = 150  # about what so many tokens hold
 
 
@@ -60,7 +60,7 @@ def most_alike(corpus: Corpus) -> tuple[int, int, float] | None:
 
 def attention(bench: Workbench, client: str | None, text: str, second: str) -> dict[str, Any]:
     best, title = bench.model_of(client)
-    inputs, is_cut = _inputs(bench.best, text, second)
+    inputs, cut_at = _inputs(bench.best, text, second)
     tokens = {key: _names(best.encoder.tokenizer, ids) for key, ids in inputs.items() if key.endswith("input_ids")}
     read, written = tokens["input_ids"], tokens.get("decoder_input_ids")
     sides = {"self": (read, read), "encoder": (read, read), "decoder": (written, written), "cross": (written, read)}
@@ -69,7 +69,7 @@ def attention(bench: Workbench, client: str | None, text: str, second: str) -> d
         | {"heads": len(layers[0].weights), "weights": _packed(torch.stack([each.weights for each in layers]))}
         for part, layers in attention_maps(best.network, inputs).items()
     ]
-    return {"title": title, "parts": parts, "cut_at": MOST_TOKENS if is_cut else None}
+    return {"title": title, "parts": parts, "cut_at": cut_at}
 
 
 def vectors(bench: Workbench, client: str | None, text: str, second: str, place: Sequence[int]) -> dict[str, Any]:
@@ -85,13 +85,16 @@ def vectors(bench: Workbench, client: str | None, text: str, second: str, place:
     return {"width": queries.shape[1], "queries": _packed(queries), "keys": _packed(keys)}
 
 
-def _inputs(best: Best, text: str, second: str) -> tuple[dict[str, list[int]], bool]:
-    """`second` is the other half of a pair, a continuation, or what a decoder reads: by default, its own output."""
+def _inputs(best: Best, text: str, second: str) -> tuple[dict[str, list[int]], int | None]:
+    """And the length that they were cut to, if they were.
+
+    `second` is the other half of a pair, a continuation, or what a decoder reads: by default, its own output.
+    """
     if not text.strip():
         raise FedloomError("There is no text. Type one.")
     tokenizer, settings, kind = best.encoder.tokenizer, best.network.model.config, best.task.head.kind
     text, second = as_corpus([text, second], "text", has_pair=False).texts
-    most, texts = min(MOST_TOKENS, best.encoder.max_length), [text, second] if second else [text]
+    most, texts = min(_MOST_TOKENS, best.encoder.max_length), [text, second] if second else [text]
     if kind == "causal":
         texts = ["\n".join(texts)]
     elif kind == "seq2seq":
@@ -104,7 +107,7 @@ def _inputs(best: Best, text: str, second: str) -> tuple[dict[str, list[int]], b
     if kind == "seq2seq":
         written = [settings.decoder_start_token_id, *tokenizer(second, verbose=False)["input_ids"][:-1]]
         inputs["decoder_input_ids"], is_cut = written[:most], len(written) > most
-    return inputs, is_cut or len(tokenizer(*texts, verbose=False)["input_ids"]) > most
+    return inputs, most if is_cut or len(tokenizer(*texts, verbose=False)["input_ids"]) > most else None
 
 
 def _names(tokenizer: Any, ids: list[int]) -> list[str]:

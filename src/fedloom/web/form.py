@@ -64,11 +64,12 @@ def checked(values: Values, shelf: Shelf) -> Config:
         shelf.run(config.fork)
     used: set[str] | None = None
     for key, path in _paths(config):
-        if not (Path(path).is_absolute() and shelf.holds(Path(path))):
+        is_held = Path(path).is_absolute() and shelf.holds(Path(path))
+        if not is_held or (key in ("data", "val", "test") and not all(map(shelf.holds, Path(path).rglob("*")))):
             used = {each for own in _configs(shelf) for _, each in _paths(own)} if used is None else used
             if path not in used:
                 raise FedloomError(
-                    f"The {key} {path!r} is outside the runs folder, and no run there uses it. "
+                    f"The {key} {path!r} leads outside the runs folder, and no run there uses it. "
                     f"Upload it, or copy it into {shelf.uploads} and give its full path."
                 )
     return config
@@ -106,7 +107,8 @@ def _configs(shelf: Shelf) -> Iterator[Config]:
 
 
 def _filled(values: Values) -> Values:
-    return {key: value for key, value in values.items() if value}
+    trimmed = {key: list(filter(None, value)) if isinstance(value, list) else value for key, value in values.items()}
+    return {key: value for key, value in trimmed.items() if value}
 
 
 def _listed(value: str | bool | list[str]) -> list[str]:

@@ -37,8 +37,11 @@ class Launch:
         return None
 
     def has_begun(self, folder: RunFolder) -> bool:
-        """Whether the run has been written to since."""
-        return bool(_changed(folder) != self.record["before"])
+        """Whether the run has been written to since. If its folder is gone, only the log can tell."""
+        if (changed := _changed(folder)) is None:
+            with contextlib.suppress(OSError):
+                return b"\nWriting to " in self.path.with_suffix(".log").read_bytes() or bool(self.record["before"])
+        return bool(changed != self.record["before"])
 
     def log(self) -> list[str]:
         with contextlib.suppress(OSError), self.path.with_suffix(".log").open("rb") as file:

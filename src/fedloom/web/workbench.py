@@ -87,6 +87,8 @@ class Workbench:
         simulation = replay.simulation
         simulation.network.bind(replay.weights_of(name))
         steps = "its own steps" if replay.is_exact else "a pass over its rows"
+        if round >= len(rounds := self.folder.rounds()) or "count" not in rounds[round]["clients"].get(name, {}):
+            steps += ", had it trained in the next round"
         made = Best(settings, simulation.task, simulation.encoder, simulation.network)
         return made, f"The model of round {round - 1} at {name}, after {steps}"
 

@@ -104,7 +104,7 @@ export function AllHeads({ part, layer, head, onHead }: Head & { onHead: (layer:
   const down = (layer: number, token: number, tokens: string[]) =>
     layer + 0.58 + (0.84 * (token + 0.5)) / tokens.length;
   const series = [0, ...STRENGTHS].map((least, at) => ({
-    ...{ type: "lines", coordinateSystem: "cartesian2d", large: true, largeThreshold: 0, progressive: 0, silent: true },
+    ...{ type: "lines", coordinateSystem: "cartesian2d", large: true, largeThreshold: 1, progressive: 0, silent: true },
     lineStyle: { color: theme.accent, width: 1, opacity: 0.12 + 0.25 * at },
     data: strongest
       .filter(({ value }) => value > least && value <= (STRENGTHS[at] ?? 2))

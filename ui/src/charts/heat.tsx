@@ -1,3 +1,4 @@
+import type { Table } from "../download";
 import { number, range } from "../format";
 import { useTheme } from "../theme";
 import { grid, nameAxis } from "./axes";
@@ -19,6 +20,8 @@ interface Props {
   /** A row to outline. */
   marked?: number;
   height?: number;
+  /** To export, where the map shows only a page of it. */
+  table?: () => Table;
   onRow?: (row: number) => void;
 }
 
@@ -74,10 +77,13 @@ export function Heat({ name, rows, columns, value, format = number, isSigned, is
         format(value(y, x)),
       ]}
       onMark={({ value: [, y = 0] }) => more.onRow?.(y)}
-      table={() => [
-        [`${rows[0]} \\ ${columns[0]}`, ...columns[1]],
-        ...rows[1].map((row, y) => [row, ...columns[1].map((_, x) => value(y, x))]),
-      ]}
+      table={
+        more.table ??
+        (() => [
+          [`${rows[0]} \\ ${columns[0]}`, ...columns[1]],
+          ...rows[1].map((row, y) => [row, ...columns[1].map((_, x) => value(y, x))]),
+        ])
+      }
     />
   );
 }

@@ -25,7 +25,7 @@ function forked(parent: Run, without: string | null): Values {
   const { fork: _, fork_round: __, ...values } = parent.values;
   const canGoOn = parent.best_round !== null && !parent.privacy?.budget;
   const exclude = [values.exclude, without].filter(Boolean).join(",");
-  return { ...values, exclude, ...(canGoOn && { fork: parent.run, fork_round: "best" }) };
+  return { ...values, exclude, ...(canGoOn && { fork: parent.run, fork_round: "best", baselines: false }) };
 }
 
 export function SetupPage({ runs, address, refresh }: Props) {
@@ -85,7 +85,9 @@ function Origin({ parent, values, change }: { parent: Run; values: Values; chang
               type="radio"
               name="origin"
               checked={(values.fork_round ?? "") === round}
-              onChange={() => change({ fork: round && parent.run, fork_round: round })}
+              onChange={() =>
+                change({ fork: round && parent.run, fork_round: round, baselines: !round && !!parent.values.baselines })
+              }
             />{" "}
             {title}
           </label>

@@ -44,8 +44,18 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
     values: [own.precision, own.recall],
   }));
   const [shown, pager] = usePage(bars, 10);
-  const waiting = run.settings.test === 0 ? "This run has no test rows." : "It comes when the run has been tested.";
-  const none = <Empty>{run.test ? (run.withheld.scores ?? "This client holds no test rows.") : waiting}</Empty>;
+  const waiting =
+    run.settings.test === 0 || run.status === "finished"
+      ? "This run has no test rows."
+      : "It comes when the run has been tested.";
+  const none = (
+    <Empty>
+      {run.test
+        ? (run.withheld.scores ??
+          (client?.test_rows ? "This client took no part in the test." : "This client holds no test rows."))
+        : waiting}
+    </Empty>
+  );
   const kinds: [string, string][] = [
     ["Precision", theme.accent],
     ["Recall", theme.crowd],

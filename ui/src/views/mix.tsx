@@ -50,6 +50,7 @@ export function Mix({ kinds, unit, clients, order = range(clients.length), chose
           marked={shown.indexOf(chosen ?? -1)}
           onRow={(row) => onClient?.(shown[row] ?? 0)}
           height={400}
+          table={() => [["Client", ...kinds], ...order.map(bar).map(({ name, values }) => [name, ...values])]}
         />
       ) : (
         <Bars

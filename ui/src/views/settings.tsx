@@ -7,7 +7,7 @@ export function Settings({ scene: { run } }: { scene: Scene }) {
   const settings = Object.entries(run.settings).filter(([, value]) => settingText(value) !== "–");
   return (
     <>
-      <Card title="Command line" hint="This trains the same run again." isWide>
+      <Card title="Command line" hint="The settings that this run was given." isWide>
         <Command text={run.command} />
       </Card>
       <Card title="Set-up" hint="What the run said as it started." isWide>

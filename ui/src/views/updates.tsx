@@ -34,6 +34,7 @@ function ClientMap({ scene, updates }: Props) {
 }
 
 function Similarity({ scene, updates: { groups, cosines, clients } }: Props) {
+  if (clients.length < 2) return <Empty>Only one client trained in this round.</Empty>;
   const isGrouped = groups.length < clients.length;
   const names = groups.map((group, at) => (isGrouped ? `${at + 1}` : (scene.run.clients[group[0] ?? 0]?.name ?? "")));
   const cosine = unpack(cosines, groups.length);
@@ -65,7 +66,7 @@ export function UpdateViews({ scene }: { scene: Scene }) {
         {(updates) => <View {...{ scene, updates }} />}
       </Await>
     );
-  const plane = shown === undefined ? "" : ` This plane holds ${percent(shown)} of how they differ.`;
+  const plane = !shown ? "" : ` This plane holds ${percent(shown)} of how they differ.`;
   const pairs = groups.length < clients.length ? "groups of clients that are neighbours on the map" : "clients";
   return (
     <>

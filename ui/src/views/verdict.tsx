@@ -40,7 +40,7 @@ function Cost({ scene: { run } }: { scene: Scene }) {
   const points = Math.abs(gap ?? 0) * (score === "perplexity" ? 1 : 100);
   const unmeasured = run.settings.baselines
     ? "The gap to pooled training comes when the run ends."
-    : "The gap to pooled training was not measured. Fork with --baselines to learn it.";
+    : "The gap to pooled training was not measured. To learn it, fork from the pretrained model with baselines.";
   return (
     <Card title="What did federation cost?">
       {gap === undefined ? (
