@@ -253,3 +253,15 @@ def test_a_path_that_is_no_file(read, tmp_path):
 def test_a_row_with_no_text_is_not_the_header_that_pandas_writes(read):
     rows = read(",0\nIt works.,1\nIt broke.,0\nWorth it.,1\n")
     assert (rows.reading["header_row"], rows.skipped) == (0, {"no text": 1})
+
+
+@pytest.mark.parametrize(("above", "end"), [("sep=,\n", ""), ("# Exported today\n" * 4, ""), ("", ","), ("", ";")])
+def test_one_column_is_read_under_a_preamble_and_beside_an_empty_one(load, above, end):
+    texts = [f"This is sentence {number} of the file." for number in range(12)]
+    assert load(above + "".join(f"{line}{end}\n" for line in ["text", *texts])).texts == texts
+
+
+def test_a_table_of_many_stretches_keeps_its_cells_and_its_line_numbers(load):
+    table = "text,label\n" + "".join(f'"line {number}\nand the next",{"ab"[number % 2]}\n' for number in range(9000))
+    assert load(table).texts == [f"line {number}\nand the next" for number in range(9000)]
+    assert "(line 18002 first)" in load(table + ",a\n").notes[-1]

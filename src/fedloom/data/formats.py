@@ -19,6 +19,7 @@ from fedloom.data.workbooks import is_workbook, read_sheet
 from fedloom.errors import FedloomError
 
 PLAIN = ("lines", "paragraphs", "files")
+_PREAMBLE = r'#|"?sep='  # a line that an export puts above its header
 
 
 def read_columns(source: object, reading: Reading, wanted: Sequence[str], task: TaskName | None) -> Columns:
@@ -98,10 +99,13 @@ def _table_or_text(document: Document, reading: Reading, wanted: Sequence[str], 
         raise FedloomError(f"{error}{hint}") from None
 
     is_quoted = plain.is_quoted_column(document)
-    first = document.text.lstrip()[:200].partition("\n")[0].strip(' \t",;')
-    if is_declared or is_quoted or names_one_column(first, wanted):
+    top = (line for line in document.text.lstrip()[:1000].split("\n") if line and not re.match(_PREAMBLE, line))
+    first = next(top, "").strip(" ")
+    if is_declared or is_quoted or names_one_column(first.strip(' \t",;'), wanted):
         # Under a header of one name, a comma is part of the text whether it is quoted or not.
         one = {"separator": ",", "quote": '"'} if is_quoted else {"separator": "none"}
+        if first.endswith((",", ";")) and not re.search(rf"[^{first[-1]}\n]\n", document.text):  # an empty column
+            one["separator"] = first[-1]
         return name_columns(read_table(document, reading.model_copy(update=one)), reading.header_row, wanted)
     if task is None:
         plain.refuse_labelled_lines(document)

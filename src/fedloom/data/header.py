@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, compress, repeat
+from itertools import chain, compress, repeat, takewhile
 from operator import itemgetter
 
 from fedloom.data.cells import with_lists
@@ -118,7 +118,8 @@ def _untrimmed(read: Callable[[], list[Row]], start: int, cells: list[list[str]]
 def _lone_header(table: Table, filled: list[int], width: int, wanted: set[str]) -> int | None:
     """One column has no labels to judge by: its header is a usual name, or a word above sentences."""
     top = [table.rows[index][0] for index in filled[:TOP]]
-    if named := [index for index, cell in zip(filled, top[:3], strict=False) if names_one_column(cell, wanted)]:
+    reach = 3 + len(list(takewhile(lambda cell: cell.startswith("#"), top)))
+    if named := [index for index, cell in zip(filled, top[:reach], strict=False) if names_one_column(cell, wanted)]:
         return named[0]
     is_word = could_be_a_name(top[0]) and len(top[0].split()) == 1
     return filled[0] if is_word and len(top) > 1 and all(" " in cell for cell in top[1:]) else None
