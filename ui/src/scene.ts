@@ -34,9 +34,11 @@ export function useScene(run: Run, address: URLSearchParams): Scene {
   const places = useMemo(() => new Map(run.clients.map((client, at) => [client.name, at])), [run]);
   const figure = useMemo(() => {
     const readers = new Map<string, ReturnType<typeof unpack>>();
+    const checks = new Map(run.rounds.filter(({ val }) => val).map(({ round }, row) => [round, row]));
     return (key: string, round: number, client: number) => {
+      const row = key.startsWith("val_") ? (checks.get(round) ?? -1) : round;
       if (!readers.has(key)) readers.set(key, unpack(run.series[key] ?? "", run.clients.length));
-      return readers.get(key)?.(round, client) ?? Number.NaN;
+      return readers.get(key)?.(row, client) ?? Number.NaN;
     };
   }, [run]);
   const lastRound = Math.max(run.rounds.length - 1, 0);

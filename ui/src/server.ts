@@ -1,6 +1,6 @@
 /** Asking the server; or, in a report, looking the answer up in the file. */
 
-import { useEffect, useRef, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Answers, Entry, Packed, Run } from "./types";
 
 type Arguments = Record<string, unknown>;
@@ -65,7 +65,7 @@ export function useAnswer<Q extends keyof Answers>(
 ): Asked<Answers[Q]> {
   const key = given && JSON.stringify([given, version]);
   const [last, setLast] = useState<{ key?: string; answer?: Answers[Q]; error?: string }>({});
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (!key) return;
     let isWanted = true;
     const send = () =>
@@ -74,10 +74,11 @@ export function useAnswer<Q extends keyof Answers>(
         (answer) => isWanted && setLast({ key, answer }),
         (error: Error) => isWanted && setLast({ key, error: error.message }),
       );
-    const timer = setTimeout(() => {
+    const start = () => {
       if (SLOW.includes(question)) slowQueue = slowQueue.then<unknown>(send);
       else send();
-    }, delay);
+    };
+    const timer = delay ? setTimeout(start, delay) : void start();
     return () => {
       isWanted = false;
       clearTimeout(timer);

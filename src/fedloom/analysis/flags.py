@@ -8,7 +8,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 
 import numpy as np
 
@@ -59,14 +59,14 @@ def _signs(profile: Profile, config: Config) -> list[float]:
     third, rows = max(len(losses) // 3, 1), profile.rows * (config.epochs or 1)
     if config.algorithm == "fedsgd":  # a gradient grows with the loss, and shrinks as more rows are averaged
         size = (
-            fmean(t["norm"] for t in turns)
+            fmean([t["norm"] for t in turns])
             * max(rows, 1) ** 0.25
-            / max(fmean(t["train_loss"] for t in turns), 0.01) ** 0.5
+            / max(fmean([t["train_loss"] for t in turns]), 0.01) ** 0.5
         )
     else:  # local steps wander
         size = median(turn["norm"] for turn in turns) / math.ceil(rows / config.batch_size) ** 0.5
     left = fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9)
-    return [fmean(losses), left, size, fmean(turn["agreement"] or 0 for turn in turns)]
+    return [fmean(losses), left, size, fmean([turn["agreement"] or 0 for turn in turns])]
 
 
 def _medians_of_the_others(signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -101,7 +101,7 @@ def _against_the_others(profile: Profile, own: Signs, usual: Signs, outputs: int
     elif not outputs and excess > max(luck, 1):
         yield Flag("different", "loss", f"its text is much harder to predict ({losses}), and may be damaged")
     elif is_opposed and not has_other_labels and len(cosines) > 2:
-        is_steady = own.agreement < -2 * stdev(cosines) / math.sqrt(len(cosines))
+        is_steady = own.agreement < -2 * float(np.std(cosines, ddof=1)) / math.sqrt(len(cosines))
         yield from [Flag("different", "direction", pull)] * is_steady
 
 

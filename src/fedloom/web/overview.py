@@ -3,6 +3,8 @@
 import base64
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -63,15 +65,21 @@ def packed(values: Any) -> str:
 
 
 def _series(names: Sequence[str], rounds: Sequence[Mapping[str, Any]], scores: list[str]) -> dict[str, str]:
-    """Each figure by round and client, with NaN where there is none."""
-    owns = [record["clients"].get(name, {}) for record in rounds for name in names]
-    found = {key: packed(np.array([own.get(key) for own in owns], float)) for key in _UPDATES}
-    checked = [at for at, own in enumerate(owns) if own.get("val")]
-    for key in ("loss", *scores):
-        values = np.full(len(owns), np.nan)
-        values[checked] = [owns[at]["val"].get(key) for at in checked]
-        found[f"val_{key}"] = packed(values.clip(max=np.finfo(np.float32).max))
-    return found
+    """Each figure by round and client, with NaN where there is none. Scores have a row only for a validated round."""
+
+    def table(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> np.ndarray:
+        figures = itemgetter(*keys)
+        flat = chain.from_iterable(figures(each) if keys[-1] in each else [None] * len(keys) for each in records)
+        return np.array(list(flat), float).reshape(-1, len(keys)).T.clip(max=np.finfo(np.float32).max)
+
+    def owns(chosen: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
+        return (record["clients"].get(name, {}) for record in chosen for name in names)
+
+    found = dict(zip(_UPDATES, table(owns(rounds), _UPDATES), strict=True))
+    if scores:
+        vals = (own.get("val") or {} for own in owns(each for each in rounds if each["val"]))
+        found["val_loss"], found["val_score"] = table(vals, ("loss", scores[0]))
+    return {key: packed(values) for key, values in found.items()}
 
 
 def _quality(run: Mapping[str, Any]) -> Iterable[str]:

@@ -10,7 +10,7 @@ from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.web.overview import packed, withheld
 
-_MOST_GROUPS = 25
+_MOST_GROUPS = 16
 
 
 def rounds_with_updates(folder: RunFolder) -> list[int]:

@@ -1,5 +1,6 @@
 """The dashboard's routes, and the server that holds them."""
 
+import gc
 import json
 import os
 import secrets
@@ -18,6 +19,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from threadpoolctl import threadpool_limits
 
 from fedloom.api.wording import size
 from fedloom.errors import FedloomError
@@ -87,7 +89,9 @@ def serve(runs: Path, host: str, port: int, with_token: bool, on_ready: Callable
         app = create_app(runs, Gate(host, token))
         on_ready(f"http://{name}:{listener.getsockname()[1]}/" + (f"?token={token}" if token else ""))
         settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=2)
-        uvicorn.Server(settings).run([listener])
+        gc.set_threshold(50_000)  # a large run is a million small objects, which each collection would scan again
+        with threadpool_limits(1, "blas"):  # NumPy's idle threads spin, and take the browser's core
+            uvicorn.Server(settings).run([listener])
 
 
 def _json(answer: object) -> Response:

@@ -34,7 +34,8 @@ export function Heat({ name, rows, columns, value, format = number, isSigned, is
   const most = more.most || known.reduce((top, [, , each]) => Math.max(top, Math.abs(each)), 0) || 1;
   const shade = (each: number) => Math.sign(each) * Math.min(Math.abs(each) / most, 1) ** (isRooted ? 0.5 : 1);
   const isNumbered = columns[1].length <= MOST_NUMBERED && rows[1].length <= 14;
-  const isCrowded = columns[1].length * Math.max(...columns[1].map((each) => each.length)) > 30;
+  const longest = Math.max(...columns[1].map((each) => each.length));
+  const isCrowded = longest > 2 && columns[1].length * longest > 30;
   const outline = { borderColor: theme.ink, borderWidth: 1.5, color: "transparent" };
   const option = {
     grid: grid({ top: 10, right: 64 }),

@@ -46,7 +46,14 @@ export function Points({ name, titles, points, reach, chosen, onClient }: Props)
     const point = named[place - 2];
     if (!point) {
       const title = group.length ? `${number(group.length)} ${place ? "harmful" : "others"}` : undefined;
-      return { ...shape, name: title, symbolSize: place ? 9 : 5, color: place ? theme.ink : theme.crowd };
+      return {
+        ...shape,
+        name: title,
+        large: true,
+        largeThreshold: 100,
+        symbolSize: place ? 9 : 5,
+        color: place ? theme.ink : theme.crowd,
+      };
     }
     const isChosen = point.client === chosen;
     return {

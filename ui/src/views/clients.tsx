@@ -22,7 +22,7 @@ function columnsOf({ run, round, figure: at }: Scene): Column[] {
     { title: "Loss", value: (c) => at("train_loss", round, c), format: (v) => (isNumber(v) ? v.toFixed(3) : "–") },
     { title: "Share", value: (c) => at("share", round, c), format: percent },
     { title: "Cosine", value: (c) => at("cosine", round, c), format: signed },
-    { title: "Validation", value: (c) => at(`val_${validated}`, checked, c), format: (v) => figure(validated, v) },
+    { title: "Validation", value: (c) => at("val_score", checked, c), format: (v) => figure(validated, v) },
     { title: "Test", value: (c) => run.clients[c]?.test?.[tested], format: (v) => figure(tested, v) },
   ];
   return columns.filter((column) => run.clients.some((_, place) => isNumber(column.value(place))));

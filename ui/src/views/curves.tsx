@@ -37,7 +37,7 @@ export function Curves({ scene }: { scene: Scene }) {
       ...line(scene.title(score), theme.greys[at % 3] ?? theme.muted, (each) => each.val?.[score]),
       ...(STYLES[at + 1] ?? { symbol: "diamond" }),
     })),
-    ...own("own rows", `val_${headline}`),
+    ...own("own rows", "val_score"),
   ];
   const shared = { lastRound: scene.plottedRounds, round: scene.round, onRound: scene.chooseRound };
   const waiting = run.rounds.length ? undefined : "It comes with the first round.";

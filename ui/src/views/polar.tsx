@@ -19,14 +19,15 @@ interface Piece {
 const RANKS = [0, 0.01, 0.1, 0.5, 1];
 const MOST_HARMFUL = 4;
 
-function polar(theme: Theme, angles: string[], more: Option): Option {
+function polar(theme: Theme, angles: string[], more: Option, isLog = false): Option {
   const label = { fontSize: 10, showMinLabel: false };
   return {
     polar: { center: ["42%", "52%"], radius: "68%" },
     legend: sideLegend(theme),
     angleAxis: nameAxis(theme, "", angles, more),
-    radiusAxis: valueAxis(theme, "L2 norm", number, {
-      ...{ min: 0, splitNumber: 3, nameLocation: "end", nameGap: 26, axisLabel: label },
+    radiusAxis: valueAxis(theme, isLog ? "L2 norm, log scale" : "L2 norm", number, {
+      ...(isLog ? { type: "log" } : { min: 0 }),
+      ...{ splitNumber: 3, nameLocation: "end", nameGap: 26, axisLabel: label },
     }),
   };
 }
@@ -79,7 +80,7 @@ export function Contributions({ scene }: { scene: Scene }) {
     },
   ];
   const names = rounds.map((round) => (rounds.length > 12 ? `${round}` : `Round ${round}`));
-  const axisLabel = { interval: Math.ceil(rounds.length / 20) - 1 };
+  const axisLabel = { interval: Math.ceil(rounds.length / 12) - 1 };
   return (
     <Chart
       name="Contributions by round"
@@ -128,13 +129,15 @@ export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scen
     ];
   };
   const pieces: Piece[] = all.length > DISTINCT_CLIENTS ? crowded() : all;
+  const peaks = pieces.map(({ values }) => Math.max(...values)).sort((a, b) => a - b);
+  const isLog = (peaks.at(-1) ?? 0) > 8 * (peaks[Math.floor((peaks.length - 1) / 2)] ?? 0); // or one would flatten the rest
   const series = pieces.map((piece) => {
-    const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.3 : 1;
+    const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.5 : 1;
     return {
       ...{ type: "line", coordinateSystem: "polar", name: piece.name, color: piece.colour, symbol: "circle" },
       ...{ symbolSize: 6, showAllSymbol: true, clip: false, itemStyle: { opacity } },
       lineStyle: { opacity, width: piece.client !== undefined && piece.client === chosen ? 3 : 1.5 },
-      data: [...range(layers.length), 0].map((layer) => [piece.values[layer], layer]),
+      data: [...range(layers.length), 0].map((layer) => [piece.values[layer] || (isLog ? null : 0), layer]),
     };
   });
   const names = layers.map((name) => name.replace("decoder layer", "dec.").replace("embeddings", "embed."));
@@ -143,7 +146,7 @@ export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scen
     <Chart
       name="Updates by parameter group"
       height={380}
-      option={{ ...polar(theme, names, { boundaryGap: false, splitLine: spokes }), series }}
+      option={{ ...polar(theme, names, { boundaryGap: false, splitLine: spokes }, isLog), series }}
       tip={({ seriesName = "", value: [size, layer = 0] }) => [seriesName, `${layers[layer]}: ${number(size)}`]}
       onMark={({ seriesIndex }) => chooseClient(pieces[seriesIndex]?.client ?? chosen)}
       table={() => [["Client", ...layers], ...all.map(({ name, values }) => [name, ...values])]}

@@ -1,5 +1,7 @@
 /** The views of one round's updates. */
 
+import type { ComponentChildren } from "preact";
+import { useMemo } from "preact/hooks";
 import { Heat } from "../charts/heat";
 import { Points } from "../charts/points";
 import { percent } from "../format";
@@ -53,17 +55,22 @@ function Similarity({ scene, updates: { groups, cosines, clients } }: Props) {
   );
 }
 
+/** While the next round is fetched, the last is not drawn again. */
+function Kept({ View, scene, updates }: Props & { View: (props: Props) => ComponentChildren }) {
+  return useMemo(() => <View {...{ scene, updates }} />, [scene.run, scene.chosen, updates]);
+}
+
 export function UpdateViews({ scene }: { scene: Scene }) {
   const { run, round } = scene;
   const why = run.withheld.updates ?? (scene.lastRound ? undefined : "No client has trained yet.");
   const asked = useAnswer("round", why ? null : { run: run.name, round });
   const { shown, groups = [], clients = [] } = asked.answer ?? {};
-  const view = (View: (props: Props) => preact.ComponentChildren) =>
+  const view = (View: (props: Props) => ComponentChildren) =>
     why ? (
       <Empty>{why}</Empty>
     ) : (
       <Await asked={asked} doing="Reading the round">
-        {(updates) => <View {...{ scene, updates }} />}
+        {(updates) => <Kept {...{ View, scene, updates }} />}
       </Await>
     );
   const plane = !shown ? "" : ` This plane holds ${percent(shown)} of how they differ.`;
