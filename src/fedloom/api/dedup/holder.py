@@ -1,7 +1,7 @@
 """One party of `dedup`, from its file to its table of counts."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,7 @@ class Holder:
             leaked = (self._splits == TEST) & self.party.marked_elsewhere(covered)
             columns["split"] = map(SPLITS.__getitem__, self._splits.tolist())
             columns["leaked"] = _printed(leaked.astype(np.int8))
-        _write(path, columns | {title: map(_cell, texts) for title, texts in self._texts().items()})
+        _write(path, columns | {title: _cells(texts) for title, texts in self._texts().items()})
         found = {"repeated_rows": int((counts > 1).sum()), "shared_rows": int((counts > own).sum())}
         return found | {"leaked_rows": (np.flatnonzero(leaked) + 1).tolist(), "output": str(path)}, counts
 
@@ -73,10 +73,10 @@ def _printed(numbers: np.ndarray) -> list[str]:
     return list(np.array(list(map(repr, distinct.tolist())), object)[np.searchsorted(distinct, numbers)])
 
 
-def _cell(text: str) -> str:
+def _cells(texts: Iterable[str]) -> Iterable[str]:
     """An apostrophe keeps a spreadsheet from running a text that starts like a formula."""
-    escaped = text.replace('"', '""')
-    return f'"\'{escaped}"' if text.lstrip(" ")[:1] in _FORMULA_STARTS else f'"{escaped}"'
+    escaped = map(str.replace, texts, repeat('"'), repeat('""'))
+    return (f'"\'{text}"' if text.lstrip(" ")[:1] in _FORMULA_STARTS else f'"{text}"' for text in escaped)
 
 
 def _write(path: Path, columns: dict[str, Iterable[str]]) -> None:
