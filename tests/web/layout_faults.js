@@ -32,6 +32,7 @@
     if (/\b(NaN|undefined)\b/.test(card.innerText)) faults.push(`${name}: a value is missing from its text`);
     if (card.matches(".card") && !card.querySelector(":scope > :not(header, .hint)")) faults.push(`${name}: it is empty`);
   }
+  for (const problem of document.querySelectorAll(".problem")) faults.push(problem.textContent);
   if (document.documentElement.scrollWidth > innerWidth) faults.push("The page is wider than the window");
   return faults;
 }

@@ -19,12 +19,12 @@ interface Piece {
 const RANKS = [0, 0.01, 0.1, 0.5, 1];
 const MOST_HARMFUL = 4;
 
-function polar(theme: Theme, angles: string[], more: Option, isLog = false): Option {
+function polar(theme: Theme, angleAxis: Option, isLog = false): Option {
   const label = { fontSize: 10, showMinLabel: false };
   return {
     polar: { center: ["42%", "52%"], radius: "68%" },
     legend: sideLegend(theme),
-    angleAxis: nameAxis(theme, "", angles, more),
+    angleAxis,
     radiusAxis: valueAxis(theme, isLog ? "L2 norm, log scale" : "L2 norm", number, {
       ...(isLog ? { type: "log" } : { min: 0 }),
       ...{ splitNumber: 3, nameLocation: "end", nameGap: 26, axisLabel: label },
@@ -86,7 +86,7 @@ export function Contributions({ scene }: { scene: Scene }) {
       name="Contributions by round"
       height={380}
       zoom={rounds.length > 12 ? ["angle"] : []}
-      option={{ ...polar(theme, names, { axisLabel, startAngle: 90, endAngle: -235 }), series }}
+      option={{ ...polar(theme, nameAxis(theme, "", names, { axisLabel, startAngle: 90, endAngle: -235 })), series }}
       tip={({ seriesIndex, dataIndex }) => [
         pieces[seriesIndex]?.name ?? "",
         `Round ${dataIndex + 1}: ${number(pieces[seriesIndex]?.values[dataIndex])}`,
@@ -135,19 +135,23 @@ export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scen
     const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.5 : 1;
     return {
       ...{ type: "line", coordinateSystem: "polar", name: piece.name, color: piece.colour, symbol: "circle" },
-      ...{ symbolSize: 6, showAllSymbol: true, clip: false, itemStyle: { opacity } },
+      ...{ symbolSize: 6, clip: false, itemStyle: { opacity } },
       lineStyle: { opacity, width: piece.client !== undefined && piece.client === chosen ? 3 : 1.5 },
-      data: [...range(layers.length), 0].map((layer) => [piece.values[layer] || (isLog ? null : 0), layer]),
+      data: [...piece.values, piece.values[0]].map((value, at) => [value || (isLog ? null : 0), at]),
     };
   });
   const names = layers.map((name) => name.replace("decoder layer", "dec.").replace("embeddings", "embed."));
-  const spokes = { show: true, lineStyle: { color: theme.line } };
+  // An axis of names would leave out the last stretch, which closes each outline.
+  const spokes = valueAxis(theme, "", (at) => names[at] ?? "", { min: 0, max: layers.length, interval: 1 });
   return (
     <Chart
       name="Updates by parameter group"
       height={380}
-      option={{ ...polar(theme, names, { boundaryGap: false, splitLine: spokes }, isLog), series }}
-      tip={({ seriesName = "", value: [size, layer = 0] }) => [seriesName, `${layers[layer]}: ${number(size)}`]}
+      option={{ ...polar(theme, spokes, isLog), series }}
+      tip={({ seriesName = "", value: [size, layer = 0] }) => [
+        seriesName,
+        `${layers[layer % layers.length]}: ${number(size)}`,
+      ]}
       onMark={({ seriesIndex }) => chooseClient(pieces[seriesIndex]?.client ?? chosen)}
       table={() => [["Client", ...layers], ...all.map(({ name, values }) => [name, ...values])]}
     />

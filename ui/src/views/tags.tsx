@@ -14,7 +14,7 @@ const cells =
   (first, next) =>
     counts[first]?.[next] ?? 0;
 const inPercent = (value: number) =>
-  !value ? "0" : `${Math.abs(value) < 0.0995 ? (100 * value).toFixed(1) : Math.round(100 * value)}%`;
+  value ? `${Number((100 * value).toPrecision(Math.abs(value) < 0.01 ? 1 : 2))}%` : "0";
 
 function shares(counts: number[][]): Cell {
   const whole = sum(counts.flat()) || 1;

@@ -83,10 +83,12 @@ function Concerns({ scene }: { scene: Scene }) {
   const none = run.withheld.updates ?? (run.rounds.length > 1 ? "No client stands out." : "No client has trained yet.");
   return (
     <Card title="Which clients need a look?">
-      <Headline
-        value={`${number(flagged.length)} of ${number(run.clients.length)}`}
-        about={flagged.length ? `flagged, ${number(harmful)} as harmful` : "flagged"}
-      />
+      {(flagged.length > 0 || !run.withheld.updates) && (
+        <Headline
+          value={`${number(flagged.length)} of ${number(run.clients.length)}`}
+          about={flagged.length ? `flagged, ${number(harmful)} as harmful` : "flagged"}
+        />
+      )}
       {flagged.slice(0, MOST_NAMED).map((client) => (
         <Flagged key={client.name} {...{ client, scene }} />
       ))}
