@@ -52,7 +52,7 @@ def page(browser, shelf):
     """On a server of its own. A console error, a dialog or a request to anywhere else fails the test."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, faults = f"http://127.0.0.1:{listener.getsockname()[1]}/", []
-        server = uvicorn.Server(uvicorn.Config(create_app(shelf, Gate("127.0.0.1", None)), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(shelf, Gate("127.0.0.1", None)), log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 800})

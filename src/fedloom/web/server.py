@@ -88,7 +88,7 @@ def serve(runs: Path, host: str, port: int, with_token: bool, on_ready: Callable
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         app = create_app(runs, Gate(host, token))
         on_ready(f"http://{name}:{listener.getsockname()[1]}/" + (f"?token={token}" if token else ""))
-        settings = uvicorn.Config(app, log_level="warning", proxy_headers=False, timeout_graceful_shutdown=2)
+        settings = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=2)
         gc.set_threshold(50_000)  # a large run is a million small objects, which each collection would scan again
         with threadpool_limits(1, "blas"):  # NumPy's idle threads spin, and take the browser's core
             uvicorn.Server(settings).run([listener])
