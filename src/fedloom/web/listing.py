@@ -19,8 +19,9 @@ def list_runs(shelf: Shelf, launches: Launches) -> list[dict[str, Any]]:
     alive = {name for name, launch in started.items() if launch.process}
     found = {shelf.name_of(folder): entry(folder) for folder in shelf.runs()}
     for name, launch in started.items():
-        if name in found or not launch.has_begun(shelf.run(name)):
-            found[name] = _launched(found.get(name), launch, name in alive, launch.has_begun(shelf.run(name)))
+        has_begun = launch.has_begun(shelf.run(name))
+        if name in found or name in alive or not has_begun:
+            found[name] = _launched(found.get(name), launch, name in alive, has_begun and name in found)
     entries = [{"name": name} | each for name, each in found.items()]
     return sorted(entries, key=lambda each: each.get("created", "~"), reverse=True)
 
@@ -59,6 +60,5 @@ def _launched(stored: dict[str, Any] | None, launch: Launch, is_alive: bool, has
     error = next((line.removeprefix("Error: ") for line in log if line.startswith("Error: ")), None)
     if stored:
         return stored | ({"error": error} if error else {})
-    return {"status": "refused", "error": error or "It ended before it began.", "log": log} | {
-        "values": launch.record["values"]
-    }
+    error = error or "It ended before it began."
+    return {"status": "refused", "error": error, "log": log, "values": launch.record["values"]}
