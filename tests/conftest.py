@@ -16,7 +16,7 @@ def pytest_collection_modifyitems(config, items):
     seen, left_out = Counter(), []
     for item in [] if config.getoption("--all") else items:
         if grid := item.get_closest_marker("grid"):
-            left_out += [item] * bool(seen[item.function] % grid.kwargs["every"])
+            left_out += [item] * bool(not grid.kwargs["every"] or seen[item.function] % grid.kwargs["every"])
             seen[item.function] += 1
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -3,7 +3,8 @@ import tiny
 import torch
 
 from fedloom.compression import expand, keep_largest, quantise
-from fedloom.messages import Update, from_bytes, payload, to_bytes
+from fedloom.messages import Update, payload
+from fedloom.wire import from_bytes, to_bytes
 
 
 def update_of(values):

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from fedloom.api.dedup.command import dedup
     from fedloom.api.inspection import inspect
     from fedloom.api.run import Run
+    from fedloom.api.sites.commands import join, provision, serve
     from fedloom.api.training import resume, train
 
 __version__ = "0.1.0"
-__all__ = ["FedloomError", "Run", "dedup", "inspect", "resume", "train"]
+__all__ = ["FedloomError", "Run", "dedup", "inspect", "join", "provision", "resume", "serve", "train"]
 
 _HOMES = {"Run": "run", "dedup": "dedup.command", "inspect": "inspection", "resume": "training", "train": "training"}
+_HOMES |= dict.fromkeys(("join", "provision", "serve"), "sites.commands")
 
 
 def __getattr__(name: str) -> object:

@@ -1,18 +1,11 @@
 """All that passes between the server and a client. docs/architecture.md lists every field of every reply."""
 
-import json
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, get_args
 
-import numpy as np
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from fedloom.config import Split
 from fedloom.plan import Plan, Release
-
-VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -192,18 +185,56 @@ class Letter:
 class Settle:
     """Asks the client to drop or to weight its repeated rows, and for its new `Description`."""
 
-    method: str
     covered: list[str]  # the clients whose rows count
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Asks a site for its `Findings`, from which the task and the labels are settled."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    form: str  # of its rows, as corpus.py names them
+    has_pairs: bool
+    labels: list[str]  # their names; none if the job declares them
+    gives_head_sums: bool  # whether its policy lets them leave in this job
+    versions: dict[str, str]  # of torch and transformers
+
+
+@dataclass(frozen=True)
+class Conclude:
+    """Hands a site the run's model, and asks for a `Receipt`."""
+
+    weights: Tensor
+    round: int
+    plan: Plan
+    thresholds: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The site has the model on its disk."""
+
+
+@dataclass(frozen=True)
+class Declined:
+    """What a site sends when it has no other answer."""
+
+    reason: str  # in fedloom's own words, which never quote a row, a path or an error
+    is_overflow: bool = False
 
 
 class NotFinite(Exception):
     """A reply holds an infinity or a NaN."""
 
 
-Request = Describe | Summable | Evaluate | Deal | Mask | Unmask | Meet | Settle
-Reply = Description | Summand | Tally | Shares | Masked | Unmasking | Letter
-_KINDS = {kind.__name__: kind for kind in (*get_args(Request), *get_args(Reply), Plan, Release)}
-_KIND = "\0"  # a key that is neither a field's name nor a client's
+class Malformed(Exception):
+    """A reply is not one that its request can have."""
+
+
+Request = Describe | Summable | Evaluate | Deal | Mask | Unmask | Meet | Settle | Survey | Conclude
+Reply = Description | Summand | Tally | Shares | Masked | Unmasking | Letter | Findings | Receipt | Declined
 
 
 def tensors_of(message: Request | Reply) -> dict[str, Tensor]:
@@ -221,38 +252,3 @@ def payload(part: object) -> int:
     if isinstance(part, Tensor | bytes):
         return part.nbytes if isinstance(part, Tensor) else len(part)
     return sum(map(payload, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values()))
-
-
-def to_bytes(message: Request | Reply) -> bytes:
-    """A safetensors file of the tensors and letters, with all else as JSON in its entry `plain`. Nothing is pickled."""
-    tensors: dict[str, Tensor] = {}
-
-    def plain(part: object) -> dict[str, object]:
-        if not isinstance(part, Tensor | bytes):
-            return {_KIND: type(part).__name__, **vars(part)}
-        key = str(len(tensors))
-        tensors[key] = part.detach().cpu().contiguous() if isinstance(part, Tensor) else _as_tensor(part)
-        return {_KIND: "tensor" if isinstance(part, Tensor) else "bytes", "key": key}
-
-    header = json.dumps({"version": VERSION, "message": message}, default=plain)
-    return safetensors.torch.save(tensors | {"plain": _as_tensor(header.encode())})
-
-
-def from_bytes(data: bytes) -> Request | Reply:
-    tensors = safetensors.torch.load(data)
-    header = tensors["plain"].numpy().tobytes()
-    if (version := json.loads(header)["version"]) != VERSION:
-        raise ValueError(f"a message of version {version}, where {VERSION} was expected")
-
-    def whole(part: dict[str, Any]) -> object:
-        kind = part.pop(_KIND, None)
-        if kind in ("tensor", "bytes"):
-            return tensors[part["key"]] if kind == "tensor" else tensors[part["key"]].numpy().tobytes()
-        return _KINDS[kind](**part) if kind else part
-
-    message: Request | Reply = json.loads(header, object_hook=whole)["message"]
-    return message
-
-
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())

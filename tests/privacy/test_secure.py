@@ -11,7 +11,7 @@ from scipy import stats
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.messages import Deal, Mask, Masked, SumFeatures, Train, Unmask, from_bytes, to_bytes
+from fedloom.messages import Deal, Mask, Masked, SumFeatures, Train, Unmask
 from fedloom.models.layout import zeros
 from fedloom.privacy import masks
 from fedloom.privacy.channel import Refusal, keyrings
@@ -20,6 +20,7 @@ from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Failure, Gather, Sum
 from fedloom.server.secure import step_of
 from fedloom.server.updates import UpdateMean
+from fedloom.wire import from_bytes, to_bytes
 
 UNEQUAL = {"clients": 10, "partition": "quantity:1", "dropout": 0, "batch_size": 8}
 LOST = ["client-02", "client-05", "client-10"]
@@ -38,7 +39,7 @@ class Wire:
         for name, reply in answers.replies.items():
             self.replies.append(from_bytes(to_bytes(reply)))
             accumulator.add(name, from_bytes(to_bytes(reply)))
-        return failures | dict.fromkeys(lost, Failure("it did not answer", is_planted=True))
+        return failures | dict.fromkeys(lost, Failure("it did not answer", is_absence=True))
 
 
 def wired(bench, *loss):

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from fedloom import FedloomError, messages
 from fedloom.client.client import Client
-from fedloom.messages import Evaluate, Tally, Train, from_bytes, to_bytes
+from fedloom.messages import Evaluate, Tally, Train
+from fedloom.wire import from_bytes, to_bytes
 
 PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
 PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}
@@ -70,7 +71,7 @@ def test_the_messages_of_privacy_pass_through_bytes_too(bench):
         each.run()
         kinds |= each.federation.clients.runtime.kinds
     assert kinds >= PRIVATE
-    counting = [messages.Meet("s", "a", 0, b""), messages.Letter(b"\0\xff"), messages.Settle("drop", ["a"])]
+    counting = [messages.Meet("s", "a", 0, b""), messages.Letter(b"\0\xff"), messages.Settle(["a"])]
     assert [from_bytes(to_bytes(message)) for message in counting] == counting
     assert set(map(type, counting)) == COUNTING
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Any
 
+from fedloom.analysis.attendance import attendance
 from fedloom.analysis.convergence import converged
 from fedloom.analysis.flags import flag_clients, next_steps
 from fedloom.analysis.profiles import profiles_of
@@ -66,8 +67,10 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
                 "recovered": recovered(untouched, summary["test"], baselines["pooled"]),
             }
     summary |= {key: tested[key] for key in ("thresholds", "unseen", "canaries") if key in tested}
-    if config.secure or config.dp != "none" or config.dedup != "none":
+    if config.is_private:
         summary["privacy"] = _privacy(folder, config, manifest, rounds)
+    summary |= {"sites": attendance(folder)} if "served" in manifest else {}
+    summary |= {"site": manifest["site"]} if "site" in manifest else {}
     if tested.get("personal"):
         summary["personal"] = _personal(config.personalize, tested["personal"], tested["clients"])
     return summary
@@ -113,7 +116,7 @@ def _baselines(entries: list[dict[str, Any]], test: dict[str, Any], clients: lis
             alone.append(
                 {"name": client["name"], **{key: entry[key] for key in ("status", "test", "own_test")}, **gains}
             )
-    pooled = scored[None]
+    pooled = scored.get(None, {"test": None, "status": None})  # a site has no pooled rows
     return {
         "pooled": pooled["test"],
         "pooled_status": pooled["status"],

@@ -1,6 +1,7 @@
 """Carry a run from its last checkpoint to its end. A new run and a resumed one differ only in what the folder holds."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from fedloom.api.simulation import Simulation
 from fedloom.api.wording import headline
 from fedloom.config import Config
 from fedloom.errors import FedloomError
+from fedloom.messages import Conclude
 from fedloom.models.build import save_adapter, save_model
 from fedloom.plan import Plan
 from fedloom.runs import checkpoints
@@ -25,6 +27,16 @@ from fedloom.server.probe import Probe
 from fedloom.server.roster import UNSEEN, Roster
 from fedloom.server.thresholds import set_thresholds
 
+Deliver = Callable[[Conclude], None]
+
+
+def write_model(writer: RunWriter, simulation: Simulation, config: Config) -> None:
+    """With the weights that the network is bound to."""
+    network = simulation.network
+    writer.write_folder(writer.folder.model, partial(save_model, network, config))
+    if config.tune == "lora":
+        writer.write_folder(writer.folder.adapter, partial(save_adapter, network, config, simulation.task.head))
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -35,6 +47,7 @@ class Execution:
     roster: Roster
     writer: RunWriter
     progress: Progress
+    deliver: Deliver | None = None  # on sites, which make their personal models themselves
 
     def carry_out(self) -> None:
         layout, weights = self.federation.layout, self.simulation.network.weights
@@ -66,11 +79,14 @@ class Execution:
             if outcome.samples:
                 self.writer.write_tensors(folder.updates_path(standing.round), outcome.samples, outcome.about)
             self.writer.commit(asdict(standing), outcome.record, layout.named(weights), optimizer.state)
+            self.progress.reach(whole - work(counted, plan, standing.round + 1))
             self._tell(outcome.record)
 
+        counted = self._with_tokens()
+        whole = work(counted, plan, standing.round + 1)
         network.on_work = self.progress.advance
         self.progress.describe(f"Round {standing.round + 1} of {plan.rounds}")
-        with self.progress.working(self._work(standing.round + 1) + sum(each.work for each in rivals)):
+        with self.progress.working(whole + sum(each.work for each in rivals)):
             ending = run_rounds(self.federation, plan, weights, optimizer, standing, commit, probe)
             optimizer.state.clear()
             if folder.last_round() < 0:
@@ -79,7 +95,9 @@ class Execution:
             self._save(weights)
             if folder.results().get("best_round") != ending.best_round:
                 ending = self._test(ending, weights)
-            if self.config.personalize != "none" and folder.results().get("best_round") == ending.best_round:
+            if self.deliver:
+                self.deliver(Conclude(weights, ending.best_round, plan, folder.results().get("thresholds", {})))
+            elif self.config.personalize != "none" and folder.results().get("best_round") == ending.best_round:
                 members = self.federation.clients.described
                 personal.train_all(self.config, self.simulation, members, self.writer, self.progress)
             if rivals and network.tuning.writes and "untouched" not in folder.results():
@@ -90,12 +108,13 @@ class Execution:
                 baselines.train_baseline(rivals.pop(0), self.config, start, self.writer, self.progress)
         self._set_status(ending.status, ending.reason, best_round=ending.best_round, last_round=folder.last_round())
 
-    def _work(self, first_round: int) -> float:
-        federation = self.federation
-        if self.plan.dp != "none":  # the clients keep their numbers of tokens back, and the progress bar needs them
-            own = self.simulation.parties({name: self.simulation.dealt.clients[name] for name in self.roster.members()})
-            federation = replace(federation, clients=own, judges={**federation.judges, "train": own})
-        return work(federation, self.plan, first_round)
+    def _with_tokens(self) -> Federation:
+        """Under --dp the clients keep their numbers of tokens back. The progress bar takes a simulation's own."""
+        federation, held = self.federation, self.simulation.dealt.clients
+        if self.plan.dp == "none" or not held:
+            return federation
+        own = self.simulation.parties({name: held[name] for name in self.roster.members()})
+        return replace(federation, clients=own, judges={**federation.judges, "train": own})
 
     def _save(self, weights: Tensor) -> None:
         network, writer = self.simulation.network, self.writer
@@ -103,10 +122,7 @@ class Execution:
             if thresholds := set_thresholds(self.federation, weights, self.config):
                 writer.add_results(thresholds=thresholds)
         network.bind(weights)
-        writer.write_folder(writer.folder.model, partial(save_model, network, self.config))
-        if self.config.tune == "lora":
-            head = self.simulation.task.head
-            writer.write_folder(writer.folder.adapter, partial(save_adapter, network, self.config, head))
+        write_model(writer, self.simulation, self.config)
 
     def _test(self, ending: Ending, weights: Tensor) -> Ending:
         self.progress.describe("Testing")

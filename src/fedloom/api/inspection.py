@@ -88,7 +88,7 @@ def _tokens(config: Config, dealt: Dealt, notes: list[str], is_asked: bool) -> d
 
     count, corpus = sum(len(rows.texts) for rows in dealt.files), dealt.corpus
     try:
-        task, encoder = open_task(config, dealt.form, dealt.label_names, corpus.answers)
+        task, encoder = open_task(config, dealt.form, dealt.label_names, dealt.gaps)
     except FedloomError as error:
         if is_asked:
             raise

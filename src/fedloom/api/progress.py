@@ -47,6 +47,10 @@ class Progress:
         self._done += work
         self._bar.update(self._task, completed=min(self._done, self._total), left=self.time_left())
 
+    def reach(self, done: float) -> None:
+        """For work that other processes have done."""
+        self.advance(max(done - self._done, 0))
+
     def time_left(self) -> str:
         if not 0 < self._done < self._total:
             return ""

@@ -5,6 +5,7 @@ from collections import Counter
 from fedloom.api.simulation import Simulation
 from fedloom.api.wording import counted
 from fedloom.config import Config
+from fedloom.data.dealing import Dealt
 from fedloom.errors import FedloomError, listing
 from fedloom.plan import Plan
 from fedloom.privacy import masks
@@ -21,8 +22,12 @@ def check_privacy(config: Config, plan: Plan, simulation: Simulation, federation
         raise FedloomError(
             f"--secure hides an update among at least {masks.FEWEST}, and a round here has {members}. {remedy}."
         )
-    is_inferred = any("label_separator" in rows.reading for rows in simulation.dealt.files)
-    if plan.dp != "none" and is_inferred and not config.label_separator:
+    check_separator(config, simulation.dealt)
+
+
+def check_separator(config: Config, dealt: Dealt) -> None:
+    is_inferred = any("label_separator" in rows.reading for rows in dealt.files)
+    if config.dp != "none" and is_inferred and not config.label_separator:
         raise FedloomError(
             "A cell holds several labels. Under --dp no single row may decide what kind of model is made, "
             "so say so with --label-separator."

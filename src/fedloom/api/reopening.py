@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from fedloom.api.simulation import Simulation, simulate
+from fedloom.api.simulation import Simulation, Spread, simulate
 from fedloom.api.sources import Sources, gather, records
 from fedloom.config import Config
 from fedloom.data.dealing import Dealt
@@ -17,13 +17,15 @@ from fedloom.server.roster import Roster
 
 def deal_again(folder: RunFolder, sources: Sources) -> tuple[Config, Dealt]:
     manifest, given = folder.manifest(), sources.config
+    if "served" in manifest or "site" in manifest:
+        raise FedloomError("The run was made on real sites, and only a simulation can read its clients' rows again.")
     dealing = ("partition", "label_mix", "clusters")
     if manifest.get("is_partition_pinned"):  # another machine's clusters may differ, and a saved file may be gone
         pinned = {key: Config.model_fields[key].default for key in dealing}
         pinned["partition"] = f"file:{folder.partition_path}"
         sources = replace(sources, config=given.model_copy(update=pinned))
     settings, dealt = sources.deal()
-    _check_same_rows(manifest["sources"], records(dealt))
+    check_same_rows(manifest["sources"], records(dealt))
     if len(dealt.files) > 1 and list(dealt.clients) != (names := [each["name"] for each in manifest["clients"]]):
         raise FedloomError(f"Files name their clients, and this run's are {listing(names)}. Restore those names.")
     return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dealt
@@ -39,9 +41,11 @@ def deal_here(folder: RunFolder, data: object = None, **moved: object) -> tuple[
     return deal_again(folder, gather(data, folder.config_path, moved))
 
 
-def reopen(folder: RunFolder, settings: Config, dealt: Dealt) -> tuple[Simulation, Federation, Roster]:
+def reopen(
+    folder: RunFolder, settings: Config, dealt: Dealt, spread: Spread | None = None
+) -> tuple[Simulation, Federation, Roster]:
     manifest, simulation = folder.manifest(), simulate(settings, dealt)
-    federation, roster = simulation.convene(settings, folder, manifest.get("counted"))
+    federation, roster = simulation.convene(settings, folder, manifest.get("counted"), spread)
     check_same_model(manifest, settings, fingerprint(simulation.network))
     if client_records(dealt, roster) != manifest["clients"]:
         raise FedloomError(f"The rows no longer fall to the same clients. Undo any change to {folder.config_path}.")
@@ -71,7 +75,7 @@ def check_same_model(manifest: dict[str, Any], config: Config, found: str) -> No
         raise FedloomError(f"The model {config.model} has changed since the run began. Restore it, or train again.")
 
 
-def _check_same_rows(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
+def check_same_rows(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
     if [each["role"] for each in before] != [each["role"] for each in now]:
         raise FedloomError(f"The run began with {', '.join(each['source'] for each in before)}. Give the same data.")
     for old, new in zip(before, now, strict=True):

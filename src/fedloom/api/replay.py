@@ -32,7 +32,7 @@ class Replay:
         simulation, federation, plan = self.simulation, self._federation, self._plan
         earlier = range(1, self.round)
         turn = sum(name in federation.select(plan, r) and name not in self._rounds[r]["dropped"] for r in earlier)
-        client = simulation.client(name, simulation.dealt.clients[name], self.folder)
+        client = simulation.client(name, self.folder)
         whole = replace(plan, compress="none")
         update = client.answer(Train(self.round, turn, whole, self.start, None, federation.label_shares(plan)))
         assert isinstance(update, Update)

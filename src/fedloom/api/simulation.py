@@ -1,13 +1,13 @@
 """Build a simulated federation: clients, their tokens, and the one model that they share."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from nacl.public import PrivateKey
 
+from fedloom.api.casting import Cast, Holdings, holding
 from fedloom.client.client import Client
-from fedloom.client.faulty import FaultyClient
-from fedloom.client.guard import Guard
 from fedloom.config import SPLITS, Config, Split
 from fedloom.data.dealing import Dealt
 from fedloom.data.planting import plant
@@ -18,20 +18,14 @@ from fedloom.models import memory
 from fedloom.models.build import build_network
 from fedloom.models.network import Network
 from fedloom.models.packed import PackedNetwork
-from fedloom.privacy.channel import keyrings
 from fedloom.runs.folder import RunFolder
-from fedloom.runs.journal import Journal
-from fedloom.runs.state import StateStore
 from fedloom.runtimes.local import LocalRuntime
-from fedloom.server.duplicates import settle_duplicates
+from fedloom.server.accumulators import Runtime
 from fedloom.server.federation import Federation, Parties, meet
-from fedloom.server.roster import TOO_SMALL, TRAINS, Roster, assign_roles
+from fedloom.server.roster import TOO_SMALL, TRAINS, Roster, enrol
 from fedloom.tasks.choice import open_task
 from fedloom.tasks.encoding import Encoder
 from fedloom.tasks.task import Examples, Task
-
-Holding = Mapping[Split, Examples]
-Holdings = Mapping[str, Mapping[str, np.ndarray]]  # row numbers, by client and split
 
 
 @dataclass(frozen=True)
@@ -47,18 +41,16 @@ class Simulation:
     def habits(self) -> Habits:
         return HABITS[self.dealt.form]
 
-    def holding(self, rows: Mapping[str, np.ndarray]) -> Holding:
-        return {split: self.examples.of_rows(rows.get(split, np.empty(0, np.int64))) for split in SPLITS}
+    def holding(self, rows: Mapping[str, np.ndarray]) -> dict[Split, Examples]:
+        return holding(self.examples, rows)
 
-    def client(self, name: str, rows: Mapping[str, np.ndarray], folder: RunFolder | None = None) -> Client:
-        """One that holds these row numbers. A run's own keeps its state in the run's folder, and has its faults."""
-        store = StateStore(folder.client_folder(name)) if folder else None
-        if faults := [fault for fault in self.dealt.faults if folder and name in fault.clients]:
-            return FaultyClient(name, self.holding(rows), self.task, self.network, store, faults)
-        return Client(name, self.holding(rows), self.task, self.network, store)
+    def client(self, name: str, folder: RunFolder) -> Client:
+        """One of the run's own, which keeps its state in the run's folder, and has its faults."""
+        return Cast(self.examples, self.dealt.clients, self.dealt.faults).client(name, self.task, self.network, folder)
 
-    def parties(self, rows: Holdings, folder: RunFolder | None = None) -> Parties:
-        return meet(LocalRuntime(self.client(name, held, folder) for name, held in rows.items()), rows)
+    def parties(self, rows: Holdings) -> Parties:
+        clients = (Client(name, self.holding(held), self.task, self.network) for name, held in rows.items())
+        return meet(LocalRuntime(clients), rows)
 
     def federation(self, clients: Parties, server: Mapping[str, np.ndarray], folder: RunFolder) -> Federation:
         """The server scores the splits that it holds itself, and asks the clients to score the others."""
@@ -67,27 +59,28 @@ class Simulation:
         return Federation(self.task, self.network.layout, clients, judges, folder)
 
     def convene(
-        self, config: Config, folder: RunFolder, counting: Collection[str] | None = None
+        self, config: Config, folder: RunFolder, counting: Collection[str] | None = None, spread: "Spread | None" = None
     ) -> tuple[Federation, Roster]:
         """The run's own federation, and every client's part in it. A resume names who counted duplicates before."""
-        clients = [self.client(name, held, folder) for name, held in self.dealt.clients.items()]
-        is_private = config.secure or config.dp != "none" or config.dedup != "none"
-        runtime = LocalRuntime(self._guarded(clients, config, folder) if is_private else clients)
-        described = meet(runtime, self.dealt.clients).described
-        roster, server = Roster(assign_roles(config, described), described), self.dealt.server
-        members = Parties(runtime, roster.members())
-        if config.dedup != "none":
-            members, covered = settle_duplicates(members, config.dedup, described if counting is None else counting)
-            roster = replace(roster, counted={name: members.described[name] for name in covered})
+        cast, names, server = self._cast(config), self.dealt.clients, self.dealt.server
+        runtime = (
+            spread(self, cast, config, folder)
+            if spread
+            else cast.runtime(names, self.task, self.network, config, folder)
+        )
+        roster = enrol(config, meet(runtime, names), counting)
         if config.dp != "none":  # the clients score nothing, so the simulation takes their test rows as public
             server = {split: in_use(self.dealt, roster.roles).rows_of(split) for split in ("val", "test")}
-        return self.federation(members, server, folder), roster
+        return self.federation(Parties(runtime, roster.members()), server, folder), roster
 
-    def _guarded(self, clients: list[Client], policy: Config, folder: RunFolder) -> list[Guard]:
-        rings = keyrings(client.name for client in clients)
-        keys = row_keys(self.dealt.corpus, self.dealt.form) if policy.dedup != "none" else []
-        journals = (Journal(folder.client_folder(client.name) / folder.journal_path.name) for client in clients)
-        return [Guard(own, policy, rings[own.name], kept, keys) for own, kept in zip(clients, journals, strict=True)]
+    def _cast(self, config: Config) -> Cast:
+        dealt = self.dealt
+        keys = row_keys(dealt.corpus, dealt.form) if config.dedup != "none" else []
+        secrets = {name: bytes(PrivateKey.generate()) for name in dealt.clients} if config.is_private else None
+        return Cast(self.examples, dealt.clients, dealt.faults, keys, secrets)
+
+
+Spread = Callable[[Simulation, Cast, Config, RunFolder], Runtime]  # makes the clients on several workers
 
 
 def in_use(dealt: Dealt, roles: Mapping[str, str]) -> Dealt:
@@ -99,9 +92,9 @@ def in_use(dealt: Dealt, roles: Mapping[str, str]) -> Dealt:
 
 def simulate(config: Config, dealt: Dealt) -> Simulation:
     dealt = plant(config, dealt)
-    task, encoder = open_task(config, dealt.form, dealt.label_names, dealt.corpus.answers)
+    task, encoder = open_task(config, dealt.form, dealt.label_names, dealt.gaps)
     encoded = task.encode(encoder, dealt.corpus)
-    if not np.isin(encoded.examples.owners, dealt.rows_of("train")).any():
+    if dealt.clients and not np.isin(encoded.examples.owners, dealt.rows_of("train")).any():
         raise FedloomError(f"{config.model} finds nothing to predict in the training rows. Check them with `inspect`.")
     network, tokens = build_network(config, encoder.tokenizer, task.head), encoded.examples.tokens
     memory.fit(network, config, tokens)

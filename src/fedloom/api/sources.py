@@ -27,19 +27,20 @@ class Sources:
 
     def deal(self) -> tuple[Config, Dealt]:
         """The rows, and the configuration with the defaults of the task that they are for."""
-
-        def source(key: str | int, name: str) -> object:
-            if name == IN_MEMORY and key not in self.objects:
-                keyword = key if isinstance(key, str) else "data"
-                raise FedloomError(f"The run's {keyword} was a frame or a dataset. Pass it again, as {keyword}=...")
-            return self.objects.get(key, name)
-
-        own = {"val": self.config.val, "test": self.config.test}
-        server = {split: source(split, name) for split, name in own.items() if isinstance(name, str)}
-        dealt = deal(
-            self.config, [source(place, name) for place, name in enumerate(self.config.data)], server, self._embed
-        )
+        data = [self._source(place, name) for place, name in enumerate(self.config.data)]
+        dealt = deal(self.config, data, self.servers(), self._embed)
         return for_task(self.config, dealt.task, dealt.form, dealt.label_names), dealt
+
+    def servers(self) -> dict[str, object]:
+        """What --val and --test name, where they are not shares."""
+        own = {"val": self.config.val, "test": self.config.test}
+        return {split: self._source(split, name) for split, name in own.items() if isinstance(name, str)}
+
+    def _source(self, key: str | int, name: str) -> object:
+        if name == IN_MEMORY and key not in self.objects:
+            keyword = key if isinstance(key, str) else "data"
+            raise FedloomError(f"The run's {keyword} was a frame or a dataset. Pass it again, as {keyword}=...")
+        return self.objects.get(key, name)
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         from fedloom.models.embedding import embed  # slow to import, and few partitions need it

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedloom.api.wording import counted, duration, headline, points, score_names, shown, size
 from fedloom.errors import listing
+from fedloom.runs.folder import ENDED
 
 
 def unfinished(run: Mapping[str, Any]) -> str:
@@ -13,6 +14,10 @@ def unfinished(run: Mapping[str, Any]) -> str:
 
 
 def effort(run: Mapping[str, Any]) -> str:
+    if site := run.get("site"):
+        return (
+            f"This is the report of the site {site['name']!r} on the run {site['run']}. None of it has left the site."
+        )
     rounds = run["rounds"]
     done, spent = counted(max(len(rounds) - 1, 0), "round"), duration(sum(each["train_seconds"] for each in rounds))
     memory = f" and {size(run['peak_memory_mb'] * 1e6)} of memory" if run["peak_memory_mb"] else ""
@@ -25,6 +30,8 @@ def effort(run: Mapping[str, Any]) -> str:
 def absences(run: Mapping[str, Any]) -> Iterator[str]:
     if run["left_out"]:
         yield f"Left out, since no row fell to them: {listing(run['left_out'])}."
+    if run["status"] in ENDED and (lacking := [each["name"] for each in run.get("sites", ()) if not each["has_model"]]):
+        yield f"The final model has not reached {listing(lacking)}. `fedloom resume` hands it over."
     if drops := [entry for each in run["rounds"] for entry in each["dropped"].items()]:
         yield f"Dropped from a round: {listing(dict(drops))} (the last time, {drops[-1][1]})."
 
@@ -61,7 +68,8 @@ def privacy(run: Mapping[str, Any]) -> Iterator[str]:
         yield f"It has spent {spent} (--dp {used['dp']})."
     if used.get("dedup", "none") != "none":
         fate = "dropped" if used["dedup"] == "drop" else "weighted down"
-        yield f"Duplicates among {counted(len(used['counted']), 'client')} were {fate}."
+        among = "the sites" if "site" in run else counted(len(used["counted"]), "client")
+        yield f"Duplicates among {among} were {fate}."
     if used.get("secure") or used.get("epsilon") is not None:
         why = "The server saw only sums" if used["secure"] else "The clients sent no losses or label counts"
         yield f"{why}, so no client could be flagged for its updates."
@@ -102,9 +110,22 @@ def comparison(run: Mapping[str, Any]) -> Iterator[str]:
     if diverged := [who for who, status in statuses.items() if status == "diverged"]:
         yield f"The baseline of {listing(diverged)} diverged, so its score is too low. Try a lower --baseline-lr."
     if gains := [points(name, each["gain"][name]) for each in baselines["alone"] if each["gain"]]:
+        if "site" in run:
+            yield _joining(baselines["alone"][0], name)
+            return
         who = "a client" if len(gains) == clients else f"a client (in a sample of {len(gains)} of the {clients:,})"
         spread = f"from {min(gains):+.1f} to {max(gains):+.1f}"
         yield f"By joining, {who} gains {sum(gains) / len(gains):+.1f} points on average, {spread}."
+
+
+def _joining(alone: Mapping[str, Any], name: str) -> str:
+    gain = points(name, alone["gain"][name])
+    low, high = sorted(points(name, end) for end in alone["gain"]["intervals"].get(name, (0, 0)))
+    return (
+        f"Training alone gets {shown(alone['test'], name)} on the same rows, so by joining the site "
+        f"{'gained' if gain >= 0 else 'lost'} {abs(gain):.1f} points. That is "
+        f"{'within' if low <= 0 <= high else 'more than'} noise (95% interval of the gain: {low:+.1f} to {high:+.1f})."
+    )
 
 
 def slope(found: Mapping[str, Any]) -> Iterator[str]:

@@ -34,7 +34,7 @@ MovedTest = Annotated[str | None, typer.Option(metavar="FILE", help="Where the t
 Device = Annotated[str, typer.Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 
 
-def _print(result: dict[str, Any], as_json: bool, report: Callable[[dict[str, Any]], None]) -> None:
+def print_result(result: dict[str, Any], as_json: bool, report: Callable[[dict[str, Any]], None]) -> None:
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
@@ -44,7 +44,7 @@ def _print(result: dict[str, Any], as_json: bool, report: Callable[[dict[str, An
 def demo(out: Out = None, as_json: Json = False, quiet: Quiet = False) -> None:
     from fedloom.api.demo import run_demo
 
-    _print(run_demo(out, quiet).summary(), as_json, reports.print_run)
+    print_result(run_demo(out, quiet).summary(), as_json, reports.print_run)
 
 
 @with_flags(Dealing)
@@ -56,14 +56,16 @@ def inspect(
     **options: Any,
 ) -> None:
     found = fedloom.inspect(data, config=config, save_partition=save_partition, **options)
-    _print(found, as_json, reports.print_inspection)
+    print_result(found, as_json, reports.print_inspection)
 
 
 @with_flags(Config)
 def train(
     data: Data = None, config: File = None, out: Out = None, as_json: Json = False, quiet: Quiet = False, **options: Any
 ) -> None:
-    _print(fedloom.train(data, config=config, out=out, quiet=quiet, **options).summary(), as_json, reports.print_run)
+    print_result(
+        fedloom.train(data, config=config, out=out, quiet=quiet, **options).summary(), as_json, reports.print_run
+    )
 
 
 def resume(
@@ -73,15 +75,17 @@ def resume(
     val: MovedVal = None,
     test: MovedTest = None,
     device: Annotated[str | None, typer.Option(metavar="DEVICE", help="Go on on another device.")] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Go on with this many processes.")] = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    resumed = fedloom.resume(run, rounds=rounds, data=data, val=val, test=test, device=device, quiet=quiet)
-    _print(resumed.summary(), as_json, reports.print_run)
+    moved = {"data": data, "val": val, "test": test}
+    resumed = fedloom.resume(run, rounds=rounds, device=device, workers=workers, quiet=quiet, **moved)
+    print_result(resumed.summary(), as_json, reports.print_run)
 
 
 def show(run: Folder, as_json: Json = False) -> None:
-    _print(fedloom.Run(run).summary(), as_json, reports.print_run)
+    print_result(fedloom.Run(run).summary(), as_json, reports.print_run)
 
 
 @with_flags(Analyzing)
@@ -95,7 +99,7 @@ def analyze(
     **options: Any,
 ) -> None:
     found = fedloom.Run(run).analyze(data=data, val=val, test=test, quiet=quiet, **options)
-    _print(found, as_json, findings.print_analysis)
+    print_result(found, as_json, findings.print_analysis)
 
 
 @with_flags(Applying)
@@ -107,7 +111,9 @@ def evaluate(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    _print(fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options), as_json, reports.print_evaluation)
+    print_result(
+        fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options), as_json, reports.print_evaluation
+    )
 
 
 @with_flags(Applying, without=("label", "label_separator", "target"))
@@ -135,7 +141,7 @@ def predict(
     if out:
         write_table(Path(out), found)
     written = f"Wrote {counted(len(found), 'row')} to {out}."
-    _print(
+    print_result(
         result, as_json, (lambda _: print(printable(written))) if out else partial(print_predictions, redacted=redact)
     )
 
@@ -171,7 +177,7 @@ def export(
 ) -> None:
     trained = fedloom.Run(run)
     result = {"run": str(trained.path), "folder": str(trained.export(Path(folder), adapter=adapter, client=client))}
-    _print(
+    print_result(
         result,
         as_json,
         lambda _: print(printable(f"Wrote the {'adapter' if adapter else 'model'} to {result['folder']}.")),
@@ -207,7 +213,7 @@ def report(
     folder = fedloom.Run(run).path
     file = Path(out or f"{folder.resolve().name}.html").absolute()
     write_report(folder, file, rows)
-    _print({"run": str(folder), "file": str(file)}, as_json, lambda _: print(printable(f"Wrote {file}.")))
+    print_result({"run": str(folder), "file": str(file)}, as_json, lambda _: print(printable(f"Wrote {file}.")))
 
 
 @with_flags(Counting)
@@ -220,4 +226,4 @@ def dedup(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    _print(fedloom.dedup(files, out=out, quiet=quiet, **options), as_json, duplicates.print_counts)
+    print_result(fedloom.dedup(files, out=out, quiet=quiet, **options), as_json, duplicates.print_counts)

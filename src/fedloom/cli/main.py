@@ -25,6 +25,9 @@ COMMANDS = {
     "ui": "Open the dashboard: start, watch and compare runs.",
     "report": "Write a run's dashboard as one HTML file.",
     "dedup": "Count each party's duplicates across all parties, privately.",
+    "provision": "Write the kits of a federation of real sites, or change its members.",
+    "serve": "Fine-tune a model across real sites.",
+    "join": "Take part in a run as a site.",
 }
 
 
@@ -47,7 +50,8 @@ def _app(arguments: list[str]) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for name, summary in COMMANDS.items():
-        command = getattr(import_module("fedloom.cli.commands"), name) if name == named else lambda: None
+        module = "fedloom.cli.sites" if name in ("provision", "serve", "join") else "fedloom.cli.commands"
+        command = getattr(import_module(module), name) if name == named else lambda: None
         app.command(name, help=summary)(command)
     return app
 

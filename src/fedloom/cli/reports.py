@@ -99,10 +99,13 @@ def print_run(run: dict[str, Any]) -> None:
     name = score_names(test)[0] if test else "accuracy"
     own = {f"{_title(name)} on own rows": [shown(each["test"], name) for each in clients]}
     roles = {"Role": [each["role"].replace("_", " ") * (each["role"] != "trains") for each in clients]}
-    table(_roster(clients, "train_labels") | own | roles)
+    sites = run.get("sites", ()) if run["status"] == "running" else ()
+    links = {"Connected": ["yes" if each["connected"] else "no" for each in sites]} if sites else {}
+    table(_roster(clients, "train_labels") | own | roles | links)
     alone = run.get("baselines", {}).get("alone", [])
     columns = {"Client": [each["name"] for each in alone]}
-    for key, rows, gain in (("", "all test rows", "Gain by joining"), ("own_", "own rows", "Gain there")):
+    views = [("", "all test rows", "Gain by joining"), ("own_", "own rows", "Gain there")]
+    for key, rows, gain in [("", "own rows", "Gain by joining")] if "site" in run else views:
         columns[f"Alone, on {rows}"] = [shown(each[f"{key}test"], name) for each in alone]
         changes = (each[f"{key}gain"] for each in alone)
         columns[gain] = [f"{points(name, change[name]):+.1f}" if change else "-" for change in changes]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -29,19 +30,45 @@ from fedloom.messages import (
     Train,
     Unmask,
 )
-from fedloom.plan import Release
 from fedloom.privacy import counting, directions, masks, summands
-from fedloom.privacy.account import USUAL_DELTA, Account
+from fedloom.privacy.account import LEAST_NOISE, USUAL_DELTA, Account
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.masker import Masker
 from fedloom.privacy.noise import add_noise
+from fedloom.runs import checkpoints
+from fedloom.runs.files import writing
 from fedloom.runs.journal import Journal
 from fedloom.tasks.task import Examples, Solvable
 
 
+def charge(account: Account, request: Train | SumDirections, limit: str) -> None:
+    """A request that is repeated is charged again."""
+    release = request.release
+    if not release or not (release.noise >= LEAST_NOISE and 0 < release.rate <= 1 and release.steps >= 1):
+        raise Refusal("the request does not say how it is noised")
+    # The head's sums are one release over every row, and a gradient is one draw.
+    if isinstance(request, SumDirections):
+        is_as_charged = (release.rate, release.steps) == (1, 1)
+    else:
+        is_as_charged = (request.plan.dp_clip or 0) > 0 and (request.plan.algorithm != "fedsgd" or release.steps == 1)
+    if not is_as_charged:
+        raise Refusal("the request would spend more than it says")
+    if not account.affords(release):
+        raise Refusal(f"the request would take it past its {limit} of ε = {account.budget:g}")
+    account.charge(release)
+
+
 class Guard:
-    def __init__(self, client: Client, policy: Config, keyring: Keyring, journal: Journal, keys: Sequence[str]) -> None:
-        """`keys` are what the rows match by, under their numbers. Only --dedup needs them."""
+    def __init__(
+        self,
+        client: Client,
+        policy: Config,
+        keyring: Keyring,
+        journal: Journal,
+        keys: Sequence[str],
+        counted: Path | None = None,
+    ) -> None:
+        """Under --dedup, `keys` are what the rows match by, and a site keeps the outcome in the file `counted`."""
         self.name, self.client, self._policy = client.name, client, policy
         self._masker, self._account = Masker(keyring, journal), None
         if policy.dp == "sample" and policy.epsilon:
@@ -52,6 +79,14 @@ class Guard:
         if policy.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
             self._train_on(replace(own, weights=counting.weights(np.ones(len(own)))))
         self._features: Tensor | None = None  # between the two sums of a noised head
+        self._counted, self._is_settled = counted, False
+        if counted and counted.exists():
+            checkpoints.load_into(counted, {"counts": (counts := torch.empty(len(rows), dtype=torch.int64))})
+            self._settle(counts.numpy())
+
+    @property
+    def adds_noise(self) -> bool:
+        return self._account is not None
 
     def answer(self, request: Request) -> Reply:
         match request:
@@ -69,6 +104,8 @@ class Guard:
                 return self._masker.unmask(request)
             case Meet() | Settle():
                 return self._count(request)
+        if not isinstance(request, Summable):
+            raise Refusal("the request is not one for a client")
         if self._policy.secure:
             raise Refusal("it sends nothing to be summed without masks")
         return self._summand(request)
@@ -87,18 +124,11 @@ class Guard:
         is_noised = isinstance(request, SumDirections)
         if request.plan.dp != dp if isinstance(request, Train) else is_noised == (dp == "none"):
             raise Refusal(f"the request is not one for --dp {dp}")
-        if isinstance(request, Train | SumDirections):
-            self._charge(request.release)
+        if isinstance(request, Train | SumDirections) and self._account:
+            charge(self._account, request, "budget")
         reply = self._sum_directions(request) if isinstance(request, SumDirections) else self.client.answer(request)
         assert isinstance(reply, Summand)
         return reply
-
-    def _charge(self, release: Release | None) -> None:
-        """A request that is repeated is charged again."""
-        if self._account:
-            if not release or not self._account.affords(release):
-                raise Refusal(f"the request would take it past its budget of ε = {self._account.budget:g}")
-            self._account.charge(release)
 
     def _sum_directions(self, request: SumDirections) -> DirectionSums:
         task, network, examples = self.client.task, self.client.network, self.client.examples["train"]
@@ -124,19 +154,27 @@ class Guard:
         return Masked(*map(torch.from_numpy, rings))
 
     def _count(self, request: Meet | Settle) -> Letter | Description:
+        if isinstance(request, Settle) and self._is_settled:  # its first answer was lost
+            return self._describe()
         if not (party := self._party):
             raise Refusal("it is not counting duplicates")
         if isinstance(request, Meet):
             return Letter(party.answer(counting.Turn(request.session, request.peer, request.step, request.letter)))
-        examples = self.client.examples["train"]
-        rows, places = np.unique(examples.owners, return_inverse=True)
-        if request.method == "drop":
-            examples = examples.of_rows(rows[party.keeps(request.covered)])
-        else:
-            examples = replace(examples, weights=counting.weights(party.counts(request.covered))[places])
-        self._party = None
-        self._train_on(examples)
+        counts = (party.keeps if self._policy.dedup == "drop" else party.counts)(request.covered).astype(np.int64)
+        if self._counted:
+            with writing(self._counted):
+                checkpoints.save(self._counted, {"counts": torch.from_numpy(counts)}, {})
+        self._settle(counts)
         return self._describe()
+
+    def _settle(self, counts: np.ndarray) -> None:
+        """For each row, its copies in the federation; under `drop`, 1 if it is kept and otherwise 0."""
+        examples, self._party, self._is_settled = self.client.examples["train"], None, True
+        rows, places = np.unique(examples.owners, return_inverse=True)
+        if self._policy.dedup == "drop":
+            self._train_on(examples.of_rows(rows[counts > 0]))
+        else:
+            self._train_on(replace(examples, weights=counting.weights(counts)[places]))
 
     def _train_on(self, examples: Examples) -> None:
         self.client.examples = {**self.client.examples, "train": examples}

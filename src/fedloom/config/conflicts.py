@@ -29,6 +29,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.task in _WRITING and c.tune == "head"
     ),
     f"--tune lora adapts pretrained weights, and --scratch has none. {_ONE}": lambda c: c.scratch and c.tune == "lora",
+    "--embeddings trained is for --tune full, since no other part holds them. Leave it out.": lambda c: (
+        c.embeddings == "trained" and c.tune != "full"
+    ),
     "--base-precision is for frozen weights, and --tune full has none. Add --tune lora.": lambda c: (
         c.base_precision == "bf16" and c.tune == "full"
     ),

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from fedloom.config.options import option
-from fedloom.config.privacy import Private
+from fedloom.config.sites import Serving
 
 
-class Config(Private):
+class Config(Serving):
     """The machine"""
 
     device: str = option("auto", "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU where there is one.")
@@ -19,7 +19,12 @@ class Config(Private):
     kernel: Literal["auto", "blas", "onednn", "mixed"] = option(
         "auto", "NAME", "The library for fp32 products on a CPU: blas, onednn or mixed; auto times them."
     )
-    threads: int | None = option(None, "N", "CPU threads. Default: PyTorch's choice.", ge=1, le=4096)
+    workers: int = option(
+        1, "N", "Spread a simulation's clients over N processes, each with a GPU if any.", ge=1, le=1024
+    )
+    threads: int | None = option(
+        None, "N", "CPU threads of each worker. Default: PyTorch's choice, shared among them.", ge=1, le=4096
+    )
     base_precision: Literal["fp32", "bf16"] = option(
         "fp32", "fp32|bf16", "How frozen weights are stored. bf16 halves their memory, and computes in bf16."
     )

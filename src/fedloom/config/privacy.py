@@ -33,3 +33,7 @@ class Private(Unlike):
         0, "N", "Plant N secrets in the training rows, and report how well they are memorised.", ge=0, le=1000
     )
     canary_copies: int = option(10, "N", "The copies of each canary, which are spread over the clients.", ge=1)
+
+    @property
+    def is_private(self) -> bool:
+        return self.secure or self.dp != "none" or self.dedup != "none"

@@ -45,6 +45,9 @@ class Training(Generating, Dealing):
     tune: str = option(
         "full", "PART", "What trains: full; or head, alone or with last:N layers or lora; or the last linear:N layers."
     )
+    embeddings: Literal["trained", "frozen"] | None = option(
+        None, "trained|frozen", "The table of word embeddings, under --tune full. Default: trained; on sites, frozen."
+    )
     lora_rank: int = option(16, "R", "The rank of LoRA's adapters.", ge=1)
     lora_alpha: int = option(32, "ALPHA", "An adapter's output is scaled by this over the rank.", ge=1)
     lora_targets: Names = option(

@@ -22,7 +22,7 @@ from fedloom.data.tag_maps import EVERYONE
 from fedloom.errors import FedloomError
 from fedloom.faults import Fault
 
-_FORMS: dict[Form, str] = {
+FORMS: dict[Form, str] = {
     "label": "a label for each text",
     "labels": "several labels for each text",
     "spans": "entities",
@@ -60,9 +60,14 @@ class Dealt:
     def all_files(self) -> list[Rows]:
         return [*self.files, *self.server_files.values()]
 
+    @property
+    def gaps(self) -> set[frozenset[str]]:
+        """Each set of types that some client left unannotated."""
+        return {tagged.unannotated for tagged in self.corpus.answers} if self.task == "tag" else set()
+
     def rows_of(self, split: str) -> np.ndarray:
         own = [held[split] for held in self.clients.values()]
-        return self.server[split] if split in self.server else np.sort(np.concatenate(own))
+        return self.server[split] if split in self.server else np.sort(np.concatenate([np.empty(0, np.int64), *own]))
 
     def keys(self, rows: Iterable[int]) -> Iterator[str]:
         """The form under which rows are repeats of each other."""
@@ -86,7 +91,12 @@ def deal(
 ) -> Dealt:
     """`server_sources` holds what --val and --test name, where they are not shares."""
     owners.check(config)
-    files = _training_files(config, sources)
+    return deal_rows(config, _training_files(config, sources), server_sources, embed)
+
+
+def deal_rows(
+    config: Dealing, files: list[Rows], server_sources: Mapping[str, object], embed: Embed | None = None
+) -> Dealt:
     task, form = files[0].task, files[0].form
     _refuse_idle_options(config, files[0])
     # Lines above the training file's header say nothing of another file, where the header is found by its names.
@@ -136,6 +146,22 @@ def deal(
     return Dealt(
         files, server_files, task, form, label_names, texts, corpus, labels, clients, server, held, planted, groups
     )
+
+
+def server_rows(config: Dealing, form: Form, server_sources: Mapping[str, object]) -> Dealt:
+    """What the server of real sites holds: no client's row, and any files of --val and --test."""
+    assert config.task
+    files = {split: read_rows(source, config, form=form) for split, source in server_sources.items()}
+    remedy = "Correct or remove those rows, or name every label in --labels."
+    parts = [corpus_of(rows, config.labels, "the list of labels", remedy, config.tag_map) for rows in files.values()]
+    texts, answers = [text for each in parts for text in each.texts], [row for each in parts for row in each.answers]
+    corpus, ends = (
+        Corpus(texts, answers, _joined(rows.pairs for rows in files.values())),
+        [len(each.texts) for each in parts],
+    )
+    server = dict(zip(files, np.split(np.arange(len(texts)), np.cumsum(ends, dtype=np.int64)), strict=False))
+    labels, nobody = labelling.strata(form, answers, config.labels, len(texts)), Owners([], np.empty(0, np.int64))
+    return Dealt([], files, config.task, form, config.labels, texts, corpus, labels, {}, server, nobody, [], None)
 
 
 def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_map: Sequence[str] = ()) -> Corpus:
@@ -235,7 +261,7 @@ def _training_files(config: Dealing, sources: Sequence[object]) -> list[Rows]:
     for rows in files:
         if rows.form != files[0].form:
             raise FedloomError(
-                f"{files[0].source} holds {_FORMS[files[0].form]}, but {rows.source} holds {_FORMS[rows.form]}. "
+                f"{files[0].source} holds {FORMS[files[0].form]}, but {rows.source} holds {FORMS[rows.form]}. "
                 "Give files of one kind, or say what to read in each with --task, --label or --target."
             )
     return files
@@ -245,7 +271,7 @@ def _refuse_idle_options(config: Dealing, rows: Rows) -> None:
     uses = {"labels": labelling.NAMES_IN, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
     for key, forms in uses.items():
         if getattr(config, key) and rows.form not in forms:
-            raise FedloomError(f"{flag(key)} has no use here: {rows.source} holds {_FORMS[rows.form]}. Leave it out.")
+            raise FedloomError(f"{flag(key)} has no use here: {rows.source} holds {FORMS[rows.form]}. Leave it out.")
     if rows.form == "spans" and (tags := [name for name in config.labels if name == "O" or name[:2] in ("B-", "I-")]):
         raise FedloomError(f"--labels has the tag {tags[0]!r}. Name the entity types alone, as in PER,LOC.")
 

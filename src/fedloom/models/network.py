@@ -37,6 +37,11 @@ class Network:
                 tensor.data = tensor.data.to(self.device, copy=True)
         self.is_halved = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
 
+    def options(self) -> dict[str, object]:
+        """The options that pin what was chosen for this machine."""
+        passes = {"micro_batch": self.tokens_at_once, "checkpointing": "on" if self.recomputes else "off"}
+        return self.machine.options() | passes
+
     def bind(self, weights: Tensor) -> None:
         """Compute with these weights from now on."""
         if weights is not self.weights:

@@ -75,6 +75,9 @@ def choose(model: Any, config: Config, writes: bool) -> Tuning:
         chosen = {parameter for part in linears for parameter in part.parameters()}
         for name, parameter in model.named_parameters():
             parameter.requires_grad = parameter in chosen and (parameter.requires_grad or "pooler" in name)
+    if config.embeddings == "frozen":  # the gradient of a vocabulary's output layer names the tokens too
+        for part in (model.get_input_embeddings(), *[last] * writes):
+            part.requires_grad_(False)
     for name, parameter in model.named_parameters():  # under a bf16 base, only frozen matrices stay halved
         if parameter.requires_grad or parameter.dim() < 2 or "lora_" in name:
             parameter.data = parameter.data.to(torch.float32)
@@ -86,7 +89,8 @@ def choose(model: Any, config: Config, writes: bool) -> Tuning:
     names = {parameter: name for name, parameter in model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for parameter, name in names.items() if parameter.requires_grad}
     table = getattr(model.get_input_embeddings(), "weight", None)
-    is_sparse = config.tune == "full" and table is not last.weight  # as the output layer, every row gets a gradient
+    # As the output layer, every row of the table gets a gradient.
+    is_sparse = names.get(table) in shapes and table is not last.weight
     solved = (names[last.weight], names[last.bias]) if solves_head else None
     layout = arrange(shapes, names.get(table) if is_sparse else None, solved)
     layout = layout if writes else replace(layout, bias=layout.slots[names[last.bias]])

@@ -1,5 +1,7 @@
 """A reply as two arrays of integers that can be summed, and such a sum as a reply again."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -30,6 +32,26 @@ def topic_of(request: Summable) -> str:
     return f"round {request.round}: {'centre' if is_first_of_two else type(request).__name__}"
 
 
+def shapes_of(request: Summable, layout: Layout) -> list[tuple[int, ...]]:
+    """Of the tensors in the reply to a request for the head's sums."""
+    assert layout.head and not isinstance(request, Train)
+    outputs, features = layout.head[0].shape
+    match request:
+        case SumFeatures():
+            return [((features + 1) * (features + 2) // 2,), (features + 1, outputs), ()]
+        case TryScales():
+            return [(len(request.scales),)]
+        case SumDirections():
+            return [(features + 2 if request.centre is None else 1 + outputs * (features + 1) + features**2,)]
+
+
+def sizes_of(request: Summable, layout: Layout) -> tuple[int, int]:
+    """Of the two arrays that `encode` makes of its reply."""
+    if isinstance(request, Train):
+        return layout.trained, 5
+    return 0, sum(map(math.prod, shapes_of(request, layout))) + 1
+
+
 def encode(reply: Summand, layout: Layout, step: float, members: int, *, truncates: bool) -> tuple[Ring, Ring]:
     """An update is weighted, and covers every trained value. The last wide number counts the values that were cut."""
     values, weight = torch.empty(0), 1.0
@@ -57,10 +79,9 @@ def decode(request: Summable, narrow: Ring, wide: Ring, layout: Layout, step: fl
             values = torch.from_numpy(narrow).float().mul_(step / (weight or 1))
             return Update(values, None, shrink / (weight or 1), weight, loss, round(count)), overflows
         case SumFeatures():
-            assert layout.head
-            outputs, features = layout.head[0].shape
-            xx, xy, yy = numbers.split([(features + 1) * (features + 2) // 2, (features + 1) * outputs, 1])
-            return FeatureSums(xx, xy.view(-1, outputs), yy[0]), overflows
+            shapes = shapes_of(request, layout)
+            parts = numbers.split(list(map(math.prod, shapes)))
+            return FeatureSums(*(part.view(shape) for part, shape in zip(parts, shapes, strict=True))), overflows
         case TryScales():
             return ScaleLosses(numbers), overflows
         case SumDirections():

@@ -24,7 +24,7 @@ class RunFolder:
         self.checkpoints, self.lock_path = path / "checkpoints", path / ".lock"
         self.model, self.adapter = path / "model", path / "adapter"
         self.partition_path, self.analysis_path = path / "partition.json", path / "analysis.json"
-        self.journal_path = path / "journal.jsonl"
+        self.journal_path, self.sites_path = path / "journal.jsonl", path / "sites.jsonl"
 
     def manifest(self) -> dict[str, Any]:
         if not self.manifest_path.is_file():

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,18 @@ from fedloom.runs.folder import damaged
 _FORMAT = 1
 
 
+def now() -> str:
+    return datetime.now().astimezone().isoformat(timespec="seconds")
+
+
 class Journal:
     """A line for each entry. A resume rolls everything else back, and leaves this as it is."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def entries(self, kind: str) -> list[dict[str, Any]]:
-        return [entry for entry in self._entries if entry["kind"] == kind]
+    def entries(self, *kinds: str) -> list[dict[str, Any]]:
+        return [entry for entry in self._entries if entry["kind"] in kinds]
 
     def spent(self, rounds: Iterable[Mapping[str, Any]]) -> float:
         """The ε so far. It cannot be less than what the run's rounds record, unless lines have been lost."""
@@ -35,8 +40,9 @@ class Journal:
         with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a+b") as file:
-                file.seek(0)
-                file.truncate(file.read().rfind(b"\n") + 1)  # nobody acted on a line that a crash tore
+                if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    file.seek(0)
+                    file.truncate(file.read().rfind(b"\n") + 1)  # nobody acted on a line that a crash tore
                 file.write(json.dumps(entry).encode() + b"\n")
                 file.flush()
                 os.fsync(file.fileno())

@@ -23,19 +23,19 @@ class LocalRuntime:
             except FedloomError:  # such as a full disk, which all clients here share
                 raise
             except Exception as error:  # whatever went wrong at one client, the others go on
-                failures[name] = _failure(error)
+                failures[name] = failure_of(error)
                 continue
             try:
                 accumulator.add(name, reply)
             except NotFinite as error:
-                failures[name] = _failure(error)
+                failures[name] = failure_of(error)
         return failures
 
 
-def _failure(error: Exception) -> Failure:
+def failure_of(error: Exception) -> Failure:
     match error:
         case DroppedOut():
-            return Failure("it did not answer", is_planted=True)
+            return Failure("it did not answer", is_absence=True)
         case NotFinite():
             return Failure(str(error), is_overflow=True)
         case Refusal():

@@ -6,19 +6,19 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from fedloom.messages import NotFinite, Reply, Request, payload, tensors_of
+from fedloom.messages import Malformed, NotFinite, Reply, Request, payload, tensors_of
 
 
 @dataclass(frozen=True)
 class Failure:
     reason: str
     is_overflow: bool = False
-    is_planted: bool = False
+    is_absence: bool = False  # it gave no answer, which need not end the run even if no other client did
 
 
 class Accumulator(Protocol):
     def add(self, client: str, reply: Reply) -> None:
-        """It may raise `NotFinite`, before anything is added."""
+        """It may raise `NotFinite` or `Malformed`, before anything is added."""
 
     def merge(self, other: Self) -> None:
         """Take in what another worker has added."""
@@ -43,6 +43,8 @@ class Sum:
         tensors = tensors_of(reply)
         if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
             raise NotFinite("the model's outputs on its rows were not finite")
+        if self._sums and _shapes(tensors) != _shapes(self._sums):
+            raise Malformed("its counts are laid out unlike the others'")
         if self._record:
             self.records[client] = self._record(reply)
         self._add(tensors)
@@ -56,6 +58,10 @@ class Sum:
 
     def finish(self) -> dict[str, Tensor]:
         return {name.rpartition(".")[2]: tensor for name, tensor in self._sums.items()}
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 class Gather:
@@ -77,8 +83,8 @@ class Gather:
 class Metered:
     """Counts the bytes of the replies that pass through it."""
 
-    def __init__(self, inner: Accumulator) -> None:
-        self.inner, self.bytes = inner, 0
+    def __init__(self, inner: Accumulator, bytes: int = 0) -> None:
+        self.inner, self.bytes = inner, bytes
 
     def add(self, client: str, reply: Reply) -> None:
         self.bytes += payload(reply)

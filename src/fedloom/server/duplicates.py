@@ -9,7 +9,7 @@ from fedloom.server.accumulators import Gather
 from fedloom.server.federation import Parties
 
 
-def settle_duplicates(clients: Parties, method: str, among: Collection[str]) -> tuple[Parties, list[str]]:
+def settle_duplicates(clients: Parties, among: Collection[str]) -> tuple[Parties, list[str]]:
     """The clients as they now describe themselves, and those whom the counts cover. The others keep their rows."""
 
     def exchange(turns: Mapping[str, Turn]) -> dict[str, bytes]:
@@ -17,5 +17,5 @@ def settle_duplicates(clients: Parties, method: str, among: Collection[str]) -> 
         return {name: letter.sealed for name, letter in letters.replies.items()}
 
     covered, settled = relay([name for name in clients.holding("train") if name in among], exchange), Gather()
-    clients.runtime.exchange(dict.fromkeys(covered, Settle(method, covered)), settled)
+    clients.runtime.exchange(dict.fromkeys(covered, Settle(covered)), settled)
     return Parties(clients.runtime, clients.described | settled.replies), covered

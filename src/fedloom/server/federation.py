@@ -22,6 +22,7 @@ from fedloom.server.secure import Abandoned, secure_sum, step_of
 from fedloom.tasks.task import Scores, Task
 
 _PANEL = 256  # clients, at most, that the head is solved from
+_ATTEMPTS = 3
 _SCALES = [2 ** (step / 3) for step in range(19)]  # 1 to 64
 
 
@@ -54,6 +55,7 @@ class Federation:
     clients: Parties
     judges: Mapping[Split, Parties]  # who holds the rows of val and of test: the clients, or the server itself
     folder: RunFolder  # for the server's journal, and for updates that must all be kept for a while
+    may_miss: int | None = None  # on sites, how many clients a round can do without
     dropped: dict[str, str] = field(default_factory=dict)  # who failed, and why, since `clear`
     bytes_down: int = 0  # sent to the clients since then
     bytes_up: int = 0
@@ -75,7 +77,7 @@ class Federation:
         if parties is self.clients:
             self.bytes_down += sum(map(payload, requests.values()))
             self.bytes_up += metered.bytes
-        unplanned = {name: failure for name, failure in failures.items() if not failure.is_planted}
+        unplanned = {name: failure for name, failure in failures.items() if not failure.is_absence}
         if unplanned and len(failures) == len(requests) and not has_others:
             name, failure = min(unplanned.items(), key=lambda entry: (not entry[1].is_overflow, entry[0]))
             if failure.is_overflow:
@@ -90,18 +92,30 @@ class Federation:
         self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, *, has_others: bool = False
     ) -> list[str]:
         """Ask for replies that are summed, and return who is in the sum. A secure one is added as a single reply."""
+        quorum = 0 if self.may_miss is None else len(requests) - self.may_miss
         if not plan.secure or not requests:
             failed = self.ask(self.clients, requests, accumulator, has_others=has_others)
+            if len(requests) - len(failed) < quorum:
+                causes = "; ".join(f"{name!r} failed with {self.dropped[name]}" for name in failed)
+                raise FedloomError(f"A round needs {quorum} sites, and {causes}. Remove the cause, and resume.")
             return [name for name in requests if name not in failed]
-        step = step_of(plan, self.clients.described.values(), len(requests))
-        try:
-            total = secure_sum(partial(self.ask, self.clients), requests, self.layout, step, self.journal)
-        except Abandoned as why:
-            self.abandoned = str(why)
-            return []
-        accumulator.add("", total.reply)
-        self.overflows += total.overflows
-        return total.survivors
+        ask, step = partial(self.ask, self.clients), step_of(plan, self.clients.described.values(), len(requests))
+        earlier = set(self.dropped)
+        # A site that is restarted has lost its masks, and can take part in a new attempt. Under DP that would cost ε.
+        for _ in range(_ATTEMPTS if self.may_miss is not None and plan.dp == "none" else 1):
+            lost_before = self.dropped.keys() - earlier
+            try:
+                total = secure_sum(ask, requests, self.layout, step, self.journal, quorum)
+            except Abandoned as error:
+                why = str(error)
+                continue
+            for name in set(total.survivors).intersection(lost_before):
+                del self.dropped[name]
+            accumulator.add("", total.reply)
+            self.overflows += total.overflows
+            return total.survivors
+        self.abandoned = why
+        return []
 
     def without_head(self) -> FedloomError:
         return FedloomError(f"The head could not be solved, since {self.abandoned}. Remove the cause, and resume.")

@@ -37,6 +37,7 @@ class Probe:
     """Weight decay is left out, since it is the same for all and says nothing of a client."""
 
     def __init__(self, layout: Layout, clients: int, seed: int) -> None:
+        self.clients = clients
         trained = sorted(
             (slot.start, layer_of(name)) for name, slot in layout.slots.items() if slot.start < layout.trained
         )

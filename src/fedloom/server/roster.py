@@ -1,13 +1,16 @@
 """Which clients take part, and how."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from fedloom import seeds
 from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.messages import Description
 from fedloom.naming import find_clients
+from fedloom.server.duplicates import settle_duplicates
+from fedloom.server.federation import Parties
 
 TRAINS, TOO_SMALL, UNSEEN, EXCLUDED = "trains", "too_small", "unseen", "excluded"
 
@@ -28,6 +31,16 @@ class Roster:
             rows, tokens = each.rows | {"train": 0}, each.tokens | {"train": 0}
             members[name] = Description(rows, tokens, [0] * len(each.labels), examples=0)
         return members
+
+
+def enrol(config: Config, clients: Parties, counting: Collection[str] | None = None) -> Roster:
+    """Give each client its part. Under --dedup, those in `counting`, or all, then count their duplicates."""
+    roster = Roster(assign_roles(config, clients.described), clients.described)
+    if config.dedup == "none":
+        return roster
+    among = clients.described if counting is None else counting
+    members, covered = settle_duplicates(Parties(clients.runtime, roster.members()), among)
+    return replace(roster, counted={name: members.described[name] for name in covered})
 
 
 def assign_roles(config: Config, described: dict[str, Description]) -> dict[str, str]:

@@ -4,7 +4,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+import torch
 from Crypto.Protocol.SecretSharing import Shamir
+from torch import Tensor
 
 from fedloom.messages import Deal, Description, Mask, Masked, Reply, Request, Summable, Summand, Unmask
 from fedloom.models.layout import Layout
@@ -45,6 +48,11 @@ class RingSum:
         self._add(other._rings)
         self.names |= other.names
 
+    def sums(self, narrow: int, wide: int) -> list[Tensor]:
+        """What workers add up among themselves, in place."""
+        self._rings = self._rings or [np.zeros(narrow, np.int32), np.zeros(wide, np.int64)]
+        return list(map(torch.from_numpy, self._rings))
+
     def finish(self) -> list[Ring]:
         return self._rings
 
@@ -61,9 +69,11 @@ def step_of(plan: Plan, clients: Collection[Description], members: int) -> float
     return heaviest * largest / masks.room(32, members)
 
 
-def secure_sum(ask: Ask, requests: Mapping[str, Summable], layout: Layout, step: float, journal: Journal) -> Total:
+def secure_sum(
+    ask: Ask, requests: Mapping[str, Summable], layout: Layout, step: float, journal: Journal, quorum: int = 0
+) -> Total:
     members, any_request = list(requests), next(iter(requests.values()))
-    topic, needed = summands.topic_of(any_request), masks.threshold(len(members))
+    topic, needed = summands.topic_of(any_request), max(masks.threshold(len(members)), quorum)
 
     def lasting(answered: Mapping[str, Any] | set[str], verb: str) -> list[str]:
         if len(answered) < needed:
@@ -82,7 +92,8 @@ def secure_sum(ask: Ask, requests: Mapping[str, Summable], layout: Layout, step:
     elif survivors != earlier:
         raise Abandoned("it was unmasked before an interruption, and not all of those clients answered again")
     ask(dict.fromkeys(survivors, unmask), unmasked)
-    helpers = lasting(unmasked.replies, "helped to unmask")[:needed]
+    whole = {name for name, reply in unmasked.replies.items() if reply.shares.keys() >= set(dealers)}
+    helpers = lasting(whole, "helped to unmask")[:needed]
 
     pads: list[Pad] = []
     for name in dealers:

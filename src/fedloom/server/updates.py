@@ -45,7 +45,7 @@ class Contribution:
 
 class UpdateMean:
     def __init__(self, layout: Layout, room: Tensor, probe: Probe | None = None) -> None:
-        self._layout, self._total, self._probe = layout, room.zero_(), probe
+        self._layout, self._total, self.probe = layout, room.zero_(), probe
         self._control: Tensor | None = None
         self.records: dict[str, Contribution] = {}
 
@@ -54,7 +54,7 @@ class UpdateMean:
         if not reply.count:
             return
         values = expand(reply, self._layout.trained).values.to(self._total.device)
-        reading = self._probe.read(values) if self._probe else None
+        reading = self.probe.read(values) if self.probe else None
         # One NaN or infinity spoils a sum, which is several times cheaper than testing each value.
         sums = [reading.norm if reading else values.sum(), 0 if reply.control is None else reply.control.sum()]
         if not math.isfinite(sum(map(float, sums)) + reply.loss + reply.shrink + reply.weight):
@@ -67,6 +67,12 @@ class UpdateMean:
         self._total.add_(other._total)
         self._add_control(other._control)
         self.records |= other.records
+
+    def sums(self, has_control: bool) -> list[Tensor]:
+        """What workers add up among themselves, in place."""
+        if has_control and self._control is None:
+            self._control = torch.zeros_like(self._total)
+        return [self._total] if self._control is None else [self._total, self._control]
 
     def finish(self) -> Mean | None:
         """None when no client trained."""

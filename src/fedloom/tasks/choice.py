@@ -1,7 +1,6 @@
 """The task for each form of data."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from fedloom.config import Config
 from fedloom.corpus import Form
@@ -17,8 +16,10 @@ from fedloom.tasks.tag import Tag
 from fedloom.tasks.task import Task
 
 
-def open_task(config: Config, form: Form, labels: list[str], answers: Iterable[Any] = ()) -> tuple[Task, Encoder]:
-    """`answers` tell a tagger which types its clients left unannotated. No weights are loaded."""
+def open_task(
+    config: Config, form: Form, labels: list[str], gaps: Iterable[Iterable[str]] = ()
+) -> tuple[Task, Encoder]:
+    """`gaps` are each set of types that some client of a tagger left unannotated. No weights are loaded."""
     tokenizer, max_length = load_tokenizer(config.model, config.max_length)
     if form == "chat" and not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
@@ -27,8 +28,8 @@ def open_task(config: Config, form: Form, labels: list[str], answers: Iterable[A
         case "label" | "labels":
             task = (Classify if form == "label" else MultiLabel)(tuple(labels), config.windows)
         case "spans" | "words":
-            gaps = {frozenset[str](), *(tagged.unannotated for tagged in answers)}
-            task = Tag(Scheme(tuple(labels), form == "spans"), tuple(sorted(gaps, key=sorted)))
+            sets = {frozenset[str](), *map(frozenset, gaps)}
+            task = Tag(Scheme(tuple(labels), form == "spans"), tuple(sorted(sets, key=sorted)))
         case "target":
             task = _seq2seq(config)
         case _:

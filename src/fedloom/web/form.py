@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fedloom.config import IN_MEMORY, Config, Repeated, conflicts, flag, validate
 from fedloom.config.options import explanation, is_plugin, metavar, section_of
+from fedloom.config.sites import Serving
 from fedloom.defaults import for_privacy
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
@@ -26,7 +27,7 @@ def fields() -> list[dict[str, Any]]:
         about = {"section": section_of(Config, key), "help": explanation(Config, key), "example": metavar(Config, key)}
         return {"key": key, "kind": kind, "choices": choices} | about
 
-    return [field(key) for key in Config.model_fields if key != "data"]
+    return [field(key) for key in Config.model_fields if key != "data" and section_of(Config, key) != Serving.__doc__]
 
 
 def values_of(folder: RunFolder) -> Values:

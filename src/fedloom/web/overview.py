@@ -23,7 +23,7 @@ def overview(folder: RunFolder) -> dict[str, Any]:
     run, manifest, config, rounds = summarize(folder), folder.manifest(), folder.config(), folder.rounds()
     validated = [each["val"] for each in rounds if each["val"]]
     scores = score_names(validated[-1]) if validated else []
-    values, analysis = values_of(folder), folder.analysis()
+    values, analysis, served = values_of(folder), folder.analysis(), manifest.get("served")
     return run | {
         "form": manifest["form"],
         "tags": manifest.get("tags"),
@@ -44,7 +44,7 @@ def overview(folder: RunFolder) -> dict[str, Any]:
         "settings": config.model_dump(exclude_none=True),
         "values": values,
         "has_pair": bool(manifest["sources"][0].get("pair")),
-        "command": shlex.join(["fedloom", "train", *arguments(values)]),
+        "command": shlex.join(["fedloom", *(["serve", served["kit"]] if served else ["train"]), *arguments(values)]),
     }
 
 

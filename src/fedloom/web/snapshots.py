@@ -11,8 +11,8 @@ from fedloom.runs.folder import RunFolder, damaged
 
 class Snapshot(RunFolder):
     def __init__(self, path: Path, stamp: str) -> None:
+        """The stamp only keys the cache."""
         super().__init__(path)
-        self.stamp = stamp
         for reader in ("manifest", "config", "results", "analysis", "rounds"):
             setattr(self, reader, cache(getattr(self, reader)))
 
@@ -20,7 +20,7 @@ class Snapshot(RunFolder):
 def stamp(folder: RunFolder) -> str:
     """It changes whenever the run does."""
     files = folder.manifest_path, folder.config_path, folder.events_path, folder.results_path, folder.analysis_path
-    states = [(found.st_mtime_ns, found.st_size) for path in files if (found := _stat(path))]
+    states = [(found.st_mtime_ns, found.st_size) for path in (*files, folder.sites_path) if (found := _stat(path))]
     return f"{hash((*states, folder.last_round())):x}"
 
 

@@ -1,0 +1,71 @@
+"""What is fixed before a run's first round, and written into its folder."""
+
+import platform
+from dataclasses import asdict
+from datetime import datetime
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from fedloom.api.reopening import client_records, counted_records
+from fedloom.api.simulation import Simulation
+from fedloom.api.sources import records
+from fedloom.config import Config
+from fedloom.models.build import fingerprint
+from fedloom.plan import Plan
+from fedloom.runs.config_file import anchored
+from fedloom.runs.journal import now
+from fedloom.server.budget import calibrated
+from fedloom.server.federation import Federation
+from fedloom.server.planning import check_plugins, plan_rounds
+from fedloom.server.roster import Roster
+
+
+def plan_run(config: Config, simulation: Simulation, federation: Federation) -> tuple[Plan, str]:
+    check_plugins(config)
+    described = federation.clients.described.values()
+    plan, reason = plan_rounds(config, simulation.habits, described, simulation.network.tuning.shape)
+    return calibrated(plan, described, federation.layout), reason
+
+
+def new_folder(name: str) -> Path:
+    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    return next(path for n in count(1) if not (path := Path("runs", stem + (f"-{n}" if n > 1 else ""))).exists())
+
+
+def resolve(config: Config, simulation: Simulation, plan: Plan) -> Config:
+    """The configuration with every default and inference written out."""
+    dealt, network = simulation.dealt, simulation.network
+    chosen = asdict(plan) | network.options()
+    chosen |= {"max_length": simulation.encoder.max_length, "labels": dealt.label_names}
+    # Naming a column of several labels would make each combination a class.
+    if (
+        dealt.files
+        and dealt.form != "labels"
+        and all(rows.columns == dealt.files[0].columns for rows in dealt.all_files)
+    ):
+        chosen |= dealt.files[0].columns
+    if len(dealt.files) == 1 and not config.client_column:
+        chosen |= {"clients": len(dealt.clients) + len(dealt.left_out), "partition": config.partition or "iid"}
+    if not config.split_column:
+        chosen |= {split: config.share(split) for split in ("val", "test") if split not in dealt.server}
+    return anchored(config.model_copy(update=chosen), Path.cwd())
+
+
+def manifest_of(config: Config, simulation: Simulation, roster: Roster) -> dict[str, Any]:
+    libraries = {name: version(name) for name in ("torch", "transformers", "numpy", "safetensors")}
+    return {
+        "created": now(),
+        "versions": {"fedloom": version("fedloom"), "python": platform.python_version(), **libraries},
+        "form": simulation.dealt.form,
+        "labels": simulation.dealt.label_names,
+        "sources": records(simulation.dealt),
+        "model_fingerprint": fingerprint(simulation.network),
+        "clients": client_records(simulation.dealt, roster),
+        "tags": list(simulation.task.head.labels) if simulation.dealt.task == "tag" else None,
+        "is_partition_pinned": simulation.dealt.owners.clusters is not None
+        or str(config.partition).startswith("file:"),
+        "left_out": simulation.dealt.left_out,
+        "counted": counted_records(roster),
+    }

@@ -1,0 +1,1 @@
+"""Real sites: their kits, the server's side of a run, and a site's."""

@@ -1,0 +1,22 @@
+"""The job process that `join` starts."""
+
+import os
+import sys
+from pathlib import Path
+
+from fedloom.errors import FedloomError
+from fedloom.processes import settings_from_parent
+from fedloom.runs.files import write_json
+
+if __name__ == "__main__":
+    settings = settings_from_parent()
+    outcome = Path(settings.pop("outcome"))
+
+    from fedloom.api.sites.attending import attend
+
+    try:
+        write_json(outcome, {"run": str(attend(**settings))})
+    except FedloomError as error:
+        write_json(outcome, {"error": str(error)})
+    sys.stderr.flush()
+    os._exit(0)  # an orderly exit of torch takes a second, and there is nothing to save

@@ -1,0 +1,63 @@
+"""`join` watches over the job process, which holds the rows, the model and the connection, and starts it again."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedloom import processes
+from fedloom.api.progress import Progress
+from fedloom.client.policy import read_policy
+from fedloom.config import Config, flag, validate
+from fedloom.errors import FedloomError
+from fedloom.runs.config_file import anchored
+from fedloom.runtimes.sites.job import JOINING
+from fedloom.runtimes.sites.kit import POLICY, Kit
+
+_DEATHS, _SPAN = 5, 600  # so many in so many seconds are no accident
+
+
+def own_options(data: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """A site's options as JSON, checked, with absolute paths."""
+    given = {key: value for key, value in options.items() if value is not None}
+    config = validate(Config, given | {"data": data})
+    for key in sorted(given.keys() - set(JOINING)):
+        raise FedloomError(f"{flag(key)} is the server's to set. Leave it out of `join`.")
+    if config.model and not Path(config.model).expanduser().is_dir():
+        raise FedloomError(f"There is no folder {config.model}. At a site, --model says where the server's model lies.")
+    return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)
+
+
+def supervise(
+    kit: Kit,
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None,
+    alone: bool,
+    quiet: bool,
+    options: Mapping[str, Any],
+) -> Path:
+    progress, deaths = Progress(quiet), list[float]()
+    read_policy(kit.path / POLICY)
+    settings = {"kit": str(kit.path), "options": own_options(data, options), "alone": alone, "quiet": quiet}
+    settings["out"] = out and str(Path(out).absolute())
+    for sentence in kit.cautions():
+        progress.say(sentence)
+    with kit.held(), tempfile.TemporaryDirectory() as folder:
+        outcome = Path(folder, "outcome.json")
+        while True:
+            again = settings | {"outcome": str(outcome), "is_restart": bool(deaths)}
+            with processes.child("fedloom.api.sites", again, {"HF_HUB_OFFLINE": "1"}) as job:
+                code = job.wait()
+            if outcome.exists():
+                break
+            deaths = [each for each in deaths if each > time.monotonic() - _SPAN] + [time.monotonic()]
+            if code >= 0 or len(deaths) >= _DEATHS:
+                raise FedloomError(f"The job process {processes.fate(code)}. Remove the cause, and join again.")
+            progress.say(f"The job process {processes.fate(code)}. Starting it again.")
+        ending = json.loads(outcome.read_bytes())
+    if "error" in ending:
+        raise FedloomError(ending["error"])
+    return Path(ending["run"])

@@ -1,0 +1,163 @@
+"""A site makes a client of its rows for a job. Of whatever goes wrong, the server learns only the kind."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fedloom.api.progress import Progress
+from fedloom.api.protection import check_separator
+from fedloom.api.simulation import Simulation, simulate
+from fedloom.client.client import Client
+from fedloom.client.gate import Gate
+from fedloom.client.guard import Guard
+from fedloom.client.policy import Policy
+from fedloom.config import Config, conflicts, validate
+from fedloom.corpus import Form
+from fedloom.data.dealing import Dealt, deal_rows
+from fedloom.data.dealing import fingerprint as rows_fingerprint
+from fedloom.data.repeats import row_keys
+from fedloom.data.rows import Rows, read_rows
+from fedloom.errors import FedloomError, listing
+from fedloom.messages import Findings
+from fedloom.models.build import fingerprint
+from fedloom.privacy.channel import Refusal
+from fedloom.runs.files import write_json, writing
+from fedloom.runs.journal import Journal
+from fedloom.runs.state import StateStore
+from fedloom.runtimes.sites.job import SHARED, Job
+from fedloom.runtimes.sites.kit import JOURNAL, Kit
+
+JOB = "job.json"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A site's part in one job."""
+
+    job: Job
+    config: Config
+    simulation: Simulation
+    gate: Gate
+    start: Tensor  # the weights before any training
+    state: Path
+
+
+@dataclass
+class Site:
+    kit: Kit
+    policy: Policy
+    options: dict[str, Any]  # its own
+    progress: Progress
+    _read: tuple[object, Rows] | None = field(default=None, init=False)
+    _seat: Seat | None = field(default=None, init=False)
+
+    @property
+    def name(self) -> str:
+        return self.kit.card.name
+
+    def rows(self, config: Config, form: Form | None = None) -> Rows:
+        """Where any site has several labels in a row, all read theirs so, as the files of a simulation are read."""
+        how = {key: getattr(config, key) for key in ("group_column", "split_column", "limit")}
+        kept = self._read[1] if self._read and self._read[0] == how else None
+        if not kept or config.task not in (None, kept.task) or (form == "labels" and kept.form != form):
+            kept = read_rows(config.data[0], config, task=config.task, form=form if form == "labels" else None, **how)
+            self._read = how, kept
+        return kept
+
+    def survey(self, job: Job) -> Findings:
+        config, dealt = self._deal(job)
+        if dealt.label_names and not config.labels and not self.policy.label_names:
+            raise Refusal("its policy keeps back `label_names`, so the job must declare --labels")
+        labels, versions = (
+            [] if config.labels else dealt.label_names,
+            {n: version(n) for n in ("torch", "transformers")},
+        )
+        has_pairs = dealt.corpus.pairs is not None
+        return Findings(dealt.form, has_pairs, labels, self.policy.gives_head_sums(config.secure), versions)
+
+    def seat(self, job: Job) -> Seat:
+        if not self._seat or self._seat.job != job:
+            self._seat = None  # so that two models are never held
+            self._seat = self._sit(job)
+        return self._seat
+
+    def _sit(self, job: Job) -> Seat:
+        config, dealt = self._deal(job)
+        if dealt.form != job.form or dealt.label_names != config.labels:
+            raise Refusal("its rows are not of the job's kind")
+        state = self.kit.path / "state" / job.run
+        self._remember(job, dealt.files[0], state)
+        self.progress.say(f"Run {job.run}: {config.task} with {config.model}, among {listing(job.keys)}.")
+        with self._refusing("it could not load the model, which must be in its cache or in the folder of its --model"):
+            simulation = simulate(config, dealt)
+        if fingerprint(simulation.network) != job.fingerprint:
+            raise Refusal("its copy of the model is not the server's")
+        examples, network = simulation.holding(dealt.clients[self.name]), simulation.network
+        client = Client(self.name, examples, simulation.task, network, StateStore(state))
+        keys = row_keys(dealt.corpus, dealt.form) if config.dedup != "none" else []
+        guard = Guard(client, config, self.kit.keyring(), Journal(state / JOURNAL), keys, state / "counts.safetensors")
+        gate = Gate(guard, self.policy, Journal(self.kit.path / JOURNAL))
+        return Seat(job, config, simulation, gate, network.weights, state)
+
+    def _deal(self, job: Job) -> tuple[Config, Dealt]:
+        asked = self._asked(job)
+        own = {key: value for key, value in self.options.items() if key != "task" or not asked.task}
+        if asked.task not in (None, self.options.get("task", asked.task)):
+            raise Refusal("it has joined for another task")
+        if "split_column" in own:
+            own |= {split: None for split in ("val", "test") if getattr(asked, split)}
+        gaps = [entry for entry in asked.unannotated if entry.rpartition(":")[0].strip() == self.name]
+        with self._refusing("it could not read its rows as the job asks"):
+            config = validate(Config, job.options | own | {"unannotated": gaps})
+            rows = self.rows(config, job.form)
+        asked = asked.model_copy(update={"task": rows.task})
+        try:
+            conflicts.check(asked)
+        except FedloomError as error:
+            raise Refusal(f"the job's options are unsound: {str(error).rstrip('.')}") from None
+        self.policy.check_job(asked, len(job.keys), is_settled=job.form is not None)
+        with self._refusing("its labels or splits do not fit the job's"):
+            named = replace(rows, clients=[self.name] * len(rows.texts), notes=[])
+            check_separator(config, dealt := deal_rows(config, [named], {}))
+        return config.model_copy(update={"task": rows.task}), replace(dealt, files=[rows])
+
+    def _asked(self, job: Job) -> Config:
+        if not job.options.keys() <= SHARED:
+            raise Refusal("the job holds something other than the options that a server may set")
+        with self._refusing("the job's options are not valid"):
+            asked = validate(Config, job.options)
+        if isinstance(asked.val, str) or isinstance(asked.test, str):
+            raise Refusal("the job names a file")
+        pinned = {name: member.key for name, member in self.kit.card.sites.items()}
+        strangers = [name for name, key in job.keys.items() if pinned.get(name) != key]
+        if strangers and (asked.secure or asked.dedup != "none"):
+            raise Refusal(f"its kit.json does not pin the server's key for {listing(strangers)}")
+        return asked
+
+    def _remember(self, job: Job, rows: Rows, state: Path) -> None:
+        """A run goes on only with the job and the rows that it began with. Their digest never leaves."""
+        record = {"format": _FORMAT, "job": job.model_dump(), "rows": rows_fingerprint(rows)}
+        with writing(state):
+            if not (state / JOB).exists():
+                state.mkdir(parents=True, exist_ok=True)
+                write_json(state / JOB, record)
+        stored = json.loads((state / JOB).read_bytes())
+        if stored["job"] != record["job"]:
+            raise Refusal("the job is not the one that the run began with")
+        if stored["rows"] != record["rows"]:
+            raise Refusal("its rows have changed since the run began")
+
+    @contextmanager
+    def _refusing(self, reason: str) -> Iterator[None]:
+        try:
+            yield
+        except FedloomError as error:
+            self.progress.say(f"Error: {error}")
+            raise Refusal(reason) from None

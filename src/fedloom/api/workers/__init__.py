@@ -1,0 +1,1 @@
+"""A simulation on several processes: their start and end, and what each of them runs."""

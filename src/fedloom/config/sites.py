@@ -1,0 +1,18 @@
+"""The options of a server of real sites. A simulation accepts them, so that one file can serve both."""
+
+from fedloom.config.options import option
+from fedloom.config.privacy import Private
+
+
+class Serving(Private):
+    """Sites"""
+
+    quorum: int | None = option(
+        None, "N", "The sites that `serve` needs. Default: all of them to start, and over half in a round.", ge=1
+    )
+    deadline: float | None = option(
+        None, "SECONDS", "How long a site has for each request, once a quorum has answered. Default: 3600.", gt=0
+    )
+    grace: float | None = option(
+        None, "SECONDS", "How long a round waits for a site that is not connected. Default: 60.", ge=0
+    )

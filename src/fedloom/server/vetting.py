@@ -1,0 +1,132 @@
+"""What a reply from another party's machine must look like, before it may touch a sum."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, get_args, get_type_hints
+
+import torch
+from pydantic import ConfigDict, TypeAdapter
+from torch import Tensor
+
+from fedloom import compression
+from fedloom import messages as m
+from fedloom.config import SPLITS
+from fedloom.corpus import Form
+from fedloom.models.layout import Layout
+from fedloom.privacy import masks, summands
+from fedloom.tasks.ranking import BINS
+from fedloom.tasks.task import Task
+
+REPLIES: dict[type, type] = {
+    m.Survey: m.Findings,
+    m.Describe: m.Description,
+    m.Settle: m.Description,
+    m.Train: m.Update,
+    m.SumFeatures: m.FeatureSums,
+    m.TryScales: m.ScaleLosses,
+    m.SumDirections: m.DirectionSums,
+    m.Evaluate: m.Tally,
+    m.Deal: m.Shares,
+    m.Mask: m.Masked,
+    m.Unmask: m.Unmasking,
+    m.Meet: m.Letter,
+    m.Conclude: m.Receipt,
+}
+_SLACK = 2**20  # bytes, for all but a reply's large tensors
+_LETTER_ROW = 400  # bytes of a letter, at most, for each row of the largest site
+
+
+@dataclass
+class Vetting:
+    """Its fields are filled in as the run is settled."""
+
+    task: Task | None = None
+    layout: Layout | None = None
+    labels: int = 0
+    most_rows: int = 0
+
+    def most_bytes(self, request: m.Request) -> int:
+        request = request.request if isinstance(request, m.Mask) else request
+        if isinstance(request, m.Train):
+            assert self.layout
+            return _SLACK + 9 * self.layout.trained  # with control variates, or with the places of top-k
+        if isinstance(request, m.Summable):
+            assert self.layout
+            return _SLACK + 8 * summands.sizes_of(request, self.layout)[1]
+        by_label = 8 * (2 * self.labels + 1) ** 2 + 16 * BINS * self.labels  # a matrix of tags, or histograms
+        return _SLACK + (_LETTER_ROW * self.most_rows if isinstance(request, m.Meet) else by_label)
+
+    def check(self, request: m.Request, reply: object, name: str) -> None:
+        if type(reply) not in (REPLIES[type(request)], m.Declined):
+            raise m.Malformed(f"it is no {REPLIES[type(request)].__name__}")
+        try:
+            for field, checker in _checkers(type(reply)).items():
+                checker.validate_python(getattr(reply, field))
+            is_sound = all(self._conditions(request, reply, name))
+        except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError):
+            is_sound = False
+        if not is_sound:
+            raise m.Malformed(f"its {type(reply).__name__} does not fit the request")
+
+    def _conditions(self, request: Any, reply: Any, name: str) -> Iterator[object]:
+        layout = self.layout
+        match reply:
+            case m.Findings():
+                yield reply.form in get_args(Form) and "" not in reply.labels
+            case m.Description():
+                yield reply.rows.keys() == reply.tokens.keys() == set(SPLITS) and len(reply.labels) == self.labels
+                counts = [*reply.rows.values(), *reply.tokens.values(), *reply.labels, reply.examples, reply.weight]
+                yield all(0 <= count < 2**48 for count in counts)
+                assert self.task
+                tags = len(self.task.head.labels)
+                yield not reply.adjacent_tags or list(map(len, reply.adjacent_tags)) == [tags] * tags
+            case m.Update():
+                assert layout
+                yield from _update(request, reply, layout)
+            case m.FeatureSums() | m.ScaleLosses() | m.DirectionSums():
+                assert layout
+                shapes = summands.shapes_of(request, layout)
+                yield from (
+                    _is(each, shape, torch.float64) for each, shape in zip(vars(reply).values(), shapes, strict=True)
+                )
+            case m.Masked():
+                assert layout
+                narrow, wide = summands.sizes_of(request.request, layout)
+                yield _is(reply.narrow, (narrow,), torch.int32) and _is(reply.wide, (wide,), torch.int64)
+            case m.Tally() if all(each.isfinite().all() for each in reply.counts.values()):
+                assert self.task
+                yield (self.task.report if request.full else self.task.scores)(reply.counts)
+            case m.Shares():
+                yield reply.letters.keys() == set(request.members) - {name} and len(reply.public_key) == 32
+            case m.Unmasking():
+                yield all(len(share) == masks.SEED for share in reply.shares.values())
+
+
+def _update(request: m.Train, update: m.Update, layout: Layout) -> Iterator[object]:
+    yield update.count >= 0 and 0 <= update.weight < math.inf and bool(update.count) == bool(update.weight)
+    if not update.count:
+        return
+    size, ids = layout.trained, update.token_ids
+    if ids is not None:
+        yield layout.table and _is(ids, (len(ids),), torch.int64) and _within(ids, layout.table.shape[0])
+        assert layout.table
+        size = layout.table.start + len(ids) * layout.table.shape[1]
+    yield update.control is None or (request.control is not None and _is(update.control, (layout.trained,)))
+    yield update.values.dim() == 1 and (update.places is None or _within(update.places, layout.trained))
+    yield _is(compression.expand(update, layout.trained).values, (size,))
+
+
+def _is(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> bool:
+    return tensor.shape == shape and tensor.dtype == dtype
+
+
+def _within(places: Tensor, size: int) -> bool:
+    return bool(((places >= 0) & (places < size)).all())
+
+
+@cache
+def _checkers(kind: type) -> Mapping[str, TypeAdapter[Any]]:
+    strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
+    return {field: TypeAdapter(hint, config=strict) for field, hint in get_type_hints(kind).items()}

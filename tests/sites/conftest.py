@@ -1,0 +1,127 @@
+import contextlib
+import shutil
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+
+import fedloom
+from fedloom.api.sites import attending, convening, joining
+from fedloom.api.sites.site import Site
+from fedloom.client.gate import Gate
+from fedloom.runtimes.sites import line, switchboard
+from fedloom.runtimes.sites.link import Unreachable
+
+
+@pytest.fixture(scope="session")
+def provisioned(tmp_path_factory):
+    kits = tmp_path_factory.mktemp("provisioned") / "kits"
+    fedloom.provision(kits, server="localhost", sites="a,b,c")
+    return kits
+
+
+@pytest.fixture
+def kits(provisioned, tmp_path):
+    """A copy of three sites' kits, for a port that is free."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    kits = shutil.copytree(provisioned, tmp_path / "kits")
+    for card in kits.glob("*/kit.json"):
+        card.write_text(card.read_text().replace('"port": 8002', f'"port": {port}'))
+    return kits
+
+
+@pytest.fixture
+def files(tmp_path):
+    rows = tiny.make_rows(180)
+    rows[60:66] = rows[:6]
+    return {
+        name: tiny.write_csv(tmp_path / f"{name}.csv", rows[60 * at : 60 * at + 60]) for at, name in enumerate("abc")
+    }
+
+
+class Closed(BaseException):
+    pass
+
+
+class Threads:
+    """A federation whose sites are threads, and whose link is a function call. All else is as on real sites."""
+
+    def __init__(self, kits, files, out, quick):
+        self.kits, self.files, self.out, self.quick = kits, files, out, quick
+        self.answer, self.is_closed, self.sites, self.pool = None, False, {}, ThreadPoolExecutor(8)
+        self.tamper = lambda name, words, data: (words, data)
+        self.calls = []
+
+    @contextlib.contextmanager
+    def listening(self, kit, answer, hung_up):
+        self.answer, self.hung_up = answer, hung_up
+        try:
+            yield
+        finally:
+            self.answer = None
+
+    @contextlib.contextmanager
+    def dialled(self, kit):
+        name = kit.card.name
+
+        def call(words, data):
+            if self.is_closed and words["call"] != "beat":
+                raise Closed
+            if not (answer := self.answer):
+                raise Unreachable
+            words, data = self.tamper(name, words, data)
+            self.calls.append((name, words["call"], data))
+            return answer(kit.card.sites[name].identity, name, words, data)
+
+        try:
+            yield call
+        finally:
+            if self.answer:
+                self.hung_up(name)
+
+    def policy(self, text, names="abc"):
+        for name in names:
+            (self.kits / name / "policy.toml").write_text(text)
+
+    def join(self, name, alone=False, **options):
+        own = joining.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
+        self.sites[name] = self.pool.submit(attending.attend, self.kits / name, own, None, alone, False, False)
+
+    def serve(self, joining="abc", **options):
+        for name in joining:
+            if name not in self.sites or self.sites[name].done():
+                self.join(name)
+        usual = self.quick | {"rounds": 1, "lr": 1e-3, "dropout": 0, "out": self.out}
+        return fedloom.serve(self.kits / "server", **usual | options)
+
+    def report(self, name):
+        return fedloom.Run(self.sites[name].result(60))
+
+
+@pytest.fixture
+def threads(kits, files, quick, tmp_path, monkeypatch):
+    federation, lock = Threads(kits, files, tmp_path / "served", quick), threading.RLock()
+
+    def in_turn(function):
+        """torch's generator is one for all threads."""
+
+        def call(*arguments):
+            with lock:
+                return function(*arguments)
+
+        return call
+
+    for owner, name in ((Site, "_sit"), (Site, "rows"), (Gate, "answer"), (attending, "write_report")):
+        monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
+    monkeypatch.setattr(convening, "listening", federation.listening)
+    monkeypatch.setattr(attending, "dialled", federation.dialled)
+    for module in (attending, line):
+        monkeypatch.setattr(module, "knock", lambda kit: None)
+    monkeypatch.setattr(switchboard, "HOLD", 0.1)
+    monkeypatch.setattr(line, "_PAUSE", 0.01)
+    yield federation
+    federation.is_closed = True
+    federation.pool.shutdown()

@@ -1,0 +1,90 @@
+import json
+import shutil
+import stat
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+
+import fedloom
+from fedloom.runtimes.sites import kit as kit_module
+from fedloom.runtimes.sites.kit import open_kit
+from fedloom.runtimes.sites.switchboard import Switchboard
+
+
+def is_admitted(kits, site):
+    board = Switchboard(open_kit(kits / "server", is_server=True).card)
+    card = open_kit(site, is_server=False).card
+    words, _ = board.answer(card.sites[card.name].identity, "line", {"version": fedloom.__version__}, b"")
+    return not words.get("is_unknown")
+
+
+def test_keys_are_for_their_owner_alone_even_after_a_careless_copy(provisioned, kits):
+    keys = list(provisioned.rglob("*.key"))
+    assert len(keys) == 8 and {stat.S_IMODE(key.stat().st_mode) for key in keys} == {0o600}
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in provisioned.iterdir()} == {0o700}
+    (kits / "a" / "tls.key").chmod(0o644)
+    open_kit(kits / "a", is_server=False)
+    assert stat.S_IMODE((kits / "a" / "tls.key").stat().st_mode) == 0o600
+
+
+def test_a_site_keeps_its_keys_and_sends_a_request(kits, tmp_path, cli):
+    assert cli("provision", request="d", out=tmp_path / "d")[0] == 0
+    request = tmp_path / "d" / "request.json"
+    assert "PRIVATE" not in request.read_text()
+    forged = tmp_path / "forged.json"
+    forged.write_text(request.read_text().replace('"d"', '"e"'))
+    assert "has been changed" in cli("provision", sign=forged, out=kits)[2]
+    assert json.loads(cli("provision", "--json", sign=request, out=kits)[1])["sites"] == ["a", "b", "c", "d"]
+    assert not list((kits / "d").glob("*.key"))
+    shutil.copytree(kits / "d", tmp_path / "d", dirs_exist_ok=True)
+    a, d = (open_kit(path, is_server=False).keyring() for path in (kits / "a", tmp_path / "d"))
+    assert a.open("d", "step", d.seal("a", "step", b"hello")) == b"hello" and is_admitted(kits, tmp_path / "d")
+
+
+def test_the_old_kit_of_a_removed_or_renewed_site_is_turned_away(kits, tmp_path):
+    old = shutil.copytree(kits, tmp_path / "old")
+    fedloom.provision(kits, remove="a", renew="b,server", add="d")
+    assert [is_admitted(kits, old / name) for name in "abc"] == [False, False, True]
+    assert is_admitted(kits, kits / "b") and is_admitted(kits, kits / "d")
+    assert (kits / "b" / "tls.key").read_bytes() == (old / "b" / "tls.key").read_bytes()
+
+
+@pytest.mark.parametrize(("days", "words"), [(340, "runs out on"), (366, "ran out on")])
+def test_the_end_of_a_certificate_is_announced(kits, days, words):
+    kit = open_kit(kits / "a", is_server=False)
+    assert not kit.cautions()
+    later = kit_module.datetime.now(kit_module.UTC) + timedelta(days=days)
+    with patch.object(kit_module, "datetime", **{"now.return_value": later}):
+        try:
+            (said,) = kit.cautions()
+        except fedloom.FedloomError as error:
+            said = str(error)
+    assert words in said and "--renew a" in said
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("provision --server h --sites a,A --out NEW", "'a' is taken"),
+        ("provision --server h --sites server --out NEW", "is taken"),
+        ("provision --server h --sites ../a --out NEW", "cannot be named"),
+        ("provision --server https://h --sites a --out NEW", "--server cannot be"),
+        ("provision --sites a --out NEW", "needs --server"),
+        ("provision --add a --out NEW", "holds no federation"),
+        ("provision --server h --sites x --out KITS", "already holds a federation"),
+        ("provision --add d --remove x --out KITS", "--remove names 'x'"),
+        ("provision --sign NEW --out KITS", "Cannot read"),
+        ("serve KITS/a", "Use it with `fedloom join`"),
+        ("serve KITS", "holds no kit"),
+        ("serve KITS/server --quorum 4", "needs 4 of its sites"),
+        ("serve KITS/server --secure --exclude a", "at least 3 sites"),
+        ("join KITS/server --data x.csv", "Use it with `fedloom serve`"),
+        ("join KITS/a --data x.csv --model NEW", "There is no folder"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(kits, tmp_path, cli, command, message):
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    code, _, said = cli(*(w.replace("KITS", str(kits)).replace("NEW", str(tmp_path / "new")) for w in command.split()))
+    assert code == 2 and message in said
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -1,0 +1,158 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+import fedloom
+from fedloom import messages as m
+from fedloom.api.progress import Progress
+from fedloom.api.sites.attending import _job
+from fedloom.api.sites.joining import own_options
+from fedloom.api.sites.site import Site
+from fedloom.client.policy import TEMPLATE, Policy, read_policy
+from fedloom.plan import Plan, Release
+from fedloom.privacy.channel import Refusal
+from fedloom.runtimes.sites.job import Job
+from fedloom.runtimes.sites.kit import open_kit
+
+LABELS = ["fruit", "sport", "tool"]
+PLAN = Plan("fedavg", 1, 1.0, 1e-3, "constant", 1, 32, 0.0, 1.0, "size", 100, "accuracy", None, 0)
+NOISED = {"dp": "sample", "epsilon": 3.0, "val": 0.0}
+
+
+@pytest.fixture
+def seat(kits, files, tiny_model, monkeypatch):
+    """Site a, under a policy, as a server that asks anything finds it."""
+    monkeypatch.setattr("fedloom.api.sites.site.fingerprint", lambda network: "same")
+    kit = open_kit(kits / "a", is_server=False)
+
+    def sit(policy, run="run", keys=None, **options):
+        usual = {"task": "classify", "model": str(tiny_model()), "labels": LABELS, "head_init": "random"}
+        keys = keys or {name: member.key for name, member in kit.card.sites.items()}
+        job = Job(
+            run=run, options=usual | {"embeddings": "frozen"} | options, keys=keys, form="label", fingerprint="same"
+        )
+        own = own_options(files["a"], {"threads": 1, "precision": "fp32", "kernel": "blas"})
+        return Site(kit, Policy(**policy), own, Progress(quiet=True)).seat(job)
+
+    return sit
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "reason"),
+    [
+        ({}, {"algorithm": "os:system"}, "names code to run"),
+        ({}, {"script": "import os"}, "other than the options"),
+        ({}, {"label": "patient"}, "other than the options"),
+        ({}, {"test": "/etc/passwd"}, "names a file"),
+        ({}, {"head_init": "solved"}, "keeps back `head_sums`"),
+        ({}, NOISED | {"dedup": "drop"}, "unsound"),
+        ({}, {"secure": True, "keys": {"b": "0" * 64}}, "does not pin the server's key for 'b'"),
+        ({"head_sums": "never"}, {"head_init": "solved", "secure": True}, "keeps back `head_sums`"),
+        ({"head_sums": "always", "label_counts": False}, {"head_init": "solved"}, "keeps back `head_sums`"),
+        ({"models": ["bert"]}, {}, "other `models`"),
+        ({"tasks": ["tag"]}, {}, "other `tasks`"),
+        ({"secure": True}, {}, "demands --secure"),
+        ({"min_sites": 4}, {}, "demands 4 sites"),
+        ({"epsilon": 8.0}, {}, "demands --dp sample"),
+        ({"duplicate_counts": False}, {"dedup": "drop"}, "`duplicate_counts`"),
+        ({"embedding_updates": "secure"}, {"embeddings": "trained"}, "`embedding_updates`"),
+    ],
+    ids=str,
+)
+def test_a_job_against_the_policy_is_refused(seat, policy, options, reason):
+    with pytest.raises(Refusal, match=reason):
+        seat(policy, **options)
+
+
+@pytest.mark.parametrize("more", [{"custom": "import os"}, {"run": "../../elsewhere"}])
+def test_a_job_that_carries_anything_but_settings_is_refused(more):
+    plain = {"run": "r", "options": {}, "keys": {}}
+    assert _job({"job": plain}).run == "r"
+    with pytest.raises(Refusal, match="other than settings"):
+        _job({"job": plain | more})
+
+
+def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
+    own = seat({"label_counts": False, "min_sites": 3})
+    weights, answer = own.start, own.gate.answer
+    described = answer(m.Describe())
+    assert (described.labels, described.rows["val"], described.rows["test"]) == ([0, 0, 0], 0, 0)
+    assert answer(m.Train(1, 0, PLAN, weights)).count == described.rows["train"] > 0
+    for request, reason in [
+        (m.Train(1, 0, replace(PLAN, algorithm="os:system"), weights), "names code"),
+        (m.SumFeatures(0, 1.0, weights), "`head_sums`"),
+        (m.Evaluate("train", weights), "`label_counts`"),
+        (m.Deal("round 1: Train", ["a", "b", "b"], 1.0), "3 sites in a sum"),
+        (m.Unmask("round 1: Train", ["a", "b"]), "3 sites in a sum"),
+    ]:
+        with pytest.raises(Refusal, match=reason):
+            answer(request)
+    with pytest.raises(Refusal, match="without masks"):
+        seat({"secure": True}, run="other", secure=True).gate.answer(m.Train(1, 0, PLAN, weights))
+
+
+def test_epsilon_is_totalled_across_runs_and_a_request_cannot_understate_it(seat):
+    plan, policy = replace(PLAN, algorithm="fedsgd", dp="sample", dp_clip=1.0), {"epsilon": 2.4}
+    release = Release(noise=2.0)  # one spends ε = 2, and two 2.9
+    first = seat(policy, run="first", **NOISED)
+    for understated in (None, Release(2.0, steps=-1), Release(2.0, rate=0.01, steps=50), Release(0.0)):
+        with pytest.raises(Refusal, match="noised|more than it says"):
+            first.gate.answer(m.Train(1, 0, plan, first.start, release=understated))
+    assert first.gate.answer(m.Train(1, 0, plan, first.start, release=release)).count
+    with pytest.raises(Refusal, match=r"total for all runs of ε = 2\.4"):
+        seat(policy, run="second", **NOISED).gate.answer(m.Train(1, 0, plan, first.start, release=release))
+
+
+def test_a_run_goes_on_only_with_its_own_job_and_rows(seat, files):
+    seat({})
+    with pytest.raises(Refusal, match="not the one that the run began with"):
+        seat({}, seed=1)
+    files["a"].write_text(files["a"].read_text() + "one more pear,fruit\n")
+    with pytest.raises(Refusal, match="rows have changed"):
+        seat({})
+
+
+def test_the_policy_that_a_kit_comes_with_is_the_default_and_a_mistake_in_it_is_named(kits):
+    assert read_policy(path := kits / "a" / "policy.toml") == Policy()
+    assert all(f"{key} =" in TEMPLATE for key in Policy.model_fields)
+    for text, message in [
+        ("secur = true", "Did you mean 'secure'"),
+        ('secure = "no"', "cannot be 'no'"),
+        ("=", "TOML"),
+    ]:
+        path.write_text(text)
+        with pytest.raises(fedloom.FedloomError, match=message):
+            read_policy(path)
+
+
+def test_labels_leave_only_by_consent_and_a_site_may_keep_its_counts(threads):
+    threads.policy("label_names = false\nlabel_counts = false", "b")
+    with pytest.raises(fedloom.FedloomError, match="'b' .* keeps back `label_names`"):
+        threads.serve()
+    a, b, _ = threads.serve(labels=LABELS).summary()["clients"]
+    assert a["test"] and sum(a["train_labels"].values()) and not b["test"] and not sum(b["train_labels"].values())
+    assert not any(b"fruit" in data for name, _, data in threads.calls if name == "b")
+    assert threads.report("b").summary()["test"]["rows"]
+
+
+@pytest.mark.grid(every=0)
+def test_sites_train_under_differential_privacy(threads, topics):
+    threads.policy("epsilon = 3.1\nsecure = true")
+    options = {"labels": LABELS, "secure": True, "test": topics, "dropout": None} | NOISED
+    summary = threads.serve(**options).summary()
+    assert 2.9 < summary["privacy"]["epsilon"] <= 3 and summary["test"]["rows"] == 240
+    assert threads.report("a").summary()["privacy"]["epsilon"] == pytest.approx(summary["privacy"]["epsilon"])
+    with pytest.raises(fedloom.FedloomError, match="total for all runs"):
+        threads.serve(out=threads.out.with_name("again"), **options)
+
+
+def test_a_dry_run_says_what_would_leave_and_sends_nothing(kits, files, cli):
+    (kits / "a" / "policy.toml").write_text('secure = true\nembedding_updates = "never"')
+    found = json.loads(cli("join", kits / "a", "--dry-run", "--json", data=files["a"])[1])
+    when = {each["what"].split(",")[0]: each["when"] for each in found["leaves"]}
+    assert found["rows"] == sum(found["labels"].values()) == 60 and found["peers"] == ["b", "c"]
+    assert when["Changes to the word embeddings"] == "never"
+    assert when["A change to the model's weights in each round"] == "only in a secure sum"
+    assert "What would leave it" in cli("join", kits / "a", "--dry-run", data=files["a"])[1]
+    assert not (kits / "a" / "ledger.jsonl").exists()

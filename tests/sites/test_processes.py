@@ -1,0 +1,167 @@
+"""Sites as real processes, over TLS on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+from comparing import difference, flags_of, last_weights
+
+import fedloom
+from fedloom.runtimes.sites.kit import open_kit
+from fedloom.runtimes.sites.link import knock
+
+MARKER = "zq7marker"
+
+
+@pytest.fixture
+def start(kits, files, tmp_path):
+    """Start `join` for a site, or `serve`. What it says goes to a file of its name."""
+    started = []
+
+    def command(name, *flags):
+        own = {"SITE": name, "DATA": str(files[name])} if name in files else {}
+        verb = (
+            ["join", kits / name, "--data", files[name], "--no-alone", "--kernel", "blas"]
+            if own
+            else ["serve", kits / name]
+        )
+        environment = os.environ | own | {"TRAPS": str(tmp_path), "PYTHONPATH": str(Path(__file__).parent)}
+        with (tmp_path / f"{name}.log").open("a") as log:
+            arguments = [sys.executable, "-m", "fedloom", *verb, "--json", *flags]
+            started.append(psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=log, env=environment))
+        return started[-1]
+
+    yield command
+    for process in started:
+        if process.poll() is None:
+            for each in [*process.children(), process]:
+                each.kill()
+        process.communicate()
+
+
+def until(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < end
+        time.sleep(0.02)
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_one_process_two_workers_and_three_sites_give_one_model(start, kits, files, quick, train, tmp_path):
+    sites = [start(name, "--threads", "1") for name in files]
+    options = {"rounds": 1, "dropout": 0, "lr": 1e-3, "secure": True, "dedup": "reweight", "embeddings": "frozen"}
+    served = fedloom.serve(kits / "server", out=tmp_path / "served", **quick | options)
+    local, spread = (train(list(files.values()), out=f"w{n}", workers=n, **options) for n in (1, 2))
+    assert max(difference(local, served), difference(local, spread)) < 1e-5
+    for site, scored in zip(sites, served.summary()["clients"], strict=True):
+        assert json.loads(site.communicate(timeout=60)[0])["test"] == scored["test"]
+
+
+def test_a_run_outlasts_every_kind_of_death_and_the_server_learns_nothing_of_an_error(
+    start, kits, files, quick, train, tmp_path
+):
+    def sprung(trap):
+        until(lambda: (tmp_path / f"{trap}.sprung").exists())
+        return psutil.Process(int((tmp_path / f"{trap}.sprung").read_text()))
+
+    def kill_and_join_again(name, job):
+        sites[name].kill()
+        until(lambda: is_gone(job), 10)
+        sites[name] = start(name, "--threads", "1")
+
+    (tmp_path / MARKER).mkdir()
+    files["c"] = files["c"].rename(tmp_path / MARKER / "c.csv")
+    files["c"].write_text(files["c"].read_text() + f"a pear {MARKER},fruit\n")
+    for name in files:
+        (kits / name / "policy.toml").write_text('plugins = ["traps:Plain"]')
+    for trap in ("a-training-2", "b-upload-2", "c-training-2", "a-training-3", "b-training-5", "c-error-5"):
+        (tmp_path / trap).touch()
+    out, options = tmp_path / "served", {"lr": 1e-3, "head_init": "random", "compress": "topk:0.5", "eval_every": 2}
+    flags = flags_of(quick | options | {"algorithm": "traps:Plain", "rounds": 5, "out": out, "quorum": 3})
+    sites, server = {name: start(name, "--threads", "1") for name in files}, start("server", *flags)
+
+    kill_and_join_again("a", sprung("a-training-2"))
+    assert [each["connected"] for each in fedloom.Run(out).summary()["sites"]][1:] == [True, True]
+    kill_and_join_again("b", sprung("b-upload-2"))
+    assert 0 < (kits / "server" / ".spool" / "b").stat().st_size <= 4096
+    sprung("c-training-2").kill()
+
+    job = sprung("a-training-3")
+    assert not [each for each in job.net_connections() if each.status == psutil.CONN_LISTEN]
+    assert len([each for each in server.net_connections() if each.status == psutil.CONN_LISTEN]) == 1
+    server.kill()
+    server.wait()
+    assert [each["round"] for each in fedloom.Run(out).summary()["rounds"]] == [0, 1, 2]
+    (tmp_path / "released").touch()
+    until(lambda: "connection to localhost" in (tmp_path / "a.log").read_text())
+    (tmp_path / "released").unlink()
+    config = (out / "config.toml").read_text()
+    (out / "config.toml").write_text(config.replace("quorum = 3", "quorum = 1\ndeadline = 4"))
+    server = start("server", *flags)
+
+    (stalled := sprung("b-training-5")).suspend()
+    until(lambda: len(fedloom.Run(out).summary()["rounds"]) == 6)
+    (tmp_path / "released").touch()
+    stalled.resume()
+    summary = json.loads(server.communicate(timeout=60)[0])
+    assert [each["round"] for each in summary["rounds"]] == list(range(6)) and summary["status"] == "finished"
+    lost = {"b": "it missed the deadline", "c": "an error, which the site's administrator can read"}
+    assert [each["dropped"] for each in summary["rounds"]] == [{}] * 5 + [lost]
+    assert all(json.loads(site.communicate(timeout=60)[0])["status"] == "finished" for site in sites.values())
+
+    undisturbed = train(list(files.values()), rounds=4, algorithm="fedavg", embeddings="frozen", **options)
+    reached = safetensors.torch.load_file(out / "checkpoints" / "round-000004.safetensors")
+    assert all(reached[name].equal(weights) for name, weights in last_weights(undisturbed).items())
+
+    assert (tmp_path / "c.log").read_text().count(MARKER) >= 3
+    servers = [tmp_path / "server.log", *out.rglob("*"), *(kits / "server").rglob("*")]
+    assert not [path for path in servers if path.is_file() and MARKER.encode() in path.read_bytes()]
+
+
+def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path):
+    from fedloom.runtimes.sites.link import listening
+
+    server = open_kit(kits / "server", is_server=True)
+    fedloom.provision(tmp_path / "other", server=server.address, sites="a")
+    stranger, calls = open_kit(tmp_path / "other" / "a", is_server=False), []
+    dial = (
+        "import sys, time\n"
+        "from fedloom.runtimes.sites import kit, link\n"
+        "with link.dialled(kit.open_kit(sys.argv[1], is_server=False)) as call:\n"
+        "    for _ in range(30):\n"
+        "        try: sys.exit(call({}, b'')[0]['code'])\n"
+        "        except link.Unreachable: time.sleep(0.1)\n"
+    )
+    with listening(server, lambda caller, *rest: calls.append(caller) or ({"code": 7}, b""), lambda line: None):
+        with pytest.raises(fedloom.FedloomError, match="not of the federation that made"):
+            knock(stranger)
+        (stranger.path / "root.crt").write_bytes((server.path / "root.crt").read_bytes())  # now it trusts the server
+        callers = [subprocess.Popen([sys.executable, "-c", dial, path]) for path in (stranger.path, kits / "a")]
+        assert [each.wait(60) for each in callers] == [0, 7]
+    assert calls == [server.card.sites["a"].identity]
+
+
+@pytest.mark.grid(every=0)
+def test_ctrl_c_leaves_no_process_behind(start, quick, tmp_path):
+    site, server = start("a"), start("server", *flags_of(quick))
+    until(lambda: "a is connected" in (tmp_path / "server.log").read_text())
+    family = [site, server, *site.children(recursive=True), *server.children(recursive=True)]
+    for process in (site, server):
+        process.send_signal(signal.SIGINT)
+        assert process.wait(15) == 130
+    assert len(family) == 3 and all(map(is_gone, family))
+    assert "Traceback" not in (tmp_path / "a.log").read_text() + (tmp_path / "server.log").read_text()

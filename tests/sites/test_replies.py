@@ -1,0 +1,116 @@
+import hashlib
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fedloom
+from fedloom import messages as m
+from fedloom import wire
+from fedloom.runtimes.sites import parts
+from fedloom.runtimes.sites.kit import open_kit
+from fedloom.runtimes.sites.switchboard import Order, Switchboard
+
+FAULTS = {
+    1: ("Update", lambda good: b"not a message", "it is not a message"),
+    2: ("Update", lambda good: m.Receipt(), "it is no Update"),
+    3: ("Update", lambda good: replace(good, values=good.values[1:]), "does not fit"),
+    4: ("Update", lambda good: replace(good, weight=-good.weight), "does not fit"),
+    5: ("Update", lambda good: replace(good, count="many"), "does not fit"),
+    6: ("Update", lambda good: replace(good, token_ids=torch.tensor([10**6])), "does not fit"),
+    7: ("Update", lambda good: bytes(2**21 - 1), "an oversized reply"),
+    8: ("Tally", lambda good: m.Tally({"loss": torch.zeros(2)}), "does not fit"),
+}
+
+
+def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
+    def spoil(name, words, data):
+        round = (
+            len((threads.out / "events.jsonl").read_bytes().splitlines())
+            if (threads.out / "events.jsonl").exists()
+            else 0
+        )
+        if (
+            name != "a"
+            or not data
+            or round not in FAULTS
+            or type(good := wire.from_bytes(data)).__name__ != FAULTS[round][0]
+        ):
+            return words, data
+        data = bad if isinstance(bad := FAULTS[round][1](good), bytes) else wire.to_bytes(bad)
+        return words | {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}, data
+
+    threads.tamper = spoil
+    summary = threads.serve(rounds=9, eval_every=4).summary()
+    log = [json.loads(line) for line in (threads.out / "sites.jsonl").read_text().splitlines()]
+    ignored = [each for each in log if each["kind"] == "ignored"]
+    for (round, (_, _, why)), entry in zip(FAULTS.items(), ignored, strict=True):
+        assert why in entry["why"] and summary["rounds"][round]["dropped"] == {"a": entry["why"]}
+    assert summary["status"] == "finished" and [each["ignored"] for each in summary["sites"]] == [8, 0, 0]
+
+
+def test_a_round_below_its_quorum_is_not_counted(threads, monkeypatch):
+    from fedloom.client.client import Client
+
+    train = Client._train
+    with monkeypatch.context() as patch, pytest.raises(fedloom.FedloomError, match="needs 3 sites, and 'b' failed"):
+        patch.setattr(Client, "_train", lambda self, request: 1 / 0 if self.name == "b" else train(self, request))
+        threads.serve(quorum=3)
+    assert len(fedloom.Run(threads.out).summary()["rounds"]) == 1
+    assert [each["dropped"] for each in fedloom.resume(threads.out).summary()["rounds"]] == [{}, {}]
+
+
+def test_a_secure_sum_is_tried_again_when_a_site_has_lost_its_masks(threads, train, monkeypatch):
+    from comparing import difference
+
+    from fedloom.privacy.masker import Masker
+
+    pads, lost = Masker.pads, []
+
+    def forget_once(self, topic, letters):
+        if topic == "round 1: Train" and not lost:
+            lost.append(self)
+            self._hand = None
+        return pads(self, topic, letters)
+
+    monkeypatch.setattr(Masker, "pads", forget_once)
+    options = {"secure": True, "rounds": 1, "dropout": 0, "embeddings": "frozen"}
+    served = threads.serve(**options)
+    last = served.summary()["rounds"][1]
+    assert lost and not last["abandoned"] and not last["dropped"]
+    assert difference(served, train(list(threads.files.values()), **options)) == 0
+
+
+def test_late_and_repeated_replies_are_ignored(kits, tmp_path):
+    card = open_kit(kits / "server", is_server=True).card
+    board, order = Switchboard(card), Order({}, 100, tmp_path / "reply")
+
+    def put(ticket, data, site="a"):
+        words = {"call": "put", "version": fedloom.__version__, "ticket": ticket, "offset": 0, "size": len(data)}
+        words["digest"] = hashlib.sha256(data).hexdigest()
+        return board.answer(card.sites[site].identity, site, words, data)[0]["is_taken"]
+
+    with board.offering({"a": order}, {}):
+        taken = [put("old", b"0"), put(order.ticket, b"1", "b"), put(order.ticket, b"2"), put(order.ticket, b"3")]
+    assert [*taken, put(order.ticket, b"4")] == [False, False, True, False, False] and order.file.read_bytes() == b"2"
+    whys = [why.split()[1] for kind, _, why in board.news if kind == "ignored"]
+    assert whys == ["late", "late", "repeated", "late"]
+
+
+def test_a_site_fetches_only_the_parts_of_the_weights_that_have_changed(monkeypatch):
+    monkeypatch.setattr(parts, "PART", 1024)
+    weights, fetched, offered = torch.randn(2600), [], {}
+    joiner = parts.Joiner(lambda digest: fetched.append(digest) or bytes(offered[digest]))
+
+    def parts_fetched(request):
+        fetched.clear()
+        listing = (cutter := parts.Cutter()).listing(request)
+        offered.update(cutter.parts)
+        assert wire.to_bytes(joiner.request(json.loads(json.dumps(listing)))) == wire.to_bytes(request)
+        return len(fetched) - len(listing["rest"])
+
+    assert parts_fetched(m.SumFeatures(1, 1.0, weights)) == 11
+    assert parts_fetched(m.Unmask("topic", ["a"])) == 0
+    weights[-1] += 1
+    assert parts_fetched(m.Evaluate("val", weights)) == 1
