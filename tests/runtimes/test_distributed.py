@@ -15,7 +15,7 @@ from fedloom.runtimes.distributed import balance
 
 EXACT = {"clients": 5, "partition": "quantity:1,8", "rounds": 1, "dropout": 0, "batch_size": 8}
 METHODS = [
-    {"algorithm": "scaffold", "rounds": 2, "fault": ["2:scale=2", "3:drop"], "personalize": "head"},
+    {"algorithm": "scaffold", "optimizer": "sgd", "rounds": 2, "fault": ["2:scale=2", "3:drop"], "personalize": "head"},
     {"aggregate": "median", "compress": "int8"},
     {"algorithm": "fedsgd", "compress": "topk:0.5", "fraction": 0.2, "optimizer": "sgd", "rounds": 2},
     {"algorithm": "fedprox", "server_optimizer": "sgd", "unseen": "1", "baselines": True, "baseline_clients": 1},

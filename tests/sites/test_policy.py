@@ -97,7 +97,7 @@ def test_epsilon_is_totalled_across_runs_and_a_request_cannot_understate_it(seat
     release = Release(noise=2.0)  # one spends ε = 2, and two 2.9
     first = seat(policy, run="first", **NOISED)
     for understated in (None, Release(2.0, steps=-1), Release(2.0, rate=0.01, steps=50), Release(0.0)):
-        with pytest.raises(Refusal, match="noised|more than it says"):
+        with pytest.raises(Refusal, match=r"noised|more than it says"):
             first.gate.answer(m.Train(1, 0, plan, first.start, release=understated))
     assert first.gate.answer(m.Train(1, 0, plan, first.start, release=release)).count
     with pytest.raises(Refusal, match=r"total for all runs of ε = 2\.4"):
@@ -114,7 +114,8 @@ def test_a_run_goes_on_only_with_its_own_job_and_rows(seat, files):
 
 
 def test_the_policy_that_a_kit_comes_with_is_the_default_and_a_mistake_in_it_is_named(kits):
-    assert read_policy(path := kits / "a" / "policy.toml") == Policy()
+    path = kits / "a" / "policy.toml"
+    assert read_policy(path) == Policy()
     assert all(f"{key} =" in TEMPLATE for key in Policy.model_fields)
     for text, message in [
         ("secur = true", "Did you mean 'secure'"),
@@ -128,7 +129,7 @@ def test_the_policy_that_a_kit_comes_with_is_the_default_and_a_mistake_in_it_is_
 
 def test_labels_leave_only_by_consent_and_a_site_may_keep_its_counts(threads):
     threads.policy("label_names = false\nlabel_counts = false", "b")
-    with pytest.raises(fedloom.FedloomError, match="'b' .* keeps back `label_names`"):
+    with pytest.raises(fedloom.FedloomError, match=r"'b' .* keeps back `label_names`"):
         threads.serve()
     a, b, _ = threads.serve(labels=LABELS).summary()["clients"]
     assert a["test"] and sum(a["train_labels"].values()) and not b["test"] and not sum(b["train_labels"].values())

@@ -1,8 +1,11 @@
 """Sites as real processes, over TLS on loopback."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -15,7 +18,7 @@ from comparing import difference, flags_of, last_weights
 
 import fedloom
 from fedloom.runtimes.sites.kit import open_kit
-from fedloom.runtimes.sites.link import knock
+from fedloom.runtimes.sites.link import knock, listening
 
 MARKER = "zq7marker"
 
@@ -133,26 +136,29 @@ def test_a_run_outlasts_every_kind_of_death_and_the_server_learns_nothing_of_an_
 
 
 def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path):
-    from fedloom.runtimes.sites.link import listening
-
     server = open_kit(kits / "server", is_server=True)
     fedloom.provision(tmp_path / "other", server=server.address, sites="a")
-    stranger, calls = open_kit(tmp_path / "other" / "a", is_server=False), []
-    dial = (
-        "import sys, time\n"
-        "from fedloom.runtimes.sites import kit, link\n"
-        "with link.dialled(kit.open_kit(sys.argv[1], is_server=False)) as call:\n"
-        "    for _ in range(30):\n"
-        "        try: sys.exit(call({}, b'')[0]['code'])\n"
-        "        except link.Unreachable: time.sleep(0.1)\n"
-    )
-    with listening(server, lambda caller, *rest: calls.append(caller) or ({"code": 7}, b""), lambda line: None):
+    stranger = open_kit(tmp_path / "other" / "a", is_server=False)
+
+    def is_answered(kit):
+        context = ssl.create_default_context(cafile=server.path / "root.crt")
+        context.check_hostname = False
+        if kit:
+            context.load_cert_chain(kit / "tls.crt", kit / "tls.key")
+        with contextlib.suppress(OSError), context.wrap_socket(socket.create_connection(address, 10)) as connection:
+            connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
+            return connection.recv(4) == b"HTTP"
+        return False
+
+    address = "127.0.0.1", server.card.port
+    with listening(server, lambda *call: ({}, b""), lambda line: None):
+        until(lambda: not knock(open_kit(kits / "a", is_server=False)))
         with pytest.raises(fedloom.FedloomError, match="not of the federation that made"):
             knock(stranger)
-        (stranger.path / "root.crt").write_bytes((server.path / "root.crt").read_bytes())  # now it trusts the server
-        callers = [subprocess.Popen([sys.executable, "-c", dial, path]) for path in (stranger.path, kits / "a")]
-        assert [each.wait(60) for each in callers] == [0, 7]
-    assert calls == [server.card.sites["a"].identity]
+        assert [is_answered(kit) for kit in (kits / "a", stranger.path, None)] == [True, False, False]
+    (stranger.path / "root.crt").write_bytes((server.path / "root.crt").read_bytes())
+    with pytest.raises(fedloom.FedloomError, match="not of one kit"):
+        open_kit(stranger.path, is_server=False)
 
 
 @pytest.mark.grid(every=0)

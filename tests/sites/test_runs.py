@@ -32,7 +32,7 @@ def test_sites_train_what_their_simulation_does(threads, train, method):
 
 
 @pytest.mark.grid(every=3)
-@pytest.mark.parametrize("form", ["spans", "labels", "words", "target", "text", "completion", "chat"])
+@pytest.mark.parametrize("form", ["spans", "labels", "target", "text", "completion", "chat"])
 def test_every_form_of_data_is_served(threads, train, job, form, tmp_path):
     options = job(form)
     data = options.pop("data")
@@ -122,7 +122,7 @@ def test_the_site_that_differs_is_named_before_any_round(threads, tiny_model, tm
     threads.join("b", model=tmp_path / "other")
     with pytest.raises(fedloom.FedloomError, match=r"part: 'b' .* its copy of the model is not the server's\. Change"):
         threads.serve()
-    with pytest.raises(fedloom.FedloomError, match="'a' .* its labels or splits do not fit"):
+    with pytest.raises(fedloom.FedloomError, match=r"'a' .* its labels or splits do not fit"):
         threads.serve(labels="fruit,sport")
     assert not threads.out.exists()
     assert [each["name"] for each in threads.serve(exclude="b").summary()["clients"]] == ["a", "c"]

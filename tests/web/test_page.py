@@ -12,6 +12,8 @@ from playwright.sync_api import expect
 
 import fedloom
 from fedloom.runs.folder import RunFolder
+from fedloom.runs.journal import Journal, now
+from fedloom.runs.writer import locked
 
 expect.set_options(timeout=90_000)
 FAULTS = (Path(__file__).parent / "layout_faults.js").read_text(encoding="utf-8")
@@ -207,3 +209,17 @@ def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withh
     assert page.locator(".empty", has_text="Withheld").count() == 4
     tab(page, "Costs and gains")
     assert drawn(page, "Privacy spent")["Spent"][1] == [1, pytest.approx(0.596, abs=1e-3)]
+
+
+def test_the_page_follows_who_is_connected(page, shelf):
+    folder = RunFolder(shelf / "first")
+    log, names = Journal(folder.sites_path), [each["name"] for each in folder.manifest()["clients"]]
+    with locked(folder) as writer:
+        writer.update(status="running", served={"kit": "kits/server"})
+        for name in names:
+            log.add("connected", time=now(), site=name, why="")
+        page.goto("#run=first")
+        expect(card(page, "Sites")).to_contain_text("3 of 3 sites connected now")
+        log.add("disconnected", time=now(), site=names[1], why="it fell silent")
+        expect(card(page, "Sites").get_by_role("listitem").nth(1)).to_contain_text("away")
+        expect(card(page, "Sites")).to_contain_text("2 of 3 sites connected now")

@@ -16,12 +16,13 @@ import { Curves } from "./views/curves";
 import { DataViews } from "./views/data";
 import { Mistakes } from "./views/mistakes";
 import { Settings } from "./views/settings";
+import { Sites } from "./views/sites";
 import { Trial } from "./views/trial";
 import { UpdateViews } from "./views/updates";
 import { Verdict } from "./views/verdict";
 
 const TABS: [string, string, ((props: { scene: Scene }) => preact.ComponentChildren)[]][] = [
-  ["overview", "Overview", [Verdict, Curves, ClientTable]],
+  ["overview", "Overview", [Verdict, Sites, Curves, ClientTable]],
   ["updates", "Updates", [UpdateViews]],
   ["data", "Data", [DataViews]],
   ["attention", "Attention", [AttentionViews]],
@@ -96,7 +97,7 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
       {error && <Problem>{error}</Problem>}
       {entry.can_stop && status !== "finished" && act("Stop", () => ask("stop", { run: name }))}
       {["interrupted", "failed"].includes(status) && act("Resume", () => ask("resume", { run: name }))}
-      {status === "finished" && !!run?.planned_rounds && (
+      {status === "finished" && !!run?.planned_rounds && !run.site && (
         <span class="joined">
           {act("Go on to round", () => ask("resume", { run: name, rounds: rounds.current?.value }))}
           <input
@@ -114,7 +115,7 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
           Compare with its parent
         </a>
       )}
-      {(run || status === "refused") && (
+      {(run ? !run.sites && !run.site : status === "refused") && (
         <a class="button" href={link({ page: "new", from: name })}>
           {run ? "Fork" : "Change the settings"}
         </a>

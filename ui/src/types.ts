@@ -81,6 +81,8 @@ export interface Run {
   baselines?: { pooled: Test | null; alone: { name: string; test: Test | null }[] };
   personal?: { clients: { name: string; global: Test | null; personal: Test | null }[] };
   privacy?: { epsilon: number | null; budget: number | null; dedup: string; counted: Record<string, number> };
+  sites?: { name: string; connected: boolean; since: string | null; has_model: boolean; ignored: number }[];
+  site?: { name: string };
   analysis: {
     slope?: { clients: { name: string; own_loss: number; test_loss_change: number }[] };
     mauve?: { clients: { name: string; test: number | null }[]; pairs: number[][] };

@@ -57,7 +57,8 @@ class DistributedRuntime:
     layout: Layout
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
-        metered, failures = accumulator if isinstance(accumulator, Metered) else Metered(accumulator), {}
+        metered = accumulator if isinstance(accumulator, Metered) else Metered(accumulator)
+        failures: dict[str, Failure] = {}
         for order in self._orders(dict(requests), metered.inner):
             self.group.tell(order)
             part, reports = self._work(order)

@@ -62,7 +62,7 @@ class Vetting:
         if type(reply) not in (REPLIES[type(request)], m.Declined):
             raise m.Malformed(f"it is no {REPLIES[type(request)].__name__}")
         try:
-            for field, checker in _checkers(type(reply)).items():
+            for field, checker in _checkers(type(reply).__name__).items():
                 checker.validate_python(getattr(reply, field))
             is_sound = all(self._conditions(request, reply, name))
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError):
@@ -127,6 +127,6 @@ def _within(places: Tensor, size: int) -> bool:
 
 
 @cache
-def _checkers(kind: type) -> Mapping[str, TypeAdapter[Any]]:
+def _checkers(kind: str) -> Mapping[str, TypeAdapter[Any]]:
     strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
-    return {field: TypeAdapter(hint, config=strict) for field, hint in get_type_hints(kind).items()}
+    return {field: TypeAdapter(hint, config=strict) for field, hint in get_type_hints(getattr(m, kind)).items()}

@@ -49,7 +49,7 @@ class Seq2Seq(Writing):
         if cut:
             notes.append(f"Targets cut at {self.max_target_length} tokens: {cut:,}. --max-target-length sets that.")
         unknown = encoder.tokenizer.unk_token_id
-        share = examples.by_row(examples.targets == unknown).astype(bool).mean()
+        share = np.count_nonzero(examples.by_row(examples.targets == unknown)) / max(len(rows), 1)
         if share > _MOST_UNWRITABLE and unknown != encoder.tokenizer.eos_token_id:
             notes.append(
                 f"{share:.0%} of the targets hold characters that this model does not know, and so cannot write. "

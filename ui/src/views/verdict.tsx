@@ -38,9 +38,19 @@ function Cost({ scene: { run } }: { scene: Scene }) {
   const [own, pooled] = [run.test?.[score], run.baselines?.pooled?.[score]];
   const gap = typeof own === "number" && typeof pooled === "number" ? own - pooled : undefined;
   const points = Math.abs(gap ?? 0) * (score === "perplexity" ? 1 : 100);
-  const unmeasured = run.settings.baselines
+  const simulated = run.settings.baselines
     ? "The gap to pooled training comes when the run ends."
     : "The gap to pooled training was not measured. To learn it, fork from the pretrained model with baselines.";
+  const unmeasured = run.sites
+    ? "Real sites cannot pool. Each one's own report says what it gained by joining."
+    : simulated;
+  if (run.site) {
+    return (
+      <Card title="What did joining gain?">
+        <Sentences said={[...run.words.cost, ...run.words.privacy]} />
+      </Card>
+    );
+  }
   return (
     <Card title="What did federation cost?">
       {gap === undefined ? (

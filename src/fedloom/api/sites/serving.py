@@ -115,7 +115,13 @@ def _carry_out(
         "pair": (config.pair or "pair") if has_pairs else None
     }
     rows = sum(each["rows"] for each in manifest["clients"])
-    theirs = {"role": "train", "source": "the sites", "rows": rows, "skipped": {}, "fingerprint": ""} | columns
+    theirs: dict[str, Any] = {
+        "role": "train",
+        "source": "the sites",
+        "rows": rows,
+        "skipped": {},
+        "fingerprint": "",
+    } | columns
     served = {"kit": str(kit.path), "federation": kit.card.federation, "asked": asked, "job": runtime.job.model_dump()}
     served |= {key: asdict(roster)[key] for key in ("described", "counted")}
     manifest |= {"sources": [theirs, *manifest["sources"]], "served": served}

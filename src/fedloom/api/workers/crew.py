@@ -64,7 +64,7 @@ def crew(config: Config) -> Iterator[tuple[Config, Spread | None]]:
                     if any(each.poll() is not None for each in children):
                         raise Broken
                     time.sleep(0.02)
-                group_stack.enter_context(joined(store=dist.FileStore(store, size), rank=0, world_size=size))
+                group_stack.enter_context(joined(init_method=Path(store).as_uri(), rank=0, world_size=size))
 
         def spread(simulation: Simulation, cast: Cast, config: Config, folder: RunFolder) -> Runtime:
             meet()

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from fedloom.api.casting import Cast
 from fedloom.api.simulation import Simulation
@@ -57,7 +56,7 @@ class Briefing:
 
 def work_for_parent(store: str, rank: int, size: int) -> None:
     Path(f"{store}-{rank}").touch()
-    with joined(store=dist.FileStore(store, size), rank=rank, world_size=size):
+    with joined(init_method=Path(store).as_uri(), rank=rank, world_size=size):
         work(rank)
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from filelock import FileLock, Timeout
 from nacl.public import PrivateKey, PublicKey
 from pydantic import BaseModel, Field, ValidationError
@@ -96,7 +98,20 @@ def open_kit(location: str | os.PathLike[str], *, is_server: bool) -> Kit:
         if name.endswith(".key") and (path / name).stat().st_mode & 0o077:  # a copy may have lost its permissions
             with writing(path / name):
                 (path / name).chmod(0o600)
+    if not _belong_together(path):
+        raise FedloomError(f"In {path}, {TLS_KEY}, {CERTIFICATE} and {ROOT} are not of one kit. Copy them again.")
     return kit
+
+
+def _belong_together(path: Path) -> bool:
+    try:
+        root, own = (x509.load_pem_x509_certificate((path / name).read_bytes()) for name in (ROOT, CERTIFICATE))
+        own.verify_directly_issued_by(root)
+        return load_pem_private_key((path / TLS_KEY).read_bytes(), None).public_key() == own.public_key()
+    except OSError as error:
+        raise FedloomError(f"Cannot read {error.filename}: {error.strerror}. Use the kit as its owner.") from None
+    except (ValueError, TypeError, InvalidSignature):
+        return False
 
 
 def read(schema: type[Stored], path: Path) -> Stored:

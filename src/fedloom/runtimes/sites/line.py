@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import fedloom
 from fedloom import wire
 from fedloom.errors import FedloomError
 from fedloom.messages import Declined, Reply
 from fedloom.runs.journal import Journal, now
 from fedloom.runtimes.sites.kit import LEDGER, Kit
-from fedloom.runtimes.sites.link import Call, Said, Unreachable, Words, knock
+from fedloom.runtimes.sites.link import VERSION, Call, Said, Unreachable, Words, knock
 from fedloom.runtimes.sites.parts import PART, Joiner
 from fedloom.runtimes.sites.switchboard import HOLD
 
@@ -52,7 +51,7 @@ class Line:
         def beat() -> None:
             while not done.wait(HOLD):
                 with contextlib.suppress(Unreachable):
-                    self._link({"call": "beat", "version": fedloom.__version__}, b"")
+                    self._link({"call": "beat", "version": VERSION}, b"")
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -83,7 +82,7 @@ class Line:
         knocked = time.monotonic()
         while True:
             try:
-                said = self._link({"call": kind, "version": fedloom.__version__, **words}, data)
+                said = self._link({"call": kind, "version": VERSION, **words}, data)
                 break
             except Unreachable:
                 if not is_patient:

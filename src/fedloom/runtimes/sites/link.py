@@ -11,6 +11,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 from nvflare.fuel.f3.cellnet.core_cell import CoreCell
@@ -26,6 +27,7 @@ Words = dict[str, Any]
 Said = tuple[Words, bytes]
 Call = Callable[[Words, bytes], Said]
 
+VERSION = version("fedloom")  # a site and its server must have the same
 _CHANNEL, _TOPIC = "fedloom", "call"
 _TIMEOUT = 60  # seconds, for a part to pass a slow line
 
@@ -88,10 +90,7 @@ def knock(kit: Kit) -> str | None:
     """Why the server cannot be reached yet, if it cannot. FLARE would not say that it is another federation's."""
     context = ssl.create_default_context(cafile=kit.path / ROOT)
     context.check_hostname = False  # FLARE holds the certificate to the name `server`
-    try:
-        context.load_cert_chain(kit.path / CERTIFICATE, kit.path / TLS_KEY)
-    except ssl.SSLError:
-        raise FedloomError(f"In {kit.path}, {CERTIFICATE} was not made for {TLS_KEY}. Copy the kit again.") from None
+    context.load_cert_chain(kit.path / CERTIFICATE, kit.path / TLS_KEY)
     try:
         with socket.create_connection((kit.card.host, kit.card.port), 10) as plain:
             context.wrap_socket(plain).close()

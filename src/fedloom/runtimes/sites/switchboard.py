@@ -14,9 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import fedloom
 from fedloom.runtimes.sites.kit import Card
-from fedloom.runtimes.sites.link import Said, Words
+from fedloom.runtimes.sites.link import VERSION, Said, Words
 
 HOLD = 2.0  # seconds for which a call waits for an order, and between the calls of a site that is working
 _SILENCE = 30.0  # seconds without a call, after which a site is taken to have gone
@@ -82,8 +81,8 @@ class Switchboard:
                 self._tell("ignored", "", "a call with a certificate that was removed or replaced")
                 return {"is_unknown": True}, b""
             site, version = self.sites[name], str(words.get("version"))[:40]
-            if version != fedloom.__version__:
-                why = f"it runs fedloom {version}, and the server {fedloom.__version__}"
+            if version != VERSION:
+                why = f"it runs fedloom {version}, and the server {VERSION}"
                 if site.version != version:
                     self._tell("ignored", name, f"its calls, since {why}")
                 site.version = version

@@ -1,0 +1,156 @@
+"""Three sites as real processes, over TLS on this machine.
+
+python benchmarks/sites.py DATA_DIR same     # one process, two workers and three sites, after one round and after three
+python benchmarks/sites.py DATA_DIR rounds   # 200 small rounds of LoRA: their time, and the server's memory. Run it idle
+python benchmarks/sites.py DATA_DIR whole    # the server's memory, and the bytes, with the whole of DistilBERT
+python benchmarks/sites.py DATA_DIR apart    # a tagger on BC5CDR, each site in a network namespace. It needs root
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+import psutil
+import safetensors.torch
+import trials
+
+NAMES = ("a", "b", "c")
+SUBNET = "10.203.0"
+
+
+class Federation:
+    def __init__(self, folder, command, host="localhost", prefixes=None):
+        self.folder, self.command, self.prefixes, self.made = folder, command, prefixes or {}, 0
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.run("provision", "--server", f"{host}:{port}", "--sites", ",".join(NAMES), "--out", "kits")
+
+    def start(self, *arguments, at=None):
+        command = [*self.prefixes.get(at, ()), *self.command, *map(str, arguments), "--json"]
+        return psutil.Popen(command, cwd=self.folder, stdout=subprocess.PIPE, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+    def run(self, *arguments):
+        return json.loads(self.start(*arguments).communicate()[0])
+
+    def train(self, flags):
+        self.made += 1
+        return self.run("train", *(f"{name}.data" for name in NAMES), "--out", self.made, "--quiet", *flags.split())
+
+    def serve(self, flags, joining="--no-alone --quiet", watch=lambda server, out: None):
+        """The server's summary, and each site's."""
+        self.made += 1
+        sites = [self.start("join", f"kits/{n}", "--data", f"{n}.data", *joining.split(), at=n) for n in NAMES]
+        server = self.start("serve", "kits/server", "--out", self.made, "--quiet", *flags.split(), at="server")
+        try:
+            with ThreadPoolExecutor(1) as pool:
+                printed = pool.submit(server.communicate)
+                while not printed.done():
+                    watch(server, self.folder / str(self.made))
+                    time.sleep(0.2)
+            return json.loads(printed.result()[0]), [json.loads(site.communicate()[0]) for site in sites]
+        finally:
+            for site in (site for site in sites if site.poll() is None):
+                site.terminate()
+
+
+def deal(folder, file, rows, between="\n", has_header=True):
+    """The first rows of the file, in equal thirds."""
+    units = [each for each in file.read_text(encoding="utf-8").split(between) if each.strip()]
+    header, units = units[: int(has_header)], units[int(has_header) :][:rows]
+    for at, name in enumerate(NAMES):
+        own = units[at * len(units) // 3 : (at + 1) * len(units) // 3]
+        (folder / f"{name}.data").write_text(between.join([*header, *own, ""]), encoding="utf-8")
+
+
+def weights(run):
+    return safetensors.torch.load_file(max(Path(run["run"], "checkpoints").glob("round-*")))
+
+
+def same(args, folder):
+    deal(folder, args.data / "sst2" / "train.tsv", 900)
+    federation = Federation(folder, args.command)
+    shared = f"--head-init random --embeddings frozen --algorithm fedavg --test {args.data / 'sst2' / 'dev.tsv'}"
+    for flags in (f"{shared} --rounds 1 --precision fp32 --dropout 0", f"{shared} --rounds 3"):
+        runs = {"local": federation.train(flags), "two workers": federation.train(f"{flags} --workers 2")}
+        runs["sites"], local = federation.serve(flags)[0], weights(runs["local"])
+        for name, run in runs.items():
+            apart = max(float((each - local[key]).abs().max()) for key, each in weights(run).items())
+            print(f"| {len(run['rounds']) - 1} | {name} | {apart:.1e} | {run['test']['accuracy']:.2%} |", flush=True)
+
+
+def rounds(args, folder):
+    deal(folder, args.data / "sst2" / "train.tsv", 900)
+    flags = "--tune lora --algorithm fedsgd --head-init random --rounds 200 --epochs 0.01 --val 0 --test 0"
+    federation, memory = Federation(folder, args.command), {}
+
+    def watch(server, out):
+        if (events := out / "events.jsonl").exists() and (done := events.read_bytes().count(b"\n")) <= 200:
+            memory[done] = server.memory_info().rss / 1e6
+
+    for name, run in (("local", federation.train(flags)), ("sites", federation.serve(flags, watch=watch)[0])):
+        seconds, sent = [each["train_seconds"] for each in run["rounds"][2:]], run["rounds"][1]["bytes_up"] / 3e6
+        print(f"| {name} | median {median(seconds):.3f} s | slowest {max(seconds):.3f} s | {sent:.2f} MB a site |")
+    nearest = (min(memory, key=lambda done: abs(done - round)) for round in (20, 100, 200))
+    print("The server's memory:", ", ".join(f"{memory[done]:.1f} MB at round {done}" for done in nearest))
+
+
+def whole(args, folder):
+    deal(folder, args.data / "sst2" / "train.tsv", 60)
+    federation = Federation(folder, args.command)
+    shared = "--model distilbert/distilbert-base-uncased --embeddings trained --rounds 2 --test 0"
+    for flags in ("--algorithm fedavg --secure", "--algorithm fedsgd"):
+        run, _ = federation.serve(f"{shared} {flags}")
+        last = run["rounds"][-1]
+        sent = f"{last['bytes_up'] / 3e6:.0f} MB a site"
+        print(f"| {flags} | {run['peak_memory_mb']:,.0f} MB | {last['train_seconds']:.1f} s | {sent} |", flush=True)
+
+
+def apart(args, folder):
+    """The server has a namespace too, with a bridge in it. None of them has a route to anywhere else."""
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True)
+
+    deal(folder, args.data / "bc5cdr" / "train.conll", None, "\n\n", has_header=False)
+    spaces = {name: f"fedloom-{name}" for name in ("server", *NAMES)}
+    with ExitStack() as stack:
+        for space in spaces.values():
+            ip(f"netns add {space}")
+            stack.callback(ip, f"netns delete {space}")
+        hub = f"-n {spaces['server']}"
+        ip(f"{hub} link add hub up type bridge")
+        ip(f"{hub} address add {SUBNET}.1/24 dev hub")
+        for at, name in enumerate(NAMES, 2):
+            ip(f"{hub} link add to-{name} up master hub type veth peer name out netns {spaces[name]}")
+            ip(f"-n {spaces[name]} address add {SUBNET}.{at}/24 dev out")
+            ip(f"-n {spaces[name]} link set out up")
+        prefixes = {name: ["ip", "netns", "exec", space, "env", "HF_HUB_OFFLINE=1"] for name, space in spaces.items()}
+        federation = Federation(folder, args.command, f"{SUBNET}.1", prefixes)
+        run, reports = federation.serve(f"--secure --dedup reweight --model {args.model}", joining="--quiet")
+    print(f"All sites: span F1 {run['test']['f1']:.1%} after {len(run['rounds']) - 1} rounds of {run['algorithm']}")
+    for each in reports:
+        scores = f"{each['test']['f1']:.1%} | {each['baselines']['alone'][0]['test']['f1']:.1%}"
+        print(f"| {each['site']['name']} | {scores} | {Path(each['run'], 'model', 'model.safetensors').exists()} |")
+
+
+def main():
+    parser, parts = trials.parser(__doc__), {each.__name__: each for each in (same, rounds, whole, apart)}
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--command", nargs="+", default=[sys.executable, "-m", "fedloom"], help="another install")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="for apart")
+    args = parser.parse_args()
+    args.data = args.data.absolute()
+    with tempfile.TemporaryDirectory() as folder:
+        parts[args.part](args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
