@@ -1,7 +1,7 @@
 """Three sites as real processes, over TLS on this machine.
 
 python benchmarks/sites.py DATA_DIR same     # one process, two workers and three sites, after one round and after three
-python benchmarks/sites.py DATA_DIR rounds   # 200 small rounds of LoRA: their time, and the server's memory. Run it idle
+python benchmarks/sites.py DATA_DIR rounds   # 200 small rounds of LoRA: their time and the server's memory. Run it idle
 python benchmarks/sites.py DATA_DIR whole    # the server's memory, and the bytes, with the whole of DistilBERT
 python benchmarks/sites.py DATA_DIR apart    # a tagger on BC5CDR, each site in a network namespace. It needs root
 """

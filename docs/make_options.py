@@ -12,11 +12,11 @@ INTRODUCTION = """\
 
 <!-- Written by make_options.py. -->
 
-Each option is a flag of `fedloom train`, a keyword of `fedloom.train` and a key of the file that `--config` names.
+Each option is a flag of `train` and `serve`, a keyword of their functions and a key of the file that `--config` names.
 Keywords and keys have underscores: `--batch-size 16` is `batch_size = 16`. Flags override the file, and a switch is
 turned off by its `--no-` form. In the file, `data` names the training files, and relative paths start from the file's
-own folder. `inspect` takes the first two groups; `evaluate` and `predict` take the first and the third. The last
-group is for `analyze` alone.
+own folder. `inspect` takes the first two groups; `evaluate` and `predict` take the first and the third; `join` takes
+the first, and those of the machine. The last group is for `analyze` alone.
 """
 
 

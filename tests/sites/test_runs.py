@@ -1,5 +1,7 @@
 import hashlib
 import json
+import re
+from pathlib import Path
 
 import pytest
 import samples
@@ -187,3 +189,28 @@ def test_an_interrupted_server_goes_on_under_the_same_command_without_counting_d
     served = threads.serve(out=None, **options)
     assert served.path == folder and difference(served, train(list(threads.files.values()), **options)) == 0
     assert (threads.kits / "a" / "ledger.jsonl").read_text().count("Letter") == letters > 0
+
+
+def test_the_two_pages_commands_run(threads, cli, tiny_model, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    pages = [
+        (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8") for page in ("sites.md", "site.md")
+    ]
+    provision, serve, dry_run, request = re.findall(r"```sh\n(.*)\n```", "".join(pages))
+    changes = re.findall(r"`(fedloom provision --(?:add|remove|renew) .*?)`", pages[0])
+    tiny.write_csv(here / "tickets.csv", tiny.make_rows(60))
+    (here / "run.toml").write_text(f'model = "{tiny_model()}"\nrounds = 1\nthreads = 1')
+    for command in (provision, dry_run, request, *changes):
+        assert cli(*command.split()[1:])[0] == 0, command
+    threads.kits, threads.files = (
+        here / "kits",
+        dict(zip(("north", "south", "east"), threads.files.values(), strict=True)),
+    )
+    for name in threads.files:
+        threads.join(name)
+    summary = json.loads(cli(*serve.split()[1:], "--json")[1])
+    runs = (Path(__file__).parents[2] / "docs" / "runs.md").read_text(encoding="utf-8")
+    keys = [*summary, *summary["sites"][0], *threads.report("north").summary()["site"]]
+    keys += json.loads(cli(*dry_run.split()[1:], "--json")[1])
+    assert len(changes) == 3 and [key for key in keys if f"`{key}`" not in runs] == []

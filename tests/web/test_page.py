@@ -221,5 +221,5 @@ def test_the_page_follows_who_is_connected(page, shelf):
         page.goto("#run=first")
         expect(card(page, "Sites")).to_contain_text("3 of 3 sites connected now")
         log.add("disconnected", time=now(), site=names[1], why="it fell silent")
-        expect(card(page, "Sites").get_by_role("listitem").nth(1)).to_contain_text("away")
+        expect(card(page, "Sites").get_by_role("listitem").nth(1)).to_contain_text("Away")
         expect(card(page, "Sites")).to_contain_text("2 of 3 sites connected now")
