@@ -11,7 +11,7 @@ from pathlib import Path
 import trials
 
 ATTACK = "fault=3,7:reverse=10"
-GUARDS = ["", f"{ATTACK} aggregate=trimmed", "compress=topk:0.03", ATTACK]
+GUARDS = ["", f"{ATTACK} aggregate=trimmed", "compress=topk:0.03"]
 PERSONAL = [f"partition={deal} personalize=head" for deal in ("dirichlet:0.5", "iid")]
 LOCAL = "algorithm=fedavg rounds=5"
 CURVES = {
