@@ -129,6 +129,7 @@ class Deal:
     topic: str  # what is summed, and in which round
     members: list[str]
     step: float  # what 1 stands for, in an update's fixed-point values
+    fewest: int = 0  # members that must last to the end, where a site demands more than the usual threshold
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ class Findings:
     has_pairs: bool
     labels: list[str]  # their names; none if the job declares them
     gives_head_sums: bool  # whether its policy lets them leave in this job
+    min_sites: int  # that its policy demands
     versions: dict[str, str]  # of torch and transformers
 
 

@@ -82,3 +82,5 @@ def test_torchrun_starts_the_workers(train, topics, quick, tmp_path):
     done = subprocess.run([*launch, *command, *flags_of(quick | EXACT)], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert difference(fedloom.Run(json.loads(done.stdout)["run"]), train(**EXACT)) < 1e-5
+    again = [*launch, "-m", "fedloom", "resume", tmp_path / "launched"]
+    assert "already ended" in subprocess.run(again, capture_output=True, text=True, timeout=120, check=True).stderr

@@ -114,7 +114,7 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((Site, "_sit"), (Site, "rows"), (Gate, "answer"), (attending, "write_report")):
+    for owner, name in ((Site, "_sit"), (Gate, "answer"), (attending, "write_report")):
         monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
     monkeypatch.setattr(convening, "listening", federation.listening)
     monkeypatch.setattr(attending, "dialled", federation.dialled)

@@ -11,7 +11,9 @@ from fedloom.api.sites.joining import own_options
 from fedloom.api.sites.site import Site
 from fedloom.client.policy import TEMPLATE, Policy, read_policy
 from fedloom.plan import Plan, Release
-from fedloom.privacy.channel import Refusal
+from fedloom.privacy.channel import Refusal, keyrings
+from fedloom.privacy.masker import Masker
+from fedloom.runs.journal import Journal
 from fedloom.runtimes.sites.job import Job
 from fedloom.runtimes.sites.kit import open_kit
 
@@ -55,6 +57,9 @@ def seat(kits, files, tiny_model, monkeypatch):
         ({"secure": True}, {}, "demands --secure"),
         ({"min_sites": 4}, {}, "demands 4 sites"),
         ({"epsilon": 8.0}, {}, "demands --dp sample"),
+        ({"epsilon": 8.0}, NOISED | {"limit": 1}, "--limit would get round"),
+        ({}, {"group_column": "patient"}, "named none of its own"),
+        ({}, {"task": "seq2seq", "labels": []}, "joined for the task classify"),
         ({"duplicate_counts": False}, {"dedup": "drop"}, "`duplicate_counts`"),
         ({"embedding_updates": "secure"}, {"embeddings": "trained"}, "`embedding_updates`"),
     ],
@@ -74,7 +79,7 @@ def test_a_job_that_carries_anything_but_settings_is_refused(more):
 
 
 def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
-    own = seat({"label_counts": False, "min_sites": 3})
+    own = seat({"label_counts": False, "min_sites": 4}, keys=dict.fromkeys("abcd", ""))
     weights, answer = own.start, own.gate.answer
     described = answer(m.Describe())
     assert (described.labels, described.rows["val"], described.rows["test"]) == ([0, 0, 0], 0, 0)
@@ -83,8 +88,7 @@ def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
         (m.Train(1, 0, replace(PLAN, algorithm="os:system"), weights), "names code"),
         (m.SumFeatures(0, 1.0, weights), "`head_sums`"),
         (m.Evaluate("train", weights), "`label_counts`"),
-        (m.Deal("round 1: Train", ["a", "b", "b"], 1.0), "3 sites in a sum"),
-        (m.Unmask("round 1: Train", ["a", "b"]), "3 sites in a sum"),
+        (m.Deal("round 1: Train", ["a", "b", "c", "d"], 1.0), "4 sites in a sum"),
     ]:
         with pytest.raises(Refusal, match=reason):
             answer(request)
@@ -102,6 +106,35 @@ def test_epsilon_is_totalled_across_runs_and_a_request_cannot_understate_it(seat
     assert first.gate.answer(m.Train(1, 0, plan, first.start, release=release)).count
     with pytest.raises(Refusal, match=r"total for all runs of ε = 2\.4"):
         seat(policy, run="second", **NOISED).gate.answer(m.Train(1, 0, plan, first.start, release=release))
+
+
+def test_a_run_that_the_total_cannot_pay_for_is_refused_before_it_spends_anything(threads):
+    threads.policy("epsilon = 2", "b")
+    with pytest.raises(fedloom.FedloomError, match=r"'b' .* past its total for all runs of ε = 2"):
+        threads.serve(labels=LABELS, **NOISED)
+    assert not (threads.kits / "b" / "journal.jsonl").exists()
+
+
+def test_under_a_total_the_servers_seed_does_not_move_the_splits(seat):
+    def held_out(policy, seed):
+        own = seat(policy, run=f"run-{len(policy)}-{seed}", seed=seed, test=0.5, **NOISED)
+        return own.simulation.dealt.clients["a"]["test"].tolist()
+
+    assert held_out({}, 0) != held_out({}, 1) != held_out({"epsilon": 8.0}, 1) == held_out({"epsilon": 8.0}, 0)
+
+
+def test_no_sum_of_fewer_sites_than_one_demands_can_be_unmasked(tmp_path):
+    maskers = {name: Masker(ring, Journal(tmp_path / name)) for name, ring in keyrings("abcde").items()}
+    shares = {name: each.deal(m.Deal("sum", list("abcde"), 1.0, fewest=5)) for name, each in maskers.items()}
+    letters = {name: {peer: shares[peer].letters[name] for peer in maskers if peer != name} for name in maskers}
+    with pytest.raises(Refusal, match="only 4 of 5"):
+        maskers["a"].pads("sum", {peer: letters["a"][peer] for peer in "bcd"})
+    maskers["b"].pads("sum", letters["b"])
+    with pytest.raises(Refusal, match="only 4 of 5"):
+        maskers["b"].unmask(m.Unmask("sum", list("abcd")))
+    maskers["c"].deal(m.Deal("sum", list("abcde"), 1.0))  # told of a lower threshold than its peers
+    with pytest.raises(Refusal, match="not the one that"):
+        maskers["c"].pads("sum", letters["c"])
 
 
 def test_a_run_goes_on_only_with_its_own_job_and_rows(seat, files):

@@ -112,9 +112,7 @@ def test_a_run_outlasts_every_kind_of_death_and_the_server_learns_nothing_of_an_
     (tmp_path / "released").touch()
     until(lambda: "connection to localhost" in (tmp_path / "a.log").read_text())
     (tmp_path / "released").unlink()
-    config = (out / "config.toml").read_text()
-    (out / "config.toml").write_text(config.replace("quorum = 3", "quorum = 1\ndeadline = 4"))
-    server = start("server", *flags)
+    server = start("server", *flags, "--quorum", "1", "--deadline", "4")
 
     (stalled := sprung("b-training-5")).suspend()
     until(lambda: len(fedloom.Run(out).summary()["rounds"]) == 6)

@@ -4,10 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from comparing import difference
 
 import fedloom
 from fedloom import messages as m
 from fedloom import wire
+from fedloom.client.client import Client
+from fedloom.privacy.masker import Masker
 from fedloom.runtimes.sites import parts
 from fedloom.runtimes.sites.kit import open_kit
 from fedloom.runtimes.sites.switchboard import Order, Switchboard
@@ -50,22 +53,17 @@ def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
     assert summary["status"] == "finished" and [each["ignored"] for each in summary["sites"]] == [8, 0, 0]
 
 
-def test_a_round_below_its_quorum_is_not_counted(threads, monkeypatch):
-    from fedloom.client.client import Client
-
+@pytest.mark.parametrize("demand", [{"quorum": 3}, {"secure": True}], ids=str)
+def test_a_round_below_its_quorum_is_not_counted(threads, monkeypatch, demand):
     train = Client._train
-    with monkeypatch.context() as patch, pytest.raises(fedloom.FedloomError, match="needs 3 sites, and 'b' failed"):
+    with monkeypatch.context() as patch, pytest.raises(fedloom.FedloomError, match=r"needs 3.* 'b' failed"):
         patch.setattr(Client, "_train", lambda self, request: 1 / 0 if self.name == "b" else train(self, request))
-        threads.serve(quorum=3)
+        threads.serve(**demand)
     assert len(fedloom.Run(threads.out).summary()["rounds"]) == 1
     assert [each["dropped"] for each in fedloom.resume(threads.out).summary()["rounds"]] == [{}, {}]
 
 
 def test_a_secure_sum_is_tried_again_when_a_site_has_lost_its_masks(threads, train, monkeypatch):
-    from comparing import difference
-
-    from fedloom.privacy.masker import Masker
-
     pads, lost = Masker.pads, []
 
     def forget_once(self, topic, letters):

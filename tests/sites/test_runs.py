@@ -10,6 +10,7 @@ import transformers
 from comparing import difference, last_weights
 
 import fedloom
+from fedloom.api.sites.convening import Log
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.sites.link import Unreachable
 from fedloom.web.overview import overview
@@ -89,8 +90,9 @@ def test_each_site_ends_with_the_model_its_report_and_a_ledger_of_all_that_it_se
 
 
 def test_a_simulations_own_configuration_is_served_with_the_servers_own_test_file(threads, train, topics, capsys):
-    simulated = train(clients=3, test=topics, tune="head", baselines=True, baseline_clients=0, rounds=None)
-    threads.policy('head_sums = "always"')
+    simulated = train(clients=3, test=topics, baselines=True, baseline_clients=0, rounds=1)
+    with pytest.raises(fedloom.FedloomError, match="keeps back `head_sums`"):
+        threads.serve(config=simulated.path / "config.toml", head_init="solved")
     served = threads.serve(config=simulated.path / "config.toml", rounds=None, lr=None).summary()
     said = capsys.readouterr().err
     assert "are left out: --data, --clients, --partition, --baselines" in said and served["test"]["rows"] == 240
@@ -134,6 +136,54 @@ def test_a_site_with_rows_of_another_kind_is_named(threads, tmp_path):
     threads.files["c"] = samples.write("spans", tmp_path)
     with pytest.raises(fedloom.FedloomError, match="The rows of 'c' hold entities, and those of 'a', 'b' a label"):
         threads.serve()
+
+
+def test_a_job_may_ask_for_the_text_alone_and_leaves_no_trace_in_the_next(threads):
+    with pytest.raises(fedloom.FedloomError, match="cannot do this task"):
+        threads.serve(task="lm")
+    assert threads.serve().summary()["task"] == "classify"
+
+
+def test_types_that_a_site_never_marked_need_no_declared_list(threads, job):
+    options = job("spans")
+    threads.files = dict.fromkeys("ac", whole := options.pop("data")) | {"b": threads.files["b"]}
+    kind, *_ = fedloom.inspect(whole, model=options["model"])["labels"]
+    threads.files["b"].write_text(re.sub(f"[BI]-{kind}", "O", whole.read_text()))
+    with pytest.raises(fedloom.FedloomError, match="names the client 'bb'"):
+        threads.serve(unannotated=f"bb:{kind}", **options)
+    assert threads.serve(unannotated=f"b:{kind}", **options).summary()["status"] == "finished"
+
+
+def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_made_up(threads, monkeypatch):
+    away, tell = [], Log.tell
+
+    def absent(name, words, data):
+        if name == "c" and not away and (threads.out / "checkpoints" / "round-000000.safetensors").exists():
+            threads.hung_up("c")
+            raise Unreachable
+        if name == "c" and away == ["back"] and not data and RunFolder(threads.out).manifest()["status"] == "finished":
+            raise Unreachable
+        return words, data
+
+    def watch(self, kind, site="", why=""):
+        tell(self, kind, site, why)
+        away.extend(["back"] * (kind == "waiting" and not away))
+        if kind == "delivered" and self._done == {"a", "b"} and away == ["back"]:
+            away.append("interrupted")
+            raise KeyboardInterrupt
+
+    threads.tamper = absent
+    monkeypatch.setattr(Log, "tell", watch)
+    with pytest.raises(KeyboardInterrupt):
+        threads.serve(secure=True, grace=0.1, rounds=2, eval_every=2)
+    summary = fedloom.Run(threads.out).summary()
+    assert [(each["abandoned"], each["dropped"]) for each in summary["rounds"][2:]] == [(None, {})]
+    assert not summary["rounds"][1]["abandoned"] and [each["has_model"] for each in summary["sites"]] == [
+        True,
+        True,
+        False,
+    ]
+    assert all(each["has_model"] for each in fedloom.resume(threads.out).summary()["sites"])
 
 
 def test_a_quorum_starts_without_a_site_of_another_version(threads, capsys):

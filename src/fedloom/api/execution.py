@@ -68,6 +68,10 @@ class Execution:
                     f"Interrupted. {resume_command(self.writer.folder.path)} goes on from the last round."
                 )
             raise
+        if self.deliver:  # the run has ended whether or not this does, and a resume makes up for what is lacking
+            folder = self.writer.folder
+            thresholds = folder.results().get("thresholds", {})
+            self.deliver(Conclude(weights, folder.manifest()["best_round"], self.plan, thresholds))
 
     def _finish(self, standing: Standing, optimizer: Optimizer, start: Tensor) -> None:
         network, folder, plan = self.simulation.network, self.writer.folder, self.plan
@@ -95,9 +99,11 @@ class Execution:
             self._save(weights)
             if folder.results().get("best_round") != ending.best_round:
                 ending = self._test(ending, weights)
-            if self.deliver:
-                self.deliver(Conclude(weights, ending.best_round, plan, folder.results().get("thresholds", {})))
-            elif self.config.personalize != "none" and folder.results().get("best_round") == ending.best_round:
+            if (
+                self.config.personalize != "none"
+                and not self.deliver
+                and folder.results().get("best_round") == ending.best_round
+            ):
                 members = self.federation.clients.described
                 personal.train_all(self.config, self.simulation, members, self.writer, self.progress)
             if rivals and network.tuning.writes and "untouched" not in folder.results():

@@ -20,7 +20,7 @@ from fedloom.api.run import Run
 from fedloom.api.settling import manifest_of, new_folder, plan_run, resolve
 from fedloom.api.simulation import Spread, in_use, simulate
 from fedloom.api.sources import Sources, cautions, describe_reading, gather
-from fedloom.api.workers.crew import crew, serve_first_worker
+from fedloom.api.workers.crew import crew, dismiss_launched, serve_first_worker
 from fedloom.config import Config
 from fedloom.data import owners
 from fedloom.data.dealing import obstacle
@@ -123,6 +123,7 @@ def resume(
         sources = gather(data, folder.config_path, changes)
         settings = sources.config
         if manifest["status"] in ENDED and settings.rounds == stored.rounds:
+            dismiss_launched()
             if "served" in manifest and any(not site["has_model"] for site in attendance(folder)):
                 require_flare()
                 from fedloom.api.sites.convening import deliver_again

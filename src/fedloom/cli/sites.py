@@ -77,8 +77,10 @@ def _print_kits(done: dict[str, Any]) -> None:
         return
     kits = Path(done["kits"])
     say(f"The federation in {kits} has the sites {listing(done['sites'], 20)}, and its server at {done['server']}.")
-    for name in (name for name in (*done["added"], *done["renewed"]) if name != "server"):
+    for name in done["added"]:
         say(f"Send {kits / name} to {name}, by a way that no one else can read or change.")
+    for name in done["renewed"]:
+        say(f"Copy tls.crt and kit.json, and nothing else, from {kits / name} into the kit that {name} uses.")
     if done["added"] and len(done["added"]) < len(done["sites"]):
         say("For --secure and --dedup, each other site needs the new kit.json from its folder here.")
     say(f"Keep {kits / 'authority'} safe and offline: it can admit any site.")

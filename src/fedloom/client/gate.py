@@ -15,10 +15,10 @@ from fedloom.messages import (
     SumFeatures,
     Train,
     TryScales,
-    Unmask,
 )
 from fedloom.privacy.account import Account
 from fedloom.privacy.channel import Refusal
+from fedloom.privacy.masker import threshold_of
 from fedloom.runs.journal import Journal
 
 
@@ -45,10 +45,8 @@ class Gate:
             raise Refusal("its policy keeps back `head_sums`")
         if isinstance(request, Evaluate) and not policy.label_counts:
             raise Refusal("its policy keeps back `label_counts`, which scores would show")
-        summed = (
-            request.members if isinstance(request, Deal) else request.survivors if isinstance(request, Unmask) else None
-        )
-        if summed is not None and len(set(summed)) < policy.min_sites:
+        # Its masks are shared at this threshold, and every peer's letters are sealed to it, so no fewer can unmask it.
+        if isinstance(request, Deal) and threshold_of(request) < policy.min_sites:
             raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
         # Without a total in the policy the account is still kept, so that one which is added later counts these runs.
         if isinstance(request, Train | SumDirections) and self.guard.adds_noise:

@@ -72,6 +72,7 @@ class Policy(BaseModel):
             "demands --secure": self.secure and not config.secure,
             f"demands {self.min_sites} sites": sites < self.min_sites,
             "demands --dp sample": self.epsilon and config.dp != "sample",
+            "has an `epsilon`, which --limit would get round": self.epsilon and config.limit,
             "keeps back `duplicate_counts`, which --dedup needs": config.dedup != "none" and not self.duplicate_counts,
             "keeps back `label_counts`, which --logit-adjust needs": config.logit_adjust and not self.label_counts,
             "keeps back `embedding_updates`, which --embeddings trained needs": trains_embeddings

@@ -28,8 +28,8 @@ class _Hand:
 
     @property
     def context(self) -> str:
-        """A letter opens only for a client that was told of the same members and the same scale."""
-        return json.dumps(["secure sum 1", self.deal.topic, self.deal.members, self.deal.step])
+        """A letter opens only for a client that was told of the same members, scale and threshold."""
+        return json.dumps(["secure sum 1", self.deal.topic, self.deal.members, self.deal.step, self.deal.fewest])
 
 
 class Masker:
@@ -38,12 +38,12 @@ class Masker:
         self._hand: _Hand | None = None
 
     def deal(self, request: Deal) -> Shares:
-        members, name = request.members, self._keyring.name
-        if name not in members or len(set(members)) != len(members) or len(members) < masks.FEWEST:
-            raise Refusal(f"a secure sum needs it and at least {masks.FEWEST - 1} others, each named once")
+        members, name, needed = request.members, self._keyring.name, threshold_of(request)
+        if name not in members or len(set(members)) != len(members) or len(members) < needed:
+            raise Refusal(f"a secure sum needs it and at least {needed - 1} others, each named once")
         seeds = os.urandom(SEED), os.urandom(SEED)
         public_key, hand = bytes(masks.secret_key(seeds[1]).public_key), _Hand(request, seeds)
-        own, key = (Shamir.split(masks.threshold(len(members)), len(members), seed) for seed in seeds)
+        own, key = (Shamir.split(needed, len(members), seed) for seed in seeds)
         shares = {member: first + second for member, (_, first), (_, second) in zip(members, own, key, strict=True)}
         hand.shares[name], self._hand = shares.pop(name), hand
         seal = self._keyring.seal
@@ -55,7 +55,7 @@ class Masker:
         seeds, hand.seeds, members = hand.seeds, None, hand.deal.members
         if seeds is None:
             raise Refusal("it has used these masks already")
-        if len(letters) + 1 < masks.threshold(len(members)):
+        if len(letters) + 1 < threshold_of(hand.deal):
             raise Refusal(f"only {len(letters) + 1} of {len(members)} members dealt their shares")
         secret, pads = masks.secret_key(seeds[1]), [masks.own_pad(seeds[0])]
         for peer, letter in letters.items():
@@ -72,7 +72,7 @@ class Masker:
         hand = self._holding(request.topic)
         if self._keyring.name not in survivors or not survivors <= hand.shares.keys():
             raise Refusal("the survivors are not it and others that dealt with it")
-        if len(survivors) < masks.threshold(len(hand.deal.members)):
+        if len(survivors) < threshold_of(hand.deal):
             raise Refusal(f"only {len(survivors)} of {len(hand.deal.members)} members survive")
         if earlier is None:
             note_survivors(self._journal, request)
@@ -84,6 +84,10 @@ class Masker:
         if self._hand is None or self._hand.deal.topic != topic:
             raise Refusal(f"it has dealt no shares for {topic}")
         return self._hand
+
+
+def threshold_of(deal: Deal) -> int:
+    return max(masks.threshold(len(deal.members)), deal.fewest)
 
 
 def survivors_of(journal: Journal, topic: str) -> list[str] | None:

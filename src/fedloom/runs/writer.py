@@ -63,13 +63,13 @@ class RunWriter:
     def create(self, config: Config, manifest: Mapping[str, Any], partition: Mapping[str, Any] | None) -> None:
         """The run exists once run.json does."""
         check_vacant(self.folder)
-        self._write_config(config)
+        self.write_config(config)
         with self._writing():
             if partition:
                 write_json(self.folder.partition_path, partition, indent=None)
             write_json(self.folder.manifest_path, {"format": FORMAT, "status": "running", **manifest})
 
-    def _write_config(self, config: Config) -> None:
+    def write_config(self, config: Config) -> None:
         with self._writing(), aside(self.folder.config_path) as partial:
             partial.write_bytes(tomli_w.dumps({"version": VERSION} | config.model_dump(exclude_none=True)).encode())
 
@@ -131,7 +131,7 @@ class RunWriter:
     def reopen(self, config: Config, standing: Mapping[str, Any] | None) -> None:
         """Mark the run as running, and remove whatever a crash left after the round that `load_last` found."""
         self.update(status="running", reason=None, best_round=None, last_round=None)
-        self._write_config(config)
+        self.write_config(config)
         kept = self.folder.event_lines()[: self._events]
         with self._writing():
             with self.folder.events_path.open("ab") as events:

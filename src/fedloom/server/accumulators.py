@@ -67,11 +67,13 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
 class Gather:
     """Keeps each client's reply. For the small steps of a protocol."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_reply: Callable[[str], None] = lambda client: None) -> None:
         self.replies: dict[str, Any] = {}
+        self._on_reply = on_reply
 
     def add(self, client: str, reply: Reply) -> None:
         self.replies[client] = reply
+        self._on_reply(client)
 
     def merge(self, other: Self) -> None:
         self.replies |= other.replies

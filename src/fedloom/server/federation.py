@@ -14,6 +14,8 @@ from fedloom.errors import FedloomError, listing
 from fedloom.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales, payload
 from fedloom.models.layout import Layout
 from fedloom.plan import Plan
+from fedloom.privacy.masker import survivors_of
+from fedloom.privacy.summands import topic_of
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
 from fedloom.server import ridge
@@ -56,11 +58,13 @@ class Federation:
     judges: Mapping[Split, Parties]  # who holds the rows of val and of test: the clients, or the server itself
     folder: RunFolder  # for the server's journal, and for updates that must all be kept for a while
     may_miss: int | None = None  # on sites, how many clients a round can do without
+    fewest: int = 0  # and the fewest that any of them will be summed with
     dropped: dict[str, str] = field(default_factory=dict)  # who failed, and why, since `clear`
     bytes_down: int = 0  # sent to the clients since then
     bytes_up: int = 0
     abandoned: str | None = None  # why a secure sum was given up since then
     overflows: int = 0  # values that were too large for one
+    _failed_sums: int = field(default=0, init=False)  # in a row
 
     @cached_property
     def journal(self) -> Journal:
@@ -99,21 +103,29 @@ class Federation:
                 causes = "; ".join(f"{name!r} failed with {self.dropped[name]}" for name in failed)
                 raise FedloomError(f"A round needs {quorum} sites, and {causes}. Remove the cause, and resume.")
             return [name for name in requests if name not in failed]
+        return self._secure_total(plan, requests, accumulator, quorum)
+
+    def _secure_total(
+        self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, quorum: int
+    ) -> list[str]:
         ask, step = partial(self.ask, self.clients), step_of(plan, self.clients.described.values(), len(requests))
-        earlier = set(self.dropped)
+        is_real, earlier = self.may_miss is not None, dict(self.dropped)
         # A site that is restarted has lost its masks, and can take part in a new attempt. Under DP that would cost ε.
-        for _ in range(_ATTEMPTS if self.may_miss is not None and plan.dp == "none" else 1):
-            lost_before = self.dropped.keys() - earlier
+        for _ in range(_ATTEMPTS if is_real and plan.dp == "none" else 1):
+            self.dropped = dict(earlier)
             try:
-                total = secure_sum(ask, requests, self.layout, step, self.journal, quorum)
+                total = secure_sum(ask, requests, self.layout, step, self.journal, quorum, self.fewest)
             except Abandoned as error:
-                why = str(error)
+                why, self._failed_sums = str(error), self._failed_sums + 1
                 continue
-            for name in set(total.survivors).intersection(lost_before):
-                del self.dropped[name]
             accumulator.add("", total.reply)
-            self.overflows += total.overflows
+            self.overflows, self._failed_sums = self.overflows + total.overflows, 0
             return total.survivors
+        # A sum that has been unmasked once may be past saving, and then only giving it up lets the run go on.
+        is_spent = survivors_of(self.journal, topic_of(next(iter(requests.values())))) is not None
+        if is_real and self._failed_sums > 1 and not is_spent:
+            causes = "".join(f"; {name!r} failed with {reason}" for name, reason in self.dropped.items())
+            raise FedloomError(f"The run cannot go on, since {why}{causes}. Remove the cause, and resume.")
         self.abandoned = why
         return []
 

@@ -130,7 +130,7 @@ def _algorithm(config: Config, counts: np.ndarray, sizes: np.ndarray) -> tuple[s
         return "fedsgd", f"since the clients' label mixes differ (skew {skew:.2f}), so local steps would pull apart"
     if steps < _FEWEST_LOCAL_STEPS:
         return "fedsgd", f"since clients hold too few rows for FedAvg (local steps a round: {math.ceil(steps)})"
-    if not counts.size:
+    if not counts.any():
         return "fedavg", "since the clients hold many rows"
     return "fedavg", f"since the clients' label mixes are alike (skew {skew:.2f}) and they hold many rows"
 

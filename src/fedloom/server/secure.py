@@ -13,7 +13,7 @@ from fedloom.messages import Deal, Description, Mask, Masked, Reply, Request, Su
 from fedloom.models.layout import Layout
 from fedloom.plan import Plan
 from fedloom.privacy import masks, summands
-from fedloom.privacy.masker import note_survivors, survivors_of
+from fedloom.privacy.masker import note_survivors, survivors_of, threshold_of
 from fedloom.privacy.masks import Pad, Ring
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Accumulator, Gather
@@ -70,10 +70,17 @@ def step_of(plan: Plan, clients: Collection[Description], members: int) -> float
 
 
 def secure_sum(
-    ask: Ask, requests: Mapping[str, Summable], layout: Layout, step: float, journal: Journal, quorum: int = 0
+    ask: Ask,
+    requests: Mapping[str, Summable],
+    layout: Layout,
+    step: float,
+    journal: Journal,
+    quorum: int = 0,
+    fewest: int = 0,
 ) -> Total:
     members, any_request = list(requests), next(iter(requests.values()))
-    topic, needed = summands.topic_of(any_request), max(masks.threshold(len(members)), quorum)
+    deal = Deal(topic := summands.topic_of(any_request), members, step, fewest)
+    needed = max(threshold_of(deal), quorum)
 
     def lasting(answered: Mapping[str, Any] | set[str], verb: str) -> list[str]:
         if len(answered) < needed:
@@ -82,7 +89,7 @@ def secure_sum(
 
     # After a crash, the clients answer for the survivors that they were first told of, or not at all.
     earlier, dealt, masked, unmasked = survivors_of(journal, topic), Gather(), RingSum(), Gather()
-    ask(dict.fromkeys(earlier or members, Deal(topic, members, step)), dealt)
+    ask(dict.fromkeys(earlier or members, deal), dealt)
     dealers = lasting(dealt.replies, "dealt their shares")
     inboxes = {name: {peer: dealt.replies[peer].letters[name] for peer in dealers if peer != name} for name in dealers}
     ask({name: Mask(requests[name], inboxes[name]) for name in dealers}, masked)

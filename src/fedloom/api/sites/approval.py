@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from fedloom.api.sites.holding import hold, read_own
 from fedloom.api.sites.joining import own_options
 from fedloom.client.policy import Policy, read_policy
 from fedloom.config import Config, validate
-from fedloom.data.dealing import deal_rows
-from fedloom.data.rows import read_rows
 from fedloom.runs.journal import Journal
 from fedloom.runtimes.sites.kit import JOURNAL, POLICY, open_kit
 
@@ -19,9 +17,7 @@ from fedloom.runtimes.sites.kit import JOURNAL, POLICY, open_kit
 def dry_run(kit: str, data: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
     own, config = open_kit(kit, is_server=False), validate(Config, own_options(data, options))
     policy, name = read_policy(own.path / POLICY), own.card.name
-    how = config.model_dump(include={"task", "group_column", "split_column", "limit"})
-    rows = read_rows(config.data[0], config, **how)
-    dealt = deal_rows(config, [replace(rows, clients=[name] * len(rows.texts))], {})
+    dealt = hold(config, rows := read_own(config), name)
     counts = dealt.label_counts(np.arange(len(rows.texts))).tolist()
     spent = Journal(own.path / JOURNAL).spent(())
     return {

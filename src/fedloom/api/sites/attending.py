@@ -15,7 +15,6 @@ from fedloom.api.sites.report import write_report
 from fedloom.api.sites.site import JOB, Site
 from fedloom.api.sources import describe_reading
 from fedloom.client.policy import read_policy
-from fedloom.config import Config, validate
 from fedloom.errors import FedloomError
 from fedloom.messages import Conclude, Declined, Mask, NotFinite, Receipt, Reply, Survey, Train
 from fedloom.privacy.channel import Refusal
@@ -34,8 +33,7 @@ _CONCLUSION = "conclusion.safetensors"  # it lies in a run's state until the rep
 def attend(kit: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool) -> Path:
     own, progress = open_kit(kit, is_server=False), Progress(quiet)
     site = Site(own, read_policy(own.path / POLICY), options, progress)
-    rows = site.rows(validate(Config, options))
-    for sentence in () if is_restart else describe_reading(rows):
+    for sentence in describe_reading(site.rows) * (not is_restart):
         progress.say(sentence)
     for conclusion in sorted(own.path.glob(f"state/*/{_CONCLUSION}")):
         progress.say(f"The report on the run {conclusion.parent.name} was not finished.")

@@ -87,18 +87,16 @@ class Sitting:
         nothing = {split: simulation.dealt.rows_of(split) for split in ("val", "test") if config.dp != "none"}
         members = Parties(self.runtime, roster.members())
         federation = simulation.federation(members, nothing | simulation.dealt.server, folder)
-        federation.may_miss = self.runtime.may_miss
+        federation.may_miss, federation.fewest = self.runtime.may_miss, self.runtime.job.fewest
         return federation
 
     def deliver(self, conclusion: Conclude, names: Collection[str] = ()) -> None:
-        runtime, receipts = self.runtime, Gather()
-        runtime.may_miss = len(names := names or runtime.job.keys)
+        runtime, names = self.runtime, names or self.runtime.job.keys
+        receipts = Gather(lambda name: self.log.tell("delivered", name, f"round {conclusion.round}"))
         for site in runtime.board.sites.values():  # one that is slow is still worth the wait
             site.is_overdue = False
         for name, failure in runtime.exchange(dict.fromkeys(names, conclusion), receipts).items():
             self.log.progress.say(f"The final model has not reached {name}: {failure.reason}.")
-        for name in receipts.replies:
-            self.log.tell("delivered", name, f"round {conclusion.round}")
 
 
 @contextmanager
@@ -120,8 +118,9 @@ def sitting(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[
             shutil.rmtree(spool, ignore_errors=True)
 
 
-def may_miss(config: Config, sites: int) -> int:
-    return max(sites - (config.quorum or sites // 2 + 1), 0)
+def may_miss(config: Config, job: Job) -> int:
+    sites = len(job.keys)
+    return max(sites - max(config.quorum or sites // 2 + 1, job.fewest), 0)
 
 
 def vetting_of(simulation: Simulation, described: Collection[Description] = ()) -> Vetting:
@@ -170,6 +169,6 @@ def _reopened(folder: RunFolder, sources: Sources, progress: Progress) -> Iterat
         described, counted = (
             {n: Description(**each) for n, each in served[key].items()} for key in ("described", "counted")
         )
-        sat.runtime.vetting, sat.runtime.may_miss = vetting_of(simulation), may_miss(config, len(job.keys))
+        sat.runtime.vetting, sat.runtime.may_miss = vetting_of(simulation), may_miss(config, job)
         roles = {each["name"]: each["role"] for each in manifest["clients"]}
         yield sat, simulation, Roster(roles, described, counted)

@@ -28,6 +28,7 @@ from fedloom.corpus import Form
 from fedloom.data.dealing import FORMS, server_rows
 from fedloom.data.labelling import NAMES_IN, label_list
 from fedloom.data.roles import TASKS
+from fedloom.data.tag_maps import check_clients, parse_unannotated
 from fedloom.defaults import for_task
 from fedloom.errors import FedloomError, listing
 from fedloom.messages import Describe, Findings, Request, Survey
@@ -46,10 +47,8 @@ from fedloom.server.planning import check_plugins
 from fedloom.server.roster import enrol
 
 _LAST_RUN = "last-run.json"
-_HEAD_SUMS = (
-    "Without --secure, the sums of a solved head leave a site only if its policy allows it, and by default it does "
-    "not. The head is then trained like the other layers."
-)
+_HEAD_SUMS = "Without --secure, a site sends the sums of a solved head only if it has changed its policy to allow it."
+_PATIENCE = ("quorum", "deadline", "grace")  # these may change when a run goes on
 
 
 def serve_run(
@@ -60,7 +59,7 @@ def serve_run(
     options: Mapping[str, Any],
 ) -> Run:
     sources, progress = gather(None, file, options), Progress(quiet)
-    config, notes = _for_sites(anchored(sources.config, Path.cwd()))
+    config, notes = _for_sites(anchored(sources.config, Path.cwd()), options.get("head_init") == "solved")
     asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATED))
     if unfinished := _unfinished(kit, out, asked):
         return resume(unfinished, val=sources.objects.get("val"), test=sources.objects.get("test"), quiet=quiet)
@@ -93,11 +92,13 @@ def _carry_out(
         raise FedloomError("Only the sites' rows or the server's have a second text. Give --pair to all, or to none.")
     config, forking = settle_fork(config, simulation)
     check_personal(config, simulation)
+    check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), findings)
     settled = {"options": shared_options(config), "form": form, "fingerprint": fingerprint(simulation.network)}
+    settled["fewest"] = max(each.min_sites for each in findings.values())
     runtime.job, runtime.vetting = runtime.job.model_copy(update=settled), vetting_of(simulation)
 
     described = _from_all(sat, Describe())
-    runtime.vetting, runtime.may_miss = vetting_of(simulation, described.values()), may_miss(config, len(described))
+    runtime.vetting, runtime.may_miss = vetting_of(simulation, described.values()), may_miss(config, runtime.job)
     roster = enrol(config.model_copy(update={"exclude": []}), Parties(runtime, described))
     federation = sat.federation(config, simulation, roster, folder)
     plan, reason = plan_run(config, simulation, federation)
@@ -134,7 +135,7 @@ def _carry_out(
         Execution(resolved, plan, simulation, federation, roster, writer, progress, sat.deliver).carry_out()
 
 
-def _for_sites(config: Config) -> tuple[Config, list[str]]:
+def _for_sites(config: Config, must_solve: bool) -> tuple[Config, list[str]]:
     """The configuration without what only a simulation can do, and what to say before the sites are waited for."""
     usual = {key: field.default for key, field in Config.model_fields.items()}
     idle, own = ([key for key in keys if getattr(config, key) != usual[key]] for keys in (SIMULATED, READING))
@@ -147,7 +148,11 @@ def _for_sites(config: Config) -> tuple[Config, list[str]]:
         changes["embeddings"] = "frozen"
         notes.append("The word embeddings are frozen, since their updates name a site's words. See --embeddings.")
     if not config.secure and config.solves_head and config.task not in ("seq2seq", "lm"):
-        notes.append(_HEAD_SUMS)
+        if must_solve or (config.head_init and config.only_solves_head):
+            notes.append(f"{_HEAD_SUMS} If a site keeps them back, add --secure, or use --head-init random.")
+        else:  # a simulation's config.toml says `solved` whether or not that was asked for
+            notes.append(f"{_HEAD_SUMS} The head is then trained like the other layers.")
+            changes["head_init"] = None
     return config.model_copy(update=changes), notes
 
 
@@ -174,16 +179,19 @@ def _unfinished(kit: Kit, out: str | os.PathLike[str] | None, asked: dict[str, A
     served = (manifest := folder.manifest() if folder.manifest_path.exists() else {}).get("served")
     if not served or served["federation"] != kit.card.federation:
         return None
-    if out is None and (manifest["status"] in ENDED or served["asked"] != asked):
+    changed = [
+        key for key in asked | served["asked"] if asked.get(key) != served["asked"].get(key) and key not in _PATIENCE
+    ]
+    if out is None and (manifest["status"] in ENDED or changed):
         return None
-    if asked and (changed := [key for key in asked | served["asked"] if asked.get(key) != served["asked"].get(key)]):
+    if changed and asked.keys() - set(_PATIENCE):
         raise FedloomError(
             f"{folder.path} holds a run with another {flag(changed[0])}. Give no options to go on with it, "
             "or give --out another folder."
         )
-    if served["kit"] != str(kit.path):
-        with locked(folder) as writer:
-            writer.update(served=served | {"kit": str(kit.path)})
+    with locked(folder) as writer:
+        writer.update(served=served | {"kit": str(kit.path)})
+        writer.write_config(folder.config().model_copy(update={key: asked[key] for key in _PATIENCE if key in asked}))
     return folder.path
 
 

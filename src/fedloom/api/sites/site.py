@@ -3,29 +3,34 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from fedloom import seeds
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_separator
 from fedloom.api.simulation import Simulation, simulate
+from fedloom.api.sites.holding import hold, read_own
 from fedloom.client.client import Client
 from fedloom.client.gate import Gate
 from fedloom.client.guard import Guard
 from fedloom.client.policy import Policy
-from fedloom.config import Config, conflicts, validate
+from fedloom.config import Config, conflicts, flag, validate
 from fedloom.corpus import Form
-from fedloom.data.dealing import Dealt, deal_rows
+from fedloom.data.dealing import Dealt
 from fedloom.data.dealing import fingerprint as rows_fingerprint
 from fedloom.data.repeats import row_keys
-from fedloom.data.rows import Rows, read_rows
+from fedloom.data.rows import Rows
 from fedloom.errors import FedloomError, listing
 from fedloom.messages import Findings
 from fedloom.models.build import fingerprint
+from fedloom.plan import Release
+from fedloom.privacy.account import USUAL_DELTA, Account, least_noise
 from fedloom.privacy.channel import Refusal
 from fedloom.runs.files import write_json, writing
 from fedloom.runs.journal import Journal
@@ -55,32 +60,45 @@ class Site:
     policy: Policy
     options: dict[str, Any]  # its own
     progress: Progress
-    _read: tuple[object, Rows] | None = field(default=None, init=False)
     _seat: Seat | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
         return self.kit.card.name
 
-    def rows(self, config: Config, form: Form | None = None) -> Rows:
-        """Where any site has several labels in a row, all read theirs so, as the files of a simulation are read."""
-        how = {key: getattr(config, key) for key in ("group_column", "split_column", "limit")}
-        kept = self._read[1] if self._read and self._read[0] == how else None
-        if not kept or config.task not in (None, kept.task) or (form == "labels" and kept.form != form):
-            kept = read_rows(config.data[0], config, task=config.task, form=form if form == "labels" else None, **how)
-            self._read = how, kept
-        return kept
+    @cached_property
+    def rows(self) -> Rows:
+        """As the site's own options read them, which is what its dry run showed."""
+        return read_own(validate(Config, self.options))
+
+    def _rows_for(self, config: Config, form: Form | None) -> Rows:
+        """A job may ask for less than that: fewer rows, or their text alone. It never gets another column.
+
+        Where any site has several labels in a row, all read theirs so, as the files of a simulation are read.
+        """
+        own, task = self.rows, config.task or self.rows.task
+        if task not in (own.task, self.options.get("task", "lm")):
+            raise Refusal(f"it has joined for the task {own.task}, which its own --task can change")
+        form = "labels" if (form, own.form) == ("labels", "label") else None
+        if (task, form, config.limit) == (own.task, None, self.options.get("limit")):
+            return own
+        with self._refusing("it could not read its rows as the job asks"):
+            rows = read_own(config.model_copy(update={"task": task}), form)
+        if any(rows.columns[role] not in (None, own.columns[role]) for role in ("text", "pair", "label", "target")):
+            raise Refusal("the job would read other columns than it has joined with")
+        return rows
 
     def survey(self, job: Job) -> Findings:
         config, dealt = self._deal(job)
+        self._check_total(config)
         if dealt.label_names and not config.labels and not self.policy.label_names:
             raise Refusal("its policy keeps back `label_names`, so the job must declare --labels")
         labels, versions = (
             [] if config.labels else dealt.label_names,
             {n: version(n) for n in ("torch", "transformers")},
         )
-        has_pairs = dealt.corpus.pairs is not None
-        return Findings(dealt.form, has_pairs, labels, self.policy.gives_head_sums(config.secure), versions)
+        has_pairs, gives_head_sums = dealt.corpus.pairs is not None, self.policy.gives_head_sums(config.secure)
+        return Findings(dealt.form, has_pairs, labels, gives_head_sums, self.policy.min_sites, versions)
 
     def seat(self, job: Job) -> Seat:
         if not self._seat or self._seat.job != job:
@@ -107,26 +125,34 @@ class Site:
         return Seat(job, config, simulation, gate, network.weights, state)
 
     def _deal(self, job: Job) -> tuple[Config, Dealt]:
-        asked = self._asked(job)
-        own = {key: value for key, value in self.options.items() if key != "task" or not asked.task}
-        if asked.task not in (None, self.options.get("task", asked.task)):
-            raise Refusal("it has joined for another task")
+        asked, own = self._asked(job), {key: value for key, value in self.options.items() if key != "task"}
         if "split_column" in own:
             own |= {split: None for split in ("val", "test") if getattr(asked, split)}
-        gaps = [entry for entry in asked.unannotated if entry.rpartition(":")[0].strip() == self.name]
-        with self._refusing("it could not read its rows as the job asks"):
+        gaps = [entry for entry in asked.unannotated if job.form and entry.rpartition(":")[0].strip() == self.name]
+        with self._refusing("the job's options do not go with its own"):
             config = validate(Config, job.options | own | {"unannotated": gaps})
-            rows = self.rows(config, job.form)
+        rows = self._rows_for(config, job.form)
         asked = asked.model_copy(update={"task": rows.task})
         try:
             conflicts.check(asked)
         except FedloomError as error:
             raise Refusal(f"the job's options are unsound: {str(error).rstrip('.')}") from None
         self.policy.check_job(asked, len(job.keys), is_settled=job.form is not None)
+        # The sizes of the splits are sent exactly. Under seeds of its own choice, a server could test a guessed text.
+        secret = (
+            {"seed": seeds.derive(0, "split", bytes(self.kit.keyring().secret).hex())} if self.policy.epsilon else {}
+        )
         with self._refusing("its labels or splits do not fit the job's"):
-            named = replace(rows, clients=[self.name] * len(rows.texts), notes=[])
-            check_separator(config, dealt := deal_rows(config, [named], {}))
-        return config.model_copy(update={"task": rows.task}), replace(dealt, files=[rows])
+            check_separator(config, dealt := hold(config.model_copy(update=secret), rows, self.name))
+        return config.model_copy(update={"task": rows.task}), dealt
+
+    def _check_total(self, config: Config) -> None:
+        """Before a run has spent anything. One Gaussian release of the run's ε stands in for all that it will make."""
+        if self.policy.epsilon and config.epsilon:
+            noise = least_noise(lambda noise: [Release(noise)], config.epsilon, config.delta or USUAL_DELTA)
+            account = Account(Journal(self.kit.path / JOURNAL), self.policy.epsilon, self.policy.delta)
+            if not account.affords(Release(noise)):
+                raise Refusal(f"the run's ε would take it past its total for all runs of ε = {account.budget:g}")
 
     def _asked(self, job: Job) -> Config:
         if not job.options.keys() <= SHARED:
@@ -135,6 +161,9 @@ class Site:
             asked = validate(Config, job.options)
         if isinstance(asked.val, str) or isinstance(asked.test, str):
             raise Refusal("the job names a file")
+        for key in ("group_column", "split_column"):
+            if getattr(asked, key) and key not in self.options:
+                raise Refusal(f"the job has a {flag(key)}, and it has named none of its own")
         pinned = {name: member.key for name, member in self.kit.card.sites.items()}
         strangers = [name for name, key in job.keys.items() if pinned.get(name) != key]
         if strangers and (asked.secure or asked.dedup != "none"):

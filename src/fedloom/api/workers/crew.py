@@ -38,6 +38,13 @@ def serve_first_worker() -> None:
         raise SystemExit
 
 
+def dismiss_launched() -> None:
+    """For a first worker that finds nothing to do, while the others wait for it."""
+    if launched_workers() > 1:
+        with joined():
+            Group().tell(None)
+
+
 @contextmanager
 def crew(config: Config) -> Iterator[tuple[Config, Spread | None]]:
     """The configuration with each worker's threads, and what spreads the clients. With one worker nothing does."""

@@ -27,6 +27,7 @@ class Job(BaseModel):
     # These are settled from the sites' findings.
     form: Form | None = None
     fingerprint: str | None = None
+    fewest: int = 0  # the most that any site's `min_sites` is
 
 
 def shared_options(config: Config) -> dict[str, Any]:

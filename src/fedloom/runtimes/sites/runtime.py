@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 
 from fedloom import wire
 from fedloom.errors import listing
-from fedloom.messages import Conclude, Declined, Malformed, NotFinite, Request, Train
+from fedloom.messages import Conclude, Deal, Declined, Malformed, Mask, NotFinite, Request, Train, Unmask
+from fedloom.privacy.masker import threshold_of
 from fedloom.runs.files import writing
 from fedloom.runtimes.local import failure_of
 from fedloom.runtimes.sites.job import Job
@@ -32,6 +33,7 @@ class SitesRuntime:
     grace: float
     may_miss: int = 0
     vetting: Vetting = field(default_factory=Vetting)
+    _threshold: int = field(default=0, init=False)  # of the secure sum that is under way
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
         cutter, job = Cutter(), self.job.model_dump()
@@ -39,11 +41,17 @@ class SitesRuntime:
             name: Order({"job": job, "request": cutter.listing(each)}, self.vetting.most_bytes(each), self.spool / name)
             for name, each in requests.items()
         }
-        may_be_empty = all(isinstance(each, Train | Conclude) for each in requests.values())
+        failures: dict[str, Failure | None] = {}
+
+        def fold(name: str) -> None:
+            if name not in failures:
+                failures[name] = self._fold(name, requests[name], orders[name], accumulator)
+
+        first = next(iter(requests.values()), None)
         with self.board.offering(orders, cutter.parts):
-            self._wait(orders, max(len(orders) - self.may_miss, int(not may_be_empty)))
-        # In the order of the requests, as a simulation does, so that the order of arrival changes no digit.
-        failures = {name: self._fold(name, requests[name], order, accumulator) for name, order in orders.items()}
+            self._wait(orders, self._quorum(first, len(orders)), fold if isinstance(first, Conclude) else None)
+        for name in orders:  # as a simulation does, so that the order of arrival changes no digit
+            fold(name)
         self.glance(0)
         return {name: failure for name, failure in failures.items() if failure}
 
@@ -60,10 +68,19 @@ class SitesRuntime:
                 raise board.failure
         return connected
 
-    def _wait(self, orders: Mapping[str, Order], quorum: int) -> None:
+    def _quorum(self, request: Request | None, asked: int) -> int:
+        if isinstance(request, Deal):
+            self._threshold = threshold_of(request)
+        least = self._threshold if isinstance(request, Deal | Mask | Unmask) else int(not isinstance(request, Train))
+        return 0 if isinstance(request, Conclude) else max(asked - self.may_miss, least)
+
+    def _wait(self, orders: Mapping[str, Order], quorum: int, on_answer: Callable[[str], None] | None) -> None:
         started, has_said = time.monotonic(), False
         while True:
             connected = self.glance(unless=lambda: all(order.is_answered for order in orders.values()))
+            for name, order in orders.items():
+                if on_answer and order.is_answered:
+                    on_answer(name)
             if not (waiting := [name for name, order in orders.items() if not order.is_answered]):
                 return
             if time.monotonic() - started < self.deadline and self._expects(waiting, connected):
