@@ -15,8 +15,8 @@ from fedloom.runtimes.distributed import balance
 
 EXACT = {"clients": 5, "partition": "quantity:1,8", "rounds": 1, "dropout": 0, "batch_size": 8}
 METHODS = [
+    {"aggregate": "median", "compress": "int8", "fault": "2:scale=2"},
     {"algorithm": "scaffold", "optimizer": "sgd", "rounds": 2, "fault": ["2:scale=2", "3:drop"], "personalize": "head"},
-    {"aggregate": "median", "compress": "int8"},
     {"algorithm": "fedsgd", "compress": "topk:0.5", "fraction": 0.2, "optimizer": "sgd", "rounds": 2},
     {"algorithm": "fedprox", "server_optimizer": "sgd", "unseen": "1", "baselines": True, "baseline_clients": 1},
     {"secure": True, "dedup": "reweight", "duplicates": 0.3},
@@ -28,7 +28,7 @@ def test_the_largest_clients_are_dealt_first_and_each_to_the_least_loaded_worker
     assert balance({"a": 3, "b": 10, "c": 4, "d": 2, "e": 2}, 2) == {"b": 0, "c": 1, "a": 1, "d": 1, "e": 1}
 
 
-@pytest.mark.grid(every=4)
+@pytest.mark.grid(every=6)
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_two_workers_train_what_one_does(train, topics, method):
     frame = pandas.read_csv(topics)  # which no worker could read for itself
@@ -42,7 +42,7 @@ def test_two_workers_train_what_one_does(train, topics, method):
     assert not psutil.Process().children()
 
 
-@pytest.mark.grid(every=9)
+@pytest.mark.grid(every=0)
 @pytest.mark.parametrize("form", ["target", "spans", "chat"])
 def test_every_task_runs_on_more_workers_than_it_needs(train, job, form):
     options = job(form) | {"clients": 2, "rounds": 1, "dropout": 0, "algorithm": "fedsgd", "optimizer": "sgd"}

@@ -16,6 +16,7 @@ import duckdb
 from fedloom.config import Reading
 from fedloom.data import limits
 from fedloom.data.decoding import Document
+from fedloom.data.plain import SEPARATORS
 from fedloom.data.table import Table
 from fedloom.errors import FedloomError
 
@@ -35,7 +36,7 @@ class Dialect:
 
 def may_have_columns(text: str) -> bool:
     """False if it has none of the separators that DuckDB tries, and names no other."""
-    return any(mark in text for mark in ",;|\t") or bool(_DECLARATION.match(text))
+    return any(mark in text for mark in SEPARATORS) or bool(_DECLARATION.match(text))
 
 
 def read_table(document: Document, reading: Reading) -> Table:
@@ -44,7 +45,7 @@ def read_table(document: Document, reading: Reading) -> Table:
     text = document.text
     if declared := _DECLARATION.match(text):
         separator, text = separator or declared[1], text[declared.end() :]
-    if quote and quote in (separator or ",;|\t"):
+    if quote and quote in (separator or SEPARATORS):
         raise FedloomError(f"--quote cannot be {quote!r}, which parts fields. Give '\"', another mark, or 'none'.")
     if len(text) > limits.FIELD and (long := re.search(rf"(?m)^.{{{limits.FIELD + 1}}}", text)):
         line = text.count("\n", 0, long.start()) + 1
