@@ -54,6 +54,13 @@ class Update:
     places: Tensor | None = None  # compressed: where `values` belong in the whole vector, whose rest is 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class JointUpdate(Update):
+    """In a simulation, the mean of several clients' updates, whose weight is that of them all."""
+
+    bytes: int  # that the clients would have sent
+
+
 @dataclass(frozen=True)
 class SumFeatures:
     """Asks for `FeatureSums` over a sample of the training rows."""
@@ -251,6 +258,8 @@ def tensors_of(message: Request | Reply) -> dict[str, Tensor]:
 
 def payload(part: object) -> int:
     """The bytes of a message's tensors and letters, beside which its other fields are a rounding error."""
+    if isinstance(part, JointUpdate):
+        return part.bytes
     if isinstance(part, Tensor | bytes):
         return part.nbytes if isinstance(part, Tensor) else len(part)
     return sum(map(payload, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values()))

@@ -42,6 +42,7 @@ class Plan:
     selection: str = "uniform"
     aggregate: str = "mean"
     compress: str = "none"
+    sums_only: bool = False
     secure: bool = False
     dp: str = "none"
     epsilon: float | None = None
@@ -52,7 +53,13 @@ class Plan:
     @property
     def hides_clients(self) -> bool:
         """Whether nothing is recorded of a single client's update."""
-        return self.secure or self.dp != "none"
+        return self.secure or self.dp != "none" or self.sums_only
+
+    @property
+    def needs_only_the_sum(self) -> bool:
+        """Whether all clients compute at the same weights, and nothing reads or changes one's own gradient."""
+        is_plain = (self.algorithm, self.aggregate, self.compress, self.dp) == ("fedsgd", "mean", "none", "none")
+        return is_plain and self.sums_only and not (self.secure or self.logit_adjust)
 
     @property
     def keeps_state(self) -> bool:

@@ -3,9 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+Name = TypeVar("Name", str, int)
 
 
 def derive(seed: int, purpose: str, *keys: int | str) -> int:
@@ -18,7 +21,7 @@ def generator(seed: int, purpose: str, *keys: int | str) -> np.random.Generator:
     return np.random.default_rng(derive(seed, purpose, *keys))
 
 
-def sample(names: list[str], count: int, seed: int, purpose: str, *keys: int) -> list[str]:
+def sample(names: list[Name], count: int, seed: int, purpose: str, *keys: int) -> list[Name]:
     """At most `count` of the names, in their own order."""
     chosen = generator(seed, purpose, *keys).permutation(len(names))[:count]
     return [names[index] for index in sorted(chosen)]

@@ -30,13 +30,15 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
             raise FedloomError(f"--reach takes the validation {score} as a fraction of 1, such as 0.85.")
         found["reached"] = reached(rounds, score, options.reach)
     is_hidden = config.secure or config.dp != "none"
+    if config.sums_only and (options.pairs or options.slope or options.round):
+        raise FedloomError("Under --sums-only nothing is kept of a single client's update. Train without it.")
     if is_hidden and (options.pairs or options.slope or options.round):
         raise FedloomError("Under --secure and --dp nothing is kept of a single client's update. Train without them.")
     if options.mauve and config.dp != "none":
         raise FedloomError("MAUVE reads the clients' rows, which the run's ε does not cover. Train without --dp.")
     if options.slope and config.dedup != "none":
         raise FedloomError("The slope cannot replay a round under --dedup. Train without it.")
-    found["updates"] = None if is_hidden else _updates(folder, rounds, options)
+    found["updates"] = None if is_hidden or config.sums_only else _updates(folder, rounds, options)
     if options.slope or options.mauve:
         from fedloom.api.reopening import deal_here
         from fedloom.api.simulation import in_use

@@ -85,7 +85,7 @@ class Client:
             assert self.store
             state = {"kept": zeros(network.layout.trained, network.device)}  # a control variate, or what top-k owes
             self.store.load(request.turn, state)
-        if batches := self._batches(request):
+        if batches := self.batches(request):
             update = self._compressed(self._clipped(self._update(request, batches, state), plan), plan, state)
         else:
             update = Update(torch.empty(0), None, shrink=0.0, weight=0.0, loss=0.0, count=0)
@@ -93,7 +93,7 @@ class Client:
             self.store.save(request.turn + 1, state)
         return update
 
-    def _batches(self, request: Train) -> list[Indices]:
+    def batches(self, request: Train) -> list[Indices]:
         plan, examples = request.plan, self.examples["train"]
         if plan.dp == "sample":
             assert request.release

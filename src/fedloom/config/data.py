@@ -46,6 +46,9 @@ class Dealing(Reading):
     data: Locations = option([], "DATA", "The training file. Several files are one client each.")
     task: TaskName | None = option(None, "TASK", "What to learn: classify, tag, seq2seq or lm. Default: inferred.")
     limit: int | None = option(None, "N", "Use only the first N rows of each training file.", ge=1)
+    sample: int | None = option(
+        None, "N", "Use only N rows, drawn from all over each training file. Every --seed gets the same ones.", ge=1
+    )
     labels: Names = option(
         [], "A,B,...", "The labels or entity types, in the model's order. Default: those of the training data, sorted."
     )

@@ -53,6 +53,9 @@ class Unlike(Optimizing):
         "mean", "NAME", "How updates are joined: mean, median, trimmed[:SHARE], clip[:NORM], or your own module:Name."
     )
     compress: str = option("none", "NAME", "How an update is sent: none, fp16, int8, or topk[:SHARE] of its values.")
+    sums_only: bool = option(
+        False, "", "Record nothing of a single client's update. Simulated FedSGD then runs all clients' rows at once."
+    )
     personalize: Literal["none", "finetune", "head", "adapter"] = option(
         "none", "NAME", "After the rounds each client tunes a model of its own: finetune, head, adapter or none."
     )

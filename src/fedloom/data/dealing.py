@@ -179,10 +179,10 @@ def obstacle(config: Dealing, dealt: Dealt) -> str | None:
     present = np.flatnonzero(dealt.label_counts(np.arange(sum(len(rows.texts) for rows in files))))
     if len(present) < least:
         where = f"the first {config.limit:,} rows of " if config.limit else ""
+        where = f"a sample of {config.sample:,} from " + where if config.sample else where
         where += ", ".join(rows.source for rows in files)
-        remedy = (
-            "Raise --limit, or shuffle the file" if config.limit else "Add rows that have another, or check --label"
-        )
+        remedy = "Raise --sample" if config.sample else "Add rows that have another, or check --label"
+        remedy = "Raise --limit, or use --sample" if config.limit else remedy
         if not len(present):
             kind = "an entity" if dealt.form == "spans" else "a label"
             return f"In {where}, no row has {kind}, so there is nothing to learn. {remedy.replace('another', 'one')}."
@@ -250,7 +250,7 @@ def _shared_labels(
 def _training_files(config: Dealing, sources: Sequence[object]) -> list[Rows]:
     if not sources:
         raise FedloomError("There is no training data. Name a file, or set `data` in the configuration.")
-    options = {key: getattr(config, key) for key in ("task", "client_column", "group_column", "split_column", "limit")}
+    options = config.model_dump(include={"task", "client_column", "group_column", "split_column", "limit", "sample"})
     files = [read_rows(source, config, **options) for source in sources]
     if several := next((rows for rows in files if rows.form == "labels"), None):
         like = {"label_separator": several.columns.get("label_separator")}

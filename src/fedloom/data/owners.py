@@ -59,8 +59,8 @@ def dealt(config: Dealing, rows: Rows, labels: np.ndarray, label_names: list[str
         raise FedloomError(
             f"{flag('partition' if count else 'clients')} {'makes' if count else 'is'} {len(names):,}"
             f"{' clients' * bool(count)}, but {rows.source} has only {len(firsts):,} "
-            f"{'groups' if rows.groups else 'rows'} to deal{' within --limit' * bool(config.limit)}. "
-            + ("Ask for fewer." if count else "Lower --clients.")
+            f"{'groups' if rows.groups else 'rows'} to deal{' within --limit' * bool(config.limit)}"
+            f"{' in the --sample' * bool(config.sample)}. " + ("Ask for fewer." if count else "Lower --clients.")
         )
     if config.label_mix:
         mixes = dict(_mix(entry, names, label_names) for entry in config.label_mix)
@@ -104,7 +104,7 @@ def _load(path: Path, config: Dealing, rows: Rows) -> Owners:
     if texts != _digest(rows) or len(places) != len(rows.texts):
         raise FedloomError(
             f"{path} deals {len(places):,} other rows than the {len(rows.texts):,} of {rows.source}. "
-            "Give the data and the --limit that it was saved with."
+            "Give the data, and the --limit or --sample, that it was saved with."
         )
     if rows.groups and len(set(zip(rows.groups, places, strict=True))) > len(set(rows.groups)):
         raise FedloomError(f"{path} deals a group to several clients. Save it again with this --group-column.")

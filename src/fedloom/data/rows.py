@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fedloom import seeds
 from fedloom.config import Reading, TaskName, flag
 from fedloom.corpus import Form
 from fedloom.data.cells import Packed, strings
@@ -68,6 +69,7 @@ def read_rows(
     group_column: str | None = None,
     split_column: str | None = None,
     limit: int | None = None,
+    sample: int | None = None,
     prefer: Mapping[str, Any] | None = None,
 ) -> Rows:
     """Read rows to learn from or to score. `form` and `prefer` are the training file's `form` and `columns`."""
@@ -91,6 +93,7 @@ def read_rows(
     pairs = None if roles.pair is None else join_columns(columns, [roles.pair])
     needed = {key.removesuffix("_column"): columns.cells[at] for key, at in extra.items()}
     kept, skipped, notes = _usable(columns, roles, answers, needed | ({"pair": pairs} if pairs else {}), limit)
+    kept = seeds.sample(kept, sample, 0, "sample") if sample else kept
     values = [answers.values[row] for row in kept]
     if answers.form == "label":
         notes += class_notes(columns, values, kept)

@@ -46,8 +46,7 @@ class PackedNetwork(Network):
         if (whole := self.layout.table) is None:
             yield None, self.layout.trained
             return
-        sides = [tokens] if tokens.answers is None else [tokens, tokens.answers]
-        used = np.unique(np.concatenate([side.ids[side.places(rows)] for side in sides]))
+        used = tokens.distinct_ids(rows)
         token_ids, slot = self._tensor(used), Slot(whole.start, (len(used), whole.shape[1]))
         table = torch.index_select(whole.of(self.weights), 0, token_ids, out=slot.of(self.working))
         table = table.detach().requires_grad_()

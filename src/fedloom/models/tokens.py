@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +64,19 @@ class Tokens:
         return Tokens(
             self.ids[places], self.types[places], self.lengths[rows], self.outputs[rows], reads, answers, self.window
         )
+
+    @staticmethod
+    def joined(parts: Sequence["Tokens"]) -> "Tokens":
+        def whole(name: str) -> Any:
+            return None if getattr(parts[0], name) is None else np.concatenate([getattr(part, name) for part in parts])
+
+        answers = [part.answers for part in parts if part.answers is not None]
+        ids, types, lengths, outputs, reads = map(whole, ("ids", "types", "lengths", "outputs", "reads"))
+        return Tokens(ids, types, lengths, outputs, reads, Tokens.joined(answers) if answers else None, parts[0].window)
+
+    def distinct_ids(self, rows: Indices) -> NDArray[np.int32]:
+        sides = [self] if self.answers is None else [self, self.answers]
+        return np.unique(np.concatenate([side.ids[side.places(rows)] for side in sides]))
 
     def by_window(self) -> tuple["Tokens", Indices]:
         """The same tokens with a row for each window, and how many windows each row has."""

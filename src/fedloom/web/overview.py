@@ -56,7 +56,9 @@ def withheld(config: Config) -> dict[str, str]:
             "data": "Withheld: under --dp a client tells nothing of its training rows but their number.",
             "scores": "Withheld: under --dp the clients send no losses or scores.",
         }
-    return {"updates": "Withheld: under --secure the server sees only the sum of the updates."} if config.secure else {}
+    if config.secure:
+        return {"updates": "Withheld: under --secure the server sees only the sum of the updates."}
+    return {"updates": "Not recorded: the run has --sums-only."} if config.sums_only else {}
 
 
 def packed(values: Any) -> str:

@@ -8,7 +8,7 @@ from fedloom.config import Config, Reading
 from fedloom.corpus import Form
 
 # For dealing one file to simulated clients, and for what only a simulation can see.
-_DEALING = ("data", "clients", "partition", "label_mix", "clusters", "embedder", "client_column", "workers")
+_DEALING = ("data", "sample", "clients", "partition", "label_mix", "clusters", "embedder", "client_column", "workers")
 SIMULATED = (*_DEALING, "fault", "duplicates", "canaries", "canary_copies", "baselines", "baseline_clients")
 # Each party's own. The server never chooses a site's columns, since the names of the labels may leave it.
 READING = (*Reading.model_fields, "tag_map")

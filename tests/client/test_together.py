@@ -1,0 +1,53 @@
+"""FedSGD on all clients' rows at once gives what the clients give one by one."""
+
+import pytest
+from comparing import difference
+
+import fedloom
+from fedloom import FedloomError
+from fedloom.client.training import Trainer
+
+SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "clients": 4, "partition": "quantity:1"}
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of rows in each gradient that is taken."""
+    seen, gradient = [], Trainer.gradient
+    monkeypatch.setattr(Trainer, "gradient", lambda self, rows: seen.append(len(rows)) or gradient(self, rows))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "groups"),
+    [
+        ("label", {}, 1),
+        ("spans", {"weighting": "uniform"}, 1),
+        ("target", {"tune": "lora"}, 1),
+        ("text", {"dedup": "reweight", "duplicates": 0.5}, 1),
+        ("label", {"fault": "2:reverse"}, 2),
+        ("label", {"aggregate": "median"}, 4),
+        ("label", {"compress": "int8"}, 4),
+        ("label", {"logit_adjust": 1}, 4),
+    ],
+)
+def test_the_model_the_loss_and_the_bytes_are_the_same(train, job, passes, form, options, groups):
+    options = job(form) | SHARED | {"epochs": 0.5, "test": 0} | options
+    apart, rows = train(out="apart", **options), sum(passes)
+    passes.clear()
+    together = train(out="together", sums_only=True, **options)
+    assert (len(passes), sum(passes)) == (2 * groups, rows)
+    assert difference(apart, together) < 1e-5
+    for ours, theirs in zip(together.summary()["rounds"][1:], apart.summary()["rounds"][1:], strict=True):
+        assert (ours["bytes_up"], ours["bytes_down"]) == (theirs["bytes_up"], theirs["bytes_down"])
+        if not options.keys() & {"weighting", "dedup"}:  # there the joint loss is weighted as the gradient is
+            assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=1e-5)
+
+
+def test_it_resumes_to_the_same_weights_and_says_what_it_did_not_keep(train, interrupted):
+    options = {"algorithm": "fedsgd", "sums_only": True}
+    resumed, whole = fedloom.resume(interrupted(**options), quiet=True), train(out="whole", rounds=3, **options)
+    assert difference(resumed, whole) == 0
+    assert whole.analyze()["updates"] is None
+    with pytest.raises(FedloomError, match="--sums-only"):
+        whole.analyze(pairs=True)
