@@ -25,21 +25,14 @@ from pathlib import Path
 
 import numpy as np
 
+from fedloom.studies.counting import write_parties
+
 PARTS = ["pair", "ten", "rows", "parties"]
 
 
-def sentence_numbers(parties, rows):
-    """[party, row]. The parties sit in a ring, and each shares 15% of its rows with either neighbour."""
-    step = rows - rows * 3 // 20
-    return (np.arange(parties)[:, None] * step + np.arange(rows)) % (parties * step)
-
-
 def ours(parties, rows):
-    numbers = sentence_numbers(parties, rows)
     with tempfile.TemporaryDirectory() as folder:
-        files = [Path(folder, f"{party}.csv") for party in range(parties)]
-        for file, own in zip(files, numbers, strict=True):
-            file.write_text("text\n" + "".join(f"this is sentence number {n}\n" for n in own.tolist()))
+        files, numbers = write_parties(Path(folder), parties, rows)
         command = [sys.executable, "-m", "fedloom", "dedup", *files, "--out", Path(folder, "out"), "--json", "--quiet"]
         before, start = os.times(), time.perf_counter()
         printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout

@@ -17,6 +17,7 @@ TEXTS = {
     "jokes": ("jokes/clean_jokes.csv", "Joke", 0),
     "reviews": ("rotten_tomatoes/reviews.csv", "text", 0),
 }
+TEST_ROWS = 200
 
 
 def secure(args):
@@ -47,12 +48,13 @@ def noise(args):
 
 def memorise(args):
     """Repeats are removed first, so that the planted ones are all there are."""
-    shared = {"task": "lm", "val": 0, "test": 0.2, "duplicates": 0.3, "canaries": 5}
+    shared = {"task": "lm", "val": 0, "duplicates": 0.3, "canaries": 5, "sums_only": True}
     print("| Data | --dedup | Test perplexity | Exposure (bits) | Canaries completed |")
     for name in args.texts:
         file, column, header = TEXTS[name]
         texts = pandas.read_csv(args.data / file, header=header)[column].drop_duplicates()
-        rows = pandas.DataFrame({"text": texts.sample(args.rows, random_state=0)})
+        drawn = pandas.DataFrame({"text": texts.sample(args.rows + TEST_ROWS, random_state=0)})
+        rows, shared["test"] = drawn[TEST_ROWS:], drawn[:TEST_ROWS]
         for method in ("none", "drop", "reweight"):
             options = shared | {"dedup": method}
             runs = [
@@ -70,7 +72,7 @@ def main():
     parser.add_argument("--settings", nargs="+", default=["tune=head", ""], help="for noise")
     parser.add_argument("--tune", nargs="+", metavar="SETTING", help="for noise")
     parser.add_argument("--texts", nargs="+", choices=TEXTS, default=list(TEXTS), help="for memorise")
-    parser.add_argument("--rows", type=int, default=500, help="of each text, for memorise")
+    parser.add_argument("--rows", type=int, default=300, help="of each text to train on, for memorise")
     args = parser.parse_args()
     parts[args.part](args)
 

@@ -14,19 +14,21 @@ if TYPE_CHECKING:
     from fedloom.api.run import Run
     from fedloom.api.sites.commands import join, provision, serve
     from fedloom.api.training import resume, train
+    from fedloom.studies.command import study
 
 __version__ = "0.1.0"
-__all__ = ["FedloomError", "Run", "dedup", "inspect", "join", "provision", "resume", "serve", "train"]
+__all__ = ["FedloomError", "Run", "dedup", "inspect", "join", "provision", "resume", "serve", "study", "train"]
 
-_HOMES = {"Run": "run", "dedup": "dedup.command", "inspect": "inspection", "resume": "training", "train": "training"}
-_HOMES |= dict.fromkeys(("join", "provision", "serve"), "sites.commands")
+_HOMES = {"Run": "api.run", "dedup": "api.dedup.command", "inspect": "api.inspection", "study": "studies.command"}
+_HOMES |= dict.fromkeys(("resume", "train"), "api.training")
+_HOMES |= dict.fromkeys(("join", "provision", "serve"), "api.sites.commands")
 
 
 def __getattr__(name: str) -> object:
     """Import on first use, since torch takes seconds and `fedloom --help` should not."""
     if name not in _HOMES:
         raise AttributeError(f"module 'fedloom' has no attribute {name!r}")
-    return getattr(import_module(f"fedloom.api.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fedloom.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -133,6 +133,7 @@ CONFLICTING = [
     {"aggregate": "clip", "head_init": "solved"},
     {"task": "seq2seq", "tune": "head"},
     {"scratch": True, "tune": "lora"},
+    {"embeddings": "trained", "tune": "lora"},
     {"base_precision": "bf16"},
     {"base_precision": "bf16", "tune": "lora", "precision": "fp32"},
     {"windows": 2, "pair": "b"},

@@ -32,6 +32,7 @@ def test_the_largest_clients_are_dealt_first_and_each_to_the_least_loaded_worker
 @pytest.mark.parametrize("method", METHODS, ids=str)
 def test_two_workers_train_what_one_does(train, topics, method):
     frame = pandas.read_csv(topics)  # which no worker could read for itself
+    others = psutil.Process().children()
     alone, spread = (train(frame, out=f"w{n}", workers=n, **EXACT | method) for n in (1, 2))
     assert difference(alone, spread) < 1e-5
     one, two = alone.summary(), spread.summary()
@@ -39,7 +40,7 @@ def test_two_workers_train_what_one_does(train, topics, method):
         assert [each[key] for each in one["rounds"]] == [each[key] for each in two["rounds"]]
     assert [each["updates"]["rounds"] for each in one["clients"]] == [e["updates"]["rounds"] for e in two["clients"]]
     assert one["test"]["accuracy"] == two["test"]["accuracy"]
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= set(others)
 
 
 @pytest.mark.grid(every=0)

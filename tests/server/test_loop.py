@@ -15,6 +15,7 @@ from fedloom.wire import from_bytes, to_bytes
 PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
 PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}
 COUNTING = {messages.Meet, messages.Letter, messages.Settle}
+OF_SITES = {messages.Survey, messages.Findings, messages.Conclude, messages.Receipt, messages.Declined}
 
 
 class ThroughBytes:
@@ -60,7 +61,7 @@ def test_messages_that_pass_through_bytes_give_the_same_model(bench, options):
     assert [record["val"] for record in direct.records] == [record["val"] for record in wired.records]
     reports = [each.federation.evaluate(ours, each.federation.clients, "test") for each in (direct, wired)]
     assert reports[0] == reports[1]
-    assert runtime.kinds == {*get_args(messages.Request), *get_args(messages.Reply)} - PRIVATE - COUNTING
+    assert runtime.kinds == {*get_args(messages.Request), *get_args(messages.Reply)} - PRIVATE - COUNTING - OF_SITES
 
 
 def test_the_messages_of_privacy_pass_through_bytes_too(bench):

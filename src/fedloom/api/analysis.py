@@ -1,5 +1,6 @@
 """Diagnostics that are computed when asked for. The slope and MAUVE need the clients' rows, and so a simulation."""
 
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -30,7 +31,7 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
             raise FedloomError(f"--reach takes the validation {score} as a fraction of 1, such as 0.85.")
         found["reached"] = reached(rounds, score, options.reach)
     is_hidden = config.secure or config.dp != "none"
-    if config.sums_only and (options.pairs or options.slope or options.round):
+    if config.sums_only and (options.pairs or options.round):
         raise FedloomError("Under --sums-only nothing is kept of a single client's update. Train without it.")
     if is_hidden and (options.pairs or options.slope or options.round):
         raise FedloomError("Under --secure and --dp nothing is kept of a single client's update. Train without them.")
@@ -96,7 +97,7 @@ def _slope(
 
     before = loss(replay.start, test_rows)
     points: list[dict[str, Any]] = []
-    trained = [name for name, own in rounds[best]["clients"].items() if "count" in own]
+    trained = [name for name, own in rounds[best]["clients"].items() if "count" in own] or replay.took_part()
     for name in seeds.sample(trained, options.most_clients, config.seed, "slope"):
         progress.say(f"Replaying round {best} at {name}.")
         weights, rows = replay.weights_of(name), replay.simulation.dealt.clients[name]["train"]
@@ -108,17 +109,42 @@ def _slope(
     return {"slope": slope, "round": best, "replayed": replay.is_exact, "clients": points}
 
 
+def _vectors(
+    config: Config, dealt: Dealt, options: Analyzing, progress: Progress, name: str, rows: np.ndarray
+) -> np.ndarray:
+    from fedloom.models.embedding import embed
+
+    chosen = seeds.generator(config.seed, "mauve", name).permutation(rows)[: options.mauve_rows]
+    progress.say(f"Embedding {len(chosen):,} texts of {name} with {options.mauve_model}.")
+    return embed(options.mauve_model, [dealt.corpus.texts[row] for row in chosen], config.device, "--mauve-model")
+
+
+def minor_mauve(
+    folder: RunFolder, options: Analyzing, moved: dict[str, Any], progress: Progress
+) -> dict[str, float | None]:
+    """Between the training rows that --min-rows kept, those that it dropped, and the test rows."""
+    from fedloom.analysis.mauve import mauve
+    from fedloom.api.reopening import deal_here
+
+    config, dealt = deal_here(folder, **moved)
+    rows = {"kept": np.empty(0, np.int64), "dropped": np.empty(0, np.int64), "test": dealt.rows_of("test")}
+    for client in folder.manifest()["clients"]:
+        if group := {"trains": "kept", "too_small": "dropped"}.get(client["role"]):
+            rows[group] = np.concatenate([rows[group], dealt.clients[client["name"]]["train"]])
+    vectors = partial(_vectors, config, dealt, options, progress)
+    sets = {group: vectors(f"the {group} rows", own) for group, own in rows.items() if len(own) > 1}
+    return {
+        f"{first}_{second}": mauve(sets[first], sets[second], config.seed) if {first, second} <= sets.keys() else None
+        for first, second in combinations(rows, 2)
+    }
+
+
 def _mauve(
     config: Config, dealt: Dealt, test_rows: np.ndarray, options: Analyzing, progress: Progress
 ) -> dict[str, Any]:
     from fedloom.analysis.mauve import mauve
-    from fedloom.models.embedding import embed
 
-    def vectors(name: str, rows: np.ndarray) -> np.ndarray:
-        chosen = seeds.generator(config.seed, "mauve", name).permutation(rows)[: options.mauve_rows]
-        progress.say(f"Embedding {len(chosen):,} texts of {name} with {options.mauve_model}.")
-        return embed(options.mauve_model, [dealt.corpus.texts[row] for row in chosen], config.device, "--mauve-model")
-
+    vectors = partial(_vectors, config, dealt, options, progress)
     holders = [name for name, own in dealt.clients.items() if len(own["train"]) > 1]
     names = seeds.sample(holders, options.most_clients, config.seed, "mauve")
     sets = [vectors(name, dealt.clients[name]["train"]) for name in names]

@@ -27,6 +27,10 @@ class Replay:
         self.start = network.weights.clone()
         checkpoints.load_into(folder.weights_path(round - 1), network.layout.named(self.start))
 
+    def took_part(self) -> list[str]:
+        chosen = self._federation.select(self._plan, self.round)
+        return [name for name in chosen if name not in self._rounds[self.round]["dropped"]]
+
     def weights_of(self, name: str) -> Tensor:
         """After the client's own steps."""
         simulation, federation, plan = self.simulation, self._federation, self._plan

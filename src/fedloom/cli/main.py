@@ -22,6 +22,7 @@ COMMANDS = {
     "evaluate": "Score a run's best model on a file.",
     "predict": "Label, tag or answer texts with a run's best model.",
     "export": "Write a run's best model for transformers.",
+    "study": "Make a grid of runs and report on it, from a recipe or a file.",
     "ui": "Open the dashboard: start, watch and compare runs.",
     "report": "Write a run's dashboard as one HTML file.",
     "dedup": "Count each party's duplicates across all parties, privately.",
@@ -29,6 +30,7 @@ COMMANDS = {
     "serve": "Fine-tune a model across real sites.",
     "join": "Take part in a run as a site.",
 }
+_MODULES = {"study": "studies"} | dict.fromkeys(("provision", "serve", "join"), "sites")
 
 
 def _root(
@@ -50,7 +52,7 @@ def _app(arguments: list[str]) -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     for name, summary in COMMANDS.items():
-        module = "fedloom.cli.sites" if name in ("provision", "serve", "join") else "fedloom.cli.commands"
+        module = f"fedloom.cli.{_MODULES.get(name, 'commands')}"
         command = getattr(import_module(module), name) if name == named else lambda: None
         app.command(name, help=summary)(command)
     return app

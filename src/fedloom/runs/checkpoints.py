@@ -14,6 +14,8 @@ from fedloom.runs.folder import damaged
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
+    for stale in path.parent.glob(".tmp??????"):  # safetensors' own, from a write that was killed
+        stale.unlink()
     with aside(path) as partial:
         safetensors.torch.save_file(dict(tensors), partial, {"fedloom": json.dumps(header, sort_keys=True)})
 

@@ -11,16 +11,22 @@ from fedloom.errors import FedloomError
 VERSION = 1
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    """The options that a TOML file sets. Its relative paths start from its own folder."""
+def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
+    """A TOML file without its `version`, which may be left out."""
     try:
         stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise FedloomError(f"Cannot read the configuration {path}: {error.strerror}. Check the path.") from None
+        raise FedloomError(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
-    if (version := stored.pop("version", VERSION)) != VERSION:
-        raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {VERSION}. Upgrade fedloom.")
+    if (version := stored.pop("version", known)) != known:
+        raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {known}. Upgrade fedloom.")
+    return stored
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The options that a TOML file sets. Its relative paths start from its own folder."""
+    stored = read_versioned(path, VERSION, "configuration")
     checked = validate(Config, {key.replace("-", "_"): value for key, value in stored.items()}, f"In {path}: ")
     return anchored(checked, path.parent).model_dump(include=checked.model_fields_set)
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from fedloom.errors import FedloomError
 
 PARTIAL = ".fedloom-partial"  # whatever ends in this is ours to remove
@@ -25,6 +27,22 @@ def writing(path: Path, remedy: str = "") -> Iterator[None]:
         is_full = "No space" in cause or "quota" in cause
         action = "The disk is full: free some space" if is_full else "Put that right, or choose another folder"
         raise FedloomError(f"Cannot write {path}: {cause}. {action}{remedy}.") from error
+
+
+@contextmanager
+def exclusive(folder: Path, lock_path: Path) -> Iterator[None]:
+    """Be the folder's one writer."""
+    lock = FileLock(lock_path, timeout=1)  # a reader holds it for an instant, to see whether the writer is alive
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FedloomError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
-from fedloom.runs.files import PARTIAL, aside, write_json, writing
+from fedloom.runs.files import PARTIAL, aside, exclusive, write_json, writing
 from fedloom.runs.folder import FORMAT, RunFolder, damaged
 
 
@@ -42,17 +41,8 @@ def resume_command(path: Path) -> str:
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator["RunWriter"]:
-    lock = FileLock(folder.lock_path, timeout=1)  # a reader holds it for an instant, to see whether the run is alive
-    with writing(folder.path):
-        folder.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise FedloomError(f"Another process is writing {folder.path}. Wait for it, or stop it.") from None
-    try:
+    with exclusive(folder.path, folder.lock_path):
         yield RunWriter(folder)
-    finally:
-        lock.release()
 
 
 class RunWriter:
@@ -143,7 +133,7 @@ class RunWriter:
         """Keep the last and the best round, each with the model that it began from."""
         folder, last, best = self.folder, standing["round"], standing["best_round"]
         kept = {folder.optimizer_path(last), *map(folder.weights_path, (last, last - 1, best, best - 1))}
-        for pattern in ("round-[0-9]*.safetensors*", "optimizer-[0-9]*.safetensors*", ".tmp*"):
+        for pattern in ("round-[0-9]*.safetensors*", "optimizer-[0-9]*.safetensors*"):
             for path in set(folder.checkpoints.glob(pattern)) - kept:
                 path.unlink()
 

@@ -50,7 +50,8 @@ def plan_rounds(config: Config, habits: Habits, clients: Collection[Description]
         rounds, reason = 0, "since with --tune head the solved head is the whole run"
     elif not rounds:
         reason = "as asked"
-    usual_rate = habits.rates.get(algorithm, habits.rates["fedavg"])
+    # Nothing averages a lone client's steps, so they are as short as those of ordinary fine-tuning.
+    usual_rate = habits.rates["fedsgd" if algorithm == "fedsgd" else "pooled" if len(sizes) == 1 else "fedavg"]
     if algorithm == "fedsgd" and config.task == "classify":  # with two labels, one step can swing every logit alike
         usual_rate *= math.sqrt(min(counts.shape[1], _ENOUGH_LABELS) / 2)
     rate = _rate(config, usual_rate, shape, config.optimizer)

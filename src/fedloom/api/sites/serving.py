@@ -93,8 +93,8 @@ def _carry_out(
     config, forking = settle_fork(config, simulation)
     check_personal(config, simulation)
     check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), findings)
-    settled = {"options": shared_options(config), "form": form, "fingerprint": fingerprint(simulation.network)}
-    settled["fewest"] = max(each.min_sites for each in findings.values())
+    settled: dict[str, Any] = {"options": shared_options(config), "fingerprint": fingerprint(simulation.network)}
+    settled |= {"form": form, "fewest": max(each.min_sites for each in findings.values())}
     runtime.job, runtime.vetting = runtime.job.model_copy(update=settled), vetting_of(simulation)
 
     described = _from_all(sat, Describe())

@@ -1,0 +1,15 @@
+"""A study's child process, which does one job. What it says goes into the job's log."""
+
+import os
+from pathlib import Path
+
+from fedloom.processes import settings_from_parent
+
+if __name__ == "__main__":
+    settings = settings_from_parent()
+    with Path(settings.pop("log")).open("ab") as log:
+        os.dup2(log.fileno(), 2)
+
+    from fedloom.studies.work import work
+
+    work(**settings)

@@ -1,0 +1,110 @@
+"""`fedloom study`."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from fedloom.api.progress import Progress
+from fedloom.api.wording import counted, duration
+from fedloom.config import Config, validate
+from fedloom.errors import FedloomError
+from fedloom.runs.config_file import anchored
+from fedloom.runs.files import exclusive, writing
+from fedloom.studies.agenda import Agenda
+from fedloom.studies.design import RECIPES, Design, Settings, Size, find, read_design
+from fedloom.studies.folder import StudyFolder
+from fedloom.studies.jobs import Job, Namer
+from fedloom.studies.lanes import carry_out
+
+Location = str | os.PathLike[str]
+
+
+def study(
+    name: Location,
+    *,
+    data: Location | None = None,
+    size: Size = "quick",
+    seeds: Sequence[int] | None = None,
+    out: Location | None = None,
+    jobs: int | None = None,
+    estimate: bool = False,
+    quiet: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Make a study's runs and write its report. Called again with the same `out`, it goes on where it stopped.
+
+    `name` is a recipe or a TOML file, and `data` the folder that its paths start from. `options` are those of `train`,
+    and override the study's. It returns what `fedloom study --json` prints; with `estimate`, having run nothing.
+    """
+    if size not in get_args(Size):
+        raise FedloomError(f"--size cannot be {size!r}: give quick or paper.")
+    if jobs is not None and jobs < 1:
+        raise FedloomError(f"--jobs cannot be {jobs}: give at least 1.")
+    path, progress = find(os.fspath(name)), Progress(quiet)
+    design, is_recipe = _seeded(read_design(path, size), seeds), path.parent == RECIPES
+    source = _data_folder(design, data, None if is_recipe else path.parent)
+    usual = Path("runs", path.stem + f"-{size}" * (is_recipe or size != "quick"))
+    (folder := StudyFolder(Path(usual if out is None else out).expanduser().absolute())).check()
+    agenda = Agenda(design, _overrides(options), Namer(source), folder)
+
+    from fedloom.studies import estimating  # torch takes seconds to import, and mistakes in the file should not wait
+    from fedloom.studies.report import Reporter
+
+    progress.say("Checking the runs, and timing this machine.")
+    expected, total = estimating.estimate(agenda, jobs), len(agenda.jobs(guessing=True))
+    left, at_once = dict(expected.seconds), len(expected.lanes)
+    before = f", of which {total - len(left):,} are done" * (len(left) < total)
+    outlook = f" Expect roughly {duration(expected.whole)}, with {at_once} at a time." * bool(left)
+    progress.say(f"The study has {counted(total, 'job')}{before}.{outlook}")
+    if estimate:
+        return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
+
+    reporter, started = Reporter(agenda, design.title or path.stem), time.monotonic()
+
+    def on_end(job: Job) -> None:
+        written, error = reporter.write(), agenda.failed.get(job.name)
+        left.pop(job.name, None)
+        said = f"{written['done']:,} of {written['jobs']:,} done. "
+        said += f"Failed: {job.title}. {error}" if error else f"Finished: {job.title}."
+        if agenda.pending() and (share := 1 - sum(left.values()) / sum(expected.seconds.values())):
+            said += f" About {duration((time.monotonic() - started) * (1 / share - 1))} left."
+        progress.say(said)
+
+    with exclusive(folder.path, folder.lock_path):
+        with writing(folder.path):
+            folder.jobs.mkdir(exist_ok=True)
+        reporter.write()
+        progress.say(f"Writing to {folder.path}.")
+        try:
+            carry_out(agenda, expected.lanes, on_end)
+        except KeyboardInterrupt:
+            progress.say("Interrupted. The same command goes on from here.")
+            raise
+        for job in filter(agenda.result, agenda.jobs()):  # a study that was killed may have left some whole
+            folder.prune(job.name, design.keep)
+        return reporter.write()
+
+
+def _seeded(design: Design, seeds: Sequence[int] | None) -> Design:
+    if seeds is None:
+        return design
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise FedloomError("--seeds takes at least one seed, and each once, as in 0,1,2.")
+    return design.model_copy(update={"seeds": list(seeds)})
+
+
+def _data_folder(design: Design, given: Location | None, usual: Path | None) -> Path:
+    folder = usual if given is None else Path(given).expanduser().absolute()
+    missing = [name for name in design.files if not folder or not (folder / name).exists()]
+    if not folder or missing:
+        where = f"{folder} lacks" if folder else "Give --data a folder that holds"
+        raise FedloomError(f"{where} " + "; ".join(f"{name}, which is {design.files[name]}" for name in missing) + ".")
+    return folder
+
+
+def _overrides(options: Settings) -> Settings:
+    """Their paths start from the working directory."""
+    config = validate(Config, options)
+    return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)

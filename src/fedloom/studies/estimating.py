@@ -1,0 +1,181 @@
+"""What a study will take. Each kind of run is set up as far as its plan, so that one which would be refused is, now."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from fedloom.api.costs import work
+from fedloom.api.simulation import Simulation, simulate
+from fedloom.api.sources import Sources, gather
+from fedloom.client.training import Trainer
+from fedloom.config import Analyzing, Config, Dealing, Reading
+from fedloom.data.dealing import Dealt, obstacle
+from fedloom.defaults import for_task
+from fedloom.errors import FedloomError
+from fedloom.models.layout import zeros
+from fedloom.models.network import TRAINING_COST
+from fedloom.runs.folder import RunFolder
+from fedloom.server.federation import Parties
+from fedloom.server.planning import check_plugins, plan_rounds
+from fedloom.server.roster import Roster, assign_roles
+from fedloom.studies.agenda import Agenda
+from fedloom.studies.design import Settings
+from fedloom.studies.jobs import Job
+
+_START = 10.0  # seconds to import, read and load
+_DISK = 5e8  # bytes a second
+_COUNTED = 1.2e5  # rows of one pair that a core counts in a second
+_TOKENISING = {*Reading.model_fields, "data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val"}
+_TOKENISING |= {"test", "model", "max_length", "windows", "max_target_length", "prefix", "client_column"}
+_COMPUTING = {"tune", "lora_rank", "lora_targets", "device", "precision", "base_precision", "reference"}
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds, timed on this machine."""
+
+    token: float  # in a forward pass
+    step: float  # a gradient's cost that does not grow with its rows
+    sweep: float  # adding one vector of trained weights to another
+
+
+@dataclass(frozen=True)
+class Estimate:
+    lanes: list[Settings]
+    seconds: dict[str, float]  # by job, in a lane
+    whole: float
+
+
+def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
+    """`wanted` is how many jobs to do at once."""
+    pending, cores = agenda.pending(guessing=True), _cores()
+    runs = [job for job in pending if not job.is_count]
+    on_cpu = {job.options.get("device", "auto") for job in runs} != {"auto"}
+    gpus = 0 if on_cpu else torch.cuda.device_count()
+    count = max(min(wanted or gpus or cores, len(runs)), 1)
+    before, estimator = torch.get_num_threads(), _Estimator(agenda, max(cores // count, 1))
+    try:
+        seconds = {job.name: estimator.seconds(job) for job in sorted(runs, key=estimator.kind)}
+    finally:
+        torch.set_num_threads(before)
+    if not wanted and not gpus:
+        count = max(min(count, int(psutil.virtual_memory().available // estimator.memory)), 1)
+    lanes: list[Settings] = [{"threads": max(cores // count, 1)} for _ in range(count)]
+    lanes = [lane | {"device": f"cuda:{at % gpus}"} if gpus else lane for at, lane in enumerate(lanes)]
+    whole = max(sum(seconds.values()) / count, max(seconds.values(), default=0))
+    counts = {job.name: _count_seconds(cores, **job.options) for job in pending if job.is_count}
+    return Estimate(lanes, seconds | counts, whole + sum(counts.values()))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _count_seconds(cores: int, parties: int, rows: int) -> float:
+    return _START + sum(0.1 + 2 * rows / _COUNTED for _ in combinations(range(parties), 2)) / min(cores, parties)
+
+
+class _Unembedded(Sources):
+    def _embed(self, texts: Sequence[str]) -> np.ndarray:
+        """Any clusters cost the same to train on."""
+        return np.random.default_rng(0).normal(size=(len(texts), 8))
+
+
+class _Estimator:
+    """It holds one model at a time, so jobs should come in the order of `kind`."""
+
+    def __init__(self, agenda: Agenda, threads: int) -> None:
+        self._agenda, self._threads, self.memory = agenda, threads, 1e9
+        self._deals: dict[str, Dealt] = {}
+        self._open: tuple[str, Simulation, Pace] | None = None
+
+    def kind(self, job: Job) -> str:
+        return _part(job.options, _TOKENISING | _COMPUTING)
+
+    def seconds(self, job: Job) -> float:
+        try:
+            return self._seconds(job)
+        except FedloomError as error:
+            raise FedloomError(f"For {job.title}: {error}") from None
+
+    def _seconds(self, job: Job) -> float:
+        given = gather(None, None, {"threads": self._threads} | job.options).config
+        if (key := _part(job.options, Dealing.model_fields.keys() - {"seed"})) not in self._deals:
+            self._deals[key] = _Unembedded(given, {}).deal()[1]
+        dealt = self._deals[key]
+        config = for_task(given, dealt.task, dealt.form, dealt.label_names)
+        check_plugins(config)
+        if why_not := obstacle(config, dealt):
+            raise FedloomError(why_not)
+        if job.name in self._agenda.searched and not len(dealt.rows_of("val")):
+            raise FedloomError("a search chooses on validation data, and there is none. Give `val`.")
+        if not self._open or self._open[0] != self.kind(job):
+            self._open, self._deals = None, {key: dealt}
+            plain = {"duplicates": 0.0, "canaries": 0, "cache_mb": 0, "head_init": "random"}
+            simulation = simulate(config.model_copy(update=plain), dealt)
+            self._open = self.kind(job), simulation, _time(simulation)
+            self.memory = max(self.memory, 1.5e9 + 28 * simulation.network.layout.trained)
+        return self._cost(config, replace(self._open[1], dealt=dealt), self._open[2], self._agenda.needs[job.name])
+
+    def _cost(self, config: Config, simulation: Simulation, pace: Pace, needs: set[str]) -> float:
+        dealt, layout = simulation.dealt, simulation.network.layout
+        everyone = simulation.parties(dealt.clients)
+        members = Roster(assign_roles(config, everyone.described), everyone.described).members()
+        federation = simulation.federation(Parties(everyone.runtime, members), dealt.server, RunFolder(Path()))
+        plan, _ = plan_rounds(config, simulation.habits, members.values(), simulation.network.tuning.shape)
+        training, checks = sum(each.tokens["train"] for each in members.values()), plan.rounds // plan.eval_every + 1
+        sizes = np.array([each.examples for each in members.values()]) * plan.epochs
+        tokens = work(federation, plan) * (1 + config.duplicates) * (1 + config.baselines)
+        tokens += config.solves_head * checks * training * min(plan.head_rows * plan.epochs / sizes.sum(), 1)
+        tokens += (config.personalize != "none") * 3 * TRAINING_COST * training
+        tested = sum(each.tokens["test"] for each in federation.judges["test"].described.values())
+        tokens += tested * (3 if config.task == "seq2seq" else 1)  # the test is in fp32, and may have to write
+        analyzing, turns = Analyzing(mauve=True, **self._agenda.design.analyze), np.minimum(sizes, 1).sum()
+        if "slope" in needs:
+            tokens += min(analyzing.most_clients / len(members), 1) * (len(members) * tested + 4 * training)
+        if plan.algorithm == "fedsgd":
+            steps = sizes.sum() if plan.dp == "sample" else 1 if plan.needs_only_the_sum else turns
+            turns, vectors = min(turns, steps), 3
+        else:
+            steps, vectors = np.ceil(sizes / plan.batch_size).sum(), 1 + 2 * bool(plan.server_optimizer)
+        each_round = plan.fraction * (steps * (pace.step + 2 * pace.sweep * (vectors == 1)) + 3 * turns * pace.sweep)
+        each_round += vectors * (2 * pace.sweep + 4 * layout.trained / _DISK)
+        mauve = ("mauve" in needs) * analyzing.mauve_rows * 0.1
+        return float(_START + tokens * pace.token + plan.rounds * each_round + mauve)
+
+
+def _part(options: Settings, keys: Iterable[str]) -> str:
+    return repr(sorted((key, options[key]) for key in options.keys() & set(keys)))
+
+
+def _time(simulation: Simulation) -> Pace:
+    network, examples = simulation.network, simulation.examples
+    trainer, order = (
+        Trainer(network, examples, simulation.task.loss),
+        np.random.default_rng(0).permutation(len(examples)),
+    )
+    sizes = examples.tokens.sizes
+    one, many = np.array([sizes.argmin()]), order[: np.searchsorted(np.cumsum(sizes[order]), 600) + 2]
+    room = zeros(network.layout.trained, network.device)
+
+    def least(act: Callable[[], object]) -> float:
+        best = math.inf
+        for _ in range(2):
+            started = time.perf_counter()
+            act()
+            float(room[0])  # a GPU has finished once it gives a number
+            best = min(best, time.perf_counter() - started)
+        return best
+
+    with network.training(0):
+        step, batch = least(lambda: trainer.gradient(one)), least(lambda: trainer.gradient(many))
+    token = max(batch - step, batch / 4) / TRAINING_COST / sizes[many].sum()
+    return Pace(float(token), step, least(lambda: room.add_(network.gradient)))

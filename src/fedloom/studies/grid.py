@@ -1,0 +1,88 @@
+"""From a table's grids to its rows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from fedloom.config import flag
+from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.studies.design import Design, Settings, Table
+
+
+@dataclass(frozen=True)
+class Row:
+    """Runs that differ only in their seed, and in what is searched for."""
+
+    labels: dict[str, str]  # by axis
+    settings: Settings
+    candidates: list[Settings] = field(default_factory=lambda: [{}])
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {label}" for axis, label in self.labels.items()) or "the base"
+
+
+def label_of(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(label_of, value))
+    return (
+        ("yes" if value else "no") if isinstance(value, bool) else f"{value:g}" if type(value) is float else f"{value}"
+    )
+
+
+def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
+    rows = [row for grid in table.grid for row in _expand(design, _spelt(grid, design), overrides)]
+    for count in table.count:
+        sizes = ({"parties": parties, "rows": each} for parties, each in product(count.parties, count.rows))
+        rows += [Row({key: f"{number:,}" for key, number in size.items()}, size) for size in sizes]
+    axes = list(dict.fromkeys(axis for row in rows for axis in row.labels))
+    for key, axis, allowed in (("x", table.x, [*axes, *["round"] * bool(table.grid)]), ("panels", table.panels, axes)):
+        if axis not in (None, *allowed):
+            raise FedloomError(f"A table's `{key}` is {axis!r}, which is none of its axes. Give {listing(allowed)}.")
+    return rows
+
+
+def _expand(design: Design, grid: Settings, overrides: Settings) -> Iterator[Row]:
+    search = grid.pop("search", {})
+    if not isinstance(search, dict) or not all(isinstance(each, list) and each for each in search.values()):
+        raise FedloomError("`search` takes a list for each option, as in search.lr = [1e-5, 1e-4].")
+    search = _spelt(search, design)
+    axes = {key: value for key, value in grid.items() if isinstance(value, list) or key in design.choices}
+    for key in (key for key in overrides if key in search or len(_listed(axes.get(key, []))) > 1):
+        raise FedloomError(f"The study varies {key}, so {flag(key)} cannot set it. Leave it out.")
+    for key in (key for key, values in axes.items() if values == []):
+        raise FedloomError(f"The axis {key} is an empty list. Give it values, or leave it out.")
+    candidates = [dict(zip(search, values, strict=True)) for values in product(*search.values())]
+    for values in product(*map(_listed, axes.values())):
+        chosen = dict(zip(axes, values, strict=True))
+        chosen |= {key: value for key, value in overrides.items() if key in chosen}
+        bundles = [_choice(design, key, value) for key, value in chosen.items() if key in design.choices]
+        own = {key: value for key, value in (grid | chosen).items() if key not in design.choices}
+        settings = _merged([_spelt(design.base, design), *bundles, own, overrides])
+        if "seed" in settings or "seed" in search:
+            raise FedloomError("A study sets each run's seed. Give `seeds` at the top of the file, or --seeds.")
+        yield Row({key: label_of(value) for key, value in chosen.items()}, settings, candidates)
+
+
+def _choice(design: Design, axis: str, name: object) -> Settings:
+    if (found := design.choices[axis].get(str(name))) is None:
+        known = design.choices[axis]
+        raise FedloomError(f"{axis} has no choice {name!r}.{suggestion(str(name), known)} It has {listing(known)}.")
+    return _spelt(found, design)
+
+
+def _merged(layers: list[Settings]) -> Settings:
+    pooled = [layer.get("pooled", {}) for layer in layers]
+    if not all(isinstance(each, dict) for each in pooled):
+        raise FedloomError("`pooled` takes the options of the pooled baseline, as in pooled.lr = 1e-5.")
+    whole = {key: value for layer in layers for key, value in layer.items()}
+    return whole | {"pooled": {key.replace("-", "_"): value for each in pooled for key, value in each.items()}}
+
+
+def _spelt(settings: Mapping[str, Any], design: Design) -> Settings:
+    """An option may have its flag's dashes."""
+    return {key if key in design.choices else key.replace("-", "_"): value for key, value in settings.items()}
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,83 @@
+"""A job is one run, or one timed count. Its name says all that decides its result, so equal ones are done once."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from fedloom.config import Config, Generating, Reading, conflicts, validate
+from fedloom.defaults import for_privacy
+from fedloom.errors import FedloomError
+from fedloom.runs.config_file import anchored
+from fedloom.studies.design import Settings
+
+# What pooled training has in common with a federation: the rows, the model, the scores and the machine.
+_COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}
+_COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
+_COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
+_COMMON |= {"lora_rank", "lora_alpha", "lora_targets", "threshold", "positive", "device", "threads", "precision"}
+_COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
+_POOLED = {"clients": 1, "algorithm": "fedavg", "schedule": "linear"}
+_IDLE = {"device", "threads", "workers"}  # so that a study can go on on another machine
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    options: Settings
+    is_count: bool = False
+
+
+@dataclass(frozen=True)
+class Namer:
+    folder: Path  # where relative paths start
+
+    def __post_init__(self) -> None:
+        _digest.cache_clear()
+
+    def run(self, title: str, settings: Settings) -> Job:
+        options = {key: value for key, value in settings.items() if key != "pooled"}
+        config = anchored(validate(Config, options, f"For {title}: "), self.folder)
+        try:
+            conflicts.check(filled := for_privacy(config))
+            identity = filled.model_dump(exclude_defaults=True, exclude=_IDLE)
+            identity |= {key: _digest(name) for key in ("val", "test") if isinstance(name := identity.get(key), str)}
+            identity["data"] = [(Path(name).name, _digest(name)) for name in config.data]
+        except FedloomError as error:
+            raise FedloomError(f"For {title}: {error}") from None
+        if not config.data:
+            raise FedloomError(f"For {title}: there is no training data. Set `data` under [base].")
+        stem = re.sub(r"\W+", "-", Path(config.data[0]).stem)[:30]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+        given = config.model_dump(include=config.model_fields_set, exclude_none=True)
+        return Job(f"{stem}-seed{config.seed}-{digest}", title, given)
+
+    def pooled(self, title: str, settings: Settings) -> Job:
+        common = {key: value for key, value in settings.items() if key in _COMMON}
+        return self.run(f"the pooled baseline of {title}", common | _POOLED | settings["pooled"])
+
+
+def count_job(title: str, size: Settings) -> Job:
+    return Job(f"count-{size['parties']}x{size['rows']}", title, size, is_count=True)
+
+
+def can_pool(settings: Settings) -> bool:
+    """Whether one client can be given all the rows. Where the data names the clients, --baselines does the pooling."""
+    data = settings.get("data")
+    return not settings.get("client_column") and not (isinstance(data, list) and len(data) > 1)
+
+
+@cache
+def _digest(name: str) -> str:
+    """Of a file's bytes, so that data may be moved, and changed data is never taken for the old."""
+    path, whole = Path(name), hashlib.sha256()
+    try:
+        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+            with file.open("rb") as source:
+                whole.update(bytes(file.relative_to(path)) + hashlib.file_digest(source, "sha256").digest())
+    except OSError as error:
+        raise FedloomError(f"cannot read {name}: {error.strerror}. Check the path, and --data.") from None
+    return whole.hexdigest()

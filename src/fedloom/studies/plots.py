@@ -1,0 +1,95 @@
+"""A table as a picture: lines over one of its axes, validation curves, or else bars."""
+
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedloom.api.wording import printable
+from fedloom.studies.design import Table
+from fedloom.studies.measures import title_of, unit_of
+from fedloom.studies.tables import Tabled, titles
+
+Rows = list[dict[str, Any]]
+# Text stays text, for a browser to set: a $ starts no formula, and no font of ours need have the letters.
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "fedloom", "font.size": 9, "text.parse_math": False}
+_MARKERS = "osD^v<>PX"
+_MOST_FIGURES = 3
+
+
+def draw(table: Tabled, design: Table, path: Path) -> None:
+    panels: dict[str, Rows] = defaultdict(list)
+    for row in (row for row in table["rows"] if row["figures"]):
+        panels[row["labels"].get(design.panels, "")].append(row)
+    drawn = [name for name in table["figures"] if name not in ("pooled", "clients")] or table["figures"]
+    drawn = drawn[: 1 if design.x == "round" else _MOST_FIGURES]
+    others = [axis for axis in table["axes"] if axis not in (design.x, design.panels)]
+    height = 3 if design.x else 1 + 0.25 * max(map(len, panels.values()))
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|constrained_layout")
+        figure = Figure((3.5 + 3.6 * len(drawn), height * len(panels)), layout="constrained")
+        for (panel, rows), line in zip(
+            panels.items(), figure.subplots(len(panels), len(drawn), squeeze=False), strict=True
+        ):
+            varied = [axis for axis in others if len({row["labels"].get(axis) for row in rows}) > 1]
+            names = [_name(row, varied) for row in rows]
+            for name, axes in zip(drawn, line, strict=True):
+                axes.set(title=printable(panel), ylabel=titles(table | {"rows": rows})[name], axisbelow=True)
+                axes.grid(alpha=0.3)
+                if design.x == "round":
+                    _curves(axes, rows, names)
+                elif design.x:
+                    _lines(axes, rows, names, name, design.x)
+                else:
+                    _bars(axes, rows, names if axes is line[0] else [""] * len(rows), name)
+            if design.x and any(names):
+                handles, labels = line[0].get_legend_handles_labels()
+                line[-1].legend(handles, labels, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+        figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def _name(row: dict[str, Any], axes: list[str]) -> str:
+    """A choice's name speaks for itself, and an option's value does not."""
+    labels = ((axis, row["labels"][axis]) for axis in axes if axis in row["labels"])
+    return printable(", ".join(f"{axis} {label}" if axis.islower() else label for axis, label in labels))
+
+
+def _point(row: dict[str, Any], name: str) -> tuple[float, float]:
+    factor, spread = unit_of(name, row["score"])[0], row["figures"][name]
+    return float("nan") if spread["mean"] is None else factor * spread["mean"], factor * (spread["sd"] or 0)
+
+
+def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> None:
+    ticks = list(dict.fromkeys(row["labels"][x] for row in rows if x in row["labels"]))
+    for at, name in enumerate(dict.fromkeys(names)):
+        own = [row for row, its in zip(rows, names, strict=True) if its == name]
+        style: dict[str, Any] = {"color": f"C{at}", "label": name}
+        means, spreads = zip(*(_point(row, figure) for row in own), strict=True)
+        if all(x in row["labels"] for row in own):
+            places = [ticks.index(row["labels"][x]) for row in own]
+            axes.errorbar(places, means, spreads, marker=_MARKERS[at % len(_MARKERS)], markersize=4, capsize=2, **style)
+        else:
+            axes.axhline(means[0], linestyle="--", **style)
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 35 else {}
+    axes.set_xticks(range(len(ticks)), map(printable, ticks), **slant)
+    axes.set_xlabel(printable(x))
+
+
+def _curves(axes: Axes, rows: Rows, names: list[str]) -> None:
+    for at, (row, name) in enumerate(zip(rows, names, strict=True)):
+        factor = unit_of("score", row["score"])[0]
+        points = [round for round, _ in row["curve"]], [factor * score for _, score in row["curve"]]
+        axes.plot(*points, marker=_MARKERS[at % len(_MARKERS)], markersize=3, label=name)
+    axes.set(xlabel="Round", ylabel=f"Validation {title_of('score', {row['score'] for row in rows})}")
+    axes.locator_params("x", integer=True)
+
+
+def _bars(axes: Axes, rows: Rows, names: list[str], figure: str) -> None:
+    means, spreads = zip(*(_point(row, figure) for row in rows), strict=True)
+    axes.barh(range(len(rows)), means, xerr=spreads, tick_label=names)
+    axes.set(xlabel=axes.get_ylabel(), ylabel="")
+    axes.invert_yaxis()

@@ -1,0 +1,53 @@
+"""Writing a study's results into its folder. It is done after every job, so the report follows the study."""
+
+from typing import Any
+
+from fedloom.api.spreadsheets import write_csv
+from fedloom.runs.files import aside, write_json, writing
+from fedloom.studies.agenda import Agenda
+from fedloom.studies.folder import FORMAT
+from fedloom.studies.plots import draw
+from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
+
+
+class Reporter:
+    def __init__(self, agenda: Agenda, title: str) -> None:
+        self._agenda, self._title = agenda, title
+        self._written: dict[int, Tabled] = {}
+
+    def write(self) -> dict[str, Any]:
+        agenda, design, folder = self._agenda, self._agenda.design, self._agenda.folder
+        jobs = agenda.jobs(guessing=True)
+        failed = [job for job in jobs if job.name in agenda.failed]
+        found: dict[str, Any] = {"study": str(folder.path), "title": self._title, "about": design.about}
+        found |= {"seeds": design.seeds, "jobs": len(jobs), "done": sum(bool(agenda.result(job)) for job in jobs)}
+        found["failed"] = [{"name": job.name, "title": job.title, "error": agenda.failed[job.name]} for job in failed]
+        with writing(folder.path):
+            found["tables"] = [self._table(at) for at in range(len(design.table))]
+            write_json(folder.manifest_path, {"format": FORMAT} | found)
+            with aside(folder.report_path) as partial:
+                partial.write_text(_page(found), encoding="utf-8")
+        return found
+
+    def _table(self, at: int) -> Tabled:
+        agenda, stem = self._agenda, f"table-{at + 1}"
+        table = tabulate(agenda, agenda.design.table[at], agenda.tables[at])
+        table |= {"csv": f"{stem}.csv", "plot": f"{stem}.svg" if table["figures"] else None}
+        if self._written.get(at) != table:
+            write_csv(agenda.folder.path / table["csv"], spreadsheet(table))
+            if table["plot"]:
+                with aside(agenda.folder.path / table["plot"]) as partial:
+                    draw(table, agenda.design.table[at], partial)
+        self._written[at] = table
+        return table
+
+
+def _page(study: dict[str, Any]) -> str:
+    parts = [f"# {as_markdown(study['title'])}", as_markdown(study["about"]), method(study["seeds"])]
+    for table in study["tables"]:
+        parts += [f"## {as_markdown(table['title'])}" * bool(table["title"]), markdown(table).rstrip()]
+        parts += [f"![The table as a plot]({table['plot']})"] * bool(table["plot"])
+    if study["failed"]:
+        lines = (as_markdown(f"{each['title']}: {each['error']}") for each in study["failed"])
+        parts += ["## Failed", "\n".join(f"- {line}" for line in lines)]
+    return "\n\n".join(filter(None, parts)) + "\n"
