@@ -2,6 +2,8 @@ import functools
 import gc
 import sys
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -149,3 +151,35 @@ def cli(monkeypatch, capsys):
         return stop.value.code or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Jobs are done in this process, which spares each the imports. This lists them."""
+    from fedloom.studies.work import work
+
+    jobs = []
+
+    @contextmanager
+    def child(module, settings, environment):
+        jobs.append(settings["job"])
+        work(**{key: value for key, value in settings.items() if key != "log"})
+        yield SimpleNamespace(poll=lambda: 0, returncode=0)
+
+    monkeypatch.setattr("fedloom.studies.lanes.child", child)
+    return jobs
+
+
+@pytest.fixture
+def design(topics, quick, tmp_path):
+    """Write a study's file, around a base for runs of under a second."""
+
+    def write(tables, top="", data=topics):
+        base = quick | {"data": data, "clients": 3, "rounds": 1, "lr": 1e-3, "head_init": "random", "test": 0.3}
+        lines = "".join(
+            f"{key} = {value if type(value) in (int, float) else repr(str(value))}\n" for key, value in base.items()
+        )
+        (path := tmp_path / "study.toml").write_text(f"{top}\n[base]\n{lines}\n{tables}", encoding="utf-8")
+        return path
+
+    return write

@@ -27,6 +27,7 @@ def flags_of(run):
         ("drop", "different", "it dropped out of"),
     ],
 )
+@pytest.mark.grid(every=3)
 def test_a_planted_fault_is_named_and_no_other_client_is_called_harmful(train, rows, algorithm, fault, kind, words):
     flags = flags_of(train(rows, fault=f"3:{fault}", **OPTIONS | algorithm))
     assert any(flag["kind"] == kind and words in flag["reason"] for flag in flags.pop("client-3"))

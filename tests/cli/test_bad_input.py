@@ -136,7 +136,8 @@ class EmptyHub(http.server.BaseHTTPRequestHandler):
 
 def train_against_hub(port, topics, tmp_path):
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
-    command = [sys.executable, "-m", "fedloom", "train", topics, "--model", "nobody/nothing", "--out", tmp_path / "run"]
+    impatient = "import time; time.sleep = int; from fedloom.cli.main import main; main()"  # the hub's client retries
+    command = [sys.executable, "-c", impatient, "train", topics, "--model", "nobody/nothing", "--out", tmp_path / "run"]
     done = subprocess.run(command, env=os.environ | hub, capture_output=True, text=True)
     assert not (tmp_path / "run").exists()
     return message((done.returncode, done.stdout, done.stderr))

@@ -82,6 +82,15 @@ def test_val_and_test_files_belong_to_the_server(table, tmp_path):
     assert (len(dealt.rows_of("train")), dealt.overlap("val", "train")) == (100, 1)
 
 
+def test_a_sample_comes_from_all_over_a_sorted_file_whatever_the_seed(tmp_path):
+    data = tiny.write_csv(tmp_path / "sorted.csv", [(f"review {n}", ["bad", "good"][n // 500]) for n in range(1000)])
+    dealt = deal(data, sample=100)
+    numbers = [int(text.split()[1]) for text in dealt.texts]
+    assert numbers == sorted(set(numbers)) and len(numbers) == 100 and 35 < sum(dealt.labels) < 65
+    assert deal(data, sample=100, seed=1).texts == dealt.texts
+    assert len(deal(data, sample=5000).texts) == 1000
+
+
 def test_labels_sort_by_value_unless_they_are_declared(tmp_path):
     data = tiny.write_csv(tmp_path / "stars.csv", [(f"review {n}", [10, 2, -1][n % 3]) for n in range(60)])
     assert deal(data).label_names == ["-1", "2", "10"]

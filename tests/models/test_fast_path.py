@@ -107,6 +107,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.grid(every=2)
 def test_dropout_shakes_the_outputs_as_much_as_in_the_stock_model(bench, tiny_model, kind):
     def noise(reference):
         each = bench(model=tiny_model(kind), dropout=0.2, head_init="random", reference=reference)

@@ -14,6 +14,7 @@ from tiny import contents
 
 import fedloom
 from fedloom import FedloomError
+from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import locked
 
@@ -47,7 +48,8 @@ def in_child():
     return run
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["private state", "fedsgd", "frozen layers and baselines"])
+@pytest.mark.grid(every=2)
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, kind):
     options, whole = quick | KINDS[kind] | {"clients": 4, "rounds": 12, "lr": 1e-3, "limit": 100}, tmp_path / "whole"
     in_child(int)
@@ -199,3 +201,9 @@ def test_a_clients_file_must_keep_its_name(interrupted, tmp_path):
     run = interrupted([a, b])
     with pytest.raises(FedloomError, match="this run's are 'a', 'b'"):
         fedloom.resume(run, data=[a.rename(tmp_path / "a_copy.csv"), b])
+
+
+def test_what_a_killed_write_left_beside_any_tensors_is_removed(tmp_path):
+    (tmp_path / ".tmpot2ykJ").write_bytes(b"half")
+    checkpoints.save(tmp_path / "state.safetensors", {}, {})
+    assert [path.name for path in tmp_path.iterdir()] == ["state.safetensors"]

@@ -223,3 +223,19 @@ def test_the_page_follows_who_is_connected(page, shelf):
         log.add("disconnected", time=now(), site=names[1], why="it fell silent")
         expect(card(page, "Sites").get_by_role("listitem").nth(1)).to_contain_text("Away")
         expect(card(page, "Sites")).to_contain_text("2 of 3 sites connected now")
+
+
+def test_a_study_shows_its_table_and_plot_and_leads_to_its_runs(page, shelf, design, started):
+    tables = f"[choices.Kind]\n'{MARKUP}' = {{}}\n[[table]]\n[[table.grid]]\nKind = '{MARKUP}'\nclients = [2, 3]"
+    found = fedloom.study(design(tables, 'keep = "scores"'), out=shelf / "sizes", quiet=True)
+    page.goto("")
+    page.get_by_role("link", name="sizes Study · 2 of 2 jobs").click()
+    row, shown = found["tables"][0]["rows"][1], card(page, "Results").get_by_role("row").nth(2)
+    expect(shown.get_by_role("cell")).to_have_text(
+        [MARKUP, "3", f"{100 * row['figures']['score']['mean']:.1f}", "seed 0"]
+    )
+    page.wait_for_function("() => document.querySelector('.study img').naturalWidth > 0")
+    shown.get_by_role("link").click()
+    expect(page.get_by_role("heading", level=1)).to_contain_text(row["runs"][0])
+    tab(page, "Attention")
+    expect(page.locator("main")).to_contain_text("keeps no model")

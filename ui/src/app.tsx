@@ -6,8 +6,9 @@ import { Badge, Fenced, Problem } from "./parts";
 import { RunPage } from "./run";
 import { ask, isReport } from "./server";
 import { SetupPage } from "./setup/setup";
+import { StudyPage } from "./study";
 import { THEMES, ThemeContext } from "./theme";
-import type { Answers, Entry } from "./types";
+import type { Answers, Entry, StudyEntry } from "./types";
 
 const POLL_MS = 1000;
 
@@ -62,10 +63,14 @@ export function App() {
   const { list, error, refresh } = useRuns();
   const [isDark, toggleTheme] = useDark();
   const runs = list?.runs ?? [];
-  const name = address.get("run") ?? runs[0]?.name;
-  const page = (!isReport && address.get("page")) || (name === undefined ? "new" : "run");
+  const studies = list?.studies ?? [];
+  const isInStudy = (run: Entry) =>
+    studies.some((each) => run.name.startsWith(each.name === "." ? "runs/" : `${each.name}/runs/`));
+  const name = address.get("run") ?? runs.find((each) => !isInStudy(each))?.name;
+  const study = address.get("study") ?? (name === undefined ? studies[0]?.name : undefined);
+  const page = (!isReport && address.get("page")) || (study ? "study" : name === undefined ? "new" : "run");
   useEffect(() => {
-    document.title = `${page === "run" ? name : page === "new" ? "New run" : "Compare"} · fedloom`;
+    document.title = `${{ run: name, new: "New run", study: "Study" }[page] ?? "Compare"} · fedloom`;
     // The first run of the list is only a default until the address names it.
     if (page === "run" && !address.has("run")) location.replace(link({ ...Object.fromEntries(address), run: name }));
   }, [page, name, address]);
@@ -84,10 +89,24 @@ export function App() {
           </div>
         )}
         <div class="runs">
-          {runs.map((entry) => (
-            <RunLink key={entry.name} entry={entry} isCurrent={page === "run" && entry.name === name} />
+          {studies.map((each) => (
+            <a
+              key={each.name}
+              href={link({ study: each.name })}
+              aria-current={each.name === study ? "page" : undefined}
+            >
+              <strong>{each.name === "." ? each.title : each.name}</strong>
+              <span>
+                Study · {each.done} of {counted(each.jobs, "job")}
+              </span>
+            </a>
           ))}
-          {list && !runs.length && <p class="hint">No runs yet in {list.folder}.</p>}
+          {runs
+            .filter((entry) => entry.name === name || !isInStudy(entry))
+            .map((entry) => (
+              <RunLink key={entry.name} entry={entry} isCurrent={page === "run" && entry.name === name} />
+            ))}
+          {list && !runs.length && !studies.length && <p class="hint">No runs yet in {list.folder}.</p>}
         </div>
         <button type="button" onClick={toggleTheme}>
           {isDark ? "Light" : "Dark"} theme
@@ -96,8 +115,10 @@ export function App() {
       <main>
         {error && <Problem>{error}</Problem>}
         {list && (
-          <Fenced key={JSON.stringify([page, page === "run" && name, address.get("from"), address.get("without")])}>
-            <Page {...{ page, name, runs, address, refresh }} />
+          <Fenced
+            key={JSON.stringify([page, page === "run" && name, study, address.get("from"), address.get("without")])}
+          >
+            <Page {...{ page, name, study, studies, runs, address, refresh }} />
           </Fenced>
         )}
       </main>
@@ -108,12 +129,15 @@ export function App() {
 interface PageProps {
   page: string;
   name?: string;
+  study?: string;
+  studies: StudyEntry[];
   runs: Entry[];
   address: URLSearchParams;
   refresh: () => Promise<void>;
 }
 
-function Page({ page, name, runs, address, refresh }: PageProps) {
+function Page({ page, name, study = "", studies, runs, address, refresh }: PageProps) {
+  if (page === "study") return <StudyPage name={study} studies={studies} />;
   if (page === "new") return <SetupPage {...{ runs, address, refresh }} />;
   if (page === "compare") return <ComparePage {...{ runs, address }} />;
   const entry = runs.find((each) => each.name === name);

@@ -145,8 +145,32 @@ export interface Deal {
   notes: string[];
 }
 
+export interface StudyEntry {
+  name: string;
+  stamp: string;
+  title: string;
+  done: number;
+  jobs: number;
+}
+
+export interface StudyTable {
+  title: string;
+  /** How many of the first columns are labels. */
+  axes: number;
+  /** The titles come first. */
+  cells: string[][];
+  runs: string[][];
+  plot: string | null;
+}
+
 export interface Answers {
-  runs: { folder: string; runs: Entry[] };
+  runs: { folder: string; runs: Entry[]; studies: StudyEntry[] };
+  study: Pick<StudyEntry, "title" | "done" | "jobs"> & {
+    about: string;
+    method: string;
+    failed: { name: string; title: string; error: string }[];
+    tables: StudyTable[];
+  };
   run: Run;
   round: Updates;
   form: { fields: Field[]; files: string[]; upload_limit: number };

@@ -162,5 +162,5 @@ def best_model(folder: RunFolder, device: str, options: Generating, *, from_chec
     network = build_network(config, encoder.tokenizer, task.head, is_trained=is_exported)
     if not is_exported and round is not None:
         check_same_model(manifest, config, fingerprint(network))
-        checkpoints.load_into(folder.weights_path(round), network.layout.named(network.weights))
+        checkpoints.load_into(folder.kept_weights(round), network.layout.named(network.weights))
     return Best(config, task, encoder, network)

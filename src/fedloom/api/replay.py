@@ -25,7 +25,7 @@ class Replay:
             config.model_copy(update=plain), self.simulation.habits, described, network.tuning.shape
         )
         self.start = network.weights.clone()
-        checkpoints.load_into(folder.weights_path(round - 1), network.layout.named(self.start))
+        checkpoints.load_into(folder.kept_weights(round - 1), network.layout.named(self.start))
 
     def took_part(self) -> list[str]:
         chosen = self._federation.select(self._plan, self.round)

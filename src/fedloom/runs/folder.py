@@ -54,6 +54,15 @@ class RunFolder:
     def weights_path(self, round: int) -> Path:
         return self.checkpoints / f"round-{round:06}.safetensors"
 
+    def kept_weights(self, round: int) -> Path:
+        """To read. A study prunes its runs."""
+        if not self.checkpoints.exists():
+            lack = "no checkpoints" if self.model.exists() else "no model"
+            raise FedloomError(
+                f'{self.path} keeps {lack}. Train again from its config.toml; a study needs keep = "all".'
+            )
+        return self.weights_path(round)
+
     def optimizer_path(self, round: int) -> Path:
         return self.checkpoints / f"optimizer-{round:06}.safetensors"
 

@@ -84,7 +84,7 @@ def study(
             raise
         for job in filter(agenda.result, agenda.jobs()):  # a study that was killed may have left some whole
             folder.prune(job.name, design.keep)
-        return reporter.write()
+        return reporter.write(is_last=True)
 
 
 def _seeded(design: Design, seeds: Sequence[int] | None) -> Design:

@@ -1,5 +1,6 @@
 """Writing a study's results into its folder. It is done after every job, so the report follows the study."""
 
+import time
 from typing import Any
 
 from fedloom.api.spreadsheets import write_csv
@@ -9,13 +10,18 @@ from fedloom.studies.folder import FORMAT
 from fedloom.studies.plots import draw
 from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
 
+_BETWEEN_DRAWINGS = 30  # seconds; a plot can take as long as a short run
+
 
 class Reporter:
     def __init__(self, agenda: Agenda, title: str) -> None:
         self._agenda, self._title = agenda, title
-        self._written: dict[int, Tabled] = {}
+        self._drawn: dict[int, Tabled] = {}
+        self._next_drawing = time.monotonic() + _BETWEEN_DRAWINGS
 
-    def write(self) -> dict[str, Any]:
+    def write(self, *, is_last: bool = False) -> dict[str, Any]:
+        if draws := is_last or time.monotonic() > self._next_drawing:
+            self._next_drawing = time.monotonic() + _BETWEEN_DRAWINGS
         agenda, design, folder = self._agenda, self._agenda.design, self._agenda.folder
         jobs = agenda.jobs(guessing=True)
         failed = [job for job in jobs if job.name in agenda.failed]
@@ -23,23 +29,21 @@ class Reporter:
         found |= {"seeds": design.seeds, "jobs": len(jobs), "done": sum(bool(agenda.result(job)) for job in jobs)}
         found["failed"] = [{"name": job.name, "title": job.title, "error": agenda.failed[job.name]} for job in failed]
         with writing(folder.path):
-            found["tables"] = [self._table(at) for at in range(len(design.table))]
+            found["tables"] = [self._table(at, draws) for at in range(len(design.table))]
             write_json(folder.manifest_path, {"format": FORMAT} | found)
             with aside(folder.report_path) as partial:
                 partial.write_text(_page(found), encoding="utf-8")
         return found
 
-    def _table(self, at: int) -> Tabled:
+    def _table(self, at: int, draws: bool) -> Tabled:
         agenda, stem = self._agenda, f"table-{at + 1}"
         table = tabulate(agenda, agenda.design.table[at], agenda.tables[at])
-        table |= {"csv": f"{stem}.csv", "plot": f"{stem}.svg" if table["figures"] else None}
-        if self._written.get(at) != table:
-            write_csv(agenda.folder.path / table["csv"], spreadsheet(table))
-            if table["plot"]:
-                with aside(agenda.folder.path / table["plot"]) as partial:
-                    draw(table, agenda.design.table[at], partial)
-        self._written[at] = table
-        return table
+        write_csv(agenda.folder.path / f"{stem}.csv", spreadsheet(table))
+        if draws and table["figures"] and self._drawn.get(at) != table:
+            with aside(agenda.folder.path / f"{stem}.svg") as partial:
+                draw(table, agenda.design.table[at], partial)
+            self._drawn[at] = table
+        return table | {"csv": f"{stem}.csv", "plot": f"{stem}.svg" if at in self._drawn else None}
 
 
 def _page(study: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ from fedloom.web.overview import overview
 from fedloom.web.rounds import round_view
 from fedloom.web.shelf import Shelf
 from fedloom.web.snapshots import reading, snapshot
+from fedloom.web.studies import list_studies, study_view
 
 if TYPE_CHECKING:
     from fedloom.web.workbench import Workbench
@@ -40,7 +41,12 @@ class Questions:
 
     @validate_call
     def runs(self) -> Answer:
-        return {"folder": str(self._shelf.root), "runs": list_runs(self._shelf, self._launches)}
+        shelf = self._shelf
+        return {"folder": str(shelf.root), "runs": list_runs(shelf, self._launches), "studies": list_studies(shelf)}
+
+    @validate_call
+    def study(self, study: str) -> Answer:
+        return study_view(self._shelf, study)
 
     @validate_call
     def run(self, run: str) -> Answer:

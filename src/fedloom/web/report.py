@@ -67,7 +67,7 @@ def _answers(folder: RunFolder, with_rows: bool) -> list[tuple[str, dict[str, An
         return dict(answer)
 
     run = asked.run(name)
-    found.append(("runs", {}, {"folder": "", "runs": [{"name": name} | entry(folder)]}))
+    found.append(("runs", {}, {"folder": "", "studies": [], "runs": [{"name": name} | entry(folder)]}))
     found.append(("run", {}, run if with_rows else run | {"notes": []}))  # a note may quote the start of a file
     numbers = [each["round"] for each in run["rounds"]]
     spaced = np.linspace(0, len(numbers) - 1, min(len(numbers), max(_MOST_UPDATES // len(run["clients"]), 3)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.studies.folder import StudyFolder
 
 _DEPTH = 3
 
@@ -45,6 +46,12 @@ class Shelf:
                         yield from below(entry, depth - 1)
 
         return list(below(self.root, _DEPTH))
+
+    def studies(self) -> dict[str, StudyFolder]:
+        """By name. The runs folder may be one itself."""
+        places = [self.root, *(path for path in _entries(self.root) if path != self.uploads and not path.is_symlink())]
+        found = {path.relative_to(self.root).as_posix(): StudyFolder(path) for path in places}
+        return {name: each for name, each in found.items() if os.path.exists(each.manifest_path)}  # noqa: PTH110
 
     def files(self) -> list[Path]:
         """Models that were copied there are no data."""

@@ -1,0 +1,83 @@
+"""Every recipe, with tiny models and made-up files under the names of the real ones."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import samples
+import tiny
+
+import fedloom
+from fedloom.studies import command
+from fedloom.studies.agenda import Agenda
+from fedloom.studies.design import read_design, recipes
+from fedloom.studies.folder import StudyFolder
+from fedloom.studies.jobs import Namer
+
+RECIPES = {path.stem: path for path in recipes()}
+MODELS = {"sentence-transformers/all-MiniLM-L6-v2": "bert", "google-t5/t5-small": "t5", "distilbert/distilgpt2": "gpt2"}
+
+
+def write(path, count):
+    rows = [(" ".join(text.split()[:4]), label) for text, label in tiny.make_rows(count, seed=len(path.name))]
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".conll":
+        samples.write_conll(path, samples.tagged_sentences(count))
+    elif path.suffix == ".jsonl":
+        samples.write_jsonl(path, [{"text": text, "label": label} for text, label in rows])
+    elif path.suffix == ".txt":
+        path.write_text("".join(f"{text}\n" for text, _ in rows))
+    else:
+        header = {"stopped_predictions": ("stop_reason", "prediction"), "poems": ("content", "age")}.get(path.stem)
+        table = [header or ("text", "label"), *rows]
+        table = [(1, label, text) for text, label in rows] if path.parts[-2:] == ("ag_news", "test.csv") else table
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ",").writerows(table)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, request):
+    folder, is_all = tmp_path_factory.mktemp("recipes"), request.config.getoption("--all")
+    for name in {name for path in RECIPES.values() for name in read_design(path, "paper").files}:
+        write(folder / name, 700 if name.startswith(("sst2/train", "trial")) and is_all else 100)
+    return folder
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_paper_size_is_sound_and_has_the_default_beside_the_published_method(data, tmp_path, name):
+    agenda = Agenda(read_design(RECIPES[name], "paper"), {}, Namer(data), StudyFolder(tmp_path))
+    methods = [line.row.labels["Method"] for line in agenda.tables[0]]
+    assert "fedloom's default" in methods and len(set(methods)) > 1
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_quick_size_runs(data, started, piece_model, quick, tmp_path, monkeypatch, request, name):
+    def thinned(path, size):
+        """Without --all, each grid keeps its axes' first values, and the counts are small."""
+        design = read_design(path, size)
+        for table in design.table:
+            for at, grid in enumerate([] if request.config.getoption("--all") else table.grid):
+                table.grid[at] = {key: value[:1] if isinstance(value, list) else value for key, value in grid.items()}
+            table.count[:] = [each.model_copy(update={"parties": [2], "rows": [20]}) for each in table.count]
+        return design
+
+    monkeypatch.setattr(command, "read_design", thinned)
+    monkeypatch.chdir(tmp_path)
+    for model, kind in MODELS.items():  # a folder of a model's name takes its place
+        Path(model).parent.mkdir()
+        Path(model).symlink_to(piece_model(kind))
+    options = {key: value for key, value in quick.items() if key != "model"} | {"rounds": 1}
+    found = fedloom.study(name, data=data, quiet=True, max_length=96, **options)
+    assert found["failed"] == [] and found["done"] == found["jobs"] == len(started)
+    for table in found["tables"]:
+        assert all(next(iter(row["figures"].values()))["mean"] is not None for row in table["rows"])
+        assert "</svg>" in Path("runs", f"{name}-quick", table["plot"]).read_text(encoding="utf-8")
+
+
+def test_the_list_says_what_a_recipe_needs(cli):
+    assert [each["name"] for each in json.loads(cli("study", "--list", "--json")[1])["recipes"]] == list(RECIPES)
+    assert "bc5cdr/train.conll is BC5CDR" in cli("study", "--list", "visual")[1]
+    code, _, error = cli("study", "visual")
+    assert code == 2 and "Give --data a folder that holds bc5cdr/train.conll" in error
+    assert "Did you mean 'optimizers'?" in cli("study", "optimisers")[2]

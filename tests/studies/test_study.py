@@ -1,0 +1,208 @@
+import csv
+import json
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+import tiny
+
+import fedloom
+from fedloom import FedloomError
+from fedloom.runs.folder import RunFolder
+
+MARKUP = "=<b>$x^$|*"
+BRITTLE = """
+import os, torch
+
+def mean(updates):
+    os.stat("mended")
+    return torch.cat([part[0] for part in updates.slices()])
+"""
+
+
+def study(path, **options):
+    return fedloom.study(path, **{"out": path.parent / "out", "quiet": True} | options)
+
+
+def runs_of(found, row):
+    return [fedloom.Run(f"{found['study']}/runs/{name}") for name in row["runs"]]
+
+
+def test_a_grid_gives_each_rows_mean_and_deviation_and_shares_one_baseline_for_each_seed(design, started, train):
+    path = design(
+        f"""
+        [choices.Kind]
+        '{MARKUP}' = {{ algorithm = "fedsgd" }}
+        plain = {{}}
+        [[table]]
+        report = ["score", "gap", "rounds"]
+        x = "clients"
+        [[table.grid]]
+        Kind = ['{MARKUP}', "plain"]
+        clients = [2, 4]
+        pooled.rounds = 2
+        [[table]]
+        report = ["macro_f1"]
+        [[table.grid]]
+        clients = [4]
+        fraction = [1.0]
+        """,
+        "seeds = [3, 5]",
+    )
+    found = study(path)
+    assert (found["jobs"], found["done"], len(started), found["failed"]) == (10, 10, 10, [])
+    first, second = found["tables"]
+    assert [row["labels"] for row in first["rows"]] == [
+        {"Kind": k, "clients": n} for k in (MARKUP, "plain") for n in "24"
+    ]
+    assert second["rows"][0]["runs"] == first["rows"][3]["runs"]
+
+    def accuracy(out, **options):
+        return train(out=out, head_init="random", test=0.3, **options).summary()["test"]["accuracy"]
+
+    own = [accuracy(f"own{seed}", clients=4, rounds=1, seed=seed) for seed in (3, 5)]
+    pooled = [accuracy(f"pooled{n}", clients=1, algorithm="fedavg", schedule="linear", lr=None, seed=n) for n in (3, 5)]
+    figures = first["rows"][3]["figures"]
+    assert figures["score"] == {"mean": statistics.fmean(own), "sd": statistics.stdev(own), "values": own}
+    assert figures["gap"]["values"] == [theirs - ours for ours, theirs in zip(own, pooled, strict=True)]
+
+    out = path.parent / "out"
+    with (out / first["csv"]).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert (rows[0]["Kind"], float(rows[3]["score_sd"])) == (f"'{MARKUP}", statistics.stdev(own))
+    page = (out / "report.md").read_text(encoding="utf-8")
+    assert f"| plain | 4 | {100 * statistics.fmean(own):.1f} ± {100 * statistics.stdev(own):.1f} |" in page
+    assert r"| =\<b\>\$x^\$\|\* | 2 |" in page
+    assert MARKUP in set(ElementTree.parse(out / first["plot"]).getroot().itertext())
+    assert json.loads((out / "study.json").read_text())["tables"][1]["rows"][0]["runs"] == second["rows"][0]["runs"]
+
+    run = runs_of(found, first["rows"][0])[0]
+    assert not (run.path / "checkpoints").exists() and run.predict("fruit1")[0]["label"] in tiny.TOPICS
+
+
+def test_a_search_takes_the_best_validation_score_and_runs_other_seeds_with_that_alone(design, started):
+    tables = "[[table]]\n[[table.grid]]\nrounds = 3\nbatch_size = 8\nsearch.lr = [1e-9, 3e-3, 1e-8]"
+    found = study(design(tables, "seeds = [0, 1]"))
+    assert [(job["options"]["lr"], job["options"]["seed"]) for job in started] == [
+        (1e-9, 0),
+        (3e-3, 0),
+        (1e-8, 0),
+        (3e-3, 1),
+    ]
+    assert found["tables"][0]["rows"][0]["labels"] == {"lr": "0.003"}
+
+    loser = RunFolder(fedloom.Run(f"{found['study']}/runs/{started[0]['name']}").path)
+    loser.results_path.write_text(json.dumps(loser.results() | {"test": loser.results()["test"] | {"accuracy": 1.1}}))
+    assert study(design(tables, "seeds = [0, 1]"))["tables"][0]["rows"][0]["labels"] == {"lr": "0.003"}
+
+
+def test_it_goes_on_past_a_failure_says_so_and_tries_that_run_again(design, started, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "brittle.py").write_text(BRITTLE)
+    path = design('[[table]]\n[[table.grid]]\naggregate = ["brittle:mean", "median"]')
+    code, printed, _ = cli("study", path)
+    assert code == 1 and "aggregate brittle:mean, seed 0: FileNotFoundError" in printed and "not run" in printed
+    (tmp_path / "mended").touch()
+    code, printed, _ = cli("study", path, "--json")
+    assert (code, json.loads(printed)["study"]) == (0, str(tmp_path / "runs" / "study"))
+    assert [job["options"]["aggregate"] for job in started] == ["brittle:mean", "median", "brittle:mean"]
+
+
+def test_moved_data_is_the_same_and_changed_data_or_a_new_question_is_not(design, started, topics, tmp_path):
+    tables = "[[table]]\nreport = {}\n[[table.grid]]\nval = 0"
+    path = design(tables.format(["score"]), 'keep = "scores"', "topics.csv")
+    first = study(path, data=topics.parent)
+    assert [each.name for each in runs_of(first, first["tables"][0]["rows"][0])[0].path.glob("*/")] == ["updates"]
+    shutil.copy(topics, tmp_path)
+    assert study(path)["tables"] == first["tables"] and len(started) == 1
+    assert study(path, estimate=True) == {"study": first["study"], "jobs": 1, "done": 1, "seconds": 0}
+
+    sloped = study(design(tables.format(["slope"]), data="topics.csv"))
+    assert len(started) == 2 and sloped["tables"][0]["rows"][0]["figures"]["slope"]["mean"]
+    tiny.write_csv(tmp_path / "topics.csv", tiny.make_rows(100, seed=1))
+    assert study(path, estimate=True)["done"] == 0
+
+
+def test_clients_that_the_data_names_are_pooled_within_the_run(design, started, topics, tmp_path):
+    other = tiny.write_csv(tmp_path / "other.csv", tiny.make_rows(60, seed=2))
+    path = design(f"[[table]]\nreport = ['gap']\n[[table.grid]]\ndata = [{[str(topics), str(other)]}]")
+    path.write_text(path.read_text().replace("clients = 3\n", ""))
+    (row,) = (found := study(path))["tables"][0]["rows"]
+    assert row["figures"]["gap"]["mean"] == runs_of(found, row)[0].summary()["baselines"]["gap"]["accuracy"]
+
+
+def test_a_study_that_is_killed_resumes_without_repeating_a_finished_run(design, started, tmp_path):
+    path, out = (
+        design("[[table]]\n[[table.grid]]\nalgorithm = 'fedsgd'\nrounds = [1, 15]\nlimit = 60"),
+        tmp_path / "out",
+    )
+    command = [sys.executable, "-m", "fedloom", "study", path, "--out", out, "--jobs", "2"]
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as parent:
+
+        def long_run():
+            return next((run for run in map(RunFolder, out.glob("runs/*")) if run.last_round() > 1), None)
+
+        while not (long := long_run()):
+            assert parent.poll() is None
+            time.sleep(0.01)
+        (child,) = [each for each in parent.children() if str(long.lock_path) in [f.path for f in each.open_files()]]
+        child.suspend()
+        while json.loads((out / "study.json").read_text())["done"] < 1:
+            time.sleep(0.05)
+        parent.send_signal(signal.SIGKILL)
+    child.resume()
+    while long.status() == "running":
+        time.sleep(0.05)
+    (short,) = set(out.glob("runs/*")) - {long.path}
+    events, so_far = (short / "events.jsonl").read_bytes(), long.rounds()
+    assert long.status() == "interrupted"
+
+    assert study(path)["done"] == 2
+    assert [job["name"] for job in started] == [long.path.name]
+    assert (short / "events.jsonl").read_bytes() == events
+    assert long.rounds()[: len(so_far)] == so_far and len(long.rounds()) == 16
+
+
+GRID = "[[table]]\n[[table.grid]]\n"
+
+
+@pytest.mark.parametrize(
+    ("top", "tables", "options", "said"),
+    [
+        ("", "", {}, "at table: it is missing"),
+        ("version = 2", GRID, {}, "Upgrade fedloom"),
+        ("lr = 1", GRID, {}, r"at lr: a study has no such key. Options of `train` go under \[base\]"),
+        ("seeds = [1, 1]", GRID, {}, "a seed is given twice"),
+        ("", GRID, {"seeds": []}, "at least one seed"),
+        ("", GRID + "seed = [1, 2]", {}, "Give `seeds`"),
+        ("", GRID + "round = [1]", {}, "For round 1, seed 0: There is no option 'round'. Did you mean 'rounds'"),
+        ("", GRID + "lr = []", {}, "lr is an empty list"),
+        ("", GRID + "lr = [1, 2]", {"lr": 3}, "varies lr, so --lr cannot set it"),
+        ("", GRID + "mu = [1]", {}, "For mu 1, seed 0: --mu is FedProx's"),
+        ("", GRID + "min_rows = [1, 999]", {}, "For min_rows 999, seed 0: No client is left"),
+        ("", GRID + "val = 0\nsearch.lr = [1, 2]", {}, "a search chooses on validation data"),
+        ("", GRID + "search.lr = 1", {}, "takes a list for each option"),
+        ("", GRID + "val = 'absent.csv'", {}, "cannot read .*absent.csv: No such file"),
+        ("", "[choices.M.a]\n" + GRID + "M = 'b'", {}, "M has no choice 'b'"),
+        ("", "[choices.task.a]\n" + GRID, {}, "has an option's name"),
+        ("", "[[table]]\nreport = ['acuracy']\n[[table.grid]]", {}, "Did you mean 'accuracy'"),
+        ("", "[[table]]\nx = 'lr'\n[[table.grid]]\nrounds = [1]", {}, "`x` is 'lr', which is none of its axes"),
+        ("", "[files]\n'a.csv' = 'from afar'\n" + GRID, {}, "lacks a.csv, which is from afar"),
+        ("", GRID, {"size": "huge"}, "give quick or paper"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(design, tmp_path, top, tables, options, said):
+    with pytest.raises(FedloomError, match=said):
+        study(design(tables, top), **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(design, tmp_path):
+    with pytest.raises(FedloomError, match="holds other files, and no study"):
+        study(design(GRID), out=tmp_path)
