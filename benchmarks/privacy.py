@@ -48,7 +48,7 @@ def noise(args):
 
 def memorise(args):
     """Repeats are removed first, so that the planted ones are all there are."""
-    shared = {"task": "lm", "val": 0, "duplicates": 0.3, "canaries": 5, "sums_only": True}
+    shared = {"task": "lm", "val": 0, "duplicates": 0.3, "canaries": 5, "skip_diagnostics": True}
     print("| Data | --dedup | Test perplexity | Exposure (bits) | Canaries completed |")
     for name in args.texts:
         file, column, header = TEXTS[name]

@@ -42,7 +42,7 @@ class Plan:
     selection: str = "uniform"
     aggregate: str = "mean"
     compress: str = "none"
-    sums_only: bool = False
+    skip_diagnostics: bool = False
     secure: bool = False
     dp: str = "none"
     epsilon: float | None = None
@@ -53,13 +53,13 @@ class Plan:
     @property
     def hides_clients(self) -> bool:
         """Whether nothing is recorded of a single client's update."""
-        return self.secure or self.dp != "none" or self.sums_only
+        return self.secure or self.dp != "none" or self.skip_diagnostics
 
     @property
     def needs_only_the_sum(self) -> bool:
         """Whether all clients compute at the same weights, and nothing reads or changes one's own gradient."""
         is_plain = (self.algorithm, self.aggregate, self.compress, self.dp) == ("fedsgd", "mean", "none", "none")
-        return is_plain and self.sums_only and not (self.secure or self.logit_adjust)
+        return is_plain and self.skip_diagnostics and not (self.secure or self.logit_adjust)
 
     @property
     def keeps_state(self) -> bool:

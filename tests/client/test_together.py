@@ -1,11 +1,17 @@
 """FedSGD on all clients' rows at once gives what the clients give one by one."""
 
+from dataclasses import replace
+
 import pytest
+import tiny
+import torch
 from comparing import difference
 
 import fedloom
 from fedloom import FedloomError
 from fedloom.client.training import Trainer
+from fedloom.messages import Train
+from fedloom.server.updates import UpdateMean
 
 SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "clients": 4, "partition": "quantity:1"}
 
@@ -35,7 +41,7 @@ def test_the_model_the_loss_and_the_bytes_are_the_same(train, job, passes, form,
     options = job(form) | SHARED | {"epochs": 0.5, "test": 0} | options
     apart, rows = train(out="apart", **options), sum(passes)
     passes.clear()
-    together = train(out="together", sums_only=True, **options)
+    together = train(out="together", skip_diagnostics=True, **options)
     assert (len(passes), sum(passes)) == (2 * groups, rows)
     assert difference(apart, together) < 1e-5
     for ours, theirs in zip(together.summary()["rounds"][1:], apart.summary()["rounds"][1:], strict=True):
@@ -44,10 +50,21 @@ def test_the_model_the_loss_and_the_bytes_are_the_same(train, job, passes, form,
             assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=1e-5)
 
 
+def test_it_computes_at_the_weights_that_the_request_carries(bench):
+    """Another worker's model is not bound to the server's own weights."""
+    each = bench(algorithm="fedsgd", head_init="random", dropout=0, skip_diagnostics=True)
+    moved, found = each.start + 0.01, []
+    for plan in (each.plan, replace(each.plan, skip_diagnostics=False)):
+        mean = UpdateMean(each.layout, torch.empty(each.layout.trained))
+        each.federation.clients.runtime.exchange(dict.fromkeys(each.clients, Train(1, 0, plan, moved)), mean)
+        found.append(mean.finish().values)
+    assert tiny.relative_error(*found) < 1e-5
+
+
 def test_it_resumes_to_the_same_weights_and_says_what_it_did_not_keep(train, interrupted):
-    options = {"algorithm": "fedsgd", "sums_only": True}
+    options = {"algorithm": "fedsgd", "skip_diagnostics": True}
     resumed, whole = fedloom.resume(interrupted(**options), quiet=True), train(out="whole", rounds=3, **options)
     assert difference(resumed, whole) == 0
     assert whole.analyze()["updates"] is None
-    with pytest.raises(FedloomError, match="--sums-only"):
+    with pytest.raises(FedloomError, match="--skip-diagnostics"):
         whole.analyze(pairs=True)

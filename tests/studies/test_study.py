@@ -15,6 +15,7 @@ import tiny
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.studies.jobs import Namer
 
 MARKUP = "=<b>$x^$|*"
 BRITTLE = """
@@ -107,7 +108,7 @@ def test_it_goes_on_past_a_failure_says_so_and_tries_that_run_again(design, star
     (tmp_path / "brittle.py").write_text(BRITTLE)
     path = design('[[table]]\n[[table.grid]]\naggregate = ["brittle:mean", "median"]')
     code, printed, _ = cli("study", path)
-    assert code == 1 and "aggregate brittle:mean, seed 0: FileNotFoundError" in printed and "not run" in printed
+    assert code == 1 and "aggregate brittle:mean, seed 0: FileNotFoundError" in printed and printed.count("failed") == 2
     (tmp_path / "mended").touch()
     code, printed, _ = cli("study", path, "--json")
     assert (code, json.loads(printed)["study"]) == (0, str(tmp_path / "runs" / "study"))
@@ -125,6 +126,10 @@ def test_moved_data_is_the_same_and_changed_data_or_a_new_question_is_not(design
 
     sloped = study(design(tables.format(["slope"]), data="topics.csv"))
     assert len(started) == 2 and sloped["tables"][0]["rows"][0]["figures"]["slope"]["mean"]
+    assert sloped["tables"][0]["rows"][0]["runs"] == first["tables"][0]["rows"][0]["runs"]
+    fewer = design(tables.format(["slope"]), "analyze.most_clients = 2", "topics.csv")
+    assert study(fewer, estimate=True)["done"] == 0
+    assert study(design(tables.format(["score"]), data="topics.csv"), estimate=True)["done"] == 1
     tiny.write_csv(tmp_path / "topics.csv", tiny.make_rows(100, seed=1))
     assert study(path, estimate=True)["done"] == 0
 
@@ -169,6 +174,13 @@ def test_a_study_that_is_killed_resumes_without_repeating_a_finished_run(design,
     assert long.rounds()[: len(so_far)] == so_far and len(long.rounds()) == 16
 
 
+def test_a_runs_name_is_part_of_the_stored_format(tmp_path):
+    """A study that an earlier release began must find its finished runs."""
+    (tmp_path / "a.csv").write_bytes(b"text,label\nup,good\n")
+    settings = {"data": "a.csv", "seed": 1, "lr": 1e-4, "fraction": 1, "threads": 3}
+    assert Namer(tmp_path, frozenset(["threads"])).run("", settings).name == "a-seed1-8e359b91b3"
+
+
 GRID = "[[table]]\n[[table.grid]]\n"
 
 
@@ -194,6 +206,16 @@ GRID = "[[table]]\n[[table.grid]]\n"
         ("", "[[table]]\nreport = ['acuracy']\n[[table.grid]]", {}, "Did you mean 'accuracy'"),
         ("", "[[table]]\nx = 'lr'\n[[table.grid]]\nrounds = [1]", {}, "`x` is 'lr', which is none of its axes"),
         ("", "[files]\n'a.csv' = 'from afar'\n" + GRID, {}, "lacks a.csv, which is from afar"),
+        (
+            "",
+            "[choices.M]\na = {}\nquick = { rounds = 2 }\n" + GRID + "M = ['a', 'quick']",
+            {"rounds": 3},
+            "varies rounds",
+        ),
+        ("", "search.lr = [1]\n" + GRID, {}, "Move `search` into"),
+        ("", "[table]", {}, "double brackets"),
+        ("", GRID + "pooled.lrr = 1", {}, "Under `pooled`: There is no option 'lrr'"),
+        ("", "[[table]]\nreport = ['slope']\n[[table.grid]]\nsecure = true", {}, "Under --secure and --dp nothing"),
         ("", GRID, {"size": "huge"}, "give quick or paper"),
     ],
 )
@@ -203,6 +225,15 @@ def test_a_mistake_is_named_before_anything_is_written(design, tmp_path, top, ta
     assert not (tmp_path / "out").exists()
 
 
+def test_rows_that_differ_are_told_apart_and_what_is_amiss_is_noted(design, started):
+    grids = "[[table.grid]]\nthreads = 1\n[[table.grid]]\nthreads = 2"
+    path = design(f"skip_diagnostics = true\npooled.lr = 1000\n[[table]]\nreport = ['gap', 'harmful']\n{grids}")
+    one, two = study(path)["tables"][0]["rows"]
+    assert (one["labels"], two["labels"]) == ({"threads": "1"}, {"threads": "2"}) and one["runs"] != two["runs"]
+    assert one["notes"] == ["with a baseline that diverged"] and one["figures"]["harmful"]["mean"] is None
+
+
 def test_a_folder_of_other_files_is_left_alone(design, tmp_path):
+    (tmp_path / ".lock").touch()  # as a run has
     with pytest.raises(FedloomError, match="holds other files, and no study"):
         study(design(GRID), out=tmp_path)

@@ -30,16 +30,9 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
         if score not in ("loss", "perplexity") and options.reach > 1:
             raise FedloomError(f"--reach takes the validation {score} as a fraction of 1, such as 0.85.")
         found["reached"] = reached(rounds, score, options.reach)
-    is_hidden = config.secure or config.dp != "none"
-    if config.sums_only and (options.pairs or options.round):
-        raise FedloomError("Under --sums-only nothing is kept of a single client's update. Train without it.")
-    if is_hidden and (options.pairs or options.slope or options.round):
-        raise FedloomError("Under --secure and --dp nothing is kept of a single client's update. Train without them.")
-    if options.mauve and config.dp != "none":
-        raise FedloomError("MAUVE reads the clients' rows, which the run's ε does not cover. Train without --dp.")
-    if options.slope and config.dedup != "none":
-        raise FedloomError("The slope cannot replay a round under --dedup. Train without it.")
-    found["updates"] = None if is_hidden or config.sums_only else _updates(folder, rounds, options)
+    check_possible(config, options)
+    is_hidden = config.secure or config.dp != "none" or config.skip_diagnostics
+    found["updates"] = None if is_hidden else _updates(folder, rounds, options)
     if options.slope or options.mauve:
         from fedloom.api.reopening import deal_here
         from fedloom.api.simulation import in_use
@@ -55,6 +48,17 @@ def analyze(folder: RunFolder, options: Analyzing, moved: dict[str, Any], quiet:
         except FedloomError as error:  # a run that may not be written can still be analysed
             progress.say(f"The results are not kept. {error}")
     return found
+
+
+def check_possible(config: Config, options: Analyzing) -> None:
+    if (config.secure or config.dp != "none") and (options.pairs or options.slope or options.round):
+        raise FedloomError("Under --secure and --dp nothing is kept of a single client's update. Train without them.")
+    if config.skip_diagnostics and (options.pairs or options.round):
+        raise FedloomError("Under --skip-diagnostics nothing is kept of a single client's update. Train without it.")
+    if options.mauve and config.dp != "none":
+        raise FedloomError("MAUVE reads the clients' rows, which the run's ε does not cover. Train without --dp.")
+    if options.slope and config.dedup != "none":
+        raise FedloomError("The slope cannot replay a round under --dedup. Train without it.")
 
 
 def _updates(folder: RunFolder, rounds: list[dict[str, Any]], options: Analyzing) -> dict[str, Any] | None:

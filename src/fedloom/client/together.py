@@ -29,6 +29,7 @@ def joint_update(asked: Sequence[tuple[Client, Train]]) -> JointUpdate | None:
     plan, network = request.plan, first.network
     examples = _joined(parts, is_sized=plan.weighting == "size")
     rows = np.arange(len(examples))
+    network.bind(request.weights)
     with network.training(seeds.derive(plan.seed, "joint dropout", request.round, first.name)):
         change = Trainer(network, examples, first.task.loss).gradient(rows)
     weight, count = examples.weight_of(rows), int(examples.tokens.outputs.sum())

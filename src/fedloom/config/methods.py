@@ -53,7 +53,7 @@ class Unlike(Optimizing):
         "mean", "NAME", "How updates are joined: mean, median, trimmed[:SHARE], clip[:NORM], or your own module:Name."
     )
     compress: str = option("none", "NAME", "How an update is sent: none, fp16, int8, or topk[:SHARE] of its values.")
-    sums_only: bool = option(
+    skip_diagnostics: bool = option(
         False, "", "Record nothing of a single client's update. Simulated FedSGD then runs all clients' rows at once."
     )
     personalize: Literal["none", "finetune", "head", "adapter"] = option(

@@ -66,18 +66,21 @@ class Agenda:
             record, run = self.folder.record(job.name), self.folder.run(job.name)
             if record is None or "error" in record or not record.keys() >= self.needs[job.name]:
                 return None
+            if self.needs[job.name] and record["analyze"] != self.design.analyze:
+                return None
             if not job.is_count and not run.manifest_path.exists():
                 return None
             self._results[job.name] = Result({} if job.is_count else summarize(run), record)
         return self._results[job.name]
 
     def outcome(self, trial: Trial) -> Result | None:
-        """With the test scores of its pooled baseline, if that is done."""
+        """With its pooled baseline, if that is done."""
         if not (result := self.result(trial.job)) or trial.job.is_count:
             return result
         if not trial.pooled:
-            return replace(result, pooled=result.summary.get("baselines", {}).get("pooled"))
-        return replace(result, pooled=pooled.summary["test"] if (pooled := self.result(trial.pooled)) else None)
+            own = result.summary.get("baselines", {})
+            return replace(result, pooled={"test": own.get("pooled"), "status": own.get("pooled_status")})
+        return replace(result, pooled=pooled.summary if (pooled := self.result(trial.pooled)) else {})
 
     def winner(self, line: Line) -> int | None:
         """The candidate whose first seed has the best validation score. None until all have been tried."""

@@ -47,7 +47,9 @@ def study(
     source = _data_folder(design, data, None if is_recipe else path.parent)
     usual = Path("runs", path.stem + f"-{size}" * (is_recipe or size != "quick"))
     (folder := StudyFolder(Path(usual if out is None else out).expanduser().absolute())).check()
-    agenda = Agenda(design, _overrides(options), Namer(source), folder)
+    overrides = _overrides(options)
+    # Flags for the machine change no run's name, so that a study can go on on another.
+    agenda = Agenda(design, overrides, Namer(source, frozenset(overrides) & {"device", "threads", "workers"}), folder)
 
     from fedloom.studies import estimating  # torch takes seconds to import, and mistakes in the file should not wait
     from fedloom.studies.report import Reporter
@@ -106,5 +108,6 @@ def _data_folder(design: Design, given: Location | None, usual: Path | None) -> 
 
 def _overrides(options: Settings) -> Settings:
     """Their paths start from the working directory."""
-    config = validate(Config, options)
+    if "seed" in (config := validate(Config, options)).model_fields_set:
+        raise FedloomError("A study sets each run's seed. Give `seeds`.")
     return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)

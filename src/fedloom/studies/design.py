@@ -68,6 +68,10 @@ class Design(_Part):
             raise ValueError("a seed is given twice, and would count as two runs")
         for name in self.choices.keys() & {*Config.model_fields, "pooled", "search"}:
             raise ValueError(f"[choices.{name}] has an option's name. Call it {name.title()!r}")
+        for key, value in self.base.items():
+            is_single = key in Config.model_fields and Config.model_fields[key].default != []
+            if key == "search" or (is_single and isinstance(value, list)):
+                raise ValueError(f"[base] has one value for each option. Move `{key}` into a [[table.grid]]")
         if self.analyze.keys() - {"most_clients", "mauve_model", "mauve_rows"}:
             raise ValueError("[analyze] takes most_clients, mauve_model and mauve_rows")
         Analyzing(**self.analyze, mauve=True)
@@ -88,16 +92,28 @@ def find(name: str) -> Path:
 
 
 def read_design(path: Path, size: Size) -> Design:
+    stored = read_versioned(path, _VERSION, "study")
     try:
-        return Design.model_validate(_sized(read_versioned(path, _VERSION, "study"), size))
+        return Design.model_validate(_sized(stored, size) | _choices(stored, size))
     except ValidationError as error:
         fault = error.errors()[0]
         place = " ".join(str(part + 1) if isinstance(part, int) else part for part in fault["loc"])
         reason = {
             "extra_forbidden": "a study has no such key. Options of `train` go under [base]",
             "missing": "it is missing",
+            "list_type": "it should be a list. A table or a grid has double brackets, as in [[table.grid]]",
         }.get(fault["type"], fault["msg"].removeprefix("Value error, ").replace("Input should", "it should"))
         raise FedloomError(f"In {path}{f', at {place}' * bool(place)}: {reason}.") from None
+
+
+def _choices(stored: dict[str, Any], size: Size) -> dict[str, Any]:
+    """A choice may have a size's name."""
+    axes = stored.get("choices")
+    if not isinstance(axes, dict) or not all(isinstance(each, dict) for each in axes.values()):
+        return {}
+    return {
+        "choices": {axis: {name: _sized(own, size) or {} for name, own in each.items()} for axis, each in axes.items()}
+    }
 
 
 def _sized(value: Any, size: Size) -> Any:

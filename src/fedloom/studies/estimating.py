@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import torch
 
+from fedloom.api.analysis import check_possible
 from fedloom.api.costs import work
 from fedloom.api.simulation import Simulation, simulate
 from fedloom.api.sources import Sources, gather
@@ -58,9 +59,11 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     """`wanted` is how many jobs to do at once."""
     pending, cores = agenda.pending(guessing=True), _cores()
     runs = [job for job in pending if not job.is_count]
-    on_cpu = {job.options.get("device", "auto") for job in runs} != {"auto"}
-    gpus = 0 if on_cpu else torch.cuda.device_count()
-    count = max(min(wanted or gpus or cores, len(runs)), 1)
+    devices = {job.options.get("device", "auto") for job in runs}
+    gpus = torch.cuda.device_count() if devices <= {"auto", "cuda"} else 0
+    # A run that names its own GPU, or has workers, takes the machine.
+    is_whole = any(":" in name for name in devices) or any(job.options.get("workers", 1) > 1 for job in runs)
+    count = max(min(wanted or (1 if is_whole else gpus or cores), len(runs)), 1)
     before, estimator = torch.get_num_threads(), _Estimator(agenda, max(cores // count, 1))
     try:
         seconds = {job.name: estimator.seconds(job) for job in sorted(runs, key=estimator.kind)}
@@ -69,7 +72,7 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     if not wanted and not gpus:
         count = max(min(count, int(psutil.virtual_memory().available // estimator.memory)), 1)
     lanes: list[Settings] = [{"threads": max(cores // count, 1)} for _ in range(count)]
-    lanes = [lane | {"device": f"cuda:{at % gpus}"} if gpus else lane for at, lane in enumerate(lanes)]
+    lanes = [lane | {"device": f"cuda:{at % gpus}"} if gpus and not is_whole else lane for at, lane in enumerate(lanes)]
     whole = max(sum(seconds.values()) / count, max(seconds.values(), default=0))
     counts = {job.name: _count_seconds(cores, **job.options) for job in pending if job.is_count}
     return Estimate(lanes, seconds | counts, whole + sum(counts.values()))
@@ -113,6 +116,7 @@ class _Estimator:
         dealt = self._deals[key]
         config = for_task(given, dealt.task, dealt.form, dealt.label_names)
         check_plugins(config)
+        check_possible(config, Analyzing.model_validate(dict.fromkeys(self._agenda.needs[job.name], True)))
         if why_not := obstacle(config, dealt):
             raise FedloomError(why_not)
         if job.name in self._agenda.searched and not len(dealt.rows_of("val")):

@@ -1,6 +1,7 @@
 """A study's folder."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from fedloom.runs.files import write_json, writing
 from fedloom.runs.folder import RunFolder
 
 FORMAT = 1
+_FIRST_WRITTEN = r"(\.lock|jobs)$|table-\d+\.csv|study\.json\."
 
 
 class StudyFolder:
@@ -32,7 +34,10 @@ class StudyFolder:
             self.manifest()
             return
         with writing(self.path):
-            if self.path.exists() and not self.lock_path.exists() and any(self.path.iterdir()):
+            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+            if self.lock_path.name in names:  # its creation may have been cut short
+                names = {name for name in names if not re.match(_FIRST_WRITTEN, name)}
+            if names:
                 raise FedloomError(f"{self.path} holds other files, and no study. Give --out a new or empty folder.")
 
     def run(self, name: str) -> RunFolder:

@@ -1,11 +1,11 @@
 """From a table's grids to its rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
+from itertools import combinations, product
 from typing import Any
 
-from fedloom.config import flag
+from fedloom.config import Config, flag, validate
 from fedloom.errors import FedloomError, listing, suggestion
 from fedloom.studies.design import Design, Settings, Table
 
@@ -31,7 +31,8 @@ def label_of(value: object) -> str:
 
 
 def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
-    rows = [row for grid in table.grid for row in _expand(design, _spelt(grid, design), overrides)]
+    rows = _told_apart([row for grid in table.grid for row in _expand(design, _spelt(grid, design))])
+    rows = _overridden(rows, overrides)
     for count in table.count:
         sizes = ({"parties": parties, "rows": each} for parties, each in product(count.parties, count.rows))
         rows += [Row({key: f"{number:,}" for key, number in size.items()}, size) for size in sizes]
@@ -42,25 +43,45 @@ def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
     return rows
 
 
-def _expand(design: Design, grid: Settings, overrides: Settings) -> Iterator[Row]:
+def _told_apart(rows: list[Row]) -> list[Row]:
+    """Rows of several grids may have the same labels. They get more, from the options in which they differ."""
+
+    def labelled(row: Row) -> Row:
+        alike = [other.settings for other in rows if other.labels == row.labels]
+        differing = (key for key, value in row.settings.items() if any(each.get(key) != value for each in alike))
+        return replace(row, labels=row.labels | {key: label_of(row.settings[key]) for key in differing})
+
+    return list(map(labelled, rows))
+
+
+def _overridden(rows: list[Row], overrides: Settings) -> list[Row]:
+    """A flag may not change what a label says, or all that tells two rows apart."""
+    for key in overrides:
+        rest = [{name: value for name, value in row.settings.items() if name not in overrides} for row in rows]
+        pairs = combinations(zip(rows, rest, strict=True), 2)
+        is_all = any(ours == theirs and a.settings.get(key) != b.settings.get(key) for (a, ours), (b, theirs) in pairs)
+        if is_all or any(key in row.labels or key in row.candidates[0] for row in rows):
+            raise FedloomError(f"The study varies {key}, so {flag(key)} cannot set it. Leave it out.")
+    return [replace(row, settings=row.settings | overrides) for row in rows]
+
+
+def _expand(design: Design, grid: Settings) -> Iterator[Row]:
     search = grid.pop("search", {})
     if not isinstance(search, dict) or not all(isinstance(each, list) and each for each in search.values()):
         raise FedloomError("`search` takes a list for each option, as in search.lr = [1e-5, 1e-4].")
     search = _spelt(search, design)
     axes = {key: value for key, value in grid.items() if isinstance(value, list) or key in design.choices}
-    for key in (key for key in overrides if key in search or len(_listed(axes.get(key, []))) > 1):
-        raise FedloomError(f"The study varies {key}, so {flag(key)} cannot set it. Leave it out.")
     for key in (key for key, values in axes.items() if values == []):
         raise FedloomError(f"The axis {key} is an empty list. Give it values, or leave it out.")
     candidates = [dict(zip(search, values, strict=True)) for values in product(*search.values())]
     for values in product(*map(_listed, axes.values())):
         chosen = dict(zip(axes, values, strict=True))
-        chosen |= {key: value for key, value in overrides.items() if key in chosen}
         bundles = [_choice(design, key, value) for key, value in chosen.items() if key in design.choices]
         own = {key: value for key, value in (grid | chosen).items() if key not in design.choices}
-        settings = _merged([_spelt(design.base, design), *bundles, own, overrides])
+        settings = _merged([_spelt(design.base, design), *bundles, own])
         if "seed" in settings or "seed" in search:
             raise FedloomError("A study sets each run's seed. Give `seeds` at the top of the file, or --seeds.")
+        validate(Config, settings["pooled"], "Under `pooled`: ")
         yield Row({key: label_of(value) for key, value in chosen.items()}, settings, candidates)
 
 

@@ -17,10 +17,9 @@ from fedloom.studies.design import Settings
 _COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}
 _COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
 _COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
-_COMMON |= {"lora_rank", "lora_alpha", "lora_targets", "threshold", "positive", "device", "threads", "precision"}
+_COMMON |= {"threshold", "positive", "device", "threads", "precision"}
 _COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
 _POOLED = {"clients": 1, "algorithm": "fedavg", "schedule": "linear"}
-_IDLE = {"device", "threads", "workers"}  # so that a study can go on on another machine
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class Job:
 @dataclass(frozen=True)
 class Namer:
     folder: Path  # where relative paths start
+    idle: frozenset[str] = frozenset()  # options that are no part of a name
 
     def __post_init__(self) -> None:
         _digest.cache_clear()
@@ -43,8 +43,14 @@ class Namer:
         config = anchored(validate(Config, options, f"For {title}: "), self.folder)
         try:
             conflicts.check(filled := for_privacy(config))
-            identity = filled.model_dump(exclude_defaults=True, exclude=_IDLE)
+            identity = filled.model_dump(exclude_defaults=True, exclude=set(self.idle))
             identity |= {key: _digest(name) for key in ("val", "test") if isinstance(name := identity.get(key), str)}
+            identity |= {
+                key: _digest(name) for key in ("model", "embedder") if Path(name := identity.get(key, "")).is_absolute()
+            }
+            identity |= {"fork": _digest(f"{config.fork}/events.jsonl")} if config.fork else {}
+            if (config.partition or "").startswith("file:"):
+                identity["partition"] = _digest(identity["partition"].removeprefix("file:"))
             identity["data"] = [(Path(name).name, _digest(name)) for name in config.data]
         except FedloomError as error:
             raise FedloomError(f"For {title}: {error}") from None
@@ -56,7 +62,8 @@ class Namer:
         return Job(f"{stem}-seed{config.seed}-{digest}", title, given)
 
     def pooled(self, title: str, settings: Settings) -> Job:
-        common = {key: value for key, value in settings.items() if key in _COMMON}
+        kept = _COMMON | ({"lora_rank", "lora_alpha", "lora_targets"} if settings.get("tune") == "lora" else set())
+        common = {key: value for key, value in settings.items() if key in kept}
         return self.run(f"the pooled baseline of {title}", common | _POOLED | settings["pooled"])
 
 
@@ -65,9 +72,9 @@ def count_job(title: str, size: Settings) -> Job:
 
 
 def can_pool(settings: Settings) -> bool:
-    """Whether one client can be given all the rows. Where the data names the clients, --baselines does the pooling."""
-    data = settings.get("data")
-    return not settings.get("client_column") and not (isinstance(data, list) and len(data) > 1)
+    """Whether a run of one client can have the same rows and the same start. If not, --baselines does the pooling."""
+    is_several = isinstance(data := settings.get("data"), list) and len(data) > 1
+    return not is_several and not any(map(settings.get, ("client_column", "exclude", "unseen", "fork")))
 
 
 @cache

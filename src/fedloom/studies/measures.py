@@ -1,7 +1,7 @@
 """What a table can report of a run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedloom.api.wording import TITLES, score_names
@@ -13,7 +13,7 @@ Figures = dict[str, float | None]
 class Result:
     summary: dict[str, Any]
     record: dict[str, Any]
-    pooled: dict[str, Any] | None = None  # its baseline's test scores
+    pooled: dict[str, Any] = field(default_factory=dict)  # its baseline's `test` and `status`
 
     @property
     def score(self) -> str | None:
@@ -34,9 +34,15 @@ def _at(found: Any, *keys: str) -> Any:
 
 def _gap(result: Result) -> Figures:
     """What federating costs: above 0 where pooled training is better."""
-    own, pooled = result.headline("test"), _at(result.pooled, result.score or "")
+    own, pooled = result.headline("test"), _at(result.pooled, "test", result.score or "")
     sign = -1 if result.score == "perplexity" else 1
     return {"pooled": pooled, "gap": None if None in (own, pooled) else sign * (pooled - own)}
+
+
+def _harmful(result: Result) -> Figures:
+    clients = result.summary["clients"]
+    flagged = sum(any(flag["kind"] == "harmful" for flag in each["flags"]) for each in clients)
+    return {"harmful": flagged if any(each["updates"]["rounds"] for each in clients) else None}
 
 
 def _test_score(name: str) -> Callable[[Result], Figures]:
@@ -56,9 +62,7 @@ MEASURES: dict[str, Callable[[Result], Figures]] = {
     },
     "rounds": lambda result: {"rounds": _at(result.summary, "converged", "round")},
     "clients": lambda result: {"clients": sum(each["role"] == "trains" for each in result.summary["clients"])},
-    "harmful": lambda result: {
-        "harmful": sum(any(flag["kind"] == "harmful" for flag in each["flags"]) for each in result.summary["clients"])
-    },
+    "harmful": _harmful,
     "slope": lambda result: {"slope": result.record["slope"]},
     "mauve": lambda result: {f"mauve_{pair}": value for pair, value in result.record["mauve"].items()},
     "exposure": lambda result: {"exposure": _at(result.summary, "canaries", "exposure")},

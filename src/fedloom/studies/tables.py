@@ -1,12 +1,12 @@
 """A study's results: means over seeds, as JSON, Markdown and CSV."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
-from fedloom.studies.agenda import Agenda, Line
+from fedloom.studies.agenda import Agenda, Line, Trial
 from fedloom.studies.design import Table
 from fedloom.studies.grid import label_of
 from fedloom.studies.measures import MEASURES, Result, title_of, unit_of
@@ -37,9 +37,19 @@ def _row(agenda: Agenda, table: Table, line: Line) -> dict[str, Any]:
         "figures": {name: _spread(own) for name, own in values.items()},
         "curve": _curve(list(runs.values())),
         "runs": list(runs),
-        "missing": len(line.trials[0]) - len(done),
-        "diverged": sum(result.summary["status"] == "diverged" for result in runs.values()),
+        "notes": list(_notes(agenda, table, trials or line.trials[0], list(done.values()))),
     }
+
+
+def _notes(agenda: Agenda, table: Table, trials: list[Trial], done: list[Result]) -> Iterator[str]:
+    failed, pooled = sum(each.job.name in agenda.failed for each in trials), [each.pooled for each in done]
+    counts = {"not run": len(trials) - len(done) - failed, "failed": failed}
+    counts["diverged"] = sum(each.summary.get("status") == "diverged" for each in done)
+    if "gap" in table.report:
+        counts["without a baseline"] = sum(not each.get("status") for each in pooled)
+        counts["with a baseline that diverged"] = sum(each.get("status") == "diverged" for each in pooled)
+    for what in filter(counts.get, counts):
+        yield what if counts[what] == len(trials) else f"{counts[what]} of {len(trials)} {what}"
 
 
 def _spread(values: list[float | None]) -> dict[str, Any]:
@@ -68,7 +78,7 @@ def titles(table: Tabled) -> dict[str, str]:
 
 def cells(table: Tabled) -> list[list[str]]:
     """As a person reads it, with the titles first."""
-    notes = ["; ".join(_notes(row)) for row in table["rows"]]
+    notes = ["; ".join(row["notes"]) for row in table["rows"]]
     found = [[*table["axes"], *titles(table).values(), "Note"]]
     for row, note in zip(table["rows"], notes, strict=True):
         labels = [row["labels"].get(axis, "") for axis in table["axes"]]
@@ -80,13 +90,6 @@ def _cell(row: dict[str, Any], name: str) -> str:
     (factor, spec), spread = unit_of(name, row["score"]), row["figures"].get(name, {})
     shown = [format(factor * spread[key], "z" + spec) for key in ("mean", "sd") if spread.get(key) is not None]
     return " ± ".join(shown) or "-"
-
-
-def _notes(row: dict[str, Any]) -> Iterator[str]:
-    counts = Counter({"not run": row["missing"], "diverged": row["diverged"]})
-    seeds = row["missing"] + max((len(each["values"]) for each in row["figures"].values()), default=0)
-    for what, count in (+counts).items():
-        yield what if count == seeds else f"{count} of {seeds} {what}"
 
 
 def markdown(table: Tabled) -> str:
@@ -107,6 +110,6 @@ def spreadsheet(table: Tabled) -> list[dict[str, object]]:
             for name in table["figures"]
             for key in ("mean", "sd")
         }
-        | {key: row[key] for key in ("missing", "diverged")}
+        | {"score_name": row["score"], "notes": "; ".join(row["notes"])}
         for row in table["rows"]
     ]

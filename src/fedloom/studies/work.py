@@ -1,6 +1,6 @@
 """Doing one job."""
 
-import shutil
+import tempfile
 import traceback
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from fedloom.api.progress import Progress
 from fedloom.api.training import resume, train
 from fedloom.config import Analyzing
 from fedloom.errors import FedloomError
-from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.runs.folder import RunFolder
 from fedloom.studies.counting import time_count
 from fedloom.studies.design import Settings
 from fedloom.studies.folder import StudyFolder
@@ -24,7 +24,7 @@ def work(study: str, job: dict[str, Any], needs: list[str], machine: Settings, a
         if own.is_count:
             record: dict[str, Any] = time_count(**own.options)
         else:
-            record = _run(folder.run(own.name), machine | own.options, needs, analyzing)
+            record = _run(folder, own.name, _placed(own.options, machine), needs, analyzing)
     except FedloomError as error:
         record = {"error": str(error)}
     except Exception as error:  # whatever went wrong in one run, the study goes on
@@ -33,19 +33,27 @@ def work(study: str, job: dict[str, Any], needs: list[str], machine: Settings, a
     folder.write_record(own.name, record)
 
 
-def _run(run: RunFolder, options: Settings, needs: list[str], analyzing: Settings) -> dict[str, Any]:
+def _placed(options: Settings, machine: Settings) -> Settings:
+    """The lane gives what the study leaves open. Workers share its threads."""
+    placed = machine | {key: value for key, value in options.items() if key != "device" or "device" not in machine}
+    return placed | ({"threads": None} if options.get("workers", 1) > 1 and "threads" not in options else {})
+
+
+def _run(folder: StudyFolder, name: str, options: Settings, needs: list[str], analyzing: Settings) -> dict[str, Any]:
     moved = {key: options[key] for key in ("data", "val", "test") if isinstance(options.get(key), list | str)}
-    if "slope" in needs and run.manifest_path.exists() and run.status() in ENDED and not run.checkpoints.exists():
-        shutil.rmtree(run.path)  # it was pruned before the slope was asked for
-    if run.manifest_path.exists():
+    if (run := folder.run(name)).manifest_path.exists():
         resume(run.path, device=options.get("device"), **moved)
     else:
         train(out=run.path, **options)
-    record: dict[str, Any] = {}
-    if "slope" in needs:
+    record: dict[str, Any] = {"analyze": analyzing}
+    if "slope" in needs and not (run.manifest()["best_round"] and run.results().get("test")):
+        record["slope"] = None
+    elif "slope" in needs:
         asked = Analyzing(slope=True, **{key: value for key, value in analyzing.items() if key == "most_clients"})
-        has_one = run.manifest()["best_round"] and run.results().get("test")
-        record["slope"] = analyze(run, asked, moved, quiet=False)["slope"]["slope"] if has_one else None
+        with tempfile.TemporaryDirectory(dir=folder.jobs) as aside:
+            # A run that was pruned before the slope was asked for is made again, and the first is left as it is.
+            whole = run if run.checkpoints.exists() else RunFolder(train(out=aside, **options).path)
+            record["slope"] = analyze(whole, asked, moved, quiet=False)["slope"]["slope"]
     if "mauve" in needs:
         record["mauve"] = minor_mauve(run, Analyzing(mauve=True, **analyzing), moved, Progress(quiet=False))
     return record

@@ -58,7 +58,7 @@ def withheld(config: Config) -> dict[str, str]:
         }
     if config.secure:
         return {"updates": "Withheld: under --secure the server sees only the sum of the updates."}
-    return {"updates": "Not recorded: the run has --sums-only."} if config.sums_only else {}
+    return {"updates": "Not recorded: the run has --skip-diagnostics."} if config.skip_diagnostics else {}
 
 
 def packed(values: Any) -> str:
