@@ -31,9 +31,9 @@ def tiny_model(folder):
     return folder
 
 
-def scaling(data, scratch):
+def scaling(data, scratch, methods):
     model = tiny_model(scratch / "model")
-    for number, method in enumerate(METHODS):
+    for number, method in enumerate(methods):
         found = []
         for clients in (100, 1000):
             flags = f"--clients {clients} --limit {10 * clients} --rounds 3 --epochs 1 --head-init random {method}"
@@ -69,7 +69,9 @@ def diagnostics(data, scratch):
 
 
 if __name__ == "__main__":
-    args = trials.parser(__doc__).parse_args()
+    parser = trials.parser(__doc__)
+    parser.add_argument("--methods", nargs="*", default=METHODS, help="the flags of each")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        scaling(args.data, Path(folder))
+        scaling(args.data, Path(folder), args.methods)
         diagnostics(args.data, Path(folder))

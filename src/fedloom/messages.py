@@ -40,7 +40,7 @@ class Train:
 class Update:
     """A change to the weights under FedAvg, or a gradient under FedSGD: `values + shrink * weights`.
 
-    `values` may be a view of the resident model's buffers, so it holds only until that model's next request.
+    `values` and `control` may be views of the resident model's buffers, which hold only until its next request.
     """
 
     values: Tensor  # the trained weights in the layout's order, with the embedding table cut down to `token_ids`

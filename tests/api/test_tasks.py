@@ -58,6 +58,7 @@ def comparable(found):
 
 @pytest.mark.parametrize("tune", ["full", "lora"])
 @pytest.mark.parametrize(("form", "kind"), EXPORTS)
+@pytest.mark.grid(every=3)
 def test_transformers_and_peft_alone_give_the_same_predictions(train, job, tmp_path, form, kind, tune):
     options = job(form, kind) | {"clients": 2, "lr": 2e-2 if tune == "lora" else 3e-3, "batch_size": 8}
     run = train(**options, tune=tune, best_by="loss", test=options["data"], val=0.1 if form == "labels" else 0)

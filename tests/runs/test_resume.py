@@ -49,7 +49,7 @@ def in_child():
 
 
 @pytest.mark.parametrize("kind", ["private state", "fedsgd", "frozen layers and baselines"])
-@pytest.mark.grid(every=2)
+@pytest.mark.grid(every=3)
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, kind):
     options, whole = quick | KINDS[kind] | {"clients": 4, "rounds": 12, "lr": 1e-3, "limit": 100}, tmp_path / "whole"
     in_child(int)
@@ -70,10 +70,10 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topi
     assert len(killed_after) >= 5
 
 
-def test_a_run_killed_in_any_write_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path):
+def test_a_run_killed_in_any_write_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, request):
     options = quick | KINDS["fedsgd"] | {"clients": 3, "rounds": 2, "limit": 60}
     whole = fedloom.train(topics, out=tmp_path / "whole", quiet=True, **options).path
-    for number in count(1):
+    for number in count(1, 1 if request.config.getoption("--all") else 3):
         if not in_child(crashing.killed_at_sync, number, topics, out := tmp_path / str(number), options):
             break
         if (out / "run.json").exists():

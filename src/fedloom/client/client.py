@@ -29,7 +29,6 @@ from fedloom.messages import (
     TryScales,
     Update,
 )
-from fedloom.models.layout import zeros
 from fedloom.models.network import Network
 from fedloom.models.optimizers import rate_at, rule_of
 from fedloom.models.tokens import Indices
@@ -83,7 +82,7 @@ class Client:
         state = {}
         if plan.keeps_state:
             assert self.store
-            state = {"kept": zeros(network.layout.trained, network.device)}  # a control variate, or what top-k owes
+            state = {"kept": network.private[0].zero_()}  # a control variate, or what top-k owes
             self.store.load(request.turn, state)
         if batches := self.batches(request):
             update = self._compressed(self._clipped(self._update(request, batches, state), plan), plan, state)
@@ -127,7 +126,7 @@ class Client:
         update = Update(change.values, change.token_ids, change.shrink, weight if is_sized else 1, change.loss, count)
         if isinstance(method, methods.Scaffold):
             before, state["kept"] = state["kept"], method.control()
-            update = replace(update, control=(state["kept"] - before).mul_(examples.rows if is_sized else 1))
+            update = replace(update, control=before.sub_(state["kept"]).mul_(-examples.rows if is_sized else -1))
         return update
 
     def _method(self, request: Train, state: dict[str, Tensor]) -> Any:
@@ -138,7 +137,7 @@ class Client:
                 return methods.FedProx(request.plan.mu or 0.0)
             case "scaffold":
                 assert request.control is not None
-                return methods.Scaffold(request.control.to(self.network.device), state["kept"])
+                return methods.Scaffold(request.control.to(self.network.device), *self.network.private)
             case spec:
                 return load_plugin("--algorithm", spec)()
 

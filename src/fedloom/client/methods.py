@@ -31,8 +31,9 @@ class Scaffold:
     the mean of the raw gradients, and that is what is kept here, under any optimiser.
     """
 
-    def __init__(self, shared: Tensor, own: Tensor) -> None:
-        self._drift, self._total, self._steps = shared - own, torch.zeros_like(own), 0
+    def __init__(self, shared: Tensor, own: Tensor, drift: Tensor, total: Tensor) -> None:
+        """The last two are room to work in."""
+        self._drift, self._total, self._steps = torch.sub(shared, own, out=drift), total.zero_(), 0
 
     def gradient(self, gradient: Tensor, weights: Tensor, start: Tensor) -> None:
         self._total.add_(gradient)
@@ -40,7 +41,7 @@ class Scaffold:
         gradient.add_(self._drift)
 
     def control(self) -> Tensor:
-        return self._total / self._steps
+        return self._total.div_(self._steps)
 
 
 def wrapped(usual: Loss, hook: Callable[[Tensor, Tensor, Loss], Tensor]) -> Loss:

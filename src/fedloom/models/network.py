@@ -71,6 +71,11 @@ class Network:
         """Room for one client's optimiser state."""
         return zeros(self.layout.trained, self.device), zeros(self.layout.trained, self.device)
 
+    @cached_property
+    def private(self) -> tuple[Tensor, ...]:
+        """Room for one client's private state, and for working on it. New room for each would fragment the heap."""
+        return tuple(zeros(self.layout.trained, self.device) for _ in range(3))
+
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
         """Turn dropout on, drawing from this seed."""

@@ -100,7 +100,8 @@ class UpdateMean:
 
     def _add_control(self, control: Tensor | None) -> None:
         if control is not None:
-            self._control = control.to(self._total.device) + (0 if self._control is None else self._control)
+            self._control = torch.zeros_like(self._total) if self._control is None else self._control
+            self._control.add_(control.to(self._total.device))
 
 
 class StoredUpdates(UpdateMean):
