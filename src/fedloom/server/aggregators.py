@@ -31,7 +31,7 @@ def trimmed(share: float, updates: Updates) -> Tensor:
     """
     count = len(updates.clients)
     cut = min(int(np.ceil(share * count - 1e-9)), (count - 1) // 2)
-    middles = (np.sort(part.T.contiguous().numpy())[:, cut : count - cut] for part in updates.slices())
+    middles = (np.sort(part.numpy().T.copy())[:, cut : count - cut] for part in updates.slices())
     return torch.cat([torch.from_numpy(middle).mean(1) for middle in middles])
 
 

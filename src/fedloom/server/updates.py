@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -147,8 +148,9 @@ class StoredUpdates(UpdateMean):
     def _slices(self, names: list[str]) -> Iterator[Tensor]:
         size, width = len(self._total), max(_SLICE // len(names), 1)
         for start in range(0, size, width):
-            part = torch.empty(len(names), min(width, size - start))
-            for row, name in zip(part.numpy(), names, strict=True):
+            # NumPy's, since the heap cannot reuse torch's aligned blocks once a slice's small result lies between them.
+            part = np.empty((len(names), min(width, size - start)), np.float32)
+            for row, name in zip(part, names, strict=True):
                 file, offset, _ = self._stored[name]
                 os.preadv(file.fileno(), [row.data], offset + start * row.itemsize)
-            yield part
+            yield torch.from_numpy(part)
