@@ -27,13 +27,8 @@ def saved(rows=PAIRS, header=("text", "label"), **dialect):
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content, name="rows.csv", **flags):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path, Reading(**flags))
-
-    return read
+def read(load, save):
+    return lambda content, name="rows.csv", **flags: load(save(content, name), **flags)
 
 
 def pairs(rows):

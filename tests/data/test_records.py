@@ -19,12 +19,8 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 
 @pytest.fixture
-def read(tmp_path):
-    def read(content, encoding="utf-8", **flags):
-        (tmp_path / "rows.csv").write_bytes(content.encode(encoding))
-        return read_rows(tmp_path / "rows.csv", Reading(**flags))
-
-    return read
+def read(load, save):
+    return lambda content, encoding="utf-8", **flags: load(save(content.encode(encoding), "rows.csv"), **flags)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -24,6 +24,11 @@ def turns(*contents):
     return [{"role": ("user", "assistant")[at % 2], "content": content} for at, content in enumerate(contents)]
 
 
+def stock(run, form):
+    auto = transformers.AutoModelForCausalLM if form == "text" else transformers.AutoModelForSeq2SeqLM
+    return auto.from_pretrained(run.path / "model"), transformers.AutoTokenizer.from_pretrained(run.path / "model")
+
+
 def predicted(form, text, answer, tokenizer, max_length=500):
     examples = LanguageModel(form).encode(Encoder(tokenizer, max_length), Corpus([text], [answer])).examples
     return tokenizer.decode(examples.targets.tolist()), examples
@@ -104,13 +109,9 @@ def test_windows_predict_each_token_once_from_the_tokens_before_it(form, max_len
 @pytest.mark.parametrize("reference", [False, True])
 @pytest.mark.parametrize(("form", "kind"), [("text", "gpt2"), ("text", "gemma2"), ("target", "t5"), ("target", "bart")])
 def test_perplexity_is_the_stock_models_over_unpadded_rows(train, job, form, kind, reference):
-    options = job(form, kind) | {"max_target_length": 128} | {"max_new_tokens": 2}
+    options = job(form, kind) | {"max_target_length": 128, "max_new_tokens": 2}
     run = train(**options, limit=30, test=options["data"], clients=2, rounds=1, reference=reference)
-    auto = transformers.AutoModelForCausalLM if form == "text" else transformers.AutoModelForSeq2SeqLM
-    model, tokenizer = (
-        auto.from_pretrained(run.path / "model"),
-        transformers.AutoTokenizer.from_pretrained(run.path / "model"),
-    )
+    model, tokenizer = stock(run, form)
     total = count = 0
     for row in map(json.loads, options["data"].read_text().splitlines()):
         ids = tokenizer(row["text"] + "</s>" if form == "text" else row["source"], return_tensors="pt").input_ids
@@ -176,11 +177,7 @@ def test_the_interval_of_a_ratio_holds_the_truth_about_95_times_in_100():
 @pytest.mark.parametrize("form", ["target", "text"])
 def test_options_for_writing_reach_the_decoder(train, job, form):
     run = train(**job(form), rounds=0, clients=2)
-    auto = transformers.AutoModelForCausalLM if form == "text" else transformers.AutoModelForSeq2SeqLM
-    model, tokenizer = (
-        auto.from_pretrained(run.path / "model"),
-        transformers.AutoTokenizer.from_pretrained(run.path / "model"),
-    )
+    model, tokenizer = stock(run, form)
     inputs, texts = tokenizer("fruit1 word2", return_tensors="pt"), set()
     for ours, theirs in [
         ({}, {}),

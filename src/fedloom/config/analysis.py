@@ -25,6 +25,6 @@ class Analyzing(Options):
     def _each_has_a_use(self) -> Self:
         uses = {"mauve_model": ["mauve"], "mauve_rows": ["mauve"], "most_clients": ["slope", "mauve"]}
         for key, users in uses.items():
-            if getattr(self, key) != type(self).model_fields[key].default and not any(getattr(self, u) for u in users):
+            if not self.is_default(key) and not any(getattr(self, user) for user in users):
                 raise ValueError(f"{flag(key)} is for {' or '.join(map(flag, users))}. Add that, or leave it out")
         return self

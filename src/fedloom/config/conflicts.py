@@ -60,8 +60,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.momentum is not None and c.optimizer != "sgd"
     ),
     "--weight-decay is AdamW's, and neither side uses AdamW. Leave it out.": lambda c: (
-        c.weight_decay not in (0, Config.model_fields["weight_decay"].default)
-        and "adamw" not in (c.optimizer, c.server_optimizer)
+        c.weight_decay and not c.is_default("weight_decay") and "adamw" not in (c.optimizer, c.server_optimizer)
     ),
     "FedSGD has one optimiser, which --optimizer, --lr and --schedule set. Leave --server-optimizer out.": lambda c: (
         c.algorithm == "fedsgd" and c.server_optimizer
@@ -142,13 +141,14 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     "--weight-decay goes by a client's number of steps, which --dp client keeps back. Leave it out.": lambda c: (
         c.dp == "client"
         and ((c.epochs or 0) > 1 or c.server_optimizer if c.algorithm == "auto" else c.algorithm != "fedsgd")
-        and c.weight_decay not in (0, Config.model_fields["weight_decay"].default)
+        and c.weight_decay
+        and not c.is_default("weight_decay")
     ),
     "--dp-clip and --dp-noise are for the rounds, and a solved --tune head has none. Leave them out.": lambda c: (
         (c.dp_clip or c.dp_noise) and c.head_init == "solved" and c.only_solves_head
     ),
     "--canary-copies says how often a canary is planted. Add --canaries, or leave it out.": lambda c: (
-        not c.canaries and c.canary_copies != Config.model_fields["canary_copies"].default
+        not c.canaries and not c.is_default("canary_copies")
     ),
     f"--duplicates and --canaries plant rows in every client, and --exclude or --unseen set some aside. {_ONE}": (
         lambda c: (c.duplicates or c.canaries) and (c.exclude or c.unseen)

@@ -62,6 +62,9 @@ class Options(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
+    def is_default(self, key: str) -> bool:
+        return bool(getattr(self, key) == type(self).model_fields[key].default)
+
 
 Schema = TypeVar("Schema", bound=Options)
 

@@ -57,7 +57,7 @@ def read_classes(columns: Columns, texts: list[str], at: int, form: Form | None,
         )
     # A list can be empty or missing, but a cell of separated labels has only one way to be either.
     faults = {row: "no label" for row, cell in enumerate(cells) if not cell and (is_listed or not counts)}
-    if blank := sum(bool(text) and not cell for text, cell in zip(texts, cells, strict=True)) * (not faults):
+    if not faults and (blank := sum(bool(text) and not cell for text, cell in zip(texts, cells, strict=True))):
         notes.append(f"No label applies to {counted(blank, 'row')} with an empty cell. Remove any that is unlabelled.")
     return Answers("labels", texts, [sets.get(cell, ()) for cell in cells], faults, notes + merged, separator or None)
 
@@ -88,8 +88,10 @@ def class_notes(columns: Columns, labels: Sequence[str], kept: Sequence[int]) ->
 
 def _labels(columns: Columns, at: int, cell: str, separator: str | None) -> list[str]:
     if not isinstance(cell, Packed):
-        pieces = cell.removeprefix("[").removesuffix("]") if separator and cell[0] + cell[-1] == "[]" else cell
-        return list(filter(None, map(str.strip, pieces.split(separator)))) if separator else [cell]
+        if not separator:
+            return [cell]
+        inner = cell[1:-1] if cell[0] + cell[-1] == "[]" else cell
+        return list(filter(None, map(str.strip, inner.split(separator))))
     if (labels := strings(cell)) is not None:
         return list(filter(None, map(str.strip, labels)))
     if isinstance(scores := unpack(cell), dict) and all(score in (0, 1) for score in scores.values()):

@@ -7,6 +7,7 @@ from typing import Any
 
 from fedloom.config import Reading
 from fedloom.data.cells import Packed, strings
+from fedloom.data.labels import FRACTION
 from fedloom.data.names import LABEL_NAMES, SPLIT_NAMES, TEXT_NAMES, TOKEN_NAMES, is_number, name_key, rank, words
 from fedloom.data.table import Columns, excerpt
 from fedloom.errors import FedloomError, listing, suggestion
@@ -176,7 +177,7 @@ def is_incidental(columns: Columns, at: int) -> bool:
     values = _sample(columns.cells[at])
     if not values:
         return not columns.names[at]
-    return not any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value) for value in values)
+    return not any(map(FRACTION.fullmatch, values))
 
 
 def holds_no_text(columns: Columns, at: int) -> bool:
@@ -245,7 +246,6 @@ def _is_bookkeeping(name: str, counts: Counter[str]) -> bool:
     is_unique = len(counts) == counts.total()
     return (
         (is_unique and words(name)[-1:] in (["id"], ["idx"], ["index"]))
-        or (is_unique and len(counts) > 5 and all(map(is_number, counts)))
         or (is_unique and len(counts) > 5 and not _prose(list(counts)))
         or all(re.match(r"\d{1,4}[-./]\d\d?[-./]\d{1,4}", value) for value in counts)
         or all(value.casefold() in SPLIT_NAMES for value in counts)

@@ -16,6 +16,8 @@ from fedloom.data.tags import OUTSIDE, is_prefixed, marks_spans
 from fedloom.errors import FedloomError
 
 UNIVERSAL = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_TOKEN_HEADS = {*TOKEN_NAMES, "token", "word"}
+_TAG_HEADS = {*TAG_NAMES, "tag", "label"}
 _CHUNKS = {"B-NP", "I-NP", "B-VP", "B-PP"}
 _METADATA = re.compile(r"# \w[\w.]*( \w+)? =")
 _QUOTED = re.compile(r'"[^",]*(?:""|,)(?:[^"]|"")*"')  # as a spreadsheet saves a quote or a comma
@@ -93,8 +95,8 @@ def read_conll(document: Document, layout: Layout, reading: Reading) -> Columns:
             sentences.close()
             continue
         fields = _fields(line, layout.has_tabs and "\t" in line)
-        if len(fields) != width:
-            fields = line.split() if len(line.split()) == width else fields
+        if len(fields) != width and len(line.split()) == width:
+            fields = line.split()
         if line.startswith(("#", '"# ')):
             # A hashtag is a token, and so is a lone # with a tag.
             tag = fields[tag_at] if len(fields) == width and not _METADATA.match(line) else None
@@ -159,7 +161,7 @@ def _fields(line: str, has_tabs: bool) -> list[str]:
 
 def is_header(row: Sequence[str]) -> bool:
     names = set(map(name_key, row))
-    return bool(names & {*TOKEN_NAMES, "token", "word"}) and bool(names & {*TAG_NAMES, "tag", "label"})
+    return bool(names & _TOKEN_HEADS and names & _TAG_HEADS)
 
 
 def token_and_tag(source: str, layout: Layout, reading: Reading) -> tuple[int, int, list[str]]:
@@ -175,20 +177,20 @@ def token_and_tag(source: str, layout: Layout, reading: Reading) -> tuple[int, i
     if tag is None and spans:
         # CoNLL-2003 has chunks before its entities, and GermEval has nested entities after them.
         tag = max(spans, key=lambda at: (not _CHUNKS & counts[at].keys(), _marked(counts[at]), at))
-    worded = [at for at in free if at != tag and not all(map(is_number, counts[at]))] or [
-        at for at in free if at != tag
-    ]
+        free.remove(tag)
+    worded = [at for at in free if not all(map(is_number, counts[at]))] or free
     if token is None:
-        named = [at for at in worded if layout.names and layout.names[at] in {*TOKEN_NAMES, "token", "word"}]
+        named = [at for at in worded if layout.names and layout.names[at] in _TOKEN_HEADS]
         most = max(len(counts[at]) for at in worded)
         token = (named or [at for at in worded if len(counts[at]) >= 0.7 * most])[0]
     rivals = [at for at in spans if at != tag and _marked(counts[at])]
     if tag is None:
         rest = [at for at in worded if at != token] or [at for at in free if at != token]
-        named = [at for at in rest if layout.names and layout.names[at] in {*TAG_NAMES, "tag", "label"}]
+        named = [at for at in rest if layout.names and layout.names[at] in _TAG_HEADS]
         *rivals, tag = named or [at for at in rest if 1 < len(counts[at]) < 0.7 * len(counts[token])] or rest
-    note = f"Took the tags in column {tag + 1}. For those in column {rivals[0] + 1 if rivals else 0}, give --label."
-    return token, tag, [note] if rivals and reading.label is None else []
+    if rivals and reading.label is None:
+        return token, tag, [f"Took the tags in column {tag + 1}. For those in column {rivals[0] + 1}, give --label."]
+    return token, tag, []
 
 
 def _marked(counts: Counter[str]) -> int:

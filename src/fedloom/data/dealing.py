@@ -32,6 +32,7 @@ FORMS: dict[Form, str] = {
     "completion": "prompts and completions",
     "chat": "chats",
 }
+_UNKNOWN_LABELS = "Correct or remove those rows, or name every label in --labels."
 
 
 @dataclass(frozen=True)
@@ -137,12 +138,9 @@ def deal_rows(
         training = {name: own["train"] for name, own in parted.items()}
         corpus = corrupt(corpus, form, label_names, training, planted, config.seed)
         labels = labelling.strata(form, corpus.answers, label_names, count)
-    server = {}
-    for split, rows in server_files.items():
-        server[split] = np.arange(count, count + len(rows.texts))
-        count += len(rows.texts)
+    server = _numbered(server_files, count)
     clients = {name: own for name, own in parted.items() if any(map(len, own.values()))}
-    groups = groups and groups + [""] * (count - len(groups))
+    groups = groups and groups + [""] * (len(texts) - len(groups))
     return Dealt(
         files, server_files, task, form, label_names, texts, corpus, labels, clients, server, held, planted, groups
     )
@@ -152,15 +150,12 @@ def server_rows(config: Dealing, form: Form, server_sources: Mapping[str, object
     """What the server of real sites holds: no client's row, and any files of --val and --test."""
     assert config.task
     files = {split: read_rows(source, config, form=form) for split, source in server_sources.items()}
-    remedy = "Correct or remove those rows, or name every label in --labels."
-    parts = [corpus_of(rows, config.labels, "the list of labels", remedy, config.tag_map) for rows in files.values()]
+    known = "the list of labels"
+    parts = [corpus_of(rows, config.labels, known, _UNKNOWN_LABELS, config.tag_map) for rows in files.values()]
     texts, answers = [text for each in parts for text in each.texts], [row for each in parts for row in each.answers]
-    corpus, ends = (
-        Corpus(texts, answers, _joined(rows.pairs for rows in files.values())),
-        [len(each.texts) for each in parts],
-    )
-    server = dict(zip(files, np.split(np.arange(len(texts)), np.cumsum(ends, dtype=np.int64)), strict=False))
+    corpus = Corpus(texts, answers, _joined(rows.pairs for rows in files.values()))
     labels, nobody = labelling.strata(form, answers, config.labels, len(texts)), Owners([], np.empty(0, np.int64))
+    server = _numbered(files, 0)
     return Dealt([], files, config.task, form, config.labels, texts, corpus, labels, {}, server, nobody, [], None)
 
 
@@ -240,7 +235,7 @@ def _shared_labels(
                 )
                 names = labelling.label_list(Counter([*names, *unseen]), counts)
     known = "--labels" if config.labels else "the training data"
-    remedy = "Correct or remove those rows, or name every label in --labels."
+    remedy = _UNKNOWN_LABELS
     if form == "spans":
         remedy = "Rename or drop those types with --tag-map, or name every type in --labels."
     conformed = (labelling.conform(rows, each, names, known, remedy) for rows, each in zip(files, answers, strict=True))
@@ -274,6 +269,14 @@ def _refuse_idle_options(config: Dealing, rows: Rows) -> None:
             raise FedloomError(f"{flag(key)} has no use here: {rows.source} holds {FORMS[rows.form]}. Leave it out.")
     if rows.form == "spans" and (tags := [name for name in config.labels if name == "O" or name[:2] in ("B-", "I-")]):
         raise FedloomError(f"--labels has the tag {tags[0]!r}. Name the entity types alone, as in PER,LOC.")
+
+
+def _numbered(files: Mapping[str, Rows], start: int) -> dict[str, np.ndarray]:
+    numbers = {}
+    for split, rows in files.items():
+        numbers[split] = np.arange(start, start + len(rows.texts))
+        start += len(rows.texts)
+    return numbers
 
 
 def _whole_texts(texts: Sequence[str], pairs: Sequence[str] | None, rows: Iterable[int]) -> Iterator[str]:

@@ -58,7 +58,7 @@ def read_table(document: Document, reading: Reading) -> Table:
         "separator": "none" if dialect.separator == NO_SEPARATOR else dialect.separator,
         "quote": dialect.quote or "none",
     }
-    table = Table(document.source, rows, lines, how, document.notes, lambda: _cut(text, dialect, trims=False)[0])
+    table = Table(document.source, rows, lines, how, lambda: _cut(text, dialect, trims=False)[0], document.notes)
     if quote is None and dialect.quote:
         _refuse_merged_rows(table, dialect)
     if separator is None and dialect.separator != "\t":

@@ -19,7 +19,7 @@ from fedloom.data.names import (
     names_a_pair,
     rank,
 )
-from fedloom.data.table import Columns, Table, excerpt
+from fedloom.data.table import Columns, Table, counted, excerpt
 from fedloom.errors import FedloomError
 
 Row = tuple[str, ...]
@@ -53,7 +53,7 @@ class Profile:
         return sum(map(bool, row)) >= min(2, sum(map(bool, self.counts))) or (len(row) > 1 and not row[0])
 
 
-def name_columns(table: Table, header_row: int | None, wanted: Iterable[str] = ()) -> Columns:
+def name_columns(table: Table, header_row: int | None, wanted: Iterable[str]) -> Columns:
     """Turn a table into named columns. `wanted` are names that the caller expects to find in the header."""
     filled = list(compress(range(len(table.rows)), map(any, table.rows)))
     if not filled:
@@ -63,23 +63,23 @@ def name_columns(table: Table, header_row: int | None, wanted: Iterable[str] = (
         header = _given_header(table, header_row)
     else:
         expected = {name_key(name) for name in wanted if not name.isdecimal()}
-        header = (_find_header if width > 1 else _lone_header)(table, filled, width, expected)
+        header = _find_header(table, filled, width, expected) if width > 1 else _lone_header(table, filled, expected)
         if header is None:
             notes.append("No line looks like a header, so the first is data. If it is a header, give --header-row.")
         elif not _known_names(table.rows[header], expected):
             notes.append(f"Took {_shown(table.rows[header])} as the header. If it is data, give --header-row 0.")
 
     if header is not None:
-        first = header
+        first, start = header, header + 1
+        names, width = _trimmed(table.rows[header]), len(table.rows[header])
     else:
-        first = next(index for index in filled if header_row == 0 or len(table.rows[index]) >= width)
+        first = start = next(index for index in filled if header_row == 0 or len(table.rows[index]) >= width)
+        names = Row()
     if above := filled.index(first):
-        count = "1 line" if above == 1 else f"{above:,} lines"
-        notes.append(f"Skipped {count} above the table, starting with {_shown(table.rows[filled[0]])}.")
+        notes.append(
+            f"Skipped {counted(above, 'line')} above the table, starting with {_shown(table.rows[filled[0]])}."
+        )
 
-    start, names = first, Row()
-    if header is not None:
-        start, names, width = first + 1, _trimmed(table.rows[header]), len(table.rows[header])
     rows = table.rows[start:]
     if set(map(len, rows)) != {width}:
         _refuse_uneven_rows(table, start, len(names), width)
@@ -98,7 +98,7 @@ def name_columns(table: Table, header_row: int | None, wanted: Iterable[str] = (
         overflow=frozenset(overflow),
         reading=table.reading | {"header_row": 0 if header is None else table.lines[header]},
         notes=table.notes + notes,
-        untrimmed=partial(_untrimmed, table.untrimmed, start, cells) if table.untrimmed else None,
+        untrimmed=partial(_untrimmed, table.untrimmed, start, cells),
     )
 
 
@@ -115,7 +115,7 @@ def _untrimmed(read: Callable[[], list[Row]], start: int, cells: list[list[str]]
     ]
 
 
-def _lone_header(table: Table, filled: list[int], width: int, wanted: set[str]) -> int | None:
+def _lone_header(table: Table, filled: list[int], wanted: set[str]) -> int | None:
     """One column has no labels to judge by: its header is a usual name, or a word above sentences."""
     top = [table.rows[index][0] for index in filled[:TOP]]
     reach = 3 + len(list(takewhile(lambda cell: cell.startswith("#"), top)))

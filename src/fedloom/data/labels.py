@@ -8,6 +8,7 @@ from fedloom.data.names import name_key
 from fedloom.errors import listing
 
 ENOUGH_TO_JUDGE = 30  # in fewer rows, every class may well occur once
+FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "?", "-", "#ref!", "#value!", "#name?"}
 
 
@@ -47,7 +48,7 @@ def not_classes(counts: Counter[str]) -> str | None:
     rows = counts.total()
     if rows >= ENOUGH_TO_JUDGE and len(counts) > 0.8 * rows:
         return f"{len(counts):,} of its {rows:,} values are distinct"
-    fractions = [value for value in counts if re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", value)]
+    fractions = list(filter(FRACTION.fullmatch, counts))
     if len(fractions) > max(ENOUGH_TO_JUDGE, len(counts) / 2):
         return f"it holds {len(counts):,} different numbers such as {fractions[0]}, which are measurements"
     return None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.config import Dealing, flag
+from fedloom.config import Dealing
 from fedloom.data import labelling, partitions
 from fedloom.data.rows import Rows
 from fedloom.errors import FedloomError, listing
@@ -51,14 +51,14 @@ def dealt(config: Dealing, rows: Rows, labels: np.ndarray, label_names: list[str
     firsts, clusters = np.unique(units, return_index=True)[1], None
     if partition.clusters or (not label_names and (partition.reads_labels or config.label_mix)):
         assert embed
-        labels = clusters = _clustered(rows, partition.clusters or config.clusters, config.seed, embed)
         label_names = [str(number + 1) for number in range(partition.clusters or config.clusters)]
+        labels = clusters = _clustered(rows, len(label_names), config.seed, embed)
     count = partition.clients(labels[firsts]) if partition.clients else None
     names = _names(config, count or config.clients or min(partition.usual_clients, len(firsts)))
     if len(names) > len(firsts):
+        asked = f"--partition makes {len(names):,} clients" if count else f"--clients is {len(names):,}"
         raise FedloomError(
-            f"{flag('partition' if count else 'clients')} {'makes' if count else 'is'} {len(names):,}"
-            f"{' clients' * bool(count)}, but {rows.source} has only {len(firsts):,} "
+            f"{asked}, but {rows.source} has only {len(firsts):,} "
             f"{'groups' if rows.groups else 'rows'} to deal{' within --limit' * bool(config.limit)}"
             f"{' in the --sample' * bool(config.sample)}. " + ("Ask for fewer." if count else "Lower --clients.")
         )
@@ -78,7 +78,7 @@ def check(config: Dealing) -> None:
 
 def refuse_idle_clusters(config: Dealing, owners: Owners) -> None:
     is_used = owners.clusters is not None and not partitions.parse(config.partition or "iid").clusters
-    if not is_used and config.clusters != Dealing.model_fields["clusters"].default:
+    if not is_used and not config.is_default("clusters"):
         raise FedloomError("--clusters stands in for labels, and this deal needs none. For K of them, use clusters:K.")
 
 

@@ -1,6 +1,5 @@
 """What a file is for, and each column's job in that: the user's word, then the training file's, then inference."""
 
-from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -66,7 +65,7 @@ def assign(
 ) -> Roles:
     """`taken` are the columns that name clients, groups or splits."""
     if columns.task:
-        return _with_words(columns, _fixed(columns, task, form), task)
+        return _refuse_textless(columns, _fixed(columns, task, form), task)
     given = {
         "text": list(dict.fromkeys(choose.resolve(columns, name, "--text") for name in reading.text)),
         "pair": [choose.resolve(columns, reading.pair, "--pair")] if reading.pair else [],
@@ -86,7 +85,7 @@ def assign(
     # A column called "text" or "label" keeps that job even if it also names the clients or the groups.
     plain = {at for at, name in enumerate(columns.names) if name_key(name) in ("text", "label")}
     known = _Known(given["text"], given["label"], given["target"], (taken - plain) | set(jobs))
-    roles = _with_words(columns, _infer(columns, known, task, form), task)
+    roles = _refuse_textless(columns, _infer(columns, known, task, form), task)
     if form and TASKS[form] == "lm" and roles.kind != form:
         raise _lacking(columns, "lm")
 
@@ -111,7 +110,7 @@ def source_columns(columns: Columns, taken: Collection[int]) -> list[int]:
     return next(filter(None, (_named(columns, source, free) for source, _ in COMPLETIONS + TARGETS)), [])
 
 
-def _with_words(columns: Columns, roles: Roles, task: TaskName | None) -> Roles:
+def _refuse_textless(columns: Columns, roles: Roles, task: TaskName | None) -> Roles:
     """A file that lost its text column is not one to model, unless the user says so."""
     if task is None and roles.kind == "text" and choose.holds_no_text(columns, roles.text[0]):
         raise FedloomError(
@@ -271,7 +270,7 @@ def _two_texts(columns: Columns, known: _Known, free: list[int]) -> Roles:
 
 
 def _names_many_people(columns: Columns, at: int) -> bool:
-    return bool(PEOPLE.intersection(words(columns.names[at]))) and len(Counter(columns.cells[at])) > _MANY_PEOPLE
+    return bool(PEOPLE.intersection(words(columns.names[at]))) and len(set(columns.cells[at])) > _MANY_PEOPLE
 
 
 def _lacking(columns: Columns, task: TaskName) -> FedloomError:

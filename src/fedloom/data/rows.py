@@ -11,7 +11,7 @@ from typing import Any
 from fedloom import seeds
 from fedloom.config import Reading, TaskName, flag
 from fedloom.corpus import Form
-from fedloom.data.cells import Packed, strings
+from fedloom.data.cells import strings
 from fedloom.data.chats import read_chats
 from fedloom.data.classes import class_notes, read_classes, read_indicators
 from fedloom.data.columns import join_columns, resolve, wanted_names
@@ -154,7 +154,7 @@ def _answers(columns: Columns, roles: Roles, form: Form | None, separator: str |
 def _targets(columns: Columns, texts: list[str], at: int, form: Form) -> Answers:
     targets, several = [], 0
     for cell in columns.cells[at]:
-        references = strings(cell) if isinstance(cell, Packed) else None
+        references = strings(cell)
         filled = [str(cell)] if references is None else list(filter(None, map(str.strip, references)))
         several += len(filled) > 1
         targets.append(filled[0] if filled else "")
@@ -193,9 +193,9 @@ def _faults(columns: Columns, roles: Roles, answers: Answers) -> dict[int, str]:
             spilled = set()
         faults |= dict.fromkeys(spilled, "shifted columns")
     last = next((row for row in reversed(range(len(texts))) if texts[row]), 0)
-    if name_key(texts[last]).rstrip(":") in TOTALS and roles.answer and values.count(values[last]) == 1:
-        is_sum = roles.kind == "classes" or str(values[last]).isdecimal()
-        faults |= {last: "total row"} if is_sum else {}
+    is_total = name_key(texts[last]).rstrip(":") in TOTALS and roles.answer and values.count(values[last]) == 1
+    if is_total and (roles.kind == "classes" or str(values[last]).isdecimal()):
+        faults[last] = "total row"
     faults |= answers.faults
     if roles.kind != "chat":
         faults |= {row: "no text" for row, text in enumerate(texts) if not text or text.isspace()}

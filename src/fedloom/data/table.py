@@ -15,9 +15,9 @@ class Table:
     source: str
     rows: list[tuple[str, ...]]
     lines: Sequence[int]  # where each row starts, from 1
-    reading: dict[str, object] = field(default_factory=dict)
+    reading: dict[str, object]
+    untrimmed: Callable[[], list[tuple[str, ...]]]
     notes: list[str] = field(default_factory=list)
-    untrimmed: Callable[[], list[tuple[str, ...]]] | None = None
     unit: str = "line"
 
 

@@ -38,7 +38,8 @@ def token_rows(columns: Columns, reading: Reading, is_expected: bool) -> Columns
             sentences.close()
         current, last = mark or current, position
         if token and token != "-DOCSTART-":
-            firsts += [] if sentences.tokens else [row]
+            if not sentences.tokens:
+                firsts.append(row)
             sentences.add(position, token, tag)
     sentences.close()
     is_parted = len(firsts) > 2 and 2 <= len(columns.positions) / len(firsts) <= 60

@@ -13,12 +13,13 @@ from fedloom.data.delimited import read_table
 from fedloom.data.formats import checked, open_source, structured
 from fedloom.data.header import TOP, name_columns, usual_width
 from fedloom.data.names import TEXT_NAMES, could_be_a_name, is_usual, name_key, rank
-from fedloom.data.plain import read_plain
+from fedloom.data.plain import SEPARATORS, read_plain
 from fedloom.data.roles import source_columns
 from fedloom.data.table import Columns
 from fedloom.errors import FedloomError
 
 AS_LINES = "To read each line as one text, give --lines."
+_SEPARATOR = re.compile(f"[{SEPARATORS}]")
 
 
 def read_texts(
@@ -62,22 +63,14 @@ def _columns(document: Document, reading: Reading, prefer: Sequence[str]) -> Col
     names = {name_key(name) for name in wanted if not name.isdecimal()}
 
     def names_text(line: str) -> bool:
-        cells = [cell.strip().strip("\"'") for cell in re.split(r"[,;\t|]", line)]
+        cells = [cell.strip().strip("\"'") for cell in _SEPARATOR.split(line)]
         return any(name_key(cell) in names or is_usual(cell, TEXT_NAMES) for cell in cells)
 
     top = [line[:2000] for line in document.text[:100_000].split("\n") if line.strip()][:TOP]
-    flags = (
-        reading.format,
-        reading.text or None,
-        reading.pair,
-        reading.label,
-        reading.separator,
-        reading.quote,
-        reading.header_row,
-    )
-    is_declared = any(value is not None for value in flags)
-    has_columns = [bool(re.search(r"[,;\t|]", line)) for line in top]
-    is_headed = bool(top) and names_text(top[0]) and all(map(could_be_a_name, re.split(r"[,;\t|]", top[0])))
+    flags = ("format", "text", "pair", "label", "separator", "quote", "header_row")
+    is_declared = not all(map(reading.is_default, flags))
+    has_columns = [bool(_SEPARATOR.search(line)) for line in top]
+    is_headed = bool(top) and names_text(top[0]) and all(map(could_be_a_name, _SEPARATOR.split(top[0])))
     try:
         if columns := structured(document, reading, None):
             return columns
@@ -95,9 +88,8 @@ def _undeclared_table(document: Document, reading: Reading, prefer: Sequence[str
     """A table that neither a flag nor its first line announces. Prose with a comma in every line is not one."""
     lines = [line for line in map(str.strip, document.text[:1_000_000].split("\n")) if line]
     # Prose has no tabs, and puts a space after its commas.
-    is_table = len(lines) > 1 and sum(bool(re.search(r"\t|\D[,;|]\S|\d[,;|][^\d\s]", line)) for line in lines) > (
-        0.9 * len(lines)
-    )
+    tight = sum(bool(re.search(r"\t|\D[,;|]\S|\d[,;|][^\d\s]", line)) for line in lines)
+    is_table = len(lines) > 1 and tight > 0.9 * len(lines)
     try:
         table = read_table(document, reading)
         columns = name_columns(table, None, prefer) if usual_width(table) > 1 else None

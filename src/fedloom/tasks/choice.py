@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fedloom.config import Config
+from fedloom.config import Config, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
 from fedloom.models.load import load_settings, load_tokenizer
@@ -45,10 +45,7 @@ def _seq2seq(config: Config) -> Seq2Seq:
             f"The config of {config.model} names no decoder_start_token_id. Add it, or use another model."
         )
     limit = getattr(settings, "max_position_embeddings", None) or 2**31
-    for option, value in (
-        ("--max-target-length", config.max_target_length),
-        ("--max-new-tokens", config.max_new_tokens),
-    ):
-        if value > limit:
-            raise FedloomError(f"{option} is {value}, but {config.model} writes at most {limit} tokens. Lower it.")
+    for key in ("max_target_length", "max_new_tokens"):
+        if (value := getattr(config, key)) > limit:
+            raise FedloomError(f"{flag(key)} is {value}, but {config.model} writes at most {limit} tokens. Lower it.")
     return Seq2Seq(start, config.max_target_length, config.prefix, config.seed)

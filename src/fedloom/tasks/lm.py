@@ -76,11 +76,8 @@ class LanguageModel(Writing):
 
     def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
         """A prompt that would not leave room to write loses its start."""
-        settings, collector = network.model.config, Collector()
-        limit, wanted = (
-            getattr(settings, "max_position_embeddings", 2**31),
-            network.model.generation_config.max_new_tokens,
-        )
+        limit = getattr(network.model.config, "max_position_embeddings", 2**31)
+        wanted, collector = network.model.generation_config.max_new_tokens, Collector()
         if wanted >= limit:
             raise FedloomError(f"--max-new-tokens is {wanted}, but the model holds {limit} tokens in all. Lower it.")
         for prompt in self._prompts(encoder, corpus):

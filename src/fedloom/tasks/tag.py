@@ -160,10 +160,8 @@ class Tag:
         if not len(tokens):
             return found
         sureness, tags = logits_of(network, tokens, exact=True).double().softmax(1).max(1)
-        words, rows = (
-            [each for own in bounds for each in own],
-            np.repeat(np.arange(len(bounds)), list(map(len, bounds))),
-        )
+        words = [each for own in bounds for each in own]
+        rows = np.repeat(np.arange(len(bounds)), list(map(len, bounds)))
         for first, last, kind in self.scheme.spans(tags.numpy(), rows).tolist():
             start, end, row = words[first][0], words[last][1], rows[first]
             span = {"start": start, "end": end, "type": self.scheme.types[kind], "text": corpus.texts[row][start:end]}
