@@ -1,3 +1,4 @@
+import shutil
 import tomllib
 from collections import Counter
 
@@ -124,8 +125,6 @@ def test_baselines_start_from_the_pretrained_model_and_leave_the_run_alone(train
 
 
 def test_inspect_counts_without_any_weights(tiny_model, tmp_path):
-    import shutil
-
     folder = shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     rows = [
         ("a b", "x", "n"),

@@ -58,11 +58,8 @@ def _signs(profile: Profile, config: Config) -> list[float]:
     losses = [fit["head_loss"] for fit in profile.fits] or [turn["train_loss"] for turn in turns]
     third, rows = max(len(losses) // 3, 1), profile.rows * (config.epochs or 1)
     if config.algorithm == "fedsgd":  # a gradient grows with the loss, and shrinks as more rows are averaged
-        size = (
-            fmean([t["norm"] for t in turns])
-            * max(rows, 1) ** 0.25
-            / max(fmean([t["train_loss"] for t in turns]), 0.01) ** 0.5
-        )
+        norm, loss = (fmean([turn[key] for turn in turns]) for key in ("norm", "train_loss"))
+        size = norm * max(rows, 1) ** 0.25 / max(loss, 0.01) ** 0.5
     else:  # local steps wander
         size = median(turn["norm"] for turn in turns) / math.ceil(rows / config.batch_size) ** 0.5
     left = fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9)

@@ -10,6 +10,8 @@ import numpy as np
 
 from fedloom.server.skew import excess_distances
 
+UPDATE_FIGURES = ("train_loss", "norm", "share", "cosine")  # in a client's record of a round that it trained in
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -24,8 +26,7 @@ class Profile:
 
     def figures(self) -> dict[str, Any]:
         """As the summary gives them: means over its rounds."""
-        keys = ("train_loss", "norm", "share", "cosine")
-        values = {key: [turn[key] for turn in self.turns if turn[key] is not None] for key in keys}
+        values = {key: [turn[key] for turn in self.turns if turn[key] is not None] for key in UPDATE_FIGURES}
         updates = {"rounds": len(self.turns)} | {key: fmean(own) if own else None for key, own in values.items()}
         return {"label_distance": self.label_distance, "updates": updates}
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.analysis.convergence import converged, reached
+from fedloom.analysis.profiles import UPDATE_FIGURES
 from fedloom.analysis.summary import best_round
 from fedloom.analysis.updates import read_updates
 from fedloom.api.progress import Progress
@@ -74,7 +75,7 @@ def _updates(folder: RunFolder, rounds: list[dict[str, Any]], options: Analyzing
     round = options.round or (best if best and best in trained else max(trained))
     kept = read_updates(folder, round)
     clients = [
-        {"name": name, **{key: trained[round][name][key] for key in ("train_loss", "norm", "share", "cosine")}}
+        {"name": name, **{key: trained[round][name][key] for key in UPDATE_FIGURES}}
         | {"layer_norms": dict(zip(kept.layers, norms.tolist(), strict=True))}
         for name, norms in zip(kept.clients, kept.layer_norms, strict=True)
     ]

@@ -58,11 +58,8 @@ def pending(
 
 def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: RunWriter, progress: Progress) -> None:
     """Train from the federation's own starting weights, in memory, and add the test scores to the run's results."""
-    federation, plan, title = (
-        baseline.federation,
-        baseline.plan,
-        f"{baseline.client} alone" if baseline.client else "Pooled",
-    )
+    federation, plan = baseline.federation, baseline.plan
+    title = f"{baseline.client} alone" if baseline.client else "Pooled"
     progress.describe(title)
     weights, best = start.clone(), start.clone()
 

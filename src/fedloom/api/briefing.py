@@ -43,11 +43,8 @@ def describe(
         said.append("To fit in memory, activations are computed again in the backward pass.")
     said += simulation.notes
     apart = {EXCLUDED: "Excluded", UNSEEN: "Held out whole, to be scored at the end"}
-    apart |= (
-        {TOO_SMALL: f"Scored but not trained, with under {config.min_rows:,} training rows"}
-        if config.min_rows > 1
-        else {}
-    )
+    if config.min_rows > 1:
+        apart[TOO_SMALL] = f"Scored but not trained, with under {config.min_rows:,} training rows"
     said += [f"{title}: {listing(names)}." for role, title in apart.items() if (names := roster.having(role))]
     if config.is_robust and not network.tuning.writes:
         said.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")

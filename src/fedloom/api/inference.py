@@ -14,6 +14,7 @@ from fedloom.api.reopening import check_same_model
 from fedloom.api.sources import describe_reading
 from fedloom.config import Applying, Config, Generating, Reading, validate
 from fedloom.config.options import Schema
+from fedloom.corpus import Corpus
 from fedloom.data.dealing import corpus_of
 from fedloom.data.rows import read_rows, read_texts
 from fedloom.defaults import for_task
@@ -37,6 +38,10 @@ class Best:
     encoder: Encoder
     network: Network
 
+    def predict(self, corpus: Corpus) -> list[dict[str, Any]]:
+        found = self.task.predict(self.network, self.encoder, corpus) if corpus.texts else []
+        return [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
+
 
 def predict(
     folder: RunFolder, texts: Iterable[Any], options: Mapping[str, Any], device: str, redact: bool
@@ -50,9 +55,7 @@ def predict(
         texts = items_of(read_texts(texts, Reading(), prefer=manifest["sources"][0]))
     items = [texts] if isinstance(texts, str) else list(texts)
     corpus = as_corpus(items, manifest["form"], has_pair=bool(manifest["sources"][0].get("pair")))
-    best = best_model(folder, device, _over_the_runs(Generating, folder, options))
-    found = best.task.predict(best.network, best.encoder, corpus) if items else []
-    found = [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
+    found = best_model(folder, device, _over_the_runs(Generating, folder, options)).predict(corpus)
     for each, pair in zip(found, corpus.pairs or (), strict=False):
         each["pair"] = pair
     return list(map(_redacted, found)) if redact else found

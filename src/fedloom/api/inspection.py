@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.api.locations import Location
 from fedloom.api.sources import cautions, gather, records
-from fedloom.config import Config
+from fedloom.config import SPLITS, Config
 from fedloom.corpus import Corpus
 from fedloom.data import owners
 from fedloom.data.dealing import Dealt, obstacle
@@ -20,11 +21,7 @@ from fedloom.server.skew import label_skew
 
 
 def inspect(
-    data: object = None,
-    *,
-    config: str | os.PathLike[str] | None = None,
-    save_partition: str | os.PathLike[str] | None = None,
-    **options: Any,
+    data: object = None, *, config: Location | None = None, save_partition: Location | None = None, **options: Any
 ) -> dict[str, Any]:
     """What `fedloom inspect --json` prints. The other arguments are those of `train`."""
     sources = gather(data, config, options)
@@ -59,7 +56,7 @@ def describe_deal(settings: Config, dealt: Dealt) -> dict[str, Any]:
         "labels": mix(np.arange(count)),
         "skipped": dict(sum((Counter(rows.skipped) for rows in dealt.files), Counter())),
         "sources": records(dealt),
-        "splits": {split: len(dealt.rows_of(split)) for split in ("train", "val", "test")},
+        "splits": {split: len(dealt.rows_of(split)) for split in SPLITS},
         "words": _spread(np.fromiter((len(text.split()) for text in dealt.texts[:count]), np.int64)),
         "repeats": _repeats(dealt, count),
         "clients": clients,

@@ -38,10 +38,10 @@ def describe_privacy(
     config: Config, plan: Plan, simulation: Simulation, federation: Federation, roster: Roster
 ) -> list[str]:
     said = []
-    if config.duplicates or config.canaries:
-        copies = f"{config.duplicates:.0%} more training rows, as copies of others"
-        secrets = f"{counted(config.canary_copies, 'row')} for each of {config.canaries:,} canaries"
-        said += [f"Planted: {what}." for what, any in ((copies, config.duplicates), (secrets, config.canaries)) if any]
+    if config.duplicates:
+        said.append(f"Planted: {config.duplicates:.0%} more training rows, as copies of others.")
+    if config.canaries:
+        said.append(f"Planted: {counted(config.canary_copies, 'row')} for each of {config.canaries:,} canaries.")
     said += _dedup(config, roster) if config.dedup != "none" else []
     said += _secure(plan, federation) if plan.secure else []
     return said + (_noise(config, plan, simulation, federation) if plan.dp != "none" else [])

@@ -1,11 +1,11 @@
 """A run, as users hold it."""
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from fedloom.analysis.summary import summarize
+from fedloom.api.locations import Location
 from fedloom.config import Analyzing, validate
 from fedloom.runs.folder import RunFolder
 
@@ -13,7 +13,7 @@ from fedloom.runs.folder import RunFolder
 class Run:
     """A run folder. Each call reads the folder anew, so it follows a run that is still going."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = Path(path).absolute()
         self._folder = RunFolder(self.path)
         self._folder.manifest()
@@ -49,7 +49,7 @@ class Run:
 
         return evaluate(self._folder, data, options, device, quiet)
 
-    def export(self, folder: str | os.PathLike[str], *, adapter: bool = False, client: str | None = None) -> Path:
+    def export(self, folder: Location, *, adapter: bool = False, client: str | None = None) -> Path:
         """Write the best model to a new folder, in Hugging Face's format; or, after LoRA, its adapter in peft's.
 
         With `client` it is that client's personal model.

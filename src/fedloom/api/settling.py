@@ -2,9 +2,7 @@
 
 import platform
 from dataclasses import asdict
-from datetime import datetime
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +25,6 @@ def plan_run(config: Config, simulation: Simulation, federation: Federation) -> 
     described = federation.clients.described.values()
     plan, reason = plan_rounds(config, simulation.habits, described, simulation.network.tuning.shape)
     return calibrated(plan, described, federation.layout), reason
-
-
-def new_folder(name: str) -> Path:
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    return next(path for n in count(1) if not (path := Path("runs", stem + (f"-{n}" if n > 1 else ""))).exists())
 
 
 def resolve(config: Config, simulation: Simulation, plan: Plan) -> Config:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.api.locations import Location
 from fedloom.api.wording import counted, roles
 from fedloom.config import IN_MEMORY, Config, conflicts, validate
 from fedloom.data.dealing import Dealt, deal, fingerprint
@@ -48,7 +49,7 @@ class Sources:
         return embed(self.config.embedder, texts, self.config.device, "--embedder")
 
 
-def gather(data: object, file: str | os.PathLike[str] | None, options: Mapping[str, Any]) -> Sources:
+def gather(data: object, file: Location | None, options: Mapping[str, Any]) -> Sources:
     """Options override the file's."""
     given = {key: value for key, value in options.items() if value is not None}
     objects: dict[str | int, object] = {}
@@ -70,11 +71,11 @@ def gather(data: object, file: str | os.PathLike[str] | None, options: Mapping[s
 
 def records(dealt: Dealt) -> list[dict[str, Any]]:
     """What was read from each source, as `inspect` and run.json give it."""
-    roles = [("train", rows) for rows in dealt.files] + list(dealt.server_files.items())
+    files = [("train", rows) for rows in dealt.files] + list(dealt.server_files.items())
     return [
         {"role": role, "source": rows.source, "rows": len(rows.texts), "skipped": rows.skipped}
         | {**rows.columns, **rows.reading, "fingerprint": fingerprint(rows)}
-        for role, rows in roles
+        for role, rows in files
     ]
 
 

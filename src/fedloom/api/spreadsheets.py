@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedloom.runs.files import aside, writing
 
-_FORMULA_STARTS = tuple("=+-@＝＋－＠\t\r\n")
+FORMULA_STARTS = frozenset("=+-@＝＋－＠\t\r\n")
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, object]], titles: Sequence[str] = ()) -> None:
@@ -23,4 +23,4 @@ def _cell(title: str, value: object) -> object:
     """An apostrophe keeps a spreadsheet from running a text that starts like a formula."""
     if not isinstance(value, str) or (title == "label" and re.fullmatch(r"-[0-9]+", value)):  # a class such as -1
         return value
-    return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+    return f"'{value}" if value.lstrip(" ")[:1] in FORMULA_STARTS else value

@@ -1,6 +1,5 @@
 """Start a run, or go on with one."""
 
-import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,14 @@ from fedloom.api.briefing import describe
 from fedloom.api.costs import check_room
 from fedloom.api.execution import Execution
 from fedloom.api.forking import settle_fork
+from fedloom.api.locations import Location, new_folder
 from fedloom.api.memorisation import check_canaries
 from fedloom.api.personal import check_personal
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.reopening import deal_again, reopen
 from fedloom.api.run import Run
-from fedloom.api.settling import manifest_of, new_folder, plan_run, resolve
+from fedloom.api.settling import manifest_of, plan_run, resolve
 from fedloom.api.simulation import Spread, in_use, simulate
 from fedloom.api.sources import Sources, cautions, describe_reading, gather
 from fedloom.api.workers.crew import crew, dismiss_launched, serve_first_worker
@@ -29,8 +29,6 @@ from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.writer import check_vacant, locked
 from fedloom.runtimes.sites.kit import require_flare
 from fedloom.server.noising import Noising
-
-Location = str | os.PathLike[str]
 
 
 def train(
@@ -129,8 +127,8 @@ def resume(
                 from fedloom.api.sites.convening import deliver_again
 
                 deliver_again(folder, sources, progress)
-                return Run(folder.path)
-            progress.say("The run has already ended. --rounds adds more to a finished run.")
+            else:
+                progress.say("The run has already ended. --rounds adds more to a finished run.")
             return Run(folder.path)
         _check_resumable(folder, manifest, stored, settings)
         deliver = None

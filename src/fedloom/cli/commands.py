@@ -176,7 +176,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     trained = fedloom.Run(run)
-    result = {"run": str(trained.path), "folder": str(trained.export(Path(folder), adapter=adapter, client=client))}
+    result = {"run": str(trained.path), "folder": str(trained.export(folder, adapter=adapter, client=client))}
     print_result(
         result,
         as_json,

@@ -98,10 +98,10 @@ def print_run(run: dict[str, Any]) -> None:
         _scores(test, run["labels"])
     name = score_names(test)[0] if test else "accuracy"
     own = {f"{_title(name)} on own rows": [shown(each["test"], name) for each in clients]}
-    roles = {"Role": [each["role"].replace("_", " ") * (each["role"] != "trains") for each in clients]}
+    role = {"Role": [each["role"].replace("_", " ") * (each["role"] != "trains") for each in clients]}
     sites = run.get("sites", ()) if run["status"] == "running" else ()
     links = {"Connected": ["yes" if each["connected"] else "no" for each in sites]} if sites else {}
-    table(_roster(clients, "train_labels") | own | roles | links)
+    table(_roster(clients, "train_labels") | own | role | links)
     alone = run.get("baselines", {}).get("alone", [])
     columns = {"Client": [each["name"] for each in alone]}
     views = [("", "all test rows", "Gain by joining"), ("own_", "own rows", "Gain there")]

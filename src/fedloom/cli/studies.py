@@ -31,7 +31,8 @@ def study(
     **options: Any,
 ) -> None:
     if listing:
-        return print_result(_recipes(name), as_json, _print_recipes)
+        print_result(_recipes(name), as_json, _print_recipes)
+        return
     if name is None:
         raise FedloomError("Name a recipe or a study's file. `fedloom study --list` gives the recipes.")
     if seeds is not None and not re.fullmatch(r"[0-9]+( *, *[0-9]+)*", seeds):
@@ -41,7 +42,6 @@ def study(
     print_result(found, as_json, _print_estimate if estimate else _print_study)
     if found.get("failed"):
         raise typer.Exit(1)
-    return None
 
 
 def _recipes(only: str | None) -> dict[str, Any]:
@@ -62,9 +62,10 @@ def _print_recipes(found: dict[str, Any]) -> None:
     for each in recipes:
         say(f"{each['name']:{width}}  {each['title']}")
     if len(recipes) > 1:
-        return paragraph(["`fedloom study --list NAME` says which files one needs, and where they are published."])
-    paragraph(f"{name} is {source}." for name, source in recipes[0]["files"].items())
-    return paragraph([f"To change it, copy {recipes[0]['path']}."])
+        paragraph(["`fedloom study --list NAME` says which files one needs, and where they are published."])
+    else:
+        paragraph(f"{name} is {source}." for name, source in recipes[0]["files"].items())
+        paragraph([f"To change it, copy {recipes[0]['path']}."])
 
 
 def _print_estimate(found: dict[str, Any]) -> None:

@@ -99,7 +99,7 @@ def _inputs(best: Best, text: str, second: str) -> tuple[dict[str, list[int]], i
         texts = ["\n".join(texts)]
     elif kind == "seq2seq":
         texts = [f"{best.config.prefix.rstrip()} {text}".lstrip()]
-        second = second or best.task.predict(best.network, best.encoder, Corpus([text], [None]))[0]["output"]
+        second = second or best.predict(Corpus([text], [None]))[0]["output"]
     made = tokenizer(*texts, truncation=True, max_length=most)
     inputs, is_cut = {"input_ids": best.encoder.filled(made["input_ids"])}, False
     if any(made.get("token_type_ids", ())) and getattr(settings, "type_vocab_size", 0) > 1:

@@ -50,8 +50,7 @@ def mistakes(bench: Workbench, client: str | None, split: str | None) -> dict[st
 
 
 def _mislabelled(best: Best, corpus: Corpus) -> Found:
-    predictions = best.task.predict(best.network, best.encoder, corpus)
-    for at, (answer, found) in enumerate(zip(corpus.answers, predictions, strict=True)):
+    for at, (answer, found) in enumerate(zip(corpus.answers, best.predict(corpus), strict=True)):
         true, said = ([answer], [found["label"]]) if "label" in found else (list(answer), found["labels"])
         if set(true) != set(said):
             sure = found.get("score") or max(abs(found["scores"][name] - (name in true)) for name in {*true, *said})
@@ -67,7 +66,7 @@ def _mistagged(corpus: Corpus, tags: Iterator[str]) -> Found:
 
 
 def _unlike_the_target(best: Best, corpus: Corpus) -> Found:
-    outputs = [each["output"] for each in best.task.predict(best.network, best.encoder, corpus)]
+    outputs = [each["output"] for each in best.predict(corpus)]
     for at, score in enumerate(rouge(corpus.answers, outputs)["rougeL"].tolist()):
         if score < 1:
             yield at, -score, {"true": _short(corpus.answers[at]), "said": outputs[at], "score": score}

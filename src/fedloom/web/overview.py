@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.analysis.profiles import UPDATE_FIGURES
 from fedloom.analysis.summary import summarize
 from fedloom.api import verdict
 from fedloom.api.wording import TITLES, headline, score_names
 from fedloom.config import Config
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.web.form import arguments, values_of
-
-_UPDATES = ("train_loss", "norm", "share", "cosine")
 
 
 def overview(folder: RunFolder) -> dict[str, Any]:
@@ -77,7 +76,7 @@ def _series(names: Sequence[str], rounds: Sequence[Mapping[str, Any]], scores: l
     def owns(chosen: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
         return (record["clients"].get(name, {}) for record in chosen for name in names)
 
-    found = dict(zip(_UPDATES, table(owns(rounds), _UPDATES), strict=True))
+    found = dict(zip(UPDATE_FIGURES, table(owns(rounds), UPDATE_FIGURES), strict=True))
     if scores:
         vals = (own.get("val") or {} for own in owns(each for each in rounds if each["val"]))
         found["val_loss"], found["val_score"] = table(vals, ("loss", scores[0]))

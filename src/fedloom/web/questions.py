@@ -5,12 +5,12 @@ import shlex
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import NonNegativeInt, validate_call
 
+from fedloom.api.locations import new_folder
 from fedloom.config import Split
 from fedloom.errors import FedloomError
 from fedloom.web import form
@@ -78,7 +78,7 @@ class Questions:
     @validate_call
     def start(self, values: Values, name: str = "") -> Answer:
         stem = re.sub(r"\W+", "-", Path(form.checked(values, self._shelf).data[0]).stem).strip("-")[:40] or "run"
-        out = self._new_folder(name or f"{stem}-{datetime.now():%Y%m%d-%H%M%S}")
+        out = self._new_folder(name or new_folder(stem, self._shelf.root).name)
         self._launches.start(out.name, ["train", *form.arguments(values), "--out", str(out)], values)
         return {"run": out.name}
 
@@ -121,8 +121,7 @@ class Questions:
 
             best, manifest = bench.best, bench.folder.manifest()
             has_pair = bool(manifest["sources"][0].get("pair"))
-            corpus = as_corpus([(text, second) if has_pair else text], manifest["form"], has_pair)
-            return best.task.predict(best.network, best.encoder, corpus)[0] | {"text": corpus.texts[0]}
+            return best.predict(as_corpus([(text, second) if has_pair else text], manifest["form"], has_pair))[0]
 
     @validate_call
     def opening(self, run: str) -> Answer:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
@@ -102,7 +101,7 @@ _open: dict[tuple[object, ...], Workbench] = {}
 def workbench(folder: RunFolder) -> Workbench:
     """Only the last is kept, since each holds a model or two."""
     manifest = folder.manifest()
-    key = Path(folder.path), manifest["created"], manifest["status"], best_round(manifest, folder.rounds())
+    key = folder.path, manifest["created"], manifest["status"], best_round(manifest, folder.rounds())
     if key not in _open:
         _open.clear()
         _open[key] = Workbench(folder)

@@ -4,8 +4,6 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 
 from fedloom.api.dedup.hosts import Hosts
 from fedloom.api.dedup.options import Counting
+from fedloom.api.locations import Location, new_folder
 from fedloom.api.progress import Progress
 from fedloom.api.wording import counted, roles
 from fedloom.config import validate
@@ -29,9 +28,7 @@ _MANY_PARTIES = 6
 _NOTHING_FOUND = dict.fromkeys(["counts", "repeated_rows", "shared_rows", "leaked_rows", "output"])
 
 
-def dedup(
-    *data: object, out: str | os.PathLike[str] | None = None, quiet: bool = False, **options: Any
-) -> dict[str, Any]:
+def dedup(*data: object, out: Location | None = None, quiet: bool = False, **options: Any) -> dict[str, Any]:
     """Count how often each party's rows occur among all the parties, and write each party's counts and weights.
 
     A party is a file, a frame or a dataset; give several, or a list. It returns what `fedloom dedup --json` prints.
@@ -59,7 +56,8 @@ def dedup(
 
 
 def _settings(options: Mapping[str, Any]) -> Counting:
-    for key in sorted(options.keys() - Counting.model_fields.keys()):
+    if unknown := options.keys() - Counting.model_fields.keys():
+        key = min(unknown)
         remedy = suggestion(key, Counting.model_fields) or " `fedloom dedup --help` lists the options."
         raise FedloomError(f"dedup has no option {key!r}.{remedy}")
     return validate(Counting, options)
@@ -104,11 +102,9 @@ def _groups(sources: Mapping[str, object], workers: int | None) -> list[list[str
 
 
 @contextmanager
-def _folder(out: str | os.PathLike[str] | None) -> Iterator[Path]:
+def _folder(out: Location | None) -> Iterator[Path]:
     """A folder with nothing in it, so that no file of the user's is replaced. A failure leaves no empty one behind."""
-    stem = f"counts-{datetime.now():%Y%m%d-%H%M%S}"
-    unnamed = (Path("runs", stem + (f"-{n}" if n > 1 else "")) for n in count(1))
-    folder = next(path for path in unnamed if not os.path.lexists(path)) if out is None else Path(out).expanduser()
+    folder = new_folder("counts") if out is None else Path(out).expanduser()
     made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
         with writing(folder):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.api.dedup.options import Counting
+from fedloom.api.spreadsheets import FORMULA_STARTS
 from fedloom.config import SPLITS
 from fedloom.corpus import Corpus
 from fedloom.data.repeats import row_keys
@@ -17,7 +18,6 @@ from fedloom.privacy.channel import Keyring
 from fedloom.privacy.counting import Party, weights
 from fedloom.runs.files import aside, writing
 
-_FORMULA_STARTS = frozenset("=+-@＝＋－＠\t\r\n")
 _BATCH = 4096  # lines
 
 
@@ -76,7 +76,7 @@ def _printed(numbers: np.ndarray) -> list[str]:
 def _cells(texts: Iterable[str]) -> Iterable[str]:
     """An apostrophe keeps a spreadsheet from running a text that starts like a formula."""
     escaped = map(str.replace, texts, repeat('"'), repeat('""'))
-    return (f'"\'{text}"' if text.lstrip(" ")[:1] in _FORMULA_STARTS else f'"{text}"' for text in escaped)
+    return (f'"\'{text}"' if text.lstrip(" ")[:1] in FORMULA_STARTS else f'"{text}"' for text in escaped)
 
 
 def _write(path: Path, columns: dict[str, Iterable[str]]) -> None:

@@ -1,11 +1,11 @@
 """`join --dry-run`: what would leave a site, for whoever must approve it. It makes no connection."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from fedloom.api.locations import Location
 from fedloom.api.sites.holding import hold, read_own
 from fedloom.api.sites.joining import own_options
 from fedloom.client.policy import Policy, read_policy
@@ -14,7 +14,7 @@ from fedloom.runs.journal import Journal
 from fedloom.runtimes.sites.kit import JOURNAL, POLICY, open_kit
 
 
-def dry_run(kit: str, data: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
+def dry_run(kit: str, data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
     own, config = open_kit(kit, is_server=False), validate(Config, own_options(data, options))
     policy, name = read_policy(own.path / POLICY), own.card.name
     dealt = hold(config, rows := read_own(config), name)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fedloom.api.locations import Location
 from fedloom.api.run import Run
 from fedloom.runtimes.sites.kit import open_kit, require_flare
 
-Location = str | os.PathLike[str]
 Names = str | Iterable[str]
 
 

@@ -53,7 +53,8 @@ class Log:
     _done: set[str] = field(default_factory=set)
 
     def tell(self, kind: str, site: str = "", why: str = "") -> None:
-        self._done |= {site} if kind == "delivered" else set()
+        if kind == "delivered":
+            self._done.add(site)
         if kind in _SENTENCES and (kind == "delivered" or site not in self._done):
             self.progress.say(_SENTENCES[kind].format(site=site, why=why, source=f" from {site}" * bool(site)))
         self._kept.append({"kind": kind, "time": now(), "site": site, "why": why})

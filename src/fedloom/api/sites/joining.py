@@ -1,7 +1,6 @@
 """`join` watches over the job process, which holds the rows, the model and the connection, and starts it again."""
 
 import json
-import os
 import tempfile
 import time
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom import processes
+from fedloom.api.locations import Location
 from fedloom.api.progress import Progress
 from fedloom.client.policy import read_policy
 from fedloom.config import Config, flag, validate
@@ -20,24 +20,19 @@ from fedloom.runtimes.sites.kit import POLICY, Kit
 _DEATHS, _SPAN = 5, 600  # so many in so many seconds are no accident
 
 
-def own_options(data: str | os.PathLike[str], options: Mapping[str, Any]) -> dict[str, Any]:
+def own_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
     """A site's options as JSON, checked, with absolute paths."""
     given = {key: value for key, value in options.items() if value is not None}
     config = validate(Config, given | {"data": data})
-    for key in sorted(given.keys() - set(JOINING)):
-        raise FedloomError(f"{flag(key)} is the server's to set. Leave it out of `join`.")
+    if foreign := given.keys() - set(JOINING):
+        raise FedloomError(f"{flag(min(foreign))} is the server's to set. Leave it out of `join`.")
     if config.model and not Path(config.model).expanduser().is_dir():
         raise FedloomError(f"There is no folder {config.model}. At a site, --model says where the server's model lies.")
     return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)
 
 
 def supervise(
-    kit: Kit,
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str] | None,
-    alone: bool,
-    quiet: bool,
-    options: Mapping[str, Any],
+    kit: Kit, data: Location, out: Location | None, alone: bool, quiet: bool, options: Mapping[str, Any]
 ) -> Path:
     progress, deaths = Progress(quiet), list[float]()
     read_policy(kit.path / POLICY)

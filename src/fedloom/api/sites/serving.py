@@ -1,7 +1,6 @@
 """Start a run on real sites: agree on the task, the labels and the model, and then run the rounds of a simulation."""
 
 import json
-import os
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -14,11 +13,12 @@ from typing import Any
 from fedloom.api.briefing import describe
 from fedloom.api.execution import Execution
 from fedloom.api.forking import settle_fork
+from fedloom.api.locations import Location, new_folder
 from fedloom.api.personal import check_personal
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.run import Run
-from fedloom.api.settling import manifest_of, new_folder, plan_run, resolve
+from fedloom.api.settling import manifest_of, plan_run, resolve
 from fedloom.api.simulation import simulate
 from fedloom.api.sites.convening import Sitting, may_miss, sitting, vetting_of
 from fedloom.api.sources import Sources, describe_reading, gather
@@ -51,13 +51,7 @@ _HEAD_SUMS = "Without --secure, a site sends the sums of a solved head only if i
 _PATIENCE = ("quorum", "deadline", "grace")  # these may change when a run goes on
 
 
-def serve_run(
-    kit: Kit,
-    file: str | os.PathLike[str] | None,
-    out: str | os.PathLike[str] | None,
-    quiet: bool,
-    options: Mapping[str, Any],
-) -> Run:
+def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Run:
     sources, progress = gather(None, file, options), Progress(quiet)
     config, notes = _for_sites(anchored(sources.config, Path.cwd()), options.get("head_init") == "solved")
     asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATED))
@@ -112,17 +106,10 @@ def _carry_out(
 
     resolved = resolve(config, simulation, plan)
     manifest = manifest_of(resolved, simulation, roster)
-    columns = config.model_dump(include={"text", "label", "target"}) | {
-        "pair": (config.pair or "pair") if has_pairs else None
-    }
     rows = sum(each["rows"] for each in manifest["clients"])
-    theirs: dict[str, Any] = {
-        "role": "train",
-        "source": "the sites",
-        "rows": rows,
-        "skipped": {},
-        "fingerprint": "",
-    } | columns
+    theirs: dict[str, Any] = {"role": "train", "source": "the sites", "rows": rows, "skipped": {}, "fingerprint": ""}
+    theirs |= config.model_dump(include={"text", "label", "target"})
+    theirs["pair"] = (config.pair or "pair") if has_pairs else None
     served = {"kit": str(kit.path), "federation": kit.card.federation, "asked": asked, "job": runtime.job.model_dump()}
     served |= {key: asdict(roster)[key] for key in ("described", "counted")}
     manifest |= {"sources": [theirs, *manifest["sources"]], "served": served}
@@ -171,7 +158,7 @@ def _invited(kit: Kit, config: Config) -> list[str]:
     return names
 
 
-def _unfinished(kit: Kit, out: str | os.PathLike[str] | None, asked: dict[str, Any]) -> Path | None:
+def _unfinished(kit: Kit, out: Location | None, asked: dict[str, Any]) -> Path | None:
     """The run to go on with: the one in --out, or else the kit's last, if it was started with the same options."""
     if out is None and not (kit.path / _LAST_RUN).exists():
         return None
@@ -213,10 +200,10 @@ def _agree(config: Config, findings: Mapping[str, Findings]) -> tuple[Config, Fo
         forms = dict.fromkeys(forms, "labels")
     kinds = {name: FORMS[form] + ", with a second text" * findings[name].has_pairs for name, form in forms.items()}
     usual = Counter(kinds.values()).most_common(1)[0][0]
-    for name in (name for name, kind in kinds.items() if kind != usual):
-        others = [other for other, kind in kinds.items() if kind == usual]
+    if odd := next((name for name, kind in kinds.items() if kind != usual), None):
+        others = [name for name, kind in kinds.items() if kind == usual]
         raise FedloomError(
-            f"The rows of {name!r} hold {kinds[name]}, and those of {listing(others)} {usual}. Give `serve` a --task, "
+            f"The rows of {odd!r} hold {kinds[odd]}, and those of {listing(others)} {usual}. Give `serve` a --task, "
             "or have the site give `join` its columns."
         )
     form, lists, notes = next(iter(forms.values())), [each.labels for each in findings.values()], []

@@ -93,10 +93,8 @@ class Site:
         self._check_total(config)
         if dealt.label_names and not config.labels and not self.policy.label_names:
             raise Refusal("its policy keeps back `label_names`, so the job must declare --labels")
-        labels, versions = (
-            [] if config.labels else dealt.label_names,
-            {n: version(n) for n in ("torch", "transformers")},
-        )
+        labels = [] if config.labels else dealt.label_names
+        versions = {name: version(name) for name in ("torch", "transformers")}
         has_pairs, gives_head_sums = dealt.corpus.pairs is not None, self.policy.gives_head_sums(config.secure)
         return Findings(dealt.form, has_pairs, labels, gives_head_sums, self.policy.min_sites, versions)
 
