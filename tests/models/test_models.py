@@ -123,6 +123,19 @@ def test_the_trial_runs_once_and_its_winner_is_taken(monkeypatch, tmp_path, bf16
     assert len(races) == 1
 
 
+def test_a_library_that_is_slow_to_load_can_still_win_the_trial(monkeypatch):
+    now, called = [0.0], set()
+
+    def linear(layer, hidden, way):
+        now[0] += {"blas": 1, "onednn": 2}[way] + 1000 * (way == "blas" and way not in called)
+        called.add(way)
+        return hidden
+
+    monkeypatch.setattr(machine, "linear", linear)
+    monkeypatch.setattr(machine.time, "thread_time", lambda: now[0])
+    assert machine._race(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
+
+
 def test_training_on_from_an_export_takes_a_new_head_and_may_read_longer_texts(train):
     first = train(max_length=8)
     second = train(out="second", model=first.path / "model", head_init="random", rounds=0, max_length=40)

@@ -35,7 +35,7 @@ class _Linear(torch.autograd.Function):
         inward = None
         if wants_inputs:
             back = weight if ctx.flipped else weight.t()
-            inward = _onednn(outward, back) if ctx.kernel == "onednn" else F.linear(outward, back)
+            inward = F.linear(outward, back) if ctx.kernel == "blas" else _onednn(outward, back)
         left, right = (inputs, outward) if ctx.flipped else (outward, inputs)
         if wants_weight and ctx.kernel == "onednn":
             weight.grad.add_(_onednn(left.t().contiguous(), right.t()))

@@ -1,6 +1,7 @@
 """Settle the device, threads, precision and kernels, by timing them once on each machine."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
@@ -16,6 +17,8 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.models.kernels import has_onednn, linear
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -30,8 +33,10 @@ class Machine:
 
 
 def settle(config: Config) -> Machine:
-    """Resolve each `auto`, and set torch's thread count."""
+    """Resolve each `auto`, and set torch's thread count and the allocator."""
     device = find_device(config.device)
+    if device.type == "cpu":
+        _keep_freed_memory()
     torch.set_num_threads(config.threads or torch.get_num_threads())
     precision, kernel = config.precision, str(config.kernel)
     if kernel in ("onednn", "mixed") and not has_onednn():
@@ -49,6 +54,14 @@ def settle(config: Config) -> Machine:
         if precision == "auto":  # bf16 costs digits, so a small gain is not worth it
             precision = "bf16" if 1.25 * seconds["bf16"] < seconds.get(kernel, 0) else "fp32"
     return Machine(device, torch.get_num_threads(), "bf16" if precision == "bf16" else "fp32", kernel)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives a step's activations back to the system, and the next step pays a fault for each of their pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_M_MMAP_THRESHOLD, 2**28):  # an old version refuses so much
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def find_device(name: str) -> torch.device:
@@ -93,11 +106,12 @@ def _race(ways: list[str], device: torch.device) -> dict[str, float]:
     # This thread's own time, which other programs on a busy machine do not stretch.
     clock = time.thread_time if device.type == "cpu" else time.perf_counter
     least = dict.fromkeys(ways, float("inf"))
-    for lap in range(8):
-        # The number of tokens differs from step to step in training too, and oneDNN pays for each new shape.
-        tokens = (768 if device.type == "cpu" else 8192) + lap
+    for lap in range(-1, 8):
+        # A library's first call may take seconds to load it, so a few tokens go first, and do not count.
+        # After that their number differs from lap to lap, as in training, since oneDNN pays for each new shape.
+        tokens = 16 if lap < 0 else (768 if device.type == "cpu" else 8192) + lap
         for way in ways:
-            if lap and least[way] > (20 if lap == 1 else 3) * min(least.values()):
+            if lap > 0 and least[way] > (20 if lap == 1 else 3) * min(least.values()):
                 continue
             hidden = torch.ones(tokens, 512, device=device, requires_grad=True).sin()
             start = clock()
@@ -110,5 +124,6 @@ def _race(ways: list[str], device: torch.device) -> dict[str, float]:
                 hidden.backward(hidden.detach())
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            least[way] = min(least[way], clock() - start)
+            if lap >= 0:
+                least[way] = min(least[way], clock() - start)
     return least
