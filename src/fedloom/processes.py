@@ -39,6 +39,10 @@ def settings_from_parent() -> Any:
     return settings
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def fate(code: int) -> str:
     """How a process ended, from its return code."""
     if code == -signal.SIGKILL:

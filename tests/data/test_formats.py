@@ -1,6 +1,7 @@
 """Workbooks, Parquet, archives, folders and plain text, and the limits on all of them."""
 
 import bz2
+import csv
 import datetime
 import gzip
 import io
@@ -13,7 +14,7 @@ import pytest
 
 from fedloom.config import Reading
 from fedloom.data import limits
-from fedloom.data.rows import read_texts
+from fedloom.data.unlabelled import read_texts
 from fedloom.errors import FedloomError
 
 PAIRS = [("It came late, and wet", "0"), ("Schöne Größe", "1"), ("It broke at once", "0"), ("Worth the money", "1")]
@@ -247,3 +248,9 @@ def test_a_header_that_names_a_pair_shows_a_table_though_its_separators_look_lik
 def test_json_under_a_comment_is_not_taken_for_plain_text(load, first, layout):
     with pytest.raises(FedloomError, match="JSON under a first line that is not JSON"):
         load(f"{first}\n{FRAME.to_json(orient='records', **layout)}")
+
+
+def test_one_quoted_column_may_have_a_very_long_field(load):
+    long = "the rain fell\n" * 10_000 + "and stopped"
+    csv.field_size_limit(131_072)  # as in a process that has read no table yet
+    assert list(load(f'"{long}"\n"a short one"\n"and another"\n').texts) == [long, "a short one", "and another"]

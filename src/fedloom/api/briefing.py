@@ -1,9 +1,9 @@
 """What a run says of itself before it starts."""
 
 from fedloom.api.simulation import Simulation
-from fedloom.api.wording import ALGORITHMS, counted
+from fedloom.api.wording import ALGORITHMS
 from fedloom.config import SPLITS, Config
-from fedloom.errors import listing
+from fedloom.errors import counted, listing
 from fedloom.models.packed import PackedNetwork
 from fedloom.plan import Plan
 from fedloom.server.federation import Federation

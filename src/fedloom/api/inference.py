@@ -16,7 +16,8 @@ from fedloom.config import Applying, Config, Generating, Reading, validate
 from fedloom.config.options import Schema
 from fedloom.corpus import Corpus
 from fedloom.data.dealing import corpus_of
-from fedloom.data.rows import read_rows, read_texts
+from fedloom.data.rows import read_rows
+from fedloom.data.unlabelled import read_texts
 from fedloom.defaults import for_task
 from fedloom.errors import FedloomError
 from fedloom.models.build import build_network, fingerprint, save_adapter, save_model

@@ -3,10 +3,9 @@
 from collections import Counter
 
 from fedloom.api.simulation import Simulation
-from fedloom.api.wording import counted
 from fedloom.config import Config
 from fedloom.data.dealing import Dealt
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, counted, listing
 from fedloom.plan import Plan
 from fedloom.privacy import masks
 from fedloom.server.budget import planned_epsilon

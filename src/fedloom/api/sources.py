@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from fedloom.api.locations import Location
-from fedloom.api.wording import counted, roles
+from fedloom.api.wording import roles
 from fedloom.config import IN_MEMORY, Config, conflicts, validate
 from fedloom.data.dealing import Dealt, deal, fingerprint
 from fedloom.data.rows import Rows
 from fedloom.defaults import for_privacy, for_task
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, counted, listing
 from fedloom.runs.config_file import read_toml
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedloom.api.wording import counted, duration, headline, points, score_names, shown, size
-from fedloom.errors import listing
+from fedloom.api.wording import duration, headline, points, score_names, shown, size
+from fedloom.errors import counted, listing
 from fedloom.runs.folder import ENDED
 
 

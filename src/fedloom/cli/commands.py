@@ -14,11 +14,11 @@ import typer
 
 import fedloom
 from fedloom.api.dedup.options import Counting
-from fedloom.api.wording import counted, printable
+from fedloom.api.wording import printable
 from fedloom.cli import duplicates, findings, reports
 from fedloom.cli.options import with_flags
 from fedloom.config import Analyzing, Applying, Config, Dealing, Generating, Reading, validate
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, counted
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else to standard error.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print no progress.")]
@@ -149,7 +149,7 @@ def predict(
 def _items(run: Path, texts: list[str], file: str | None, reading: Reading, lines: bool) -> Sequence[object]:
     """What `predict` was given, as `Run.predict` takes it."""
     from fedloom.api.prompts import items_of
-    from fedloom.data.rows import read_texts
+    from fedloom.data.unlabelled import read_texts
     from fedloom.runs.folder import RunFolder
 
     columns = RunFolder(run).manifest()["sources"][0]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fedloom.api.wording import counted, size
+from fedloom.api.wording import size
 from fedloom.cli.layout import paragraph, say, table
-from fedloom.errors import listing
+from fedloom.errors import counted, listing
 
 
 def print_counts(result: dict[str, Any]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedloom.api import verdict
-from fedloom.api.wording import TITLES, counted, figure, points, roles, score_names, shown
+from fedloom.api.wording import TITLES, figure, points, roles, score_names, shown
 from fedloom.cli import findings
 from fedloom.cli.layout import MOST_ROWS, grid, paragraph, say, table
+from fedloom.errors import counted
 from fedloom.runs.folder import ENDED
 
 

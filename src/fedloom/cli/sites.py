@@ -7,13 +7,13 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.wording import counted, roles
+from fedloom.api.wording import roles
 from fedloom.cli import reports
 from fedloom.cli.commands import File, Json, Out, Quiet, print_result
 from fedloom.cli.layout import grid, paragraph, say
 from fedloom.cli.options import with_flags
 from fedloom.config import Config
-from fedloom.errors import listing
+from fedloom.errors import counted, listing
 from fedloom.runtimes.sites.job import JOINING
 
 Kit = Annotated[str, typer.Argument(metavar="KIT", help="A folder that `provision` wrote.")]

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.wording import counted, duration
+from fedloom.api.wording import duration
 from fedloom.cli.commands import Json, Quiet, print_result
 from fedloom.cli.layout import grid, paragraph, say
 from fedloom.cli.options import with_flags
 from fedloom.config import Config
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, counted
 
 
 @with_flags(Config, without=("data", "seed", "quorum", "deadline", "grace"))

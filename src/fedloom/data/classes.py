@@ -8,8 +8,8 @@ from fedloom.corpus import Form
 from fedloom.data.cells import Packed, strings, unpack
 from fedloom.data.columns import is_sentences
 from fedloom.data.labels import doubts, merge_spellings, not_classes, separator_of
-from fedloom.data.table import Answers, Columns, counted, excerpt
-from fedloom.errors import FedloomError, listing
+from fedloom.data.table import Answers, Columns, excerpt
+from fedloom.errors import FedloomError, counted, listing
 
 SEPARATOR_WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "none": ""}
 YES, NO = {"1", "true", "yes"}, {"0", "false", "no", ""}

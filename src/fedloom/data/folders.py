@@ -7,9 +7,9 @@ from fedloom.config import Reading
 from fedloom.data.cells import cell_of
 from fedloom.data.decoding import NotText, decode, read_bytes
 from fedloom.data.names import SPLIT_NAMES, name_key
-from fedloom.data.table import Columns, counted
+from fedloom.data.table import Columns
 from fedloom.data.tagging import Span
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, counted, listing
 
 _DATA_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conll", ".conllu", ".iob2", ".bio", ".gz"}
 _CLUTTER = re.compile(r"\..*|__macosx|thumbs\.db|desktop\.ini", re.IGNORECASE)

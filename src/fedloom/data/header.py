@@ -19,8 +19,8 @@ from fedloom.data.names import (
     names_a_pair,
     rank,
 )
-from fedloom.data.table import Columns, Table, counted, excerpt
-from fedloom.errors import FedloomError
+from fedloom.data.table import Columns, Table, excerpt
+from fedloom.errors import FedloomError, counted
 
 Row = tuple[str, ...]
 

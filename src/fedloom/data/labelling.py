@@ -9,9 +9,8 @@ import numpy as np
 from fedloom.corpus import Form, Tagged
 from fedloom.data.labels import label_key
 from fedloom.data.rows import Rows
-from fedloom.data.table import counted
 from fedloom.data.tags import tag_of, types_of
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, counted, listing
 
 NAMES_IN: dict[Form, Callable[[Any], Sequence[str]]] = {
     "label": lambda label: (label,),

@@ -104,6 +104,7 @@ def is_quoted_column(document: Document) -> bool:
     """Whether a text is one column of CSV: some rows are wholly in quotes, and no comma is outside them."""
     if not document.text.startswith('"') and '\n"' not in document.text:
         return False
+    csv.field_size_limit(2**31 - 1)
     try:
         return all(not any(row[1:]) for row in csv.reader(io.StringIO(document.text), strict=True))
     except csv.Error:

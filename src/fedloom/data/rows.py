@@ -18,12 +18,9 @@ from fedloom.data.columns import join_columns, resolve, wanted_names
 from fedloom.data.formats import read_columns
 from fedloom.data.names import SPLIT_NAMES, name_key
 from fedloom.data.roles import TASKS, Roles, assign, task_of
-from fedloom.data.table import Answers, Columns, counted, excerpt
+from fedloom.data.table import Answers, Columns, excerpt
 from fedloom.data.tagging import read_spans, read_tokens
-from fedloom.data.unlabelled import read_texts
-from fedloom.errors import FedloomError
-
-__all__ = ["Rows", "read_rows", "read_texts"]
+from fedloom.errors import FedloomError, counted
 
 TOTALS = {"total", "totals", "grand total", "sum"}
 _ARCHIVES = (".gz", ".bz2", ".xz")

@@ -73,7 +73,3 @@ class Answers:
 def excerpt(value: str, most: int = 40) -> str:
     """A value, quoted and cut short for a message."""
     return repr(value if len(value) <= most else value[:most] + "…")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -9,8 +9,9 @@ from typing import Any
 from fedloom.corpus import WORD, Form, Tagged, word_bounds
 from fedloom.data.cells import Packed, cell_of, strings, unpack
 from fedloom.data.names import is_number
-from fedloom.data.table import Answers, Columns, counted
+from fedloom.data.table import Answers, Columns
 from fedloom.data.tags import is_prefixed, marks_spans, scheme_of, strays_in, tag_of, to_iob2
+from fedloom.errors import counted
 
 Span = tuple[int, int, str]
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from fedloom.config import Reading
 from fedloom.data.conll import Layout, Sentences, is_header, token_and_tag
 from fedloom.data.names import name_key, words
-from fedloom.data.table import Columns, counted
+from fedloom.data.table import Columns
 from fedloom.data.tags import is_prefixed
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, counted
 
 _NUMBERING = re.compile(r"sent(ence)?(id|idx|no)?")
 

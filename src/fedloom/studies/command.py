@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from fedloom.api.locations import Location
 from fedloom.api.progress import Progress
-from fedloom.api.wording import counted, duration
+from fedloom.api.wording import duration
 from fedloom.config import Config, validate
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, counted
 from fedloom.runs.config_file import anchored
 from fedloom.runs.files import exclusive, writing
 from fedloom.studies.agenda import Agenda
@@ -17,8 +18,6 @@ from fedloom.studies.design import RECIPES, Design, Settings, Size, find, read_d
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import Job, Namer
 from fedloom.studies.lanes import carry_out
-
-Location = str | os.PathLike[str]
 
 
 def study(

@@ -1,7 +1,6 @@
 """What a study will take. Each kind of run is set up as far as its plan, so that one which would be refused is, now."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from fedloom.defaults import for_task
 from fedloom.errors import FedloomError
 from fedloom.models.layout import zeros
 from fedloom.models.network import TRAINING_COST
+from fedloom.processes import usable_cores
 from fedloom.runs.folder import RunFolder
 from fedloom.server.federation import Parties
 from fedloom.server.planning import check_plugins, plan_rounds
@@ -57,7 +57,7 @@ class Estimate:
 
 def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     """`wanted` is how many jobs to do at once."""
-    pending, cores = agenda.pending(guessing=True), _cores()
+    pending, cores = agenda.pending(guessing=True), usable_cores()
     runs = [job for job in pending if not job.is_count]
     devices = {job.options.get("device", "auto") for job in runs}
     gpus = torch.cuda.device_count() if devices <= {"auto", "cuda"} else 0
@@ -76,10 +76,6 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     whole = max(sum(seconds.values()) / count, max(seconds.values(), default=0))
     counts = {job.name: _count_seconds(cores, **job.options) for job in pending if job.is_count}
     return Estimate(lanes, seconds | counts, whole + sum(counts.values()))
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _count_seconds(cores: int, parties: int, rows: int) -> float:

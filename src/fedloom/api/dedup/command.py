@@ -13,13 +13,14 @@ from fedloom.api.dedup.hosts import Hosts
 from fedloom.api.dedup.options import Counting
 from fedloom.api.locations import Location, new_folder
 from fedloom.api.progress import Progress
-from fedloom.api.wording import counted, roles
+from fedloom.api.wording import roles
 from fedloom.config import validate
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.errors import FedloomError, counted, listing, suggestion
 from fedloom.privacy.blocks import WORD
 from fedloom.privacy.channel import keyrings
 from fedloom.privacy.counting import Turn
 from fedloom.privacy.relay import relay
+from fedloom.processes import usable_cores
 from fedloom.runs.files import writing
 
 # With less of both, the counting is over before another process has started.
@@ -92,8 +93,7 @@ def _groups(sources: Mapping[str, object], workers: int | None) -> list[list[str
     sizes = {party: status.st_size for party, status in statuses.items() if status and status.st_size}
     sizes = {party: size for party, size in sizes.items() if not str(sources[party]).startswith(("/dev/", "/proc/"))}
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = cores if sum(sizes.values()) >= _MANY_BYTES or len(sources) >= _MANY_PARTIES else 1
+        workers = usable_cores() if sum(sizes.values()) >= _MANY_BYTES or len(sources) >= _MANY_PARTIES else 1
     groups: list[list[str]] = [[] for _ in range(min(workers, len(sources)))]
     groups[0] += [party for party in sources if party not in sizes]
     for party in sorted(sizes, key=sizes.__getitem__, reverse=True):
