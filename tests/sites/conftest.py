@@ -84,7 +84,7 @@ class Threads:
 
     def policy(self, text, names="abc"):
         for name in names:
-            (self.kits / name / "policy.toml").write_text(text)
+            (self.kits / name / "policy.toml").write_text(f"version = 1\n{text}")
 
     def join(self, name, alone=False, **options):
         own = joining.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)

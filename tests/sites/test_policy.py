@@ -154,6 +154,7 @@ def test_the_policy_that_a_kit_comes_with_is_the_default_and_a_mistake_in_it_is_
         ("secur = true", "Did you mean 'secure'"),
         ('secure = "no"', "cannot be 'no'"),
         ("=", "TOML"),
+        ("", "is empty"),
     ]:
         path.write_text(text)
         with pytest.raises(fedloom.FedloomError, match=message):

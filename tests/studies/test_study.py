@@ -188,6 +188,7 @@ GRID = "[[table]]\n[[table.grid]]\n"
     ("top", "tables", "options", "said"),
     [
         ("", "", {}, "at table: it is missing"),
+        ('version = "1"', "", {}, "at table: it is missing"),
         ("version = 2", GRID, {}, "Upgrade fedloom"),
         ("lr = 1", GRID, {}, r"at lr: a study has no such key. Options of `train` go under \[base\]"),
         ("seeds = [1, 1]", GRID, {}, "a seed is given twice"),

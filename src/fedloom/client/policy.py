@@ -86,7 +86,9 @@ class Policy(BaseModel):
 
 def read_policy(path: Path) -> Policy:
     try:
-        return Policy.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        if not (stored := tomllib.loads(path.read_text(encoding="utf-8-sig"))):
+            raise FedloomError(f"The policy {path} is empty. Restore it, or write `version = 1` to take the defaults.")
+        return Policy.model_validate(stored)
     except OSError as error:
         raise FedloomError(f"Cannot read the policy {path}: {error.strerror}. A site joins only with one.") from None
     except ValidationError as error:

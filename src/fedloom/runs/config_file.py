@@ -19,7 +19,7 @@ def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
         raise FedloomError(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
-    if (version := stored.pop("version", known)) != known:
+    if str(version := stored.pop("version", known)) != str(known):
         raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {known}. Upgrade fedloom.")
     return stored
 
