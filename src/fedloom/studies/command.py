@@ -56,11 +56,11 @@ def study(
     progress.say("Checking the runs, and timing this machine.")
     expected, total = estimating.estimate(agenda, jobs), len(agenda.jobs(guessing=True))
     left, at_once = dict(expected.seconds), len(expected.lanes)
+    if estimate:
+        return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
     before = f", of which {total - len(left):,} are done" * (len(left) < total)
     outlook = f" Expect roughly {duration(expected.whole)}, with {at_once} at a time." * bool(left)
     progress.say(f"The study has {counted(total, 'job')}{before}.{outlook}")
-    if estimate:
-        return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
 
     reporter, started = Reporter(agenda, design.title or path.stem), time.monotonic()
 
