@@ -1,5 +1,7 @@
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -66,6 +68,21 @@ def test_scratch_ignores_the_stored_weights_and_follows_the_seed(tiny_model):
     assert torch.equal(table(scratch=True, seed=1), table(scratch=True, seed=1))
     assert not torch.equal(table(scratch=True, seed=1), table(scratch=True, seed=2))
     assert not torch.equal(table(scratch=True), table())
+
+
+@pytest.mark.parametrize("scratch", [False, True])
+def test_threads_that_load_at_once_get_the_model_that_one_would(piece_model, monkeypatch, scratch):
+    def weights(delay):
+        time.sleep(delay)
+        model = load_model(folder, Head("causal"), scratch=scratch and not delay)
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+        return model.lm_head.weight
+
+    folder, kind = str(piece_model("gpt2")), transformers.GPT2LMHeadModel
+    alone, post_init = [weights(0), weights(0.1)], kind.post_init
+    monkeypatch.setattr(kind, "post_init", lambda model: time.sleep(0.3) or post_init(model))
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(weights, [0, 0.1]), alone))
 
 
 def test_scratch_trains_its_head(train):

@@ -1,6 +1,7 @@
 """Fetch a tokenizer and a model, by name or folder."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from fedloom.errors import FedloomError
 from fedloom.models.tuning import last_layer
 
 _USUAL_LENGTH = 256
+# While transformers builds a model, it patches itself and torch for all threads. Two builds that overlap restore each
+# other's patches, and no later model of the process ties its weights.
+_ONE_BUILD_AT_A_TIME = threading.RLock()
 _KINDS = {  # transformers' name for each kind of head, and what to give when a model has none
     "sequence": ("SequenceClassification", "an encoder, such as BERT or RoBERTa"),
     "token": ("TokenClassification", "an encoder, such as BERT or RoBERTa"),
@@ -60,7 +64,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 def fetch(kind: Any, name: str, **options: Any) -> Any:
     try:
-        with quietly():
+        with _ONE_BUILD_AT_A_TIME, quietly():
             return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client, safetensors and the tokenizers each raise kinds of their own
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
@@ -131,7 +135,7 @@ def load_model(
             if "drop" in key and "layerdrop" not in key and type(value) in (int, float):
                 setattr(settings, key, float(dropout))
     kind = getattr(transformers, f"AutoModelFor{_KINDS[head.kind][0]}")
-    with seeded(torch.device("cpu"), seeds.derive(seed, "weights")):
+    with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), seeds.derive(seed, "weights")):
         if scratch:
             return kind.from_config(settings, dtype=dtype, trust_remote_code=False).eval()
         model, report = fetch(
