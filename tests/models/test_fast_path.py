@@ -98,6 +98,28 @@ def test_bf16_stays_near_fp32(bench, reference):
     assert 1e-4 < tiny.relative_error(rough.first_update(), exact.first_update()) < 0.05
 
 
+def test_bf16_products_come_in_few_shapes_with_little_padding(monkeypatch):
+    layer, seen = torch.nn.Linear(1, 1), {}
+    with torch.autocast("cpu", torch.bfloat16):
+        for count in range(1, 2049):
+            monkeypatch.setattr(kernels.F, "linear", lambda rows, *_, count=count: seen.setdefault(count, rows))
+            assert len(kernels.linear(layer, torch.ones(count, 1), "blas")) == count
+    assert len({len(rows) for rows in seen.values()}) == 20
+    assert all(
+        len(rows) < max(count + 32, 1.25 * count) and rows.float().sum() == count for count, rows in seen.items()
+    )
+
+
+def test_a_weight_that_no_pass_reaches_gets_a_gradient_of_zero():
+    used, unused = layers = [torch.nn.Linear(2, 1) for _ in range(2)]
+    for layer in layers:
+        layer.weight.grad = torch.full((1, 2), torch.nan)
+    with kernels.overwriting([used.weight, unused.weight]):
+        for row in ([1.0, 2.0], [10.0, 20.0]):
+            kernels.linear(used, torch.tensor([row]), "blas").sum().backward()
+    assert (used.weight.grad.tolist(), unused.weight.grad.tolist()) == ([[11, 22]], [[0, 0]])
+
+
 def test_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
     first, second = (kernels.dropout(torch.ones(1001, 999), 0.1) for _ in range(2))

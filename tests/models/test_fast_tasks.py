@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 
-from fedloom.models import kernels, memory
+from fedloom.models import attention, kernels, memory
 from fedloom.models.packed import PackedNetwork
 
 CASES = [
@@ -60,6 +60,28 @@ def test_cached_frozen_layers_equal_the_reference_in_windows(bench, job, form, t
 @pytest.mark.parametrize("kernel", ["onednn", "mixed"])
 def test_each_kernel_takes_gpt2s_transposed_weights(bench, job, kernel):
     assert error_against_reference(bench, **job("text"), **GRADIENT, kernel=kernel) < 1e-5
+
+
+@pytest.mark.parametrize(("form", "kind"), ONE_EACH)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_nothing_of_an_earlier_gradient_is_left_in_the_next(bench, job, form, kind, precision):
+    each = bench(**job(form, kind), **GRADIENT, precision=precision, limit=20, micro_batch=64)
+    first = each.first_update()
+    each.network.gradient.fill_(torch.nan)
+    assert torch.equal(each.first_update(), first)
+
+
+@pytest.mark.parametrize(("form", "kind"), ONE_EACH)
+def test_attention_under_a_dropout_that_drops_nothing_equals_the_fused_one(bench, job, monkeypatch, form, kind):
+    def update(dropout, precision):
+        return bench(**job(form, kind), **GRADIENT | {"dropout": dropout}, precision=precision, limit=20).first_update()
+
+    fused = update(0, "fp32")
+    assert 0 < tiny.relative_error(update(1e-9, "fp32"), fused) < 1e-5
+    short = update(1e-9, "bf16")
+    monkeypatch.setattr(attention, "_WORTH_COMPILING", 1)
+    assert not torch.equal(long := update(1e-9, "bf16"), short)
+    assert max(tiny.relative_error(each, fused) for each in (short, long)) < 0.1
 
 
 @pytest.mark.parametrize("form", ["text", "target"])

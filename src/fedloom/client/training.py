@@ -87,19 +87,23 @@ class Trainer:
 
     def _backward(self, rows: Indices, size: int) -> Tensor:
         """Fill the network's gradient with that of the mean loss, and return that mean times the outputs."""
-        network, tokens = self.network, self.examples.tokens
-        network.gradient[:size].zero_()
+        network, tokens, weight = self.network, self.examples.tokens, self.examples.weight_of(rows)
         total = torch.zeros((), dtype=torch.float64, device=network.device)
-        share, size = 1 / self.examples.weight_of(rows), network.outputs_at_once
-        for part in network.micro_batches(tokens, rows):
-            features, targets = network.features(tokens, part), self.examples.targets_of(part, network.device)
-            # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
-            chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(size)]
-            weights = np.repeat(self.examples.output_weights[part], tokens.outputs[part])
-            for at, (chunk, own) in enumerate(zip(chunks, targets.split(size), strict=True)):
-                loss = weighted(self.loss, network.logits(chunk), own, weights[at * size : (at + 1) * size])
-                (loss * share).backward()
-                total += loss.detach()
-            if inward := [chunk.grad for chunk in chunks if chunk.grad is not None]:
-                features.backward(torch.cat(inward) if len(inward) > 1 else inward[0])
-        return total * (int(tokens.outputs[rows].sum()) / self.examples.weight_of(rows))
+        with network.new_gradient(size):
+            for part in network.micro_batches(tokens, rows):
+                self._add_pass(part, 1 / weight, total)
+        return total * (int(tokens.outputs[rows].sum()) / weight)
+
+    def _add_pass(self, rows: Indices, share: float, total: Tensor) -> None:
+        """Add one micro-batch's loss to `total`, and that share of its gradient to the network's."""
+        network, tokens, size = self.network, self.examples.tokens, self.network.outputs_at_once
+        features, targets = network.features(tokens, rows), self.examples.targets_of(rows, network.device)
+        # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
+        chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(size)]
+        weights = np.repeat(self.examples.output_weights[rows], tokens.outputs[rows])
+        for at, (chunk, own) in enumerate(zip(chunks, targets.split(size), strict=True)):
+            loss = weighted(self.loss, network.logits(chunk), own, weights[at * size : (at + 1) * size])
+            (loss * share).backward()
+            total += loss.detach()
+        if inward := [chunk.grad for chunk in chunks if chunk.grad is not None]:
+            features.backward(torch.cat(inward) if len(inward) > 1 else inward[0])

@@ -17,6 +17,7 @@ from fedloom.models.tokens import Indices, starts_of
 
 # A bucket takes sequences down to this share of its longest. A GPU would rather launch few kernels than skip padding.
 _SHORTEST = {"cpu": 0.7, "cuda": 0.25}
+_WORTH_COMPILING = 64  # the length from which bf16 on a CPU repays the kernels that each bucket's shape needs
 
 
 @dataclass(frozen=True)
@@ -118,5 +119,12 @@ def attend(
         if is_fused:
             mixed.append(F.scaled_dot_product_attention(query, key, value, mask.to(query.dtype), rate, scale=scale))
         else:
-            mixed.append(dropout(torch.add(mask, query @ key.mT, alpha=scale).softmax(-1), rate) @ value)
+            mixed.append(_attend_with_dropout(query * scale, key, value, mask, rate))
     return _collect(torch.cat([part.reshape(-1, width) for part in mixed]), asking).view(-1, asking.heads * width)
+
+
+def _attend_with_dropout(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
+    dtype = value.dtype if key.shape[2] >= _WORTH_COMPILING else torch.float32
+    with torch.autocast("cpu", enabled=False):
+        scores = (query.to(dtype) @ key.to(dtype).mT).add_(mask.to(dtype))
+        return (dropout(scores.softmax(-1), rate) @ value.to(dtype)).to(value.dtype)

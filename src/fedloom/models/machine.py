@@ -95,7 +95,7 @@ def _identity(device: torch.device) -> str:
         facts.append(torch.cuda.get_device_name(device))
     elif (processors := Path("/proc/cpuinfo")).exists():
         facts += sorted({line for line in processors.read_text().splitlines() if line.startswith(("model", "flags"))})
-    return "timings-" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return "trial-" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _race(ways: list[str], device: torch.device) -> dict[str, float]:
@@ -109,7 +109,7 @@ def _race(ways: list[str], device: torch.device) -> dict[str, float]:
     for lap in range(-1, 8):
         # A library's first call may take seconds to load it, so a few tokens go first, and do not count.
         # After that their number differs from lap to lap, as in training, since oneDNN pays for each new shape.
-        tokens = 16 if lap < 0 else (768 if device.type == "cpu" else 8192) + lap
+        tokens = 16 if lap < 0 else (800 if device.type == "cpu" else 8192) + lap
         for way in ways:
             if lap > 0 and least[way] > (20 if lap == 1 else 3) * min(least.values()):
                 continue

@@ -61,6 +61,12 @@ class Network:
                 parameter.grad = self.layout.slots[name].of(flat)
         return flat
 
+    @contextmanager
+    def new_gradient(self, size: int) -> Iterator[None]:
+        """Afterwards the first `size` values of `gradient` are the sum of the backward passes made within."""
+        self.gradient[:size].zero_()
+        yield
+
     @cached_property
     def working(self) -> Tensor:
         """Room for the weights that one client changes."""

@@ -14,7 +14,7 @@ from fedloom.plan import Plan
 
 _BETAS = 0.9, 0.999
 _WARM_UP = 0.1
-_CACHED = 2**19  # floats that stay in a CPU's cache from one operation to the next
+_CACHED = 2**18  # floats that stay in a CPU's cache from one operation to the next
 
 
 def rate_at(peak: float, schedule: str, progress: float) -> float:
@@ -71,8 +71,9 @@ class Rule:
         """Turn a gradient, in place, into the first change. The adaptive rules' moments are then g and g²."""
         if self.name == "sgd":
             return gradient.mul_(-rate)
+        nothing = gradient.new_zeros(())
         for (part,) in in_pieces(gradient):
-            part.div_(part.abs().add_(self._epsilon)).mul_(-rate)
+            torch.addcdiv(nothing, part, part.abs().add_(self._epsilon), value=-rate, out=part)
         return gradient
 
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
 
 from fedloom.models.attention import bucketed
 from fedloom.models.families.batch import Batch, Family
-from fedloom.models.kernels import linear
+from fedloom.models.kernels import linear, overwriting
 from fedloom.models.layout import Slot, zeros
 from fedloom.models.machine import Machine
 from fedloom.models.network import Network
@@ -26,7 +28,8 @@ class PackedNetwork(Network):
     def __init__(self, model: Any, tokenizer: Any, tuning: Tuning, machine: Machine, family: Family) -> None:
         super().__init__(model, tokenizer, tuning, machine)
         self.family = family
-        self.outputs_at_once = max(_LOGITS_AT_ONCE[self.device.type] // tuning.last.out_features, 256)
+        fitting = _LOGITS_AT_ONCE[self.device.type] // tuning.last.out_features
+        self.outputs_at_once = max(fitting - fitting % 64, 256)
         self.keeps_frozen = False  # whether the frozen layers' outputs are kept, which `frozen_bytes` prices
         self._frozen: WeakKeyDictionary[Tokens, tuple[Tensor, Indices]] = WeakKeyDictionary()
         self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `own_tokens`
@@ -56,6 +59,26 @@ class PackedNetwork(Network):
             yield token_ids, slot.stop
         finally:
             self._cut = None
+
+    @contextmanager
+    def new_gradient(self, size: int) -> Iterator[None]:
+        start = 0
+        for _, slot in self._matrices:
+            self.gradient[start : slot.start].zero_()
+            start = slot.stop
+        self.gradient[start:size].zero_()
+        with overwriting([weight for weight, _ in self._matrices]):
+            yield
+
+    @cached_property
+    def _matrices(self) -> list[tuple[Tensor, Slot]]:
+        """The trained weights whose gradients `linear` alone writes: on a CPU, those of the stacks' linear layers."""
+        stacks = [
+            part for part in self.model.modules() if isinstance(part, nn.ModuleList) and self.device.type == "cpu"
+        ]
+        own = {part.weight for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear | Conv1D)}
+        named = [(self.parameters[name], slot) for name, slot in self.layout.slots.items() if "lora_" not in name]
+        return [(weight, slot) for weight, slot in named if weight in own and weight.requires_grad]
 
     def logits(self, features: Tensor) -> Tensor:
         if not self.tuning.writes:

@@ -66,7 +66,10 @@ class Batch:
 
 
 class Family(Protocol):
-    """States are (tokens, width). The stack of `layers` is an encoder's where there is a decoder too."""
+    """States are (tokens, width). The stack of `layers` is an encoder's where there is a decoder too.
+
+    Each linear layer of a stack must be called by `Batch.through`, since its gradient is not cleared for autograd.
+    """
 
     heads: int
 
