@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from fedloom import FedloomError
 from fedloom.analysis import mauve
 from fedloom.analysis.convergence import converged, reached
+from fedloom.analysis.slope import slope_of
 from fedloom.messages import Train
 from fedloom.runs.folder import RunFolder
 
@@ -88,6 +89,13 @@ def test_the_slope_replays_the_best_round(train, bench, cli):
     assert (code, json.loads(out)["slope"]["replayed"]) == (0, True)
     assert json.loads(out)["slope"]["slope"] == pytest.approx(np.cov(x, y)[0, 1] / x.var(ddof=1), rel=1e-3)
     assert folder.analysis()["slope"] == json.loads(out)["slope"]
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"), [([], None), ([0.5], None), ([1e-13, 5e-11, 5e-15], None), ([0.1, 0.2, 0.3], 10)]
+)
+def test_a_slope_needs_losses_that_differ_by_more_than_rounding(own, expected):
+    assert slope_of(own, [2, 3, 4][: len(own)]) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("form", "algorithm"), [("spans", "fedsgd"), ("target", "scaffold"), ("chat", "fedprox")])

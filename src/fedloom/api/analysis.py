@@ -9,6 +9,7 @@ import numpy as np
 from fedloom import seeds
 from fedloom.analysis.convergence import converged, reached
 from fedloom.analysis.profiles import UPDATE_FIGURES
+from fedloom.analysis.slope import slope_of
 from fedloom.analysis.summary import best_round
 from fedloom.analysis.updates import read_updates
 from fedloom.api.progress import Progress
@@ -110,8 +111,7 @@ def _slope(
         points.append({"name": name} | own)
     points = [each for each in points if np.isfinite([each["own_loss"], each["test_loss_change"]]).all()]
     x, y = ([each[key] for each in points] for key in ("own_loss", "test_loss_change"))
-    slope = float(np.polyfit(x, y, 1)[0]) if len(set(x)) > 1 else None
-    return {"slope": slope, "round": best, "replayed": replay.is_exact, "clients": points}
+    return {"slope": slope_of(x, y), "round": best, "replayed": replay.is_exact, "clients": points}
 
 
 def _vectors(

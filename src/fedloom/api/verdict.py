@@ -130,7 +130,7 @@ def _joining(alone: Mapping[str, Any], name: str) -> str:
 
 def slope(found: Mapping[str, Any]) -> Iterator[str]:
     if (value := found["slope"]) is None:
-        yield "There is no slope, since it needs two clients with different losses."
+        yield "There is no slope, since it needs two clients whose losses on their own rows differ."
     else:
         effect = f"does {'better' if value > 0 else 'worse'} on the test rows"
         yield f"The slope is {value:+.3g}: a client's model that fits its own rows better {effect}."
