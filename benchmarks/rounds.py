@@ -1,8 +1,9 @@
-"""Time a warm FedAvg round of fedloom, fast and --reference, beside peers and the machine's matrix-product peak.
+"""Time a warm FedAvg round of fedloom beside peers and the machine's matrix-product peak.
 
     python benchmarks/rounds.py sst2/train.tsv --peer "flower=./peers flower" --peer "pfl=./peers pfl"
 
 Every client trains in every round: one epoch in batches of 64, AdamW, all of DistilBERT in fp32, no evaluation.
+fedloom runs as one process, with a worker on each core, and on the reference path.
 Client k holds the k-th run of rows in the file. Run this on an idle machine, and compare only within one run.
 
 A peer's command is called with `--clients K --rows N --batch-size B --rounds R`. The last line that it prints must be
@@ -84,21 +85,21 @@ def main():
 
     peak = peak_flops()
     print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads", flush=True)
+    ways = [[], ["--workers", str(torch.get_num_threads())], ["--reference"]]
     for size in filter(None, args.sizes.split(",")):
         clients, rows = map(int, size.split("x"))
-        times = {"fedloom": run_fedloom(args.data, clients, rows, args.rounds)[0]}
-        times["fedloom --reference"] = run_fedloom(args.data, clients, rows, args.rounds, "--reference")[0]
+        times = {
+            " ".join(["fedloom", *way]): run_fedloom(args.data, clients, rows, args.rounds, *way)[0] for way in ways
+        }
         for name, _, command in (peer.partition("=") for peer in args.peer):
             times[name] = run_peer(command, clients, rows, args.rounds)
         warm = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
         flops = round_flops(args.data, clients * rows)
-        share = flops / warm["fedloom"] / peak
-        print(f"\n{clients} clients x {rows} rows: {flops / 1e12:.2f} TFLOP, at {share:.0%} of the peak")
+        print(f"\n{clients} clients x {rows} rows: {flops / 1e12:.2f} TFLOP")
         for name, seconds in times.items():
-            each = " ".join(f"{value:.1f}" for value in seconds)
-            print(
-                f"  {name:20} {warm[name]:6.1f} s  {warm[name] / warm['fedloom']:5.2f}x  (rounds: {each})", flush=True
-            )
+            each, ratio = " ".join(f"{value:.1f}" for value in seconds), warm[name] / warm["fedloom"]
+            share = f"{flops / warm[name] / peak:.0%} of the peak"
+            print(f"  {name:20} {warm[name]:6.1f} s  {ratio:5.2f}x  {share}  (rounds: {each})", flush=True)
     for clients in map(int, filter(None, args.memory.split(","))):
         print(f"Peak memory, {clients} clients x 5 rows: {run_fedloom(args.data, clients, 5, 2)[1]:.0f} MB", flush=True)
 
