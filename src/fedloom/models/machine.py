@@ -109,6 +109,7 @@ def _race(ways: list[str], device: torch.device) -> dict[str, float]:
     for lap in range(-1, 8):
         # A library's first call may take seconds to load it, so a few tokens go first, and do not count.
         # After that their number differs from lap to lap, as in training, since oneDNN pays for each new shape.
+        # On a CPU it lies between two of bf16's sizes, so that bf16 pays for its padding too.
         tokens = 16 if lap < 0 else (800 if device.type == "cpu" else 8192) + lap
         for way in ways:
             if lap > 0 and least[way] > (20 if lap == 1 else 3) * min(least.values()):

@@ -29,7 +29,7 @@ class PackedNetwork(Network):
         super().__init__(model, tokenizer, tuning, machine)
         self.family = family
         fitting = _LOGITS_AT_ONCE[self.device.type] // tuning.last.out_features
-        self.outputs_at_once = max(fitting - fitting % 64, 256)
+        self.outputs_at_once = max(fitting - fitting % 64, 256)  # so that bf16 pads little or nothing
         self.keeps_frozen = False  # whether the frozen layers' outputs are kept, which `frozen_bytes` prices
         self._frozen: WeakKeyDictionary[Tokens, tuple[Tensor, Indices]] = WeakKeyDictionary()
         self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `own_tokens`
@@ -73,9 +73,9 @@ class PackedNetwork(Network):
     @cached_property
     def _matrices(self) -> list[tuple[Tensor, Slot]]:
         """The trained weights whose gradients `linear` alone writes: on a CPU, those of the stacks' linear layers."""
-        stacks = [
-            part for part in self.model.modules() if isinstance(part, nn.ModuleList) and self.device.type == "cpu"
-        ]
+        if self.device.type != "cpu":
+            return []
+        stacks = [part for part in self.model.modules() if isinstance(part, nn.ModuleList)]
         own = {part.weight for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear | Conv1D)}
         named = [(self.parameters[name], slot) for name, slot in self.layout.slots.items() if "lora_" not in name]
         return [(weight, slot) for weight, slot in named if weight in own and weight.requires_grad]
