@@ -58,12 +58,14 @@ export function StudyPage({ name, studies }: { name: string; studies: StudyEntry
           <header class="heading">
             <h1>{title}</h1>
           </header>
-          <Sentences said={[about, `${done} of ${jobs} jobs are done. ${method}`].filter(Boolean)} />
-          {failed.map((each) => (
-            <Problem key={each.name}>
-              {each.title}: {each.error}
-            </Problem>
-          ))}
+          <div class="about">
+            <Sentences said={[about, `${done} of ${jobs} jobs are done. ${method}`].filter(Boolean)} />
+            {failed.map((each) => (
+              <Problem key={each.name}>
+                {each.title}: {each.error}
+              </Problem>
+            ))}
+          </div>
           <div class="views">
             {tables.map((table, at) => (
               <Results key={at} table={table} />
