@@ -17,6 +17,7 @@ from fedloom.studies.jobs import Namer
 
 RECIPES = {path.stem: path for path in recipes()}
 MODELS = {"sentence-transformers/all-MiniLM-L6-v2": "bert", "google-t5/t5-small": "t5", "distilbert/distilgpt2": "gpt2"}
+WHOLE = ("Skew", "server_optimizer")  # axes whose values each take other code
 
 
 def write(path, count):
@@ -54,11 +55,12 @@ def test_the_paper_size_is_sound_and_has_the_default_beside_the_published_method
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_quick_size_runs(data, started, piece_model, quick, tmp_path, monkeypatch, request, name):
     def thinned(path, size):
-        """Without --all, each grid keeps its axes' first values, and the counts are small."""
+        """Without --all, most axes keep only their first value, and the counts are small."""
         design = read_design(path, size)
         for table in design.table:
             for at, grid in enumerate([] if request.config.getoption("--all") else table.grid):
-                table.grid[at] = {key: value[:1] if isinstance(value, list) else value for key, value in grid.items()}
+                cut = {key: value[:1] for key, value in grid.items() if isinstance(value, list) and key not in WHOLE}
+                table.grid[at] = grid | cut | ({"min_rows": [3]} if "min_rows" in grid else {})
             table.count[:] = [each.model_copy(update={"parties": [2], "rows": [20]}) for each in table.count]
         return design
 
@@ -71,13 +73,18 @@ def test_the_quick_size_runs(data, started, piece_model, quick, tmp_path, monkey
     found = fedloom.study(name, data=data, quiet=True, max_length=96, **options)
     assert found["failed"] == [] and found["done"] == found["jobs"] == len(started)
     for table in found["tables"]:
-        assert all(next(iter(row["figures"].values()))["mean"] is not None for row in table["rows"])
+        known = [{name for name, each in row["figures"].items() if each["mean"] is not None} for row in table["rows"]]
+        assert all(own >= {"score", "gap", "seconds"} & set(table["figures"]) for own in known)
+        assert set.union(*known) >= set(table["figures"]) - {"slope"}  # a tiny model may not learn enough for one
         assert "</svg>" in Path("runs", f"{name}-quick", table["plot"]).read_text(encoding="utf-8")
 
 
 def test_the_list_says_what_a_recipe_needs(cli):
     assert [each["name"] for each in json.loads(cli("study", "--list", "--json")[1])["recipes"]] == list(RECIPES)
     assert "bc5cdr/train.conll is BC5CDR" in cli("study", "--list", "visual")[1]
+    assert json.loads(cli("study", "--list", "transfer", "--json")[1])["recipes"][0]["files"]["imdb/test.csv"].endswith(
+        "paper)"
+    )
     code, _, error = cli("study", "visual")
     assert code == 2 and "Give --data a folder that holds bc5cdr/train.conll" in error
     assert "Did you mean 'optimizers'?" in cli("study", "optimisers")[2]

@@ -47,13 +47,12 @@ def study(
 def _recipes(only: str | None) -> dict[str, Any]:
     from fedloom.studies.design import find, read_design, recipes
 
-    designs = {path: read_design(path, "paper") for path in ([find(only)] if only else recipes())}
-    return {
-        "recipes": [
-            {"name": path.stem, "title": design.title, "files": design.files, "path": str(path)}
-            for path, design in designs.items()
-        ]
-    }
+    def entry(path: Path) -> dict[str, Any]:
+        design, quick = read_design(path, "paper"), read_design(path, "quick").files
+        files = {name: source + " (for --size paper)" * (name not in quick) for name, source in design.files.items()}
+        return {"name": path.stem, "title": design.title, "files": files | quick, "path": str(path)}
+
+    return {"recipes": list(map(entry, [find(only)] if only else recipes()))}
 
 
 def _print_recipes(found: dict[str, Any]) -> None:
