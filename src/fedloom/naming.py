@@ -41,3 +41,8 @@ def load_plugin(option: str, spec: str) -> Any:
         ) from error
     finally:
         sys.path[:] = paths
+
+
+def plugin_file(option: str, spec: str) -> str | None:
+    load_plugin(option, spec)
+    return getattr(sys.modules[spec.partition(":")[0]], "__file__", None)

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
@@ -217,6 +218,15 @@ GRID = "[[table]]\n[[table.grid]]\n"
         ("", "[table]", {}, "double brackets"),
         ("", GRID + "pooled.lrr = 1", {}, "Under `pooled`: There is no option 'lrr'"),
         ("", "[[table]]\nreport = ['slope']\n[[table.grid]]\nsecure = true", {}, "Under --secure and --dp nothing"),
+        ("", GRID + "secure = true\nclients = [4, 2]", {}, "For clients 2, seed 0: --secure hides an update among"),
+        ("", GRID + "baselines = true\ntest = 1e-9", {}, "no row fell into the test split"),
+        ("", GRID + "personalize = 'adapter'\nlora_targets = 'nowhere'", {}, "nowhere"),
+        (
+            "",
+            GRID + "dp = 'client'\nepsilon = 0.1\ndp_noise = 1",
+            {"labels": list(tiny.TOPICS)},
+            "one round passes the budget",
+        ),
         ("", GRID, {"size": "huge"}, "give quick or paper"),
     ],
 )
@@ -232,6 +242,73 @@ def test_rows_that_differ_are_told_apart_and_what_is_amiss_is_noted(design, star
     one, two = study(path)["tables"][0]["rows"]
     assert (one["labels"], two["labels"]) == ({"threads": "1"}, {"threads": "2"}) and one["runs"] != two["runs"]
     assert one["notes"] == ["with a baseline that diverged"] and one["figures"]["harmful"]["mean"] is None
+
+
+def plotted(found):
+    return set(ElementTree.parse(f"{found['study']}/table-1.svg").getroot().itertext())
+
+
+def test_an_option_that_only_one_grid_sets_is_named_and_gets_a_line_of_its_own(design, started):
+    grids = "[[table.grid]]\nclients = [2, 3]\n[[table.grid]]\nalgorithm = 'fedsgd'\nclients = [4]"
+    found = study(design(f"[[table]]\nx = 'clients'\n{grids}"))
+    assert found["tables"][0]["rows"][2]["labels"] == {"clients": "4", "algorithm": "fedsgd"}
+    assert plotted(found) >= {"the base", "algorithm fedsgd"}
+
+    found = study(design("[[table]]\nx = 'epochs'\n[[table.grid]]\nepochs = [0.5, 2]\n[[table.grid]]"))
+    marks = (ElementTree.parse(f"{found['study']}/table-1.svg")).findall(".//{*}g[@clip-path]/{*}use")
+    assert "default epochs" in plotted(found) and len(marks) >= 2
+
+
+def test_the_curve_of_a_model_that_writes_is_of_what_was_validated(job, quick, started, tmp_path):
+    (path := tmp_path / "study.toml").write_text("[[table]]\nx = 'round'\n[[table.grid]]\nrounds = 1\nclients = 2")
+    options = quick | job("target")
+    path.write_text(path.read_text() + f"\ndata = '{options.pop('data')}'")
+    (row,) = (found := study(path, **options))["tables"][0]["rows"]
+    rounds = runs_of(found, row)[0].summary()["rounds"]
+    assert row["curve"] == [(each["round"], each["val"]["perplexity"]) for each in rounds]
+    assert row["score"] == "rouge1" and "Validation perplexity" in plotted(found)
+
+
+def test_the_baseline_of_a_run_with_a_fault_has_the_spoilt_rows(design, started):
+    found = study(design("[[table]]\nreport = ['gap']\n[[table.grid]]\nfault = '1:labels'"))
+    (row,), (only,) = found["tables"][0]["rows"], started
+    assert only["options"]["fault"]
+    assert row["figures"]["pooled"]["mean"] == runs_of(found, row)[0].summary()["baselines"]["pooled"]["accuracy"]
+
+
+def test_an_edited_plug_in_makes_new_runs(design, started, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mended").touch()
+    (tmp_path / "edited.py").write_text(BRITTLE)
+    study(path := design(GRID + "aggregate = 'edited:mean'"))
+    assert study(path, estimate=True)["done"] == 1
+    (tmp_path / "edited.py").write_text(BRITTLE.replace("[0]", "[1]"))
+    assert study(path, estimate=True)["done"] == 0
+
+
+@pytest.mark.parametrize(("threads", "at_once"), [(1, 4), (2, 2), (8, 1)])
+def test_runs_side_by_side_have_no_more_threads_than_there_are_cores(
+    design, started, cli, monkeypatch, threads, at_once
+):
+    monkeypatch.setattr("fedloom.studies.estimating.usable_cores", lambda: 4)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1e12))
+    monkeypatch.setattr("fedloom.studies.command.carry_out", lambda *_: None)
+    path = design(GRID + "clients = [2, 3, 4, 5]")
+    assert f"with {at_once} at a time" in cli("study", path, "--threads", threads, "--out", path.parent / "out")[2]
+
+
+def test_the_figures_of_personal_models_and_canaries_are_the_runs_own(design, started, job):
+    text = job("text")
+    personal = "[[table]]\nreport = ['personal']\n[[table.grid]]\npersonalize = 'head'\n"
+    canaries = "[[table]]\nreport = ['exposure']\n[[table.grid]]\ncanaries = 1\ntask = 'lm'\n"
+    canaries += f"data = '{text['data']}'\nmodel = '{text['model']}'"
+    found = study(design(personal + canaries))
+    one, two = (table["rows"][0] for table in found["tables"])
+    means = runs_of(found, one)[0].summary()["personal"]["mean"]
+    assert [one["figures"][name]["mean"] for name in ("shared", "personal")] == [
+        means[name]["accuracy"] for name in ("global", "personal")
+    ]
+    assert two["figures"]["exposure"]["mean"] == runs_of(found, two)[0].summary()["canaries"]["exposure"]
 
 
 def test_a_folder_of_other_files_is_left_alone(design, tmp_path):

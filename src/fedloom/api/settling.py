@@ -6,10 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from fedloom.api.memorisation import check_canaries
+from fedloom.api.personal import check_personal
 from fedloom.api.reopening import client_records, counted_records
 from fedloom.api.simulation import Simulation
 from fedloom.api.sources import records
 from fedloom.config import Config
+from fedloom.data.dealing import Dealt
+from fedloom.errors import FedloomError
 from fedloom.models.build import fingerprint
 from fedloom.plan import Plan
 from fedloom.runs.config_file import anchored
@@ -18,6 +22,19 @@ from fedloom.server.budget import calibrated
 from fedloom.server.federation import Federation
 from fedloom.server.planning import check_plugins, plan_rounds
 from fedloom.server.roster import Roster
+
+
+def check_model(config: Config, simulation: Simulation) -> None:
+    check_personal(config, simulation)
+    check_canaries(config, simulation)
+
+
+def check_splits(given: Config, used: Dealt) -> None:
+    """`given` is without the task's defaults, which make do with the rows that there are."""
+    if given.threshold not in (None, "none") and not len(used.rows_of("val")):
+        raise FedloomError("--threshold is set on validation data, and no row fell into that split. Give --val a file.")
+    if given.baselines and not len(used.rows_of("test")):
+        raise FedloomError("--baselines compares test scores, and no row fell into the test split. Give --test a file.")
 
 
 def plan_run(config: Config, simulation: Simulation, federation: Federation) -> tuple[Plan, str]:

@@ -11,13 +11,11 @@ from fedloom.api.costs import check_room
 from fedloom.api.execution import Execution
 from fedloom.api.forking import settle_fork
 from fedloom.api.locations import Location, new_folder
-from fedloom.api.memorisation import check_canaries
-from fedloom.api.personal import check_personal
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.reopening import deal_again, reopen
 from fedloom.api.run import Run
-from fedloom.api.settling import manifest_of, plan_run, resolve
+from fedloom.api.settling import check_model, check_splits, manifest_of, plan_run, resolve
 from fedloom.api.simulation import Spread, in_use, simulate
 from fedloom.api.sources import Sources, cautions, describe_reading, gather
 from fedloom.api.workers.crew import crew, dismiss_launched, serve_first_worker
@@ -63,14 +61,10 @@ def _train(sources: Sources, given: set[str], out: Location | None, progress: Pr
     folder = RunFolder(Path(out) if out is not None else new_folder(dealt.files[0].name))
     simulation = simulate(settings, dealt)
     settings, forking = settle_fork(settings, simulation)
-    check_personal(settings, simulation)
-    check_canaries(settings, simulation)
+    check_model(settings, simulation)
     federation, roster = simulation.convene(settings, folder, spread=spread)
     used = in_use(dealt, roster.roles)
-    if sources.config.threshold not in (None, "none") and not len(used.rows_of("val")):
-        raise FedloomError("--threshold is set on validation data, and no row fell into that split. Give --val a file.")
-    if settings.baselines and not len(used.rows_of("test")):
-        raise FedloomError("--baselines compares test scores, and no row fell into the test split. Give --test a file.")
+    check_splits(sources.config, used)
     plan, reason = plan_run(settings, simulation, federation)
     check_privacy(settings, plan, simulation, federation)
     notes = [

@@ -13,7 +13,9 @@ import torch
 
 from fedloom.api.analysis import check_possible
 from fedloom.api.costs import work
-from fedloom.api.simulation import Simulation, simulate
+from fedloom.api.protection import check_privacy
+from fedloom.api.settling import check_model, check_splits, plan_run
+from fedloom.api.simulation import Simulation, in_use, simulate
 from fedloom.api.sources import Sources, gather
 from fedloom.client.training import Trainer
 from fedloom.config import Analyzing, Config, Dealing, Reading
@@ -22,10 +24,10 @@ from fedloom.defaults import for_task
 from fedloom.errors import FedloomError
 from fedloom.models.layout import zeros
 from fedloom.models.network import TRAINING_COST
+from fedloom.plan import Plan
 from fedloom.processes import usable_cores
 from fedloom.runs.folder import RunFolder
-from fedloom.server.federation import Parties
-from fedloom.server.planning import check_plugins, plan_rounds
+from fedloom.server.federation import Federation, Parties
 from fedloom.server.roster import Roster, assign_roles
 from fedloom.studies.agenda import Agenda
 from fedloom.studies.design import Settings
@@ -63,7 +65,8 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     gpus = torch.cuda.device_count() if devices <= {"auto", "cuda"} else 0
     # A run that names its own GPU, or has workers, takes the machine.
     is_whole = any(":" in name for name in devices) or any(job.options.get("workers", 1) > 1 for job in runs)
-    count = max(min(wanted or (1 if is_whole else gpus or cores), len(runs)), 1)
+    threads = max((job.options.get("threads", 1) for job in runs), default=1)
+    count = max(min(wanted or (1 if is_whole else gpus or cores // threads), len(runs)), 1)
     before, estimator = torch.get_num_threads(), _Estimator(agenda, max(cores // count, 1))
     try:
         seconds = {job.name: estimator.seconds(job) for job in sorted(runs, key=estimator.kind)}
@@ -111,7 +114,6 @@ class _Estimator:
             self._deals[key] = _Unembedded(given, {}).deal()[1]
         dealt = self._deals[key]
         config = for_task(given, dealt.task, dealt.form, dealt.label_names)
-        check_plugins(config)
         check_possible(config, Analyzing.model_validate(dict.fromkeys(self._agenda.needs[job.name], True)))
         if why_not := obstacle(config, dealt):
             raise FedloomError(why_not)
@@ -123,14 +125,11 @@ class _Estimator:
             simulation = simulate(config.model_copy(update=plain), dealt)
             self._open = self.kind(job), simulation, _time(simulation)
             self.memory = max(self.memory, 1.5e9 + 28 * simulation.network.layout.trained)
-        return self._cost(config, replace(self._open[1], dealt=dealt), self._open[2], self._agenda.needs[job.name])
+        federation, plan = _planned(given, config, replace(self._open[1], dealt=dealt))
+        return self._cost(config, federation, plan, self._open[2], self._agenda.needs[job.name])
 
-    def _cost(self, config: Config, simulation: Simulation, pace: Pace, needs: set[str]) -> float:
-        dealt, layout = simulation.dealt, simulation.network.layout
-        everyone = simulation.parties(dealt.clients)
-        members = Roster(assign_roles(config, everyone.described), everyone.described).members()
-        federation = simulation.federation(Parties(everyone.runtime, members), dealt.server, RunFolder(Path()))
-        plan, _ = plan_rounds(config, simulation.habits, members.values(), simulation.network.tuning.shape)
+    def _cost(self, config: Config, federation: Federation, plan: Plan, pace: Pace, needs: set[str]) -> float:
+        members, layout = federation.clients.described, federation.layout
         training, checks = sum(each.tokens["train"] for each in members.values()), plan.rounds // plan.eval_every + 1
         sizes = np.array([each.examples for each in members.values()]) * plan.epochs
         tokens = work(federation, plan) * (1 + config.duplicates) * (1 + config.baselines)
@@ -150,6 +149,18 @@ class _Estimator:
         each_round += vectors * (2 * pace.sweep + 4 * layout.trained / _DISK)
         mauve = ("mauve" in needs) * analyzing.mauve_rows * 0.1
         return float(_START + tokens * pace.token + plan.rounds * each_round + mauve)
+
+
+def _planned(given: Config, config: Config, simulation: Simulation) -> tuple[Federation, Plan]:
+    """With the checks of `train`, but no duplicates are counted."""
+    check_model(config, simulation)
+    dealt, everyone = simulation.dealt, simulation.parties(simulation.dealt.clients)
+    roster = Roster(assign_roles(config, everyone.described), everyone.described)
+    check_splits(given, in_use(dealt, roster.roles))
+    federation = simulation.federation(Parties(everyone.runtime, roster.members()), dealt.server, RunFolder(Path()))
+    plan, _ = plan_run(config, simulation, federation)
+    check_privacy(config, plan, simulation, federation)
+    return federation, plan
 
 
 def _part(options: Settings, keys: Iterable[str]) -> str:

@@ -25,13 +25,16 @@ class Row:
 def label_of(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(label_of, value))
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {label_of(each)}" for key, each in value.items()) or "default"
     return (
         ("yes" if value else "no") if isinstance(value, bool) else f"{value:g}" if type(value) is float else f"{value}"
     )
 
 
 def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
-    rows = _told_apart([row for grid in table.grid for row in _expand(design, _spelt(grid, design))])
+    grids = [_spelt(grid, design) for grid in table.grid]
+    rows = _told_apart([(row, grid) for grid in grids for row in _expand(design, dict(grid))], design)
     rows = _overridden(rows, overrides)
     for count in table.count:
         sizes = ({"parties": parties, "rows": each} for parties, each in product(count.parties, count.rows))
@@ -43,15 +46,20 @@ def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
     return rows
 
 
-def _told_apart(rows: list[Row]) -> list[Row]:
-    """Rows of several grids may have the same labels. They get more, from the options in which they differ."""
+def _told_apart(rows: list[tuple[Row, Settings]], design: Design) -> list[Row]:
+    """Each row comes with its grid. An option in which grids differ becomes a label, unless their choices do too."""
+
+    def is_alike(row: Row, other: Row) -> bool:
+        shared = design.choices.keys() & row.labels.keys() & other.labels.keys()
+        return all(row.labels[axis] == other.labels[axis] for axis in shared)
 
     def labelled(row: Row) -> Row:
-        alike = [other.settings for other in rows if other.labels == row.labels]
-        differing = (key for key, value in row.settings.items() if any(each.get(key) != value for each in alike))
+        alike = [(other.settings, grid) for other, grid in rows if is_alike(row, other)]
+        stated = (key for key in row.settings if any(key in grid for _, grid in alike))
+        differing = (key for key in stated if any(own.get(key) != row.settings[key] for own, _ in alike))
         return replace(row, labels=row.labels | {key: label_of(row.settings[key]) for key in differing})
 
-    return list(map(labelled, rows))
+    return [labelled(row) for row, _ in rows]
 
 
 def _overridden(rows: list[Row], overrides: Settings) -> list[Row]:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fedloom.config import Config, Generating, Reading, conflicts, validate
+from fedloom.config import Config, Generating, Reading, conflicts, flag, validate
+from fedloom.config.options import is_plugin
 from fedloom.defaults import for_privacy
 from fedloom.errors import FedloomError
+from fedloom.naming import plugin_file
 from fedloom.runs.config_file import anchored
 from fedloom.studies.design import Settings
 
@@ -17,8 +19,9 @@ from fedloom.studies.design import Settings
 _COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}
 _COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
 _COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
-_COMMON |= {"threshold", "positive", "device", "threads", "precision"}
+_COMMON |= {"weight_decay", "threshold", "positive", "device", "threads", "precision"}
 _COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
+_CHANGING_ROWS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
 _POOLED = {"clients": 1, "algorithm": "fedavg", "schedule": "linear"}
 
 
@@ -51,6 +54,9 @@ class Namer:
             identity |= {"fork": _digest(f"{config.fork}/events.jsonl")} if config.fork else {}
             if (config.partition or "").startswith("file:"):
                 identity["partition"] = _digest(identity["partition"].removeprefix("file:"))
+            for key in ("aggregate", "algorithm"):
+                if is_plugin(spec := getattr(config, key)) and (file := plugin_file(flag(key), spec)):
+                    identity[key] = spec, _digest(file)
             identity["data"] = [(Path(name).name, _digest(name)) for name in config.data]
         except FedloomError as error:
             raise FedloomError(f"For {title}: {error}") from None
@@ -74,7 +80,7 @@ def count_job(title: str, size: Settings) -> Job:
 def can_pool(settings: Settings) -> bool:
     """Whether a run of one client can have the same rows and the same start. If not, --baselines does the pooling."""
     is_several = isinstance(data := settings.get("data"), list) and len(data) > 1
-    return not is_several and not any(map(settings.get, ("client_column", "exclude", "unseen", "fork")))
+    return not is_several and not any(map(settings.get, _CHANGING_ROWS))
 
 
 @cache

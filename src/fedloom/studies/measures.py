@@ -18,8 +18,12 @@ class Result:
     @property
     def score(self) -> str | None:
         """The name of the task's headline score."""
-        scored = self.summary["test"] or next((each["val"] for each in self.summary["rounds"] if each["val"]), None)
-        return score_names(scored)[0] if scored else None
+        return score_names(self.summary["test"])[0] if self.summary["test"] else self.curve_score
+
+    @property
+    def curve_score(self) -> str | None:
+        """The same in validation, where a model that writes is only scored on what it should have written."""
+        return next((score_names(each["val"])[0] for each in self.summary["rounds"] if each["val"]), None)
 
     def headline(self, *keys: str) -> float | None:
         value: float | None = _at(self.summary, *keys, self.score or "")

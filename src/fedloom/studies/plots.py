@@ -36,7 +36,7 @@ def draw(table: Tabled, design: Table, path: Path) -> None:
             panels.items(), figure.subplots(len(panels), len(drawn), squeeze=False), strict=True
         ):
             varied = [axis for axis in others if len({row["labels"].get(axis) for row in rows}) > 1]
-            names = [_name(row, varied) for row in rows]
+            names = [_name(row, varied) or "the base" * bool(varied) for row in rows]
             for name, axes in zip(drawn, line, strict=True):
                 axes.set(title=printable(panel), ylabel=titles(table | {"rows": rows})[name], axisbelow=True)
                 axes.grid(alpha=0.3)
@@ -46,8 +46,8 @@ def draw(table: Tabled, design: Table, path: Path) -> None:
                     _lines(axes, rows, names, name, design.x)
                 else:
                     _bars(axes, rows, names if axes is line[0] else [""] * len(rows), name)
-            if design.x and any(names):
-                handles, labels = line[0].get_legend_handles_labels()
+            handles, labels = line[0].get_legend_handles_labels()
+            if labels:
                 line[-1].legend(handles, labels, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
 
@@ -65,11 +65,15 @@ def _point(row: dict[str, Any], name: str) -> tuple[float, float]:
 
 def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> None:
     ticks = list(dict.fromkeys(row["labels"][x] for row in rows if x in row["labels"]))
-    for at, name in enumerate(dict.fromkeys(names)):
-        own = [row for row, its in zip(rows, names, strict=True) if its == name]
+    series: dict[tuple[str, bool], Rows] = defaultdict(list)
+    for row, name in zip(rows, names, strict=True):
+        series[name, x in row["labels"]].append(row)
+    for at, ((name, has_x), own) in enumerate(series.items()):
+        if not has_x and (name, True) in series:
+            name = f"{name}, " * bool(name) + f"default {printable(x)}"
         style: dict[str, Any] = {"color": f"C{at}", "label": name}
         means, spreads = zip(*(_point(row, figure) for row in own), strict=True)
-        if all(x in row["labels"] for row in own):
+        if has_x:
             places = [ticks.index(row["labels"][x]) for row in own]
             axes.errorbar(places, means, spreads, marker=_MARKERS[at % len(_MARKERS)], markersize=4, capsize=2, **style)
         else:
@@ -81,10 +85,10 @@ def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> Non
 
 def _curves(axes: Axes, rows: Rows, names: list[str]) -> None:
     for at, (row, name) in enumerate(zip(rows, names, strict=True)):
-        factor = unit_of("score", row["score"])[0]
+        factor = unit_of("score", row["curve_score"])[0]
         points = [round for round, _ in row["curve"]], [factor * score for _, score in row["curve"]]
         axes.plot(*points, marker=_MARKERS[at % len(_MARKERS)], markersize=3, label=name)
-    axes.set(xlabel="Round", ylabel=f"Validation {title_of('score', {row['score'] for row in rows})}")
+    axes.set(xlabel="Round", ylabel=f"Validation {title_of('score', {row['curve_score'] for row in rows})}")
     axes.locator_params("x", integer=True)
 
 

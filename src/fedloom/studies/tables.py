@@ -36,6 +36,7 @@ def _row(agenda: Agenda, table: Table, line: Line) -> dict[str, Any]:
         "score": next((result.score for result in runs.values()), None),
         "figures": {name: _spread(own) for name, own in values.items()},
         "curve": _curve(list(runs.values())),
+        "curve_score": next((result.curve_score for result in runs.values()), None),
         "runs": list(runs),
         "notes": list(_notes(agenda, table, trials or line.trials[0], list(done.values()))),
     }
@@ -61,8 +62,8 @@ def _curve(results: list[Result]) -> list[tuple[int, float]]:
     """The mean validation score in each round that every seed was validated in."""
     found: dict[int, list[float]] = defaultdict(list)
     for result in results:
-        for each in (each for each in result.summary["rounds"] if each["val"] and result.score in each["val"]):
-            found[each["round"]].append(each["val"][result.score])
+        for each in (each for each in result.summary["rounds"] if each["val"]):
+            found[each["round"]].append(each["val"][result.curve_score])
     return [(round, fmean(own)) for round, own in found.items() if len(own) == len(results)]
 
 
