@@ -10,10 +10,12 @@ parties  2 to 50 parties, of 1/32 of --rows
 30% of each party's rows are in one other party's file too. Every count is checked against a plain one.
 COMMAND is run with `--rows N`, finds the intersection of such a pair, and prints as its last line a JSON object with
 `seconds` and `cpu_seconds`. Neither side's seconds cover the start of its first interpreter; `whole` is ours with it.
+For more parties the peer is timed on one pair, and that is multiplied by the number of pairs.
 """
 
 import argparse
 import json
+import math
 import os
 import shlex
 import statistics
@@ -80,7 +82,12 @@ def main():
     }
     for part in args.only:
         for parties, rows in sizes.get(part, ()):
-            ours(parties, max(rows, 1))
+            own, pairs = ours(parties, max(rows, 1)), math.comb(parties, 2)
+            if args.peer:
+                whole = pairs * theirs(args.peer, max(rows, 1))
+                print(
+                    f"At that pace {pairs} pairs take the peer {whole:.1f} s: {whole / own:.2f} times ours.", flush=True
+                )
 
 
 if __name__ == "__main__":
