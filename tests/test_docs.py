@@ -17,16 +17,27 @@ def test_the_options_page_is_current():
     assert (DOCS / "options.md").read_text(encoding="utf-8") == page
 
 
-@pytest.mark.parametrize("page", ["guide.md", "tasks.md", "unlike.md", "extending.md", "privacy.md", "studies.md"])
-def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, page):
+PAGES = ["guide", "tasks", "unlike", "extending", "privacy", "duplicates", "workers", "studies", "../README dashboard"]
+
+
+@pytest.mark.parametrize("pages", PAGES)
+def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, pages):
     monkeypatch.chdir(tmp_path)
-    tiny.write_csv(tmp_path / "tickets.csv", tiny.make_rows(150))
+    for name in ("tickets.csv", "reviews.csv"):
+        tiny.write_csv(tmp_path / name, tiny.make_rows(150))
+    for seed, name in enumerate(("a.csv", "b.csv", "c.csv")):
+        rows = (
+            f"{text},{label},{'train' if at % 4 else 'test'}\n"
+            for at, (text, label) in enumerate(tiny.make_rows(20, seed=seed))
+        )
+        Path(name).write_text("text,label,split\n" + "".join(rows))
     for form, name in {"label": None, "spans": "notes.conll", "target": "mail.jsonl", "chat": "chats.jsonl"}.items():
         (default := Path(HABITS[form].model)).parent.mkdir()  # a folder of the default model's name takes its place
         default.symlink_to(job(form)["model"] if name else tiny_model())
         if name:
             Path(name).symlink_to(job(form)["data"])
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+    text = "".join((DOCS / f"{page}.md").read_text(encoding="utf-8") for page in pages.split())
+    blocks = re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL)
     assert "sh" in dict(blocks)
     for language, code in blocks:
         if named := re.match(r"# (\w+\.py)\n", code):
@@ -36,10 +47,12 @@ def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, 
             exec(code, {})
         elif language == "toml":
             Path("run.toml").write_text(code)
-            assert page == "studies.md" or fedloom.inspect(config="run.toml")["rows"] == 150
+            assert pages == "studies" or fedloom.inspect(config="run.toml")["rows"] == 150
         else:
             for line in code.splitlines():
-                assert cli(*shlex.split(line)[1:])[0] == 0, line
+                program, *words = shlex.split(line, comments=True)
+                if program == "fedloom" and words[0] != "ui":  # the dashboard never returns, and has tests of its own
+                    assert cli(*words)[0] == 0, line
 
 
 def test_the_runs_page_names_every_key(trained, topics, tiny_model):

@@ -1,5 +1,6 @@
 """Published datasets, read with no flag. The counts are those of their own descriptions."""
 
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from fedloom.data.labelling import count_names
 from fedloom.data.rows import read_rows
 from fedloom.errors import FedloomError
 
-DATA = Path(__file__).resolve().parents[2].parent / "shared" / "data"
-pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public datasets are not beside the repository")
+DATA = Path(os.environ.get("FEDLOOM_TEST_DATA", Path(__file__).resolve().parents[3] / "shared" / "data"))
+pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="FEDLOOM_TEST_DATA names no folder of the public datasets")
 
 CLASSIFIED = [
     ("sst2/train.tsv", "text", 6920, 2, {}),
