@@ -233,10 +233,12 @@ def test_a_study_shows_its_table_and_plot_and_leads_to_its_runs(page, shelf, des
     page.get_by_role("link", name="sizes Study · 2 of 2 jobs").click()
     row, shown = found["tables"][0]["rows"][1], card(page, "Results").get_by_role("row").nth(2)
     expect(shown.get_by_role("cell")).to_have_text(
-        [MARKUP, "3", f"{100 * row['figures']['score']['mean']:.1f}", "seed 0"]
+        [MARKUP, "3", f"{100 * row['figures']['score']['mean']:.1f}", *row["notes"], "seed 0"]
     )
     page.wait_for_function("() => document.querySelector('.study img').naturalWidth > 0")
     shown.get_by_role("link").click()
     expect(page.get_by_role("heading", level=1)).to_contain_text(row["runs"][0])
+    expect(page.get_by_role("button", name="Save a report")).to_be_visible()
+    expect(page.get_by_role("button", name="Go on to round")).to_have_count(0)
     tab(page, "Attention")
     expect(page.locator("main")).to_contain_text("keeps no model")

@@ -97,7 +97,7 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
       {error && <Problem>{error}</Problem>}
       {entry.can_stop && status !== "finished" && act("Stop", () => ask("stop", { run: name }))}
       {["interrupted", "failed"].includes(status) && act("Resume", () => ask("resume", { run: name }))}
-      {status === "finished" && !!run?.planned_rounds && !run.site && (
+      {status === "finished" && !!run?.planned_rounds && run.has_checkpoints && !run.site && (
         <span class="joined">
           {act("Go on to round", () => ask("resume", { run: name, rounds: rounds.current?.value }))}
           <input

@@ -62,6 +62,7 @@ export interface Run {
   labels: string[];
   tags: string[] | null;
   has_pair: boolean;
+  has_checkpoints: boolean;
   best_round: number | null;
   planned_rounds: number;
   test: Test | null;

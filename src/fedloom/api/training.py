@@ -139,8 +139,6 @@ def resume(
         spent = federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
         if spent and manifest["status"] in ENDED:
             _check_budget(Noising(federation, plan))
-        if settings.rounds != stored.rounds and "given" in manifest:
-            writer.update(given=sorted({*manifest["given"], "rounds"}))
         progress.say(f"Resuming {folder.path} at round {min(folder.last_round() + 1, plan.rounds)} of {plan.rounds}.")
         resolved = resolve(settings, simulation, plan)
         Execution(resolved, plan, simulation, federation, roster, writer, progress, deliver).carry_out()
@@ -163,6 +161,8 @@ def _check_resumable(folder: RunFolder, manifest: dict[str, Any], stored: Config
             raise FedloomError("The run had no rounds, so none of its budget was kept for any. Train again.")
         if settings.only_solves_head:
             raise FedloomError("With --tune head the solved head is the whole run. Train again with --tune full.")
+        if manifest["status"] in ENDED:
+            folder.kept_weights(folder.last_round())
         if (settings.rounds or 0) < folder.last_round():
             raise FedloomError(
                 f"--rounds counts from the start, and {folder.last_round()} are done. Give at least that."

@@ -57,9 +57,9 @@ class RunFolder:
     def kept_weights(self, round: int) -> Path:
         """To read. A study prunes its runs."""
         if not self.checkpoints.exists():
-            lack = "no checkpoints" if self.model.exists() else "no model"
+            lack, keep = ("checkpoints", '"all"') if self.model.exists() else ("model", '"model" or "all"')
             raise FedloomError(
-                f'{self.path} keeps {lack}. Train again from its config.toml; a study needs keep = "all".'
+                f"{self.path} keeps no {lack}. Train again from its config.toml; a study needs keep = {keep}."
             )
         return self.weights_path(round)
 

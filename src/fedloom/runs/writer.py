@@ -120,7 +120,10 @@ class RunWriter:
 
     def reopen(self, config: Config, standing: Mapping[str, Any] | None) -> None:
         """Mark the run as running, and remove whatever a crash left after the round that `load_last` found."""
-        self.update(status="running", reason=None, best_round=None, last_round=None)
+        given = self.folder.manifest().get("given")
+        if given is not None and config.rounds != self.folder.config().rounds:
+            given = sorted({*given, "rounds"})
+        self.update(status="running", reason=None, best_round=None, last_round=None, given=given)
         self.write_config(config)
         kept = self.folder.event_lines()[: self._events]
         with self._writing():

@@ -27,6 +27,7 @@ def overview(folder: RunFolder) -> dict[str, Any]:
         "form": manifest["form"],
         "tags": manifest.get("tags"),
         "planned_rounds": config.rounds,
+        "has_checkpoints": folder.checkpoints.exists(),
         "titles": TITLES,
         "val_scores": scores,
         "test_scores": [name for name in score_names(run["test"] or {}) if run["test"][name] is not None],
