@@ -35,6 +35,9 @@ def grid(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in rows[:MOST_ROWS]:
         drawn.add_row(*(printable(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
     say()
-    Console(markup=False, emoji=False, highlight=False).print(drawn)
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:  # a file or a pipe has no edge to fold at
+        console.width = 10_000
+    console.print(drawn)
     if len(rows) > MOST_ROWS:
         say(f"... and {len(rows) - MOST_ROWS:,} more, which --json gives.")
