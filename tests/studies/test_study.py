@@ -227,6 +227,10 @@ GRID = "[[table]]\n[[table.grid]]\n"
             {"labels": list(tiny.TOPICS)},
             "one round passes the budget",
         ),
+        ("", "[[table]]\nreport = ['personal']\n[[table.grid]]", {}, "none of its rows sets `personalize`"),
+        ("", "[[table]]\nreport = ['epsilon']\n[[table.grid]]\ndp = 'none'", {}, "none of its rows sets `dp`"),
+        ("", "seeds = [1, 2]\n" + GRID, {}, "Give `seeds` at the top"),
+        ("seeds = 3", GRID, {}, "at seeds: it should be a list, in square brackets"),
         ("", GRID, {"size": "huge"}, "give quick or paper"),
     ],
 )
@@ -241,7 +245,7 @@ def test_rows_that_differ_are_told_apart_and_what_is_amiss_is_noted(design, star
     path = design(f"skip_diagnostics = true\npooled.lr = 1000\n[[table]]\nreport = ['gap', 'harmful']\n{grids}")
     one, two = study(path)["tables"][0]["rows"]
     assert (one["labels"], two["labels"]) == ({"threads": "1"}, {"threads": "2"}) and one["runs"] != two["runs"]
-    assert one["notes"] == ["with a baseline that diverged"] and one["figures"]["harmful"]["mean"] is None
+    assert one["notes"][-1] == "with a baseline that diverged" and one["figures"]["harmful"]["mean"] is None
 
 
 def plotted(found):
@@ -309,6 +313,43 @@ def test_the_figures_of_personal_models_and_canaries_are_the_runs_own(design, st
         means[name]["accuracy"] for name in ("global", "personal")
     ]
     assert two["figures"]["exposure"]["mean"] == runs_of(found, two)[0].summary()["canaries"]["exposure"]
+
+
+def test_figures_that_are_not_what_their_labels_promise_are_noted(design, started, tmp_path):
+    grids = ["lr = 1e-12", "tune = 'head'\nhead_init = 'solved'", "test = 0\nbatch_size = 8\nrounds = 3"]
+    tables = "[[table]]\nreport = ['rougeL']\n" + "".join(f"[[table.grid]]\n{grid}\n" for grid in grids)
+    (table,) = (found := study(path := design(tables, "keep = 'all'")))["tables"]
+    assert [row["notes"] for row in table["rows"]] == [
+        ["best before any round", "without ROUGE-L"],
+        ["without rounds", "without ROUGE-L"],
+        ["without test rows"],
+    ]
+    assert table["plot"] is None
+    fedloom.resume(runs_of(found, table["rows"][2])[0], rounds=4, quiet=True)
+    assert study(path)["tables"][0]["rows"][2]["notes"] == ["trained further since", "without test rows"]
+
+
+def test_a_pruned_run_is_not_trained_further_and_stays_as_it_is(design, started):
+    (run,) = runs_of(found := study(design(GRID)), found["tables"][0]["rows"][0])
+    before = (run.path / "run.json").stat().st_mtime_ns
+    with pytest.raises(FedloomError, match=r'keeps no checkpoints\. .* keep = "all"'):
+        fedloom.resume(run, rounds=2)
+    (run.path / "checkpoints").mkdir()
+    with pytest.raises(FedloomError, match="was recorded, but has no checkpoint"):
+        fedloom.resume(run, rounds=2)
+    assert (run.path / "run.json").stat().st_mtime_ns == before  # by which the dashboard knows to show the error
+
+
+def test_numbers_are_drawn_in_order_and_a_smaller_study_leaves_no_stale_table(design, started, cli, tmp_path):
+    title = "a long name for a choice, " * 4
+    tables = f"[choices.M.'{title}']\n[[table]]\nx = 'lr'\npanels = 'clients'\n[[table.grid]]\nM = '{title}'\n"
+    tables += "lr = [1e-2, 1e-4, 1e-3]\nclients = [2]\n"
+    printed = cli("study", design(tables + tables[tables.index("[[table]]") :]), "--out", tmp_path / "out")[1]
+    assert title.strip() in printed
+    found = study(design(tables))
+    texts = list(ElementTree.parse(tmp_path / "out" / "table-1.svg").getroot().itertext())
+    assert texts.index("0.0001") < texts.index("0.001") < texts.index("0.01") and "clients 2" in plotted(found)
+    assert sorted(path.name for path in (tmp_path / "out").glob("table-*")) == ["table-1.csv", "table-1.svg"]
 
 
 def test_a_folder_of_other_files_is_left_alone(design, tmp_path):

@@ -81,4 +81,9 @@ def _print_study(found: dict[str, Any]) -> None:
     paragraph([method(found["seeds"]), f"The report is {found['study']}/report.md."])
     say(f"To look at each run: fedloom ui --runs {shlex.quote(str(Path(found['study']).parent))}")
     if failed := [f"{each['title']}: {each['error']}" for each in found["failed"]]:
-        paragraph([f"{counted(len(failed), 'job')} failed. The same command tries again.", *failed])
+        paragraph(
+            [
+                f"{counted(len(failed), 'job')} failed. Each has a log in jobs/, and the same command tries again.",
+                *failed,
+            ]
+        )

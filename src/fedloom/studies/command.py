@@ -58,7 +58,7 @@ def study(
     left, at_once = dict(expected.seconds), len(expected.lanes)
     if estimate:
         return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
-    before = f", of which {total - len(left):,} are done" * (len(left) < total)
+    before = f", with {total - len(left):,} done" * (len(left) < total)
     outlook = f" Expect roughly {duration(expected.whole)}, with {at_once} at a time." * bool(left)
     progress.say(f"The study has {counted(total, 'job')}{before}.{outlook}")
 

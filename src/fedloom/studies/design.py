@@ -98,10 +98,12 @@ def read_design(path: Path, size: Size) -> Design:
     except ValidationError as error:
         fault = error.errors()[0]
         place = " ".join(str(part + 1) if isinstance(part, int) else part for part in fault["loc"])
+        is_part = isinstance(fault["input"], dict)
         reason = {
             "extra_forbidden": "a study has no such key. Options of `train` go under [base]",
             "missing": "it is missing",
-            "list_type": "it should be a list. A table or a grid has double brackets, as in [[table.grid]]",
+            "list_type": "it should be a list"
+            + (". A table or a grid has double brackets, as in [[table.grid]]" if is_part else ", in square brackets"),
         }.get(fault["type"], fault["msg"].removeprefix("Value error, ").replace("Input should", "it should"))
         raise FedloomError(f"In {path}{f', at {place}' * bool(place)}: {reason}.") from None
 

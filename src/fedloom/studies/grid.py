@@ -9,6 +9,8 @@ from fedloom.config import Config, flag, validate
 from fedloom.errors import FedloomError, listing, suggestion
 from fedloom.studies.design import Design, Settings, Table
 
+_NEEDS = {"personal": "personalize", "epsilon": "dp", "exposure": "canaries"}  # the option that a figure comes from
+
 
 @dataclass(frozen=True)
 class Row:
@@ -39,6 +41,12 @@ def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
     for count in table.count:
         sizes = ({"parties": parties, "rows": each} for parties, each in product(count.parties, count.rows))
         rows += [Row({key: f"{number:,}" for key, number in size.items()}, size) for size in sizes]
+    for name, key in _NEEDS.items():
+        tried = (row.settings | candidate for row in rows for candidate in row.candidates)
+        if name in table.report and all(each.get(key) in (None, 0, "none") for each in tried):
+            raise FedloomError(
+                f"A table reports {name}, and none of its rows sets `{key}`. Set it, or leave {name} out."
+            )
     axes = list(dict.fromkeys(axis for row in rows for axis in row.labels))
     for key, axis, allowed in (("x", table.x, [*axes, *["round"] * bool(table.grid)]), ("panels", table.panels, axes)):
         if axis not in (None, *allowed):
@@ -87,7 +95,7 @@ def _expand(design: Design, grid: Settings) -> Iterator[Row]:
         bundles = [_choice(design, key, value) for key, value in chosen.items() if key in design.choices]
         own = {key: value for key, value in (grid | chosen).items() if key not in design.choices}
         settings = _merged([_spelt(design.base, design), *bundles, own])
-        if "seed" in settings or "seed" in search:
+        if {"seed", "seeds"} & {*settings, *search}:
             raise FedloomError("A study sets each run's seed. Give `seeds` at the top of the file, or --seeds.")
         validate(Config, settings["pooled"], "Under `pooled`: ")
         yield Row({key: label_of(value) for key, value in chosen.items()}, settings, candidates)

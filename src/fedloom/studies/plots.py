@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,22 @@ _MARKERS = "osD^v<>PX"
 _MOST_FIGURES = 3
 
 
+def drawable(table: Tabled) -> list[str]:
+    """The figures that some row has. Those that only explain the others are left out."""
+    known = {name for row in table["rows"] for name, each in row["figures"].items() if each["mean"] is not None}
+    names = [name for name in table["figures"] if name in known]
+    return [name for name in names if name not in ("pooled", "clients")] or names
+
+
 def draw(table: Tabled, design: Table, path: Path) -> None:
     panels: dict[str, Rows] = defaultdict(list)
     for row in (row for row in table["rows"] if row["figures"]):
-        panels[row["labels"].get(design.panels, "")].append(row)
-    drawn = [name for name in table["figures"] if name not in ("pooled", "clients")] or table["figures"]
-    drawn = drawn[: 1 if design.x == "round" else _MOST_FIGURES]
-    others = [axis for axis in table["axes"] if axis not in (design.x, design.panels)]
+        panels[_name(row, [design.panels] if design.panels else [])].append(row)
+    drawn = drawable(table)[: 1 if design.x == "round" else _MOST_FIGURES]
+    # What a search chose may differ along a line.
+    searched = {key.replace("-", "_") for grid in design.grid for key in grid.get("search", ())}
+    searched -= {key.replace("-", "_") for grid in design.grid for key in grid}
+    others = [axis for axis in table["axes"] if axis not in (design.x, design.panels, *searched)]
     height = 3 if design.x else 1 + 0.25 * max(map(len, panels.values()))
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|constrained_layout")
@@ -38,7 +48,7 @@ def draw(table: Tabled, design: Table, path: Path) -> None:
             varied = [axis for axis in others if len({row["labels"].get(axis) for row in rows}) > 1]
             names = [_name(row, varied) or "the base" * bool(varied) for row in rows]
             for name, axes in zip(drawn, line, strict=True):
-                axes.set(title=printable(panel), ylabel=titles(table | {"rows": rows})[name], axisbelow=True)
+                axes.set(title=panel, ylabel=titles(table | {"rows": rows})[name], axisbelow=True)
                 axes.grid(alpha=0.3)
                 if design.x == "round":
                     _curves(axes, rows, names)
@@ -65,6 +75,8 @@ def _point(row: dict[str, Any], name: str) -> tuple[float, float]:
 
 def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> None:
     ticks = list(dict.fromkeys(row["labels"][x] for row in rows if x in row["labels"]))
+    with suppress(ValueError):  # names stay in the file's order
+        ticks = sorted(ticks, key=lambda tick: float(tick.replace(",", "")))
     series: dict[tuple[str, bool], Rows] = defaultdict(list)
     for row, name in zip(rows, names, strict=True):
         series[name, x in row["labels"]].append(row)
@@ -72,12 +84,12 @@ def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> Non
         if not has_x and (name, True) in series:
             name = f"{name}, " * bool(name) + f"default {printable(x)}"
         style: dict[str, Any] = {"color": f"C{at}", "label": name}
-        means, spreads = zip(*(_point(row, figure) for row in own), strict=True)
         if has_x:
-            places = [ticks.index(row["labels"][x]) for row in own]
+            points = sorted((ticks.index(row["labels"][x]), *_point(row, figure)) for row in own)
+            places, means, spreads = zip(*points, strict=True)
             axes.errorbar(places, means, spreads, marker=_MARKERS[at % len(_MARKERS)], markersize=4, capsize=2, **style)
         else:
-            axes.axhline(means[0], linestyle="--", **style)
+            axes.axhline(_point(own[0], figure)[0], linestyle="--", **style)
     slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, ticks)) > 35 else {}
     axes.set_xticks(range(len(ticks)), map(printable, ticks), **slant)
     axes.set_xlabel(printable(x))
@@ -89,7 +101,7 @@ def _curves(axes: Axes, rows: Rows, names: list[str]) -> None:
         points = [round for round, _ in row["curve"]], [factor * score for _, score in row["curve"]]
         axes.plot(*points, marker=_MARKERS[at % len(_MARKERS)], markersize=3, label=name)
     axes.set(xlabel="Round", ylabel=f"Validation {title_of('score', {row['curve_score'] for row in rows})}")
-    axes.locator_params("x", integer=True)
+    axes.locator_params("x", integer=True, min_n_ticks=1)
 
 
 def _bars(axes: Axes, rows: Rows, names: list[str], figure: str) -> None:

@@ -1,5 +1,6 @@
 """Writing a study's results into its folder. It is done after every job, so the report follows the study."""
 
+import re
 import time
 from typing import Any
 
@@ -7,7 +8,7 @@ from fedloom.api.spreadsheets import write_csv
 from fedloom.runs.files import aside, write_json, writing
 from fedloom.studies.agenda import Agenda
 from fedloom.studies.folder import FORMAT
-from fedloom.studies.plots import draw
+from fedloom.studies.plots import draw, drawable
 from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
 
 _BETWEEN_DRAWINGS = 30  # seconds; a plot can take as long as a short run
@@ -30,6 +31,10 @@ class Reporter:
         found["failed"] = [{"name": job.name, "title": job.title, "error": agenda.failed[job.name]} for job in failed]
         with writing(folder.path):
             found["tables"] = [self._table(at, draws) for at in range(len(design.table))]
+            current = {each[kind] for each in found["tables"] for kind in ("csv", "plot")}
+            for path in folder.path.iterdir() if is_last else ():
+                if re.fullmatch(r"table-\d+\.(csv|svg)", path.name) and path.name not in current:
+                    path.unlink()  # an earlier study's
             write_json(folder.manifest_path, {"format": FORMAT} | found)
             with aside(folder.report_path) as partial:
                 partial.write_text(_page(found), encoding="utf-8")
@@ -39,7 +44,7 @@ class Reporter:
         agenda, stem = self._agenda, f"table-{at + 1}"
         table = tabulate(agenda, agenda.design.table[at], agenda.tables[at])
         write_csv(agenda.folder.path / f"{stem}.csv", spreadsheet(table))
-        if draws and table["figures"] and self._drawn.get(at) != table:
+        if draws and drawable(table) and self._drawn.get(at) != table:
             with aside(agenda.folder.path / f"{stem}.svg") as partial:
                 draw(table, agenda.design.table[at], partial)
             self._drawn[at] = table

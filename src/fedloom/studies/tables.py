@@ -1,11 +1,12 @@
 """A study's results: means over seeds, as JSON, Markdown and CSV."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
+from fedloom.api.wording import TITLES
 from fedloom.studies.agenda import Agenda, Line, Trial
 from fedloom.studies.design import Table
 from fedloom.studies.grid import label_of
@@ -44,13 +45,31 @@ def _row(agenda: Agenda, table: Table, line: Line) -> dict[str, Any]:
 
 def _notes(agenda: Agenda, table: Table, trials: list[Trial], done: list[Result]) -> Iterator[str]:
     failed, pooled = sum(each.job.name in agenda.failed for each in trials), [each.pooled for each in done]
-    counts = {"not run": len(trials) - len(done) - failed, "failed": failed}
+    counts = Counter({"not run": len(trials) - len(done) - failed, "failed": failed})
     counts["diverged"] = sum(each.summary.get("status") == "diverged" for each in done)
+    counts.update(what for each in done if not table.count for what in _oddities(each, table))
     if "gap" in table.report:
         counts["without a baseline"] = sum(not each.get("status") for each in pooled)
         counts["with a baseline that diverged"] = sum(each.get("status") == "diverged" for each in pooled)
     for what in filter(counts.get, counts):
         yield what if counts[what] == len(trials) else f"{counts[what]} of {len(trials)} {what}"
+
+
+def _oddities(result: Result, table: Table) -> Iterator[str]:
+    """Why a run's figures are not those that its labels promise."""
+    summary, rounds = result.summary, len(result.summary["rounds"])
+    if rounds != result.record.get("rounds", rounds):
+        yield "trained further since"
+    if summary["status"] == "diverged":
+        return
+    if not summary["best_round"]:
+        yield "best before any round" if rounds > 1 else "without rounds"
+    if not summary["test"]:
+        yield "without test rows"
+    else:
+        yield from (
+            f"without {TITLES[name]}" for name in table.report if name in TITLES.keys() - summary["test"].keys()
+        )
 
 
 def _spread(values: list[float | None]) -> dict[str, Any]:

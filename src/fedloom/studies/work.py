@@ -45,7 +45,7 @@ def _run(folder: StudyFolder, name: str, options: Settings, needs: list[str], an
         resume(run.path, device=options.get("device"), **moved)
     else:
         train(out=run.path, **options)
-    record: dict[str, Any] = {"analyze": analyzing}
+    record: dict[str, Any] = {"analyze": analyzing, "rounds": len(run.rounds())}
     if "slope" in needs and not (run.manifest()["best_round"] and run.results().get("test")):
         record["slope"] = None
     elif "slope" in needs:
