@@ -35,6 +35,14 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def weights_are_still_tied():
+    """Two threads in `from_pretrained` turn tying off for the process. This names the test that did it."""
+    yield
+    if module := sys.modules.get("transformers.modeling_utils"):
+        assert module.PreTrainedModel.tie_weights.__name__ == "tie_weights"
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     import tiny

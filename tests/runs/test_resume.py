@@ -177,7 +177,7 @@ def test_a_refused_extension_leaves_a_finished_run_as_it_was(train):
     run = train()
     shutil.rmtree(run.path / "checkpoints")
     before = run.summary(), contents(run.path), run.predict("fruit1")
-    with pytest.raises(FedloomError, match="has no checkpoint"):
+    with pytest.raises(FedloomError, match="keeps no checkpoints"):
         fedloom.resume(run, rounds=4, quiet=True)
     assert (run.summary(), contents(run.path), run.predict("fruit1")) == before
 

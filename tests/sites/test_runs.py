@@ -52,7 +52,7 @@ def test_every_form_of_data_is_served(threads, train, job, form, tmp_path):
 def test_each_site_ends_with_the_model_its_report_and_a_ledger_of_all_that_it_sent(threads, cli, capsys):
     threads.join("a", alone=True)
     served = threads.serve(personalize="head", test=0.3)
-    own = threads.report("a")
+    own, *_ = map(threads.report, "abc")  # no site may still be building a model when transformers does below
     assert "The head is then trained like the other layers." in capsys.readouterr().err.partition("Listening")[0]
     config = RunFolder(served.path).config()
     assert (config.head_init, config.embeddings) == ("random", "frozen")
