@@ -242,10 +242,11 @@ def test_a_mistake_is_named_before_anything_is_written(design, tmp_path, top, ta
 
 def test_rows_that_differ_are_told_apart_and_what_is_amiss_is_noted(design, started):
     grids = "[[table.grid]]\nthreads = 1\n[[table.grid]]\nthreads = 2"
-    path = design(f"skip_diagnostics = true\npooled.lr = 1000\n[[table]]\nreport = ['gap', 'harmful']\n{grids}")
+    base = "skip_diagnostics = true\nval = 0\npooled.lr = 1000"  # without validation the last round is the best
+    path = design(f"{base}\n[[table]]\nreport = ['gap', 'harmful']\n{grids}")
     one, two = study(path)["tables"][0]["rows"]
     assert (one["labels"], two["labels"]) == ({"threads": "1"}, {"threads": "2"}) and one["runs"] != two["runs"]
-    assert one["notes"][-1] == "with a baseline that diverged" and one["figures"]["harmful"]["mean"] is None
+    assert one["notes"] == ["with a baseline that diverged"] and one["figures"]["harmful"]["mean"] is None
 
 
 def plotted(found):

@@ -162,7 +162,7 @@ def _check_resumable(folder: RunFolder, manifest: dict[str, Any], stored: Config
         if settings.only_solves_head:
             raise FedloomError("With --tune head the solved head is the whole run. Train again with --tune full.")
         if manifest["status"] in ENDED:
-            folder.kept_weights(folder.last_round())
+            folder.check_unpruned()
         if (settings.rounds or 0) < folder.last_round():
             raise FedloomError(
                 f"--rounds counts from the start, and {folder.last_round()} are done. Give at least that."

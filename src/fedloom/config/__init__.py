@@ -3,7 +3,7 @@
 from fedloom.config.analysis import Analyzing
 from fedloom.config.data import IN_MEMORY, SPLITS, Dealing, Reading, Split, TaskName
 from fedloom.config.machine import Config
-from fedloom.config.options import Options, Repeated, flag, validate
+from fedloom.config.options import Options, Repeated, flag, option_name, validate
 from fedloom.config.training import Applying, Generating
 
 __all__ = [
@@ -20,5 +20,6 @@ __all__ = [
     "Split",
     "TaskName",
     "flag",
+    "option_name",
     "validate",
 ]

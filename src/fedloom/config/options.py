@@ -73,6 +73,11 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def option_name(key: str) -> str:
+    """In a file, an option may have its flag's dashes."""
+    return key.replace("-", "_")
+
+
 def section_of(schema: type[Options], key: str) -> str:
     """The title of the class that declares an option."""
     owner = [kind for kind in schema.__mro__ if key in getattr(kind, "model_fields", ())][-1]

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from fedloom.config import IN_MEMORY, Config, validate
+from fedloom.config import IN_MEMORY, Config, option_name, validate
 from fedloom.errors import FedloomError
 
 VERSION = 1
@@ -27,7 +27,7 @@ def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
 def read_toml(path: Path) -> dict[str, Any]:
     """The options that a TOML file sets. Its relative paths start from its own folder."""
     stored = read_versioned(path, VERSION, "configuration")
-    checked = validate(Config, {key.replace("-", "_"): value for key, value in stored.items()}, f"In {path}: ")
+    checked = validate(Config, {option_name(key): value for key, value in stored.items()}, f"In {path}: ")
     return anchored(checked, path.parent).model_dump(include=checked.model_fields_set)
 
 

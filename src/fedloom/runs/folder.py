@@ -54,13 +54,16 @@ class RunFolder:
     def weights_path(self, round: int) -> Path:
         return self.checkpoints / f"round-{round:06}.safetensors"
 
-    def kept_weights(self, round: int) -> Path:
-        """To read. A study prunes its runs."""
+    def check_unpruned(self) -> None:
         if not self.checkpoints.exists():
             lack, keep = ("checkpoints", '"all"') if self.model.exists() else ("model", '"model" or "all"')
             raise FedloomError(
                 f"{self.path} keeps no {lack}. Train again from its config.toml; a study needs keep = {keep}."
             )
+
+    def kept_weights(self, round: int) -> Path:
+        """To read. A study prunes its runs."""
+        self.check_unpruned()
         return self.weights_path(round)
 
     def optimizer_path(self, round: int) -> Path:

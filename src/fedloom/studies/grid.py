@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 from typing import Any
 
-from fedloom.config import Config, flag, validate
+from fedloom.config import Config, flag, option_name, validate
 from fedloom.errors import FedloomError, listing, suggestion
 from fedloom.studies.design import Design, Settings, Table
 
@@ -113,12 +113,12 @@ def _merged(layers: list[Settings]) -> Settings:
     if not all(isinstance(each, dict) for each in pooled):
         raise FedloomError("`pooled` takes the options of the pooled baseline, as in pooled.lr = 1e-5.")
     whole = {key: value for layer in layers for key, value in layer.items()}
-    return whole | {"pooled": {key.replace("-", "_"): value for each in pooled for key, value in each.items()}}
+    return whole | {"pooled": {option_name(key): value for each in pooled for key, value in each.items()}}
 
 
 def _spelt(settings: Mapping[str, Any], design: Design) -> Settings:
-    """An option may have its flag's dashes."""
-    return {key if key in design.choices else key.replace("-", "_"): value for key, value in settings.items()}
+    """An axis of choices keeps its dashes."""
+    return {key if key in design.choices else option_name(key): value for key, value in settings.items()}
 
 
 def _listed(value: object) -> list[Any]:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedloom.api.wording import printable
+from fedloom.config import option_name
 from fedloom.studies.design import Table
 from fedloom.studies.measures import title_of, unit_of
 from fedloom.studies.tables import Tabled, titles
@@ -35,8 +36,8 @@ def draw(table: Tabled, design: Table, path: Path) -> None:
         panels[_name(row, [design.panels] if design.panels else [])].append(row)
     drawn = drawable(table)[: 1 if design.x == "round" else _MOST_FIGURES]
     # What a search chose may differ along a line.
-    searched = {key.replace("-", "_") for grid in design.grid for key in grid.get("search", ())}
-    searched -= {key.replace("-", "_") for grid in design.grid for key in grid}
+    searched = {option_name(key) for grid in design.grid for key in grid.get("search", ())}
+    searched -= {option_name(key) for grid in design.grid for key in grid}
     others = [axis for axis in table["axes"] if axis not in (design.x, design.panels, *searched)]
     height = 3 if design.x else 1 + 0.25 * max(map(len, panels.values()))
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
