@@ -5,7 +5,11 @@ import json
 import pytest
 
 import fedloom
-from fedloom.client.policy import read_policy
+from fedloom.api.progress import Progress
+from fedloom.api.sites.joining import own_options
+from fedloom.api.sites.site import Site, beginning_of
+from fedloom.client.policy import Policy, read_policy
+from fedloom.privacy.channel import Refusal
 from fedloom.runs.journal import Journal
 from fedloom.runtimes.sites.kit import open_kit
 
@@ -25,6 +29,8 @@ POLICY = {
     "delta": 1e-6,
 }
 SPENT = '{"format": 1, "kind": "release", "release": {"noise": 6.0, "rate": 1.0, "steps": 1}, "epsilon": 0.5963}\n'
+ROWS = "".join(f"pear {number} é,fruit\nsaw {number},tool\n" for number in range(10))
+ROWS_DIGEST = "3a14223828a159165a42bff3867f61654f9b1e8658d783816d6d20fd6a0c8713"
 
 
 def test_a_kit_of_format_1_keeps_its_members_its_policy_and_what_it_has_spent(kits):
@@ -45,3 +51,32 @@ def test_a_request_of_format_1_is_signed(kits, tmp_path):
     (tmp_path / "old.json").write_text(json.dumps({"format": 1, "name": "d", "csr": csr, "key": "cd" * 32}))
     fedloom.provision(kits, sign=tmp_path / "old.json")
     assert bytes(open_kit(kits / "a", is_server=False).keyring().pinned["d"]) == b"\xcd" * 32
+
+
+def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.setattr("fedloom.api.sites.site.fingerprint", lambda network: "same")
+    options = {"task": "classify", "model": str(tiny_model()), "labels": ["fruit", "tool"], "head_init": "random"}
+    job = {"run": "old", "options": options | {"embeddings": "frozen"}, "keys": {"a": "ab" * 32}, "form": "label"}
+    job |= {"fingerprint": "same", "fewest": 0}
+    (state := kits / "a/state/old").mkdir(parents=True)
+    (state / "job.json").write_text(json.dumps({"format": 1, "job": job, "rows": ROWS_DIGEST}))
+
+    def seat(rows):
+        (file := tmp_path / "rows.csv").write_text("text,label\n" + rows, encoding="utf-8")
+        own = own_options(file, {"threads": 1, "precision": "fp32", "kernel": "blas"})
+        site = Site(open_kit(kits / "a", is_server=False), Policy(), own, Progress(quiet=True))
+        return site.seat(beginning_of(state).job)
+
+    assert seat(ROWS).config.labels == ["fruit", "tool"]
+    with pytest.raises(Refusal, match="rows have changed"):
+        seat(ROWS.replace("pear", "plum"))
+
+
+@pytest.mark.parametrize(("text", "said"), [('{"format": 2}', "Upgrade fedloom"), ("{", "damaged"), ("[]", "damaged")])
+def test_a_record_of_a_run_that_cannot_be_read_is_named(kits, text, said):
+    for path in (kits / "a/job.json", kits / "server/last-run.json"):
+        path.write_text(text)
+    with pytest.raises(fedloom.FedloomError, match=f"job.json .*{said}"):
+        beginning_of(kits / "a")
+    with pytest.raises(fedloom.FedloomError, match=f"last-run.json .*{said}"):
+        fedloom.serve(kits / "server", quiet=True)

@@ -1,7 +1,6 @@
 """A site's job process: it answers the server's orders until it is handed the final model."""
 
 import contextlib
-import json
 import time
 import traceback
 from pathlib import Path
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 from fedloom import wire
 from fedloom.api.progress import Progress
 from fedloom.api.sites.report import write_report
-from fedloom.api.sites.site import JOB, Site
+from fedloom.api.sites.site import Site, beginning_of
 from fedloom.api.sources import describe_reading
 from fedloom.client.policy import read_policy
 from fedloom.errors import FedloomError
@@ -100,7 +99,7 @@ def _keep(request: Conclude, state: Path) -> Path:
 
 
 def _report(site: Site, conclusion: Path, out: str | None, alone: bool) -> Path:
-    seat = site.seat(Job.model_validate(json.loads((conclusion.parent / JOB).read_bytes())["job"]))
+    seat = site.seat(beginning_of(conclusion.parent).job)
     request = wire.from_bytes(conclusion.read_bytes())
     folder = RunFolder(Path(out) if out else site.kit.path / "runs" / f"{seat.job.run}-round-{request.round}")
     write_report(site, seat, request, folder, alone)

@@ -1,6 +1,5 @@
 """Start a run on real sites: agree on the task, the labels and the model, and then run the rounds of a simulation."""
 
-import json
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +7,9 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from fedloom.api.briefing import describe
 from fedloom.api.execution import Execution
@@ -40,7 +41,7 @@ from fedloom.runs.files import write_json, writing
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.writer import check_vacant, locked
 from fedloom.runtimes.sites.job import READING, SIMULATED, Job, shared_options
-from fedloom.runtimes.sites.kit import Kit
+from fedloom.runtimes.sites.kit import Kit, read
 from fedloom.server.accumulators import Gather
 from fedloom.server.federation import Parties
 from fedloom.server.planning import check_plugins
@@ -49,6 +50,11 @@ from fedloom.server.roster import enrol
 _LAST_RUN = "last-run.json"
 _HEAD_SUMS = "Without --secure, a site sends the sums of a solved head only if it has changed its policy to allow it."
 _PATIENCE = ("quorum", "deadline", "grace")  # these may change when a run goes on
+
+
+class _LastRun(BaseModel):
+    format: Literal[1] = 1
+    run: str
 
 
 def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Run:
@@ -115,7 +121,7 @@ def _carry_out(
     manifest |= {"sources": [theirs, *manifest["sources"]], "served": served}
     with locked(folder) as writer:
         with writing(kit.path):
-            write_json(kit.path / _LAST_RUN, {"format": 1, "run": str(folder.path.absolute())})
+            write_json(kit.path / _LAST_RUN, _LastRun(run=str(folder.path.absolute())).model_dump())
         writer.create(resolved, manifest | {"given": sorted(asked), "notes": earlier + notes}, None)
         sat.log.keep_in(folder)
         progress.say(f"Writing to {folder.path}.")
@@ -162,7 +168,8 @@ def _unfinished(kit: Kit, out: Location | None, asked: dict[str, Any]) -> Path |
     """The run to go on with: the one in --out, or else the kit's last, if it was started with the same options."""
     if out is None and not (kit.path / _LAST_RUN).exists():
         return None
-    folder = RunFolder(Path(json.loads((kit.path / _LAST_RUN).read_bytes())["run"] if out is None else out))
+    fault = "is damaged. Give --out the run to go on with, or a new folder"
+    folder = RunFolder(Path(read(_LastRun, kit.path / _LAST_RUN, fault).run if out is None else out))
     served = (manifest := folder.manifest() if folder.manifest_path.exists() else {}).get("served")
     if not served or served["federation"] != kit.card.federation:
         return None

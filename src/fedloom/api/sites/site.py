@@ -1,14 +1,14 @@
 """A site makes a client of its rows for a job. Of whatever goes wrong, the server learns only the kind."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from pydantic import BaseModel
 from torch import Tensor
 
 from fedloom import seeds
@@ -36,10 +36,21 @@ from fedloom.runs.files import write_json, writing
 from fedloom.runs.journal import Journal
 from fedloom.runs.state import StateStore
 from fedloom.runtimes.sites.job import SHARED, Job
-from fedloom.runtimes.sites.kit import JOURNAL, Kit
+from fedloom.runtimes.sites.kit import JOURNAL, Kit, read
 
-JOB = "job.json"
-_FORMAT = 1
+_JOB = "job.json"
+
+
+class Beginning(BaseModel):
+    """What a run began with at this site."""
+
+    format: Literal[1] = 1
+    job: Job
+    rows: str  # their digest
+
+
+def beginning_of(state: Path) -> Beginning:
+    return read(Beginning, state / _JOB, "is damaged. Restore it from a copy, or have the server start a new run")
 
 
 @dataclass(frozen=True)
@@ -170,15 +181,15 @@ class Site:
 
     def _remember(self, job: Job, rows: Rows, state: Path) -> None:
         """A run goes on only with the job and the rows that it began with. Their digest never leaves."""
-        record = {"format": _FORMAT, "job": job.model_dump(), "rows": rows_fingerprint(rows)}
+        record = Beginning(job=job, rows=rows_fingerprint(rows))
         with writing(state):
-            if not (state / JOB).exists():
+            if not (state / _JOB).exists():
                 state.mkdir(parents=True, exist_ok=True)
-                write_json(state / JOB, record)
-        stored = json.loads((state / JOB).read_bytes())
-        if stored["job"] != record["job"]:
+                write_json(state / _JOB, record.model_dump())
+        stored = beginning_of(state)
+        if stored.job.model_dump() != job.model_dump():
             raise Refusal("the job is not the one that the run began with")
-        if stored["rows"] != record["rows"]:
+        if stored.rows != record.rows:
             raise Refusal("its rows have changed since the run began")
 
     @contextmanager

@@ -1,5 +1,6 @@
 """A kit: the folder with which a site, or the server, proves who it is. docs/sites.md lists its files."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -114,15 +115,15 @@ def _belong_together(path: Path) -> bool:
         return False
 
 
-def read(schema: type[Stored], path: Path) -> Stored:
+def read(schema: type[Stored], path: Path, fault: str = "is not what `provision` wrote. Copy it again") -> Stored:
     try:
-        return schema.model_validate_json(path.read_bytes())
+        return schema.model_validate(json.loads(path.read_bytes()))
     except OSError as error:
         raise FedloomError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except ValidationError as error:
-        if error.errors()[0]["loc"] == ("format",):
+    except ValueError as error:
+        if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
             raise FedloomError(f"{path} has a format that this fedloom does not read. Upgrade fedloom.") from None
-        raise FedloomError(f"{path} is not what `provision` wrote. Copy it again.") from None
+        raise FedloomError(f"{path} {fault}.") from None
 
 
 def store(path: Path, content: bytes | BaseModel) -> None:
