@@ -16,6 +16,7 @@ import tiny
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.studies.estimating import Estimate
 from fedloom.studies.jobs import Namer
 
 MARKUP = "=<b>$x^$|*"
@@ -300,6 +301,21 @@ def test_runs_side_by_side_have_no_more_threads_than_there_are_cores(
     monkeypatch.setattr("fedloom.studies.command.carry_out", lambda *_: None)
     path = design(GRID + "clients = [2, 3, 4, 5]")
     assert f"with {at_once} at a time" in cli("study", path, "--threads", threads, "--out", path.parent / "out")[2]
+
+
+def test_the_time_left_counts_the_work_of_jobs_under_way_and_takes_no_pace_from_a_failure():
+    expected = Estimate([{}, {}], {"a": 10, "b": 20, "c": 10, "d": 10, "e": 10}, whole=30)
+    # Jobs take twice as long as expected. b lacks 20 s, as do c, d and e, in two lanes.
+    assert expected.left({"a": 20, "b": 20}, {"a"}, ()) == 40
+    assert expected.left({"a": 20, "b": 21, "c": 1}, {"a"}, {"c"}) == (19 + 20 + 20) / 2
+    assert expected.left(dict.fromkeys("acde", 20) | {"b": 5}, set("acde"), ()) == 35  # one job fills one lane
+    assert expected.left({"a": 1}, set(), {"a"}) == 0
+
+
+def test_the_time_left_is_said_after_each_job_but_the_last(design, started, cli):
+    path = design(GRID + "clients = [2, 3]")
+    said = cli("study", path, "--jobs", 1, "--out", path.parent / "out")[2]
+    assert [line.endswith(" left.") for line in said.splitlines() if "Finished: " in line] == [True, False]
 
 
 def test_the_figures_of_personal_models_and_canaries_are_the_runs_own(design, started, job):

@@ -1,8 +1,7 @@
 """`fedloom study`."""
 
 import os
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -55,22 +54,23 @@ def study(
 
     progress.say("Checking the runs, and timing this machine.")
     expected, total = estimating.estimate(agenda, jobs), len(agenda.jobs(guessing=True))
-    left, at_once = dict(expected.seconds), len(expected.lanes)
+    left, at_once = expected.seconds, len(expected.lanes)
     if estimate:
         return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
     before = f", with {total - len(left):,} done" * (len(left) < total)
     outlook = f" Expect roughly {duration(expected.whole)}, with {at_once} at a time." * bool(left)
     progress.say(f"The study has {counted(total, 'job')}{before}.{outlook}")
 
-    reporter, started = Reporter(agenda, design.title or path.stem), time.monotonic()
+    reporter = Reporter(agenda, design.title or path.stem)
+    ended: set[str] = set()
 
-    def on_end(job: Job) -> None:
+    def on_end(job: Job, spent: Mapping[str, float]) -> None:
         written, error = reporter.write(), agenda.failed.get(job.name)
-        left.pop(job.name, None)
+        ended.add(job.name)
         said = f"{written['done']:,} of {written['jobs']:,} done. "
         said += f"Failed: {job.title}. {error}" if error else f"Finished: {job.title}."
-        if agenda.pending() and (share := 1 - sum(left.values()) / sum(expected.seconds.values())):
-            said += f" About {duration((time.monotonic() - started) * (1 / share - 1))} left."
+        if agenda.pending() and (seconds := expected.left(spent, ended - agenda.failed.keys(), agenda.failed)):
+            said += f" About {duration(seconds)} left."
         progress.say(said)
 
     with exclusive(folder.path, folder.lock_path):

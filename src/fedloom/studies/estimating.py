@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
@@ -55,6 +55,15 @@ class Estimate:
     lanes: list[Settings]
     seconds: dict[str, float]  # by job, in a lane
     whole: float
+
+    def left(self, spent: Mapping[str, float], finished: Collection[str], failed: Collection[str]) -> float:
+        """Seconds, at the pace of the finished jobs, less what those under way have had. 0 if none shows a pace."""
+        if not (timed := [name for name in finished if name in self.seconds]):
+            return 0.0
+        pace = sum(spent[name] for name in timed) / sum(self.seconds[name] for name in timed)
+        waiting = self.seconds.keys() - {*finished, *failed}
+        rests = [max(pace * self.seconds[name] - spent.get(name, 0), 0) for name in waiting]
+        return max([sum(rests) * self.whole / sum(self.seconds.values()), *rests])
 
 
 def estimate(agenda: Agenda, wanted: int | None) -> Estimate:

@@ -2,7 +2,7 @@
 
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
@@ -17,11 +17,13 @@ class _Started:
     job: Job
     process: "subprocess.Popen[bytes]"
     stack: ExitStack
+    time: float
 
 
-def carry_out(agenda: Agenda, lanes: list[Settings], on_end: Callable[[Job], None]) -> None:
-    """Each lane is the options that place a run on this machine."""
+def carry_out(agenda: Agenda, lanes: list[Settings], on_end: Callable[[Job, Mapping[str, float]], None]) -> None:
+    """Each lane is the options that place a run on this machine. `on_end` learns every job's seconds so far."""
     busy: dict[int, _Started] = {}
+    spent: dict[str, float] = {}
     with ExitStack() as all_of_them:
         while True:
             waiting = [job for job in agenda.pending() if all(job.name != each.job.name for each in busy.values())]
@@ -33,17 +35,18 @@ def carry_out(agenda: Agenda, lanes: list[Settings], on_end: Callable[[Job], Non
                 return
             while not (ended := [lane for lane, each in busy.items() if each.process.poll() is not None]):
                 time.sleep(0.1)
+            spent |= {each.job.name: time.monotonic() - each.time for each in busy.values()}
             for each in map(busy.pop, ended):
                 _settle(agenda, each)
-                on_end(each.job)
+                on_end(each.job, spent)
 
 
 def _start(agenda: Agenda, job: Job, machine: Settings, stack: ExitStack) -> _Started:
-    folder = agenda.folder
+    folder, now = agenda.folder, time.monotonic()
     folder.write_record(job.name, {"error": "It did not end."})
     settings = {"study": str(folder.path), "job": asdict(job), "needs": sorted(agenda.needs[job.name])}
     settings |= {"machine": machine, "analyzing": agenda.design.analyze, "log": str(folder.log_path(job.name))}
-    return _Started(job, stack.enter_context(child("fedloom.studies", settings, {})), stack)
+    return _Started(job, stack.enter_context(child("fedloom.studies", settings, {})), stack, now)
 
 
 def _settle(agenda: Agenda, started: _Started) -> None:
