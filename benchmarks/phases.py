@@ -1,0 +1,96 @@
+"""Say where the time of a whole run goes, from the first import to the saved and tested model.
+
+    python benchmarks/phases.py DATA_DIR [classify tag seq2seq lm]
+
+Each task is a process of its own, with fedloom's defaults on a sample of its file. A phase's time leaves out the
+phases inside it: evaluation is what remains of it without generation. Run this on an idle machine.
+"""
+
+import argparse
+import functools
+import pkgutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+WORKLOADS = {
+    "classify": {"data": "sst2/train.tsv", "limit": 4000},
+    "tag": {"data": "bc5cdr/train.conll", "limit": 1000},
+    "seq2seq": {"data": "aeslc/train.jsonl", "limit": 400, "max_length": 64, "max_new_tokens": 24},
+    "lm": {"data": "haiku/haiku.csv", "limit": 300},
+}
+PHASES = {
+    "Reading": ["api.training:gather", "api.sources:Sources.deal"],
+    "Loading and tokenising": ["api.training:simulate", "api.simulation:Simulation.convene"],
+    "Clients' steps": ["server.federation:Federation.total"],
+    "Solving the head": ["server.federation:Federation.solve_head"],
+    "Evaluation": ["server.federation:Federation.evaluate"],
+    "Generation": ["tasks.seq2seq:generate", "tasks.lm:generate"],
+    "Checkpoints": ["runs.writer:RunWriter.commit", "runs.writer:RunWriter.write_tensors"],
+    "Saving the model": ["api.execution:write_model"],
+    "The rest of the rounds": ["api.execution:run_rounds"],
+}
+
+
+class Clock:
+    """Charges each moment to the innermost phase that is under way."""
+
+    def __init__(self):
+        self.seconds, self.open, self.since = Counter(), ["The rest"], time.perf_counter()
+
+    def charge(self):
+        now = time.perf_counter()
+        self.seconds[self.open[-1]] += now - self.since
+        self.since = now
+
+    def timed(self, phase, work):
+        @functools.wraps(work)
+        def timed_work(*args, **options):
+            self.charge()
+            self.open.append(phase)
+            try:
+                return work(*args, **options)
+            finally:
+                self.charge()
+                self.open.pop()
+
+        return timed_work
+
+    def watch(self):
+        for phase, places in PHASES.items():
+            for module, _, path in (place.partition(":") for place in places):
+                holder, _, name = path.rpartition(".")
+                owner = pkgutil.resolve_name(f"fedloom.{module}:{holder}")
+                setattr(owner, name, self.timed(phase, getattr(owner, name)))
+
+
+def profile(folder, task):
+    clock, options = Clock(), dict(WORKLOADS[task])
+    clock.timed("Imports", clock.watch)()
+    train = pkgutil.resolve_name("fedloom:train")
+    with tempfile.TemporaryDirectory() as out:
+        train(folder / options.pop("data"), task=task, out=Path(out, "run"), quiet=True, **options)
+        clock.charge()
+    whole = clock.seconds.total()
+    print(f"{task}: {whole:.1f} s")
+    for phase, seconds in clock.seconds.most_common():
+        print(f"  {phase:24}{seconds:7.1f} s {seconds / whole:6.1%}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("tasks", nargs="*", default=list(WORKLOADS))
+    args = parser.parse_args()
+    if len(args.tasks) == 1:
+        profile(args.folder, *args.tasks)
+    else:
+        for task in args.tasks:
+            subprocess.run([sys.executable, __file__, args.folder, task], check=True)
+
+
+if __name__ == "__main__":
+    main()
