@@ -3,7 +3,8 @@
     python benchmarks/phases.py DATA_DIR [classify tag seq2seq lm]
 
 Each task is a process of its own, with fedloom's defaults on a sample of its file. A phase's time leaves out the
-phases inside it: evaluation is what remains of it without generation. Run this on an idle machine.
+phases inside it: evaluation is what remains of it without generation. A library that one phase alone needs is
+imported in it. Run this on an idle machine.
 """
 
 import argparse
@@ -22,13 +23,14 @@ WORKLOADS = {
     "seq2seq": {"data": "aeslc/train.jsonl", "limit": 400, "max_length": 64, "max_new_tokens": 24},
     "lm": {"data": "haiku/haiku.csv", "limit": 300},
 }
+HEAD = "Solving the head"
 PHASES = {
     "Reading": ["api.training:gather", "api.sources:Sources.deal"],
     "Loading and tokenising": ["api.training:simulate", "api.simulation:Simulation.convene"],
     "Clients' steps": ["server.federation:Federation.total"],
-    "Solving the head": ["server.federation:Federation.solve_head"],
+    HEAD: ["server.federation:Federation.solve_head"],
     "Evaluation": ["server.federation:Federation.evaluate"],
-    "Generation": ["tasks.seq2seq:generate", "tasks.lm:generate"],
+    "Generation": ["tasks.seq2seq:generate"],
     "Checkpoints": ["runs.writer:RunWriter.commit", "runs.writer:RunWriter.write_tensors"],
     "Saving the model": ["api.execution:write_model"],
     "The rest of the rounds": ["api.execution:run_rounds"],
@@ -50,7 +52,7 @@ class Clock:
         @functools.wraps(work)
         def timed_work(*args, **options):
             self.charge()
-            self.open.append(phase)
+            self.open.append(HEAD if HEAD in self.open else phase)  # it calls on the clients as a round does
             try:
                 return work(*args, **options)
             finally:

@@ -304,12 +304,14 @@ def test_runs_side_by_side_have_no_more_threads_than_there_are_cores(
 
 
 def test_the_time_left_counts_the_work_of_jobs_under_way_and_takes_no_pace_from_a_failure():
-    expected = Estimate([{}, {}], {"a": 10, "b": 20, "c": 10, "d": 10, "e": 10}, whole=30)
-    # Jobs take twice as long as expected. b lacks 20 s, as do c, d and e, in two lanes.
-    assert expected.left({"a": 20, "b": 20}, {"a"}, ()) == 40
-    assert expected.left({"a": 20, "b": 21, "c": 1}, {"a"}, {"c"}) == (19 + 20 + 20) / 2
-    assert expected.left(dict.fromkeys("acde", 20) | {"b": 5}, set("acde"), ()) == 35  # one job fills one lane
-    assert expected.left({"a": 1}, set(), {"a"}) == 0
+    expected = Estimate([{}, {}], {"a": 10, "b": 20, "c": 10, "d": 10, "x": 5, "y": 5}, counts=frozenset("xy"))
+    assert expected.whole == 50 / 2 + 10
+    # Jobs take twice as long as expected, so b lacks 20 s, as do c and d.
+    assert expected.left({"a": 20, "b": 20}, "a", "bcd") == 60 / 2
+    assert expected.left({"a": 20, "b": 21, "c": 1}, "a", "bd") == 20  # c has failed, and one job fills one lane
+    assert expected.left({"a": 20}, "a", "xy") == 20  # counts take turns
+    assert expected.left({"a": 20}, "a", ["a search's winner"]) == 20
+    assert expected.left({"a": 1}, "", "bcd") == 0
 
 
 def test_the_time_left_is_said_after_each_job_but_the_last(design, started, cli):

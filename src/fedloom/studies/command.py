@@ -69,7 +69,8 @@ def study(
         ended.add(job.name)
         said = f"{written['done']:,} of {written['jobs']:,} done. "
         said += f"Failed: {job.title}. {error}" if error else f"Finished: {job.title}."
-        if agenda.pending() and (seconds := expected.left(spent, ended - agenda.failed.keys(), agenda.failed)):
+        pending = [each.name for each in agenda.pending(guessing=True)]
+        if seconds := expected.left(spent, ended - agenda.failed.keys(), pending):
             said += f" About {duration(seconds)} left."
         progress.say(said)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import psutil
@@ -54,16 +55,23 @@ class Pace:
 class Estimate:
     lanes: list[Settings]
     seconds: dict[str, float]  # by job, in a lane
-    whole: float
+    counts: frozenset[str]  # the jobs that have the machine to themselves
 
-    def left(self, spent: Mapping[str, float], finished: Collection[str], failed: Collection[str]) -> float:
+    @property
+    def whole(self) -> float:
+        return self._span(self.seconds)
+
+    def left(self, spent: Mapping[str, float], finished: Collection[str], pending: Collection[str]) -> float:
         """Seconds, at the pace of the finished jobs, less what those under way have had. 0 if none shows a pace."""
         if not (timed := [name for name in finished if name in self.seconds]):
             return 0.0
         pace = sum(spent[name] for name in timed) / sum(self.seconds[name] for name in timed)
-        waiting = self.seconds.keys() - {*finished, *failed}
-        rests = [max(pace * self.seconds[name] - spent.get(name, 0), 0) for name in waiting]
-        return max([sum(rests) * self.whole / sum(self.seconds.values()), *rests])
+        usual = fmean(self.seconds.values())  # for the runs of a search's winner, which could not be foreseen
+        return self._span({name: max(pace * self.seconds.get(name, usual) - spent.get(name, 0), 0) for name in pending})
+
+    def _span(self, seconds: Mapping[str, float]) -> float:
+        runs = [each for name, each in seconds.items() if name not in self.counts]
+        return max([sum(runs) / len(self.lanes), *runs]) + sum(seconds.get(name, 0) for name in self.counts)
 
 
 def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
@@ -85,9 +93,8 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
         count = max(min(count, int(psutil.virtual_memory().available // estimator.memory)), 1)
     lanes: list[Settings] = [{"threads": max(cores // count, 1)} for _ in range(count)]
     lanes = [lane | {"device": f"cuda:{at % gpus}"} if gpus and not is_whole else lane for at, lane in enumerate(lanes)]
-    whole = max(sum(seconds.values()) / count, max(seconds.values(), default=0))
     counts = {job.name: _count_seconds(cores, **job.options) for job in pending if job.is_count}
-    return Estimate(lanes, seconds | counts, whole + sum(counts.values()))
+    return Estimate(lanes, seconds | counts, frozenset(counts))
 
 
 def _count_seconds(cores: int, parties: int, rows: int) -> float:
