@@ -17,7 +17,8 @@ def test_the_options_page_is_current():
     assert (DOCS / "options.md").read_text(encoding="utf-8") == page
 
 
-PAGES = ["guide", "tasks", "unlike", "extending", "privacy", "duplicates", "workers", "studies", "../README dashboard"]
+PAGES = ["guide", "files", "tasks", "unlike", "extending", "privacy", "duplicates", "workers", "studies"]
+PAGES += ["../README dashboard"]  # the two pages on sites are in sites/test_runs.py
 
 
 @pytest.mark.parametrize("pages", PAGES)
@@ -31,6 +32,9 @@ def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, 
             for at, (text, label) in enumerate(tiny.make_rows(20, seed=seed))
         )
         Path(name).write_text("text,label,split\n" + "".join(rows))
+    for name, tags in {"north": ("PERSON", "DATE", "AGE"), "south": ("PER", "PER", "PER")}.items():
+        sentences = (f"word{at} O\nfruit{at % 3} B-{tags[at % 3]}\n\n" for at in range(30))
+        Path(f"{name}.conll").write_text("".join(sentences))
     for form, name in {"label": None, "spans": "notes.conll", "target": "mail.jsonl", "chat": "chats.jsonl"}.items():
         (default := Path(HABITS[form].model)).parent.mkdir()  # a folder of the default model's name takes its place
         default.symlink_to(job(form)["model"] if name else tiny_model())
