@@ -16,7 +16,9 @@ from fedloom.runtimes.distributed import balance
 EXACT = {"clients": 5, "partition": "quantity:1,8", "rounds": 1, "dropout": 0, "batch_size": 8}
 METHODS = [
     {"aggregate": "median", "compress": "int8", "fault": "2:scale=2"},
-    {"algorithm": "scaffold", "optimizer": "sgd", "rounds": 2, "fault": ["2:scale=2", "3:drop"], "personalize": "head"},
+    # Under a tiny model's solved head, plain SGD at this rate diverges.
+    {"algorithm": "scaffold", "optimizer": "sgd", "head_init": "random", "rounds": 2}
+    | {"fault": ["2:scale=2", "3:drop"], "personalize": "head"},
     {"algorithm": "fedsgd", "compress": "topk:0.5", "fraction": 0.2, "optimizer": "sgd", "rounds": 2},
     {"algorithm": "fedprox", "server_optimizer": "sgd", "unseen": "1", "baselines": True, "baseline_clients": 1},
     {"secure": True, "dedup": "reweight", "duplicates": 0.3},
@@ -36,6 +38,7 @@ def test_two_workers_train_what_one_does(train, topics, method):
     alone, spread = (train(frame, out=f"w{n}", workers=n, **EXACT | method) for n in (1, 2))
     assert difference(alone, spread) < 1e-5
     one, two = alone.summary(), spread.summary()
+    assert one["status"] == two["status"] == "finished"
     for key in ("bytes_up", "bytes_down", "dropped"):
         assert [each[key] for each in one["rounds"]] == [each[key] for each in two["rounds"]]
     assert [each["updates"]["rounds"] for each in one["clients"]] == [e["updates"]["rounds"] for e in two["clients"]]

@@ -41,7 +41,8 @@ def write(path, count):
 def data(tmp_path_factory, request):
     folder, is_all = tmp_path_factory.mktemp("recipes"), request.config.getoption("--all")
     for name in {name for path in RECIPES.values() for name in read_design(path, "paper").files}:
-        write(folder / name, 700 if name.startswith(("sst2/train", "trial")) and is_all else 100)
+        larger = {"sst2/train": 1600, "trial": 700} if is_all else {}  # for the largest min_rows, and the most shards
+        write(folder / name, next((count for start, count in larger.items() if name.startswith(start)), 100))
     return folder
 
 
