@@ -1,11 +1,27 @@
 """The error that a user can put right."""
 
 import difflib
+import os
+import re
 from collections.abc import Iterable
 
 
 class FedloomError(Exception):
     """A mistake in the input or the surroundings. The message names the cause and the remedy."""
+
+
+def as_os_error(error: BaseException) -> OSError | None:
+    """Return the operating system's error that `error` is or reports, if there is one.
+
+    Libraries that are written in Rust, such as safetensors, raise their own types with the error number in the text.
+    """
+    if isinstance(error, OSError):
+        return error
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    if found is None:
+        return None
+    number = int(found[1])
+    return OSError(number, os.strerror(number))
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

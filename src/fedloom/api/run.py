@@ -54,7 +54,7 @@ class Run:
 
         With `client` it is that client's personal model.
         """
-        from fedloom.api.inference import export
+        from fedloom.api.export import export
 
         return export(self._folder, Path(folder), adapter, client)
 

@@ -30,7 +30,15 @@ COMMANDS = {
     "serve": "Fine-tune a model across real sites.",
     "join": "Take part in a run as a site.",
 }
-_MODULES = {"study": "studies"} | dict.fromkeys(("provision", "serve", "join"), "sites")
+_MODULES = {  # where a command is, if not in commands.py
+    "predict": "predict",
+    "study": "studies",
+    "ui": "dashboard",
+    "report": "dashboard",
+    "provision": "sites",
+    "serve": "sites",
+    "join": "sites",
+}
 
 
 def _root(

@@ -9,7 +9,7 @@ import typer
 import fedloom
 from fedloom.api.wording import roles
 from fedloom.cli import reports
-from fedloom.cli.commands import File, Json, Out, Quiet, print_result
+from fedloom.cli.arguments import File, Json, Out, Quiet, print_result
 from fedloom.cli.layout import grid, paragraph, say
 from fedloom.cli.options import with_flags
 from fedloom.config import Config

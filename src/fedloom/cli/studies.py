@@ -9,7 +9,7 @@ import typer
 
 import fedloom
 from fedloom.api.wording import duration
-from fedloom.cli.commands import Json, Quiet, print_result
+from fedloom.cli.arguments import Json, Quiet, print_result
 from fedloom.cli.layout import grid, paragraph, say
 from fedloom.cli.options import with_flags
 from fedloom.config import Config

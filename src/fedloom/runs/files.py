@@ -1,40 +1,62 @@
-"""Writing that a crash or a full disk cannot leave half done."""
+"""Write files that only their owner can read, and that a crash or a full disk cannot leave half written."""
 
+import contextlib
+import errno
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO, Literal, cast
 
 from filelock import FileLock, Timeout
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, as_os_error
 
 PARTIAL = ".fedloom-partial"  # whatever ends in this is ours to remove
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 
 
 @contextmanager
 def writing(path: Path, remedy: str = "") -> Iterator[None]:
-    """Put a failure to write in plain words."""
+    """Turn a failure to write `path` into a `FedloomError` that names the cause."""
     try:
         yield
     except Exception as error:
-        # safetensors and the tokenizers write from Rust, and raise kinds of their own.
-        if not isinstance(error, OSError) and "os error" not in str(error):
+        cause = as_os_error(error)
+        if cause is None:
             raise
-        cause = getattr(error, "strerror", None) or str(error)
-        is_full = "No space" in cause or "quota" in cause
-        action = "The disk is full: free some space" if is_full else "Put that right, or choose another folder"
-        raise FedloomError(f"Cannot write {path}: {cause}. {action}{remedy}.") from error
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            action = "The disk is full: free some space"
+        else:
+            action = "Put that right, or choose another folder"
+        raise FedloomError(f"Cannot write {path}: {cause.strerror or cause}. {action}{remedy}.") from error
+
+
+def make_private_folder(path: Path) -> None:
+    """Create a folder and its missing parents, for their owner alone. Existing folders keep their modes."""
+    if not path.parent.exists():
+        make_private_folder(path.parent)
+    path.mkdir(PRIVATE_FOLDER, exist_ok=True)
+
+
+def open_private(path: Path, mode: Literal["wb", "xb", "ab", "a+b"]) -> BinaryIO:
+    """Open a file for writing. If it is new, only its owner can read it."""
+    return cast(BinaryIO, open(path, mode, opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE)))
 
 
 @contextmanager
 def exclusive(folder: Path, lock_path: Path) -> Iterator[None]:
-    """Be the folder's one writer."""
-    lock = FileLock(lock_path, timeout=1)  # a reader holds it for an instant, to see whether the writer is alive
+    """Lock a folder against other writers, and close it to other accounts. It is created if it is missing."""
+    # A reader holds the lock for an instant, to see whether the writer is alive.
+    lock = FileLock(lock_path, timeout=1, mode=PRIVATE_FILE)
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
+        # Another account's folder, such as a container's volume, keeps its mode. The files in it are still private.
+        with contextlib.suppress(PermissionError):
+            folder.chmod(PRIVATE_FOLDER)
         try:
             lock.acquire()
         except Timeout:
@@ -47,12 +69,34 @@ def exclusive(folder: Path, lock_path: Path) -> Iterator[None]:
 
 @contextmanager
 def aside(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or a folder of files; then sync it and rename it to `path`."""
+    """Yield an empty private file to write. Then sync it, and rename it to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     _remove(partial)
     try:
+        partial.touch(PRIVATE_FILE, exist_ok=False)
         yield partial
-        for file in partial.iterdir() if partial.is_dir() else ():
+        sync(partial)
+        partial.replace(path)
+        sync(path.parent)
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def folder_aside(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """Yield an empty folder to fill with files. Then sync them, and move them to `path`.
+
+    The folder and its files are private. With `shared`, they get the modes that the umask allows.
+    """
+    partial = path.with_name(path.name + PARTIAL)
+    _remove(partial)
+    try:
+        partial.mkdir(0o777 if shared else PRIVATE_FOLDER)
+        file_mode = partial.stat().st_mode & 0o666  # the umask has been applied to the folder's mode
+        yield partial
+        for file in partial.iterdir():
+            if file.is_file():
+                file.chmod(file_mode)  # libraries choose modes of their own
             sync(file)
         sync(partial)
         if path.is_dir():  # no system swaps two full folders in one step, but each file is still whole at all times

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from fedloom.config import Config, validate
 from fedloom.errors import FedloomError
 from fedloom.runs.config_file import read_toml
+from fedloom.runs.files import PRIVATE_FILE
 
 FORMAT = 1
 ENDED = ("finished", "stopped_early", "diverged")
@@ -99,7 +100,7 @@ class RunFolder:
 
     def _is_locked(self) -> bool:
         try:
-            with FileLock(self.lock_path, timeout=0):
+            with FileLock(self.lock_path, timeout=0, mode=PRIVATE_FILE):
                 return False
         except Timeout:
             return True

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedloom.runs.files import sync, writing
+from fedloom.runs.files import make_private_folder, open_private, sync, writing
 from fedloom.runs.folder import damaged
 
 _FORMAT = 1
@@ -38,8 +38,8 @@ class Journal:
         """It is on the disk when this returns, and only then may the party act on it."""
         entries, entry = self._entries, {"format": _FORMAT, "kind": kind, **entry}
         with writing(self.path):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("a+b") as file:
+            make_private_folder(self.path.parent)
+            with open_private(self.path, "a+b") as file:
                 if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
                     file.seek(0)
                     file.truncate(file.read().rfind(b"\n") + 1)  # nobody acted on a line that a crash tore

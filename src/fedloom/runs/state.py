@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fedloom.runs import checkpoints
-from fedloom.runs.files import writing
+from fedloom.runs.files import make_private_folder, writing
 
 
 class StateStore:
@@ -26,7 +26,7 @@ class StateStore:
 
     def save(self, turns: int, tensors: Mapping[str, Tensor]) -> None:
         with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self.folder)
             self._path(turns - 2).unlink(missing_ok=True)
             checkpoints.save(self._path(turns), tensors, {})
 

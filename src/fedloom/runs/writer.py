@@ -15,7 +15,16 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
-from fedloom.runs.files import PARTIAL, aside, exclusive, write_json, writing
+from fedloom.runs.files import (
+    PARTIAL,
+    aside,
+    exclusive,
+    folder_aside,
+    make_private_folder,
+    open_private,
+    write_json,
+    writing,
+)
 from fedloom.runs.folder import FORMAT, RunFolder, damaged
 
 
@@ -74,12 +83,12 @@ class RunWriter:
             write_json(self.folder.results_path, self.folder.results() | results)
 
     def write_folder(self, path: Path, save: Callable[[Path], None]) -> None:
-        with self._writing(), aside(path) as partial:
+        with self._writing(), folder_aside(path) as partial:
             save(partial)
 
     def write_tensors(self, path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
         with self._writing():
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             checkpoints.save(path, tensors, header)
 
     def commit(
@@ -92,13 +101,13 @@ class RunWriter:
         """A round counts once its weights are renamed into place, so all else is written first."""
         folder, round = self.folder, standing["round"]
         with self._writing():
-            with folder.events_path.open("ab") as events:
+            with open_private(folder.events_path, "ab") as events:
                 event = {"event": "round", **record, "best_round": standing["best_round"]}
                 events.write(json.dumps(event, allow_nan=False).encode() + b"\n")
                 events.flush()
                 os.fsync(events.fileno())
             self._events += 1
-            folder.checkpoints.mkdir(exist_ok=True)
+            make_private_folder(folder.checkpoints)
             if optimizer:
                 checkpoints.save(folder.optimizer_path(round), optimizer, {})
             checkpoints.save(folder.weights_path(round), weights, {"standing": standing, "events": self._events})
@@ -127,7 +136,7 @@ class RunWriter:
         self.write_config(config)
         kept = self.folder.event_lines()[: self._events]
         with self._writing():
-            with self.folder.events_path.open("ab") as events:
+            with open_private(self.folder.events_path, "ab") as events:
                 events.truncate(sum(len(line) + 1 for line in kept))
             if standing:
                 self._prune(standing)

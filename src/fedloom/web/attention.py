@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedloom.api.inference import Best
+from fedloom.api.best_model import Best
 from fedloom.api.prompts import as_corpus
 from fedloom.corpus import Corpus
 from fedloom.data.splits import text_key

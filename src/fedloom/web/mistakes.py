@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.api.inference import Best
+from fedloom.api.best_model import Best
 from fedloom.corpus import Corpus
 from fedloom.errors import FedloomError
 from fedloom.tasks.seq2seq import Seq2Seq, rouge

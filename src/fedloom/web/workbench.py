@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from fedloom.analysis.summary import best_round
-from fedloom.api.inference import Best, best_model, personal_model
+from fedloom.api.best_model import Best, best_model, personal_model
 from fedloom.api.personal import personal_tune
 from fedloom.api.reopening import deal_here
 from fedloom.api.replay import Replay

@@ -1,0 +1,67 @@
+"""The `predict` command."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fedloom
+from fedloom.api.wording import printable
+from fedloom.cli.arguments import Device, Folder, Json, print_result
+from fedloom.cli.options import with_flags
+from fedloom.config import Applying, Generating, Reading, validate
+from fedloom.errors import FedloomError, counted
+
+
+@with_flags(Applying, without=("label", "label_separator", "target"))
+def predict(
+    run: Folder,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="With none, standard input.")] = None,
+    file: Annotated[str | None, typer.Option(metavar="FILE", help="A table, or one text a line.")] = None,
+    lines: Annotated[bool, typer.Option("--lines", help="Read one text a line, whatever it looks like.")] = False,
+    redact: Annotated[
+        bool, typer.Option("--redact", help="Replace each span that a tagger finds by its type.")
+    ] = False,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the predictions to a new CSV file.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    from fedloom.cli.predictions import print_predictions, write_table
+
+    trained, generating = fedloom.Run(run), {key: options.pop(key) for key in Generating.model_fields}
+    if out and os.path.lexists(out):
+        raise FedloomError(f"{out} already exists. Give --out a new name.")
+    items = _items(trained.path, texts or [], file, validate(Reading, options), lines)
+    found = trained.predict(items, device=device, redact=redact, **generating)
+    result = {"run": str(trained.path), "predictions": found}
+    if out:
+        write_table(Path(out), found)
+    written = f"Wrote {counted(len(found), 'row')} to {out}."
+    print_result(
+        result, as_json, (lambda _: print(printable(written))) if out else partial(print_predictions, redacted=redact)
+    )
+
+
+def _items(run: Path, texts: list[str], file: str | None, reading: Reading, lines: bool) -> Sequence[object]:
+    """What `predict` was given, as `Run.predict` takes it."""
+    from fedloom.api.prompts import items_of
+    from fedloom.data.unlabelled import read_texts
+    from fedloom.runs.folder import RunFolder
+
+    columns = RunFolder(run).manifest()["sources"][0]
+    if texts and file:
+        raise FedloomError("There are texts in the arguments and in --file. Give one or the other.")
+    if texts in ([], ["-"]):
+        if not texts and not file and sys.stdin.isatty():
+            raise FedloomError("There is nothing to label. Give texts as arguments, in --file, or on standard input.")
+        return items_of(read_texts(file or sys.stdin.buffer.read(), reading, prefer=columns, lines=lines))
+    if os.path.isfile(texts[0]):  # noqa: PTH113 - Path raises on a text that is too long for a name
+        print(f"Taking the words {texts[0]!r} as a text. To read what that file holds, use --file.", file=sys.stderr)
+    if columns.get("pair") and len(texts) % 2:
+        raise FedloomError("The run reads pairs of texts. Give two arguments for each, or a table in --file.")
+    return list(zip(texts[::2], texts[1::2], strict=True)) if columns.get("pair") else texts
