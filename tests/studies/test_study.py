@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import psutil
@@ -292,12 +291,10 @@ def test_an_edited_plug_in_makes_new_runs(design, started, tmp_path, monkeypatch
     assert study(path, estimate=True)["done"] == 0
 
 
-@pytest.mark.parametrize(("threads", "at_once"), [(1, 4), (2, 2), (8, 1)])
-def test_runs_side_by_side_have_no_more_threads_than_there_are_cores(
-    design, started, cli, monkeypatch, threads, at_once
-):
+@pytest.mark.parametrize(("threads", "memory", "at_once"), [(1, 1e12, 4), (2, 1e12, 2), (8, 1e12, 1), (1, 1e8, 1)])
+def test_runs_side_by_side_fit_the_cores_and_the_memory(design, started, cli, monkeypatch, threads, memory, at_once):
     monkeypatch.setattr("fedloom.studies.estimating.usable_cores", lambda: 4)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1e12))
+    monkeypatch.setattr("fedloom.resources.available_memory", lambda: memory)
     monkeypatch.setattr("fedloom.studies.command.carry_out", lambda *_: None)
     path = design(GRID + "clients = [2, 3, 4, 5]")
     assert f"with {at_once} at a time" in cli("study", path, "--threads", threads, "--out", path.parent / "out")[2]

@@ -1,8 +1,8 @@
 """Choose the size of a pass, and whether to checkpoint, so that training fits in memory."""
 
-import psutil
 import torch
 
+from fedloom import resources
 from fedloom.config import Config
 from fedloom.models.network import Network
 from fedloom.models.packed import PackedNetwork
@@ -13,7 +13,12 @@ _BUFFERS = 6  # of the weights that train: the sum, the gradient, a working copy
 
 
 def free_bytes(device: torch.device) -> int:
-    return int(psutil.virtual_memory().available if device.type == "cpu" else torch.cuda.mem_get_info(device)[0])
+    """Return the bytes that this process can still allocate on a device."""
+    if device.type == "cpu":
+        return resources.available_memory()
+    # The driver counts the blocks that torch has cached as used, though torch will hand them out again.
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def token_bytes(network: Network, length: float, recomputes: bool) -> float:

@@ -9,9 +9,9 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import psutil
 import torch
 
+from fedloom import resources
 from fedloom.api.analysis import check_possible
 from fedloom.api.costs import work
 from fedloom.api.protection import check_privacy
@@ -90,7 +90,7 @@ def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
     finally:
         torch.set_num_threads(before)
     if not wanted and not gpus:
-        count = max(min(count, int(psutil.virtual_memory().available // estimator.memory)), 1)
+        count = max(min(count, int(resources.available_memory() // estimator.memory)), 1)
     lanes: list[Settings] = [{"threads": max(cores // count, 1)} for _ in range(count)]
     lanes = [lane | {"device": f"cuda:{at % gpus}"} if gpus and not is_whole else lane for at, lane in enumerate(lanes)]
     counts = {job.name: _count_seconds(cores, **job.options) for job in pending if job.is_count}
