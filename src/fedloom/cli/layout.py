@@ -1,6 +1,6 @@
 """Sentences and tables on standard output."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -19,18 +19,19 @@ def paragraph(sentences: Iterable[str]) -> None:
         print(("" if place else "\n") + printable(sentence))
 
 
-def table(columns: Mapping[str, Sequence[object]]) -> None:
-    """A column with nothing in it is left out."""
+def table(columns: Mapping[str, Sequence[object]], left_aligned: Collection[str] = ()) -> None:
+    """Print columns by their titles. A column with nothing in it is left out."""
     filled = {title: cells for title, cells in columns.items() if any(cell not in ("", "-") for cell in cells)}
-    grid(list(filled), list(zip(*filled.values(), strict=True)))
+    grid(list(filled), list(zip(*filled.values(), strict=True)), left_aligned)
 
 
-def grid(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def grid(titles: Sequence[str], rows: Sequence[Sequence[object]], left_aligned: Collection[str] = ()) -> None:
+    """Print rows under titles. The first column, and those with a title in `left_aligned`, are aligned left."""
     if not rows:
         return
     drawn = Table(box=None, pad_edge=False)
     for place, title in enumerate(titles):
-        is_words = place == 0 or title.endswith(" mix")
+        is_words = place == 0 or title in left_aligned
         drawn.add_column(printable(title), justify="left" if is_words else "right", overflow="fold")
     for row in rows[:MOST_ROWS]:
         drawn.add_row(*(printable(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))

@@ -11,6 +11,9 @@ from fedloom.cli.layout import MOST_ROWS, grid, paragraph, say, table
 from fedloom.errors import counted
 from fedloom.runs.folder import ENDED
 
+_LABEL_MIX = "Label mix"
+_CLUSTER_MIX = "Cluster mix"
+
 
 def _title(name: str) -> str:
     return TITLES[name][0].upper() + TITLES[name][1:]
@@ -73,14 +76,14 @@ def print_inspection(found: dict[str, Any]) -> None:
     whole = found["rows"] if unit == "Rows" else max(sum(found["labels"].values()), 1)
     grid(["Label", unit, "Share"], [(name, count, f"{count / whole:.1%}") for name, count in labels])
     mixes = [{str(at): rows for at, rows in enumerate(each.get("clusters", ()), 1)} for each in clients]
-    table(_roster(clients, "labels") | {"Cluster mix": list(map(_mix, mixes))})
+    table(_roster(clients, "labels") | {_CLUSTER_MIX: list(map(_mix, mixes))}, left_aligned=[_LABEL_MIX, _CLUSTER_MIX])
     skew = f"Label skew: {found['label_skew']:.2f}, where 0 is a fair deal and near 1 no label is shared."
     paragraph([skew] * bool(labels) + found["notes"])
 
 
 def _roster(clients: Sequence[Mapping[str, Any]], labels: str) -> dict[str, Sequence[object]]:
     named = {"Client": [each["name"] for each in clients], "Rows": [each["rows"] for each in clients]}
-    return named | {"Label mix": [_mix(each[labels]) for each in clients]}
+    return named | {_LABEL_MIX: [_mix(each[labels]) for each in clients]}
 
 
 def print_run(run: dict[str, Any]) -> None:
@@ -102,7 +105,7 @@ def print_run(run: dict[str, Any]) -> None:
     role = {"Role": [each["role"].replace("_", " ") * (each["role"] != "trains") for each in clients]}
     sites = run.get("sites", ()) if run["status"] == "running" else ()
     links = {"Connected": ["yes" if each["connected"] else "no" for each in sites]} if sites else {}
-    table(_roster(clients, "train_labels") | own | role | links)
+    table(_roster(clients, "train_labels") | own | role | links, left_aligned=[_LABEL_MIX])
     alone = run.get("baselines", {}).get("alone", [])
     columns = {"Client": [each["name"] for each in alone]}
     views = [("", "all test rows", "Gain by joining"), ("own_", "own rows", "Gain there")]

@@ -176,11 +176,17 @@ def obstacle(config: Dealing, dealt: Dealt) -> str | None:
         where = f"the first {config.limit:,} rows of " if config.limit else ""
         where = f"a sample of {config.sample:,} from " + where if config.sample else where
         where += ", ".join(rows.source for rows in files)
-        remedy = "Raise --sample" if config.sample else "Add rows that have another, or check --label"
-        remedy = "Raise --limit, or use --sample" if config.limit else remedy
+        if config.limit:
+            remedy = "Raise --limit, or use --sample"
+        elif config.sample:
+            remedy = "Raise --sample"
+        elif len(present):
+            remedy = "Add rows that have another, or check --label"
+        else:
+            remedy = "Add rows that have one, or check --label"
         if not len(present):
             kind = "an entity" if dealt.form == "spans" else "a label"
-            return f"In {where}, no row has {kind}, so there is nothing to learn. {remedy.replace('another', 'one')}."
+            return f"In {where}, no row has {kind}, so there is nothing to learn. {remedy}."
         holder = f"column {files[0].label_column!r} holds" if files[0].label_column else "there is"
         only = dealt.label_names[present[0]]
         return f"In {where}, {holder} only one class, {only!r}, and a classifier needs two. {remedy}."

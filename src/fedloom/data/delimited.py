@@ -3,18 +3,16 @@
 import csv
 import io
 import re
-import tempfile
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import duckdb
 
 from fedloom.config import Reading
 from fedloom.data import limits
+from fedloom.data.database import open_database
 from fedloom.data.decoding import Document
 from fedloom.data.plain import SEPARATORS
 from fedloom.data.table import Table
@@ -23,7 +21,6 @@ from fedloom.errors import FedloomError
 NO_SEPARATOR = "\x1f"  # the csv module and DuckDB both insist on one
 SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_SEPARATOR}
 QUOTE_WORDS = {"none": "", "": "", "double": '"', "single": "'"}
-OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False, "threads": 1}
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)  # Excel's way to name the separator
 
 
@@ -85,17 +82,15 @@ def _sniff(source: str, text: str, separator: str | None, quote: str | None) -> 
     if quote is not None:
         options["quote"] = quote
     arguments = ", ".join(f"{name} = ${name}" for name in options)
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=OFFLINE) as database:
-        copy = Path(folder, "table")
-        copy.write_bytes(_evidence(text).encode(errors="replace"))
-        try:
-            query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv($path, {arguments})"
-            found = database.execute(query, {"path": str(copy), **options}).fetchall()[0]
-        except duckdb.Error:
-            raise FedloomError(
-                f"Cannot tell how the fields of {source} are parted. Look for a quote that is never closed, "
-                "or give --separator and --quote."
-            ) from None
+    query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv($path, {arguments})"
+    try:
+        with open_database(_evidence(text).encode(errors="replace")) as (database, path):
+            found = database.execute(query, {"path": path, **options}).fetchall()[0]
+    except duckdb.Error:
+        raise FedloomError(
+            f"Cannot tell how the fields of {source} are parted. Look for a quote that is never closed, "
+            "or give --separator and --quote."
+        ) from None
     found_separator, found_quote, escape = (value.replace("(empty)", "") for value in found)
     return Dialect(separator or found_separator, found_quote if quote is None else quote, escape == "\\")
 

@@ -24,12 +24,13 @@ _PREAMBLE = r'#|"?sep='  # a line that an export puts above its header
 
 def read_columns(source: object, reading: Reading, wanted: Sequence[str], task: TaskName | None) -> Columns:
     """`wanted` are names that the caller expects among the columns, and `task` what it expects to learn."""
-    columns = open_source(source, reading, wanted)
-    if isinstance(columns, Document):
-        columns = structured(columns, reading, task) or _table_or_text(columns, reading, wanted, task)
-    if columns.task is None and task in (None, "tag"):
-        columns = token_rows(columns, reading, task == "tag") or columns
-    return checked(columns, wanted)
+    with limits.within_memory(source):
+        columns = open_source(source, reading, wanted)
+        if isinstance(columns, Document):
+            columns = structured(columns, reading, task) or _table_or_text(columns, reading, wanted, task)
+        if columns.task is None and task in (None, "tag"):
+            columns = token_rows(columns, reading, task == "tag") or columns
+        return checked(columns, wanted)
 
 
 def open_source(source: object, reading: Reading, wanted: Sequence[str]) -> Columns | Document:

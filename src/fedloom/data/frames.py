@@ -2,17 +2,15 @@
 
 import json
 import sys
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from fedloom.data import limits
 from fedloom.data.cells import cell_of
-from fedloom.data.delimited import OFFLINE
+from fedloom.data.database import open_database
 from fedloom.data.records import from_cells
 from fedloom.data.table import Columns
 from fedloom.errors import FedloomError, listing
@@ -39,14 +37,13 @@ def read_object(data: Any) -> Columns:
 
 
 def read_parquet(source: str, data: bytes) -> Columns:
-    # DuckDB takes a path for a pattern, and these bytes may have come from a pipe or an archive.
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=OFFLINE) as database:
-        copy = Path(folder, "table.parquet")
-        copy.write_bytes(data)
+    with open_database(data) as (database, path):
         try:
-            return _parquet_columns(source, database, str(copy))
+            return _parquet_columns(source, database, path)
+        except duckdb.OutOfMemoryException:
+            raise  # the file is not at fault
         except duckdb.Error as error:
-            reason = str(error).replace(str(copy), source).partition("\n")[0]
+            reason = str(error).replace(path, source).partition("\n")[0]
             raise FedloomError(
                 f"{source} is a Parquet file that cannot be read ({reason}). Check that it is complete."
             ) from None

@@ -1,5 +1,9 @@
 """Sizes past which a file is refused. Each is far above real use, and far below what would exhaust a machine."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fedloom.errors import FedloomError
 
 FIELD = 2**25  # characters
@@ -19,6 +23,22 @@ def deep_nesting(place: str, source: str) -> FedloomError:
     return FedloomError(
         f"The value at {place} of {source} is nested over the limit of {NESTING} levels. Flatten or remove it."
     )
+
+
+@contextmanager
+def within_memory(source: object) -> Iterator[None]:
+    """Turn running out of memory while `source` is read into a `FedloomError`.
+
+    It belongs outside the readers, which take a `FedloomError` to mean that the file has another format.
+    """
+    try:
+        yield
+    except MemoryError:
+        name = os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the rows"
+        raise FedloomError(
+            f"Memory ran out while reading {name}. Close other programs, raise the memory limit of the container "
+            "or job, or keep only the rows and columns that are needed."
+        ) from None
 
 
 def check_unpacked(size: int, source: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedloom.config import Reading
 from fedloom.corpus import Corpus
+from fedloom.data import limits
 from fedloom.data.chats import chat_columns, read_chats
 from fedloom.data.columns import infer_text, join_columns, recall, recall_job, resolve, wanted_names
 from fedloom.data.decoding import Document
@@ -28,12 +29,13 @@ def read_texts(
     """One text for each row of a table, the empty ones too, or else for each line. Bytes are standard input."""
     prefer = prefer or {}
     wanted = wanted_names(reading, prefer)
-    opened = open_source(source, reading, wanted)
-    if isinstance(opened, Document):
-        expected = [*(prefer.get("text") or ()), *filter(None, [reading.pair or prefer.get("pair")])]
-        table = None if lines or not opened.text.strip() else _columns(opened, reading, expected)
-        opened = table or read_plain(opened, "lines")
-    return _corpus(checked(opened, wanted), reading, prefer) if opened.positions else Corpus([], [])
+    with limits.within_memory(source):
+        opened = open_source(source, reading, wanted)
+        if isinstance(opened, Document):
+            expected = [*(prefer.get("text") or ()), *filter(None, [reading.pair or prefer.get("pair")])]
+            table = None if lines or not opened.text.strip() else _columns(opened, reading, expected)
+            opened = table or read_plain(opened, "lines")
+        return _corpus(checked(opened, wanted), reading, prefer) if opened.positions else Corpus([], [])
 
 
 def _corpus(columns: Columns, reading: Reading, prefer: Mapping[str, Any]) -> Corpus:
