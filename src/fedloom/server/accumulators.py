@@ -54,7 +54,11 @@ class Sum:
         self._add(other._sums)
 
     def _add(self, tensors: Mapping[str, Tensor]) -> None:
-        self._sums |= {name: tensor + self._sums.get(name, 0) for name, tensor in tensors.items()}
+        for name, tensor in tensors.items():
+            if name in self._sums:
+                self._sums[name] = self._sums[name] + tensor
+            else:
+                self._sums[name] = tensor.clone()  # not added to 0, which a sparse tensor does not allow
 
     def finish(self) -> dict[str, Tensor]:
         return {name.rpartition(".")[2]: tensor for name, tensor in self._sums.items()}
