@@ -2,25 +2,42 @@
 
 import csv
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+
+import regex
 
 from fedloom.runs.files import aside, writing
 
-FORMULA_STARTS = frozenset("=+-@＝＋－＠\t\r\n")
+# A spreadsheet may skip spaces, control characters and others that draw nothing, such as the blank Braille pattern.
+_FORMULA = regex.compile(r"[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800]*?[-=+@＝＋－＠\t\r\n]")
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, object]], titles: Sequence[str] = ()) -> None:
-    """`titles` are for a table that may have no row. The byte-order mark makes Excel read it as UTF-8."""
-    titles = list(rows[0]) if rows else titles
+def as_text(cell: str) -> str:
+    """Put an apostrophe before a text that starts like a formula, so that a spreadsheet does not run it."""
+    if _FORMULA.match(cell):
+        return f"'{cell}"
+    return cell
+
+
+def write_csv(path: Path, rows: Iterable[Mapping[str, object]], titles: Sequence[str] = ()) -> None:
+    """Write rows as they come, to a private file that appears whole or not at all.
+
+    The columns are the first row's keys, or `titles` if there is no row. The byte-order mark makes Excel read UTF-8.
+    """
     with writing(path), aside(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        rows = iter(rows)
+        first = next(rows, None)
+        if first is not None:
+            titles = list(first)
+            rows = chain([first], rows)
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(_cell("", title) for title in titles)
+        writer.writerow(map(as_text, titles))
         writer.writerows([_cell(title, row.get(title, "")) for title in titles] for row in rows)
 
 
 def _cell(title: str, value: object) -> object:
-    """An apostrophe keeps a spreadsheet from running a text that starts like a formula."""
     if not isinstance(value, str) or (title == "label" and re.fullmatch(r"-[0-9]+", value)):  # a class such as -1
         return value
-    return f"'{value}" if value.lstrip(" ")[:1] in FORMULA_STARTS else value
+    return as_text(value)

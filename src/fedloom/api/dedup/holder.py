@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedloom.api.dedup.options import Counting
-from fedloom.api.spreadsheets import FORMULA_STARTS
+from fedloom.api.spreadsheets import as_text
 from fedloom.config import SPLITS
 from fedloom.corpus import Corpus
 from fedloom.data.repeats import row_keys
@@ -74,9 +74,9 @@ def _printed(numbers: np.ndarray) -> list[str]:
 
 
 def _cells(texts: Iterable[str]) -> Iterable[str]:
-    """An apostrophe keeps a spreadsheet from running a text that starts like a formula."""
-    escaped = map(str.replace, texts, repeat('"'), repeat('""'))
-    return (f'"\'{text}"' if text.lstrip(" ")[:1] in FORMULA_STARTS else f'"{text}"' for text in escaped)
+    """Quote each text as a CSV cell that a spreadsheet does not run."""
+    escaped = map(str.replace, map(as_text, texts), repeat('"'), repeat('""'))
+    return (f'"{text}"' for text in escaped)
 
 
 def _write(path: Path, columns: dict[str, Iterable[str]]) -> None:
