@@ -1,6 +1,6 @@
 """What a reader hands to a task: texts, and what the model should make of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -60,4 +60,9 @@ class Corpus:
 
 def word_bounds(text: str) -> list[tuple[int, int]]:
     """Where each word and each mark of a running text starts and ends."""
-    return [match.span() for match in _WORD_OR_MARK.finditer(text)]
+    return list(each_word(text))
+
+
+def each_word(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the bounds of `word_bounds`, for a text that may be too long to list them."""
+    return (match.span() for match in _WORD_OR_MARK.finditer(text))

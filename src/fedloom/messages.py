@@ -260,6 +260,9 @@ def payload(part: object) -> int:
     """The bytes of a message's tensors and letters, beside which its other fields are a rounding error."""
     if isinstance(part, JointUpdate):
         return part.bytes
+    if isinstance(part, Tensor) and part.is_sparse:
+        filled = part.coalesce()
+        return filled.indices().nbytes + filled.values().nbytes
     if isinstance(part, Tensor | bytes):
         return part.nbytes if isinstance(part, Tensor) else len(part)
     return sum(map(payload, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values()))

@@ -23,10 +23,15 @@ def pack(value: object) -> tuple[str, dict[str, Tensor]]:
     """Dataclasses as JSON, which names their tensors, arrays and bytes by key. One that recurs has one key."""
     keys: dict[int, str] = {}
     tensors: dict[str, Tensor] = {}
+    sparse_parts: list[dict[str, object]] = []  # kept alive, so that no later object gets the id of one
 
     def plain(part: Any) -> dict[str, object]:
         if isinstance(part, np.ndarray) and part.dtype == object:
             return {_KIND: "texts", "texts": part.tolist()}
+        if isinstance(part, Tensor) and part.is_sparse:
+            filled = part.coalesce()
+            sparse_parts.append({"indices": filled.indices(), "values": filled.values(), "shape": list(part.shape)})
+            return {_KIND: "sparse", **sparse_parts[-1]}
         if not isinstance(part, Tensor | np.ndarray | bytes):
             return {_KIND: type(part).__name__} | {field.name: getattr(part, field.name) for field in fields(part)}
         if (key := keys.setdefault(id(part), str(len(keys)))) not in tensors:
@@ -47,6 +52,8 @@ def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[t
                 return part
             case "tensor":
                 return tensors[part["key"]]
+            case "sparse":
+                return _sparse(**part)
             case "array":
                 return tensors[part["key"]].cpu().numpy()
             case "bytes":
@@ -76,6 +83,14 @@ def from_bytes(data: bytes | Path, kinds: Iterable[type] = (), more: Mapping[str
     """A file is mapped, and not read. `more` are tensors that came another way."""
     tensors = safetensors.torch.load(data) if isinstance(data, bytes) else safetensors.torch.load_file(data)
     return unpack(tensors["plain"].numpy().tobytes(), {**tensors, **(more or {})}, kinds)
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
+    """Another party may have made it, so torch must check that its indices are in order and in bounds."""
+    try:
+        return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=True)
+    except RuntimeError as error:
+        raise ValueError("a sparse tensor that is not valid") from error
 
 
 def _as_tensor(part: Tensor | np.ndarray | bytes) -> Tensor:

@@ -197,7 +197,8 @@ def script_validation(monkeypatch, right_of_ten):
         if not isinstance(request, Evaluate) or request.split != "val":
             return reply
         right = next(script)
-        return Tally({"loss": torch.tensor(1.0), "confusion": torch.tensor([[right, 10 - right, 0], [0] * 3, [0] * 3])})
+        confusion = torch.tensor([[right, 10 - right, 0], [0] * 3, [0] * 3]).to_sparse()
+        return Tally({"loss": torch.tensor(1.0), "confusion": confusion})
 
     tamper(monkeypatch, scripted)
 

@@ -3,6 +3,8 @@
 import csv
 import json
 import random
+from functools import reduce
+from operator import add
 
 import numpy as np
 import pytest
@@ -57,7 +59,7 @@ def test_multi_label_scores_summed_over_clients_equal_scikit_learns():
     logits = draw.normal(size=truth.shape) + 2 * truth - 1
     parts = zip(torch.from_numpy(logits).chunk(3), torch.from_numpy(truth).chunk(3), strict=True)
     tallies = [task.count(x, y, full=True) for x, y in parts]
-    found = task.report({name: sum(each[name] for each in tallies) for name in tallies[0]})
+    found = task.report({name: reduce(add, (each[name] for each in tallies)) for name in tallies[0]})
     for average in ("micro", "macro"):
         assert found[f"{average}_f1"] == pytest.approx(metrics.f1_score(truth, logits > 0, average=average))
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(truth, logits > 0))
@@ -69,7 +71,9 @@ def test_thresholds_are_the_best_on_scikit_learns_curve(seed):
     draw = np.random.default_rng(seed)
     truth = draw.random(400) < 0.15
     odds = np.round(draw.normal(size=400) + 2 * truth - 3, 1)
-    counted = ranking.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None]))[0].numpy()
+    (counted,) = ranking.each_label(
+        ranking.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None]))
+    )
     precision, recall, _ = metrics.precision_recall_curve(truth, odds)
     best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
     assert metrics.f1_score(truth, odds > ranking.threshold(counted, "f1")) == pytest.approx(best)

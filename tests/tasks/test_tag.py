@@ -84,7 +84,7 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
     tallies = []
     for rows in np.array_split(np.arange(300), 4):
         places = examples.tokens.output_places(np.flatnonzero(np.isin(examples.owners, rows)))
-        tallies.append(TASK.count(logits[places], examples.of_rows(rows)))
+        tallies.append(TASK.count([(logits[places], np.arange(len(places)))], examples.of_rows(rows)))
     found = TASK.report({name: sum(each[name] for each in tallies) for name in tallies[0]})
 
     said = iter(TAGS[tag] for tag in logits.argmax(1)[examples.targets[:, IS_WORD] > 0])
@@ -111,7 +111,7 @@ def test_a_type_that_was_never_marked_is_neither_trained_as_o_nor_scored():
     examples = encode([[("Ada", "O"), ("Oslo", "B-LOC")]], task=task, unannotated=frozenset({"PER"}))
     shares = torch.tensor([[0.1, 0.05, 0.05, 0.6, 0.2], [0.2, 0.5, 0.1, 0.1, 0.1]])  # O, B-LOC, I-LOC, B-PER, I-PER
     assert task.loss(shares.log(), torch.from_numpy(examples.targets)) == pytest.approx(-math.log(0.9 * 0.5))
-    assert task.scores(task.count(shares.log(), examples))["precision"] == 1
+    assert task.scores(task.count([(shares.log(), np.arange(len(shares)))], examples))["precision"] == 1
 
 
 LEARNING = {"algorithm": "fedsgd", "rounds": 40, "epochs": 0.5, "lr": 5e-3, "dropout": 0}

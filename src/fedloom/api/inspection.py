@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from fedloom.config import SPLITS, Config
 from fedloom.corpus import Corpus
 from fedloom.data import owners
 from fedloom.data.dealing import Dealt, obstacle
-from fedloom.data.splits import text_key
+from fedloom.data.splits import count_words, text_key
 from fedloom.errors import FedloomError
 from fedloom.runs.files import write_json, writing
 from fedloom.server.skew import label_skew
@@ -57,7 +58,7 @@ def describe_deal(settings: Config, dealt: Dealt) -> dict[str, Any]:
         "skipped": dict(sum((Counter(rows.skipped) for rows in dealt.files), Counter())),
         "sources": records(dealt),
         "splits": {split: len(dealt.rows_of(split)) for split in SPLITS},
-        "words": _spread(np.fromiter((len(text.split()) for text in dealt.texts[:count]), np.int64)),
+        "words": _spread(np.fromiter(map(count_words, dealt.texts[:count]), np.int64)),
         "repeats": _repeats(dealt, count),
         "clients": clients,
         "label_skew": label_skew(np.array([list(mix(held["train"]).values()) for held in dealt.clients.values()])),
@@ -92,7 +93,8 @@ def _tokens(config: Config, dealt: Dealt, notes: list[str], is_asked: bool) -> d
         notes.append(f"Tokens were not counted. {error}")  # all else can be told with no network
         return None
     encoded = task.encode(
-        encoder, Corpus(corpus.texts[:count], corpus.answers[:count], corpus.pairs and corpus.pairs[:count])
+        replace(encoder, counts_all=True),
+        Corpus(corpus.texts[:count], corpus.answers[:count], corpus.pairs and corpus.pairs[:count]),
     )
     notes += encoded.notes
     return _spread(encoded.lengths) | {"max_length": encoder.max_length, "truncated_rows": encoded.cut_rows}

@@ -47,11 +47,16 @@ def reopen(
     manifest, simulation = folder.manifest(), simulate(settings, dealt)
     federation, roster = simulation.convene(settings, folder, manifest.get("counted"), spread)
     check_same_model(manifest, settings, fingerprint(simulation.network))
-    if client_records(dealt, roster) != manifest["clients"]:
+    if _without_tag_counts(client_records(dealt, roster)) != _without_tag_counts(manifest["clients"]):
         raise FedloomError(f"The rows no longer fall to the same clients. Undo any change to {folder.config_path}.")
     if counted_records(roster) != manifest.get("counted", {}):
         raise FedloomError("The count of duplicates no longer covers the same clients. Resume when all can answer.")
     return simulation, federation, roster
+
+
+def _without_tag_counts(clients: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`adjacent_tags` are only drawn, and a stored run may have them for more tags than a new one would."""
+    return [client | {"adjacent_tags": None} for client in clients]
 
 
 def counted_records(roster: Roster) -> dict[str, int]:

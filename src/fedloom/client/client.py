@@ -38,7 +38,7 @@ from fedloom.privacy.channel import Refusal
 from fedloom.privacy.counting import weights as row_weights
 from fedloom.runs.state import StateStore
 from fedloom.tasks.tag import Tag
-from fedloom.tasks.task import Examples, Solvable, Task
+from fedloom.tasks.task import SCORES_AT_ONCE, Examples, Solvable, Task
 
 
 @dataclass
@@ -154,34 +154,42 @@ class Client:
             return compression.keep_largest(update, owed, plan.compress)
         return update if plan.compress == "none" else compression.quantise(update, plan.compress)
 
-    def _sample(self, request: SumFeatures | TryScales) -> tuple[Tensor, Tensor, Tensor, np.ndarray]:
-        """Of each output that the head is solved from: its features, its target, that as it is fitted, and its weight.
+    def _sample(self, request: SumFeatures | TryScales) -> tuple[Tensor, Tensor, np.ndarray]:
+        """Return the features, the target and the weight of each output that the head is solved from.
 
         A row that occurs once has the weight 1, since the solution takes the weights' sum for the number of rows.
         """
-        assert isinstance(self.task, Solvable)
         examples = self.examples["train"]
         rows = np.flatnonzero(examples.draws < request.rate)
         if isinstance(request, SumFeatures) or not self._sampled or self._sampled[0] != request.round:
             self._sampled = request.round, self.network.infer(examples.tokens, rows)
         targets = examples.targets_of(rows, self.network.device)
         weights = np.ones(len(rows)) if examples.weights is None else examples.weights[rows] / row_weights(1)
-        return self._sampled[1], targets, self.task.head_targets(targets), weights.repeat(examples.tokens.outputs[rows])
+        return self._sampled[1], targets, weights.repeat(examples.tokens.outputs[rows])
 
     def _sum_features(self, request: SumFeatures) -> FeatureSums:
-        features, _, y, weights = self._sample(request)
-        roots = torch.from_numpy(weights).sqrt().to(y.device)[:, None]
-        x, y = torch.nn.functional.pad(features.double(), (0, 1), value=1.0) * roots, y * roots
+        assert isinstance(self.task, Solvable)
+        features, targets, weights = self._sample(request)
+        roots = torch.from_numpy(weights).sqrt().to(features.device)[:, None]
+        x = torch.nn.functional.pad(features.double(), (0, 1), value=1.0) * roots
+        y = self.task.head_targets(targets).mul_(roots)  # (outputs, labels), which is too large to copy
         upper = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu()
-        return FeatureSums((x.T @ x)[upper].cpu(), (x.T @ y).cpu(), y.square().sum().cpu())
+        xy = x.T @ y
+        return FeatureSums((x.T @ x)[upper].cpu(), xy.cpu(), y.square_().sum().cpu())
 
     @torch.no_grad()
     def _try_scales(self, request: TryScales) -> ScaleLosses:
-        features, targets, y, weights = self._sample(request)
+        assert isinstance(self.task, Solvable)
+        features, targets, weights = self._sample(request)
         self._sampled = None
-        # The head was fitted to these rows. Taking each row's own pull out of its fitted value estimates what the
-        # head would say had the row been left out, and so keeps the scale from growing without bound.
-        fitted = self.network.logits(features).double()
-        unseen = (fitted - request.leverage * y) / (1 - request.leverage)
-        losses = [methods.weighted(self.task.loss, unseen * scale, targets, weights) for scale in request.scales]
-        return ScaleLosses(torch.stack(losses).cpu())
+        losses = torch.zeros(len(request.scales), dtype=torch.float64, device=features.device)
+        size = max(SCORES_AT_ONCE // len(self.task.head.labels), 1)
+        for start in range(0, len(targets), size):
+            chunk = slice(start, start + size)
+            # The head was fitted to these rows. Taking each row's own pull out of its fitted value estimates what the
+            # head would say had the row been left out, and so keeps the scale from growing without bound.
+            fitted = self.network.logits(features[chunk]).double()
+            unseen = (fitted - request.leverage * self.task.head_targets(targets[chunk])) / (1 - request.leverage)
+            for place, scale in enumerate(request.scales):
+                losses[place] += methods.weighted(self.task.loss, unseen * scale, targets[chunk], weights[chunk])
+        return ScaleLosses(losses.cpu())

@@ -8,6 +8,7 @@ import transformers
 
 from fedloom.errors import FedloomError
 from fedloom.models.load import fetch, load_tokenizer
+from fedloom.models.long_texts import LongTexts
 from fedloom.models.machine import find_device
 
 _TOKENS_AT_ONCE = 4096
@@ -27,9 +28,10 @@ def embed(name: str, texts: Sequence[str], device: str, option: str) -> np.ndarr
         kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
     )
     model = model.get_encoder() if model.config.is_encoder_decoder else model
+    long_texts = LongTexts(tokenizer)
     order, parts = np.argsort([-len(text) for text in texts], kind="stable"), []
     for chunk in np.array_split(order, -(-len(texts) // 1024)):
-        rows = tokenizer([texts[row] for row in chunk], truncation=True, max_length=length)["input_ids"]
+        rows = [long_texts.truncated([texts[row]], length)[0] for row in chunk]
         size = max(_TOKENS_AT_ONCE // max(*map(len, rows), 1), 1)
         for start in range(0, len(rows), size):
             ids = [torch.tensor(each or [0], device=place) for each in rows[start : start + size]]

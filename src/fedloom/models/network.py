@@ -142,16 +142,22 @@ class Network:
         goals, done = runs(starts_of(counts)[order], counts[order]), 0
         found = None if len(rows) else torch.empty(0, self.tuning.last.in_features, device=self.device)
         with self.exactly(exact):
-            for batch in self.micro_batches(tokens, rows[order]):
-                features, places = self.features(tokens, batch), tokens.output_places(batch)
-                for start in range(0, len(places), self.outputs_at_once):
-                    chunk = slice(start, start + self.outputs_at_once)
-                    made = then(features[chunk], places[chunk])
-                    found = made.new_empty(len(goals), *made.shape[1:]) if found is None else found
-                    found[self._tensor(goals[done : done + len(made)])] = made
-                    done += len(made)
+            for features, places in self.feature_batches(tokens, rows[order]):
+                made = then(features, places)
+                found = made.new_empty(len(goals), *made.shape[1:]) if found is None else found
+                found[self._tensor(goals[done : done + len(made)])] = made
+                done += len(made)
         assert found is not None
         return found
+
+    def feature_batches(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor, Indices]]:
+        """Yield the features of these rows' outputs, a few at a time, with their places among all outputs."""
+        for batch in self.micro_batches(tokens, rows):
+            features = self.features(tokens, batch)
+            places = tokens.output_places(batch)
+            for start in range(0, len(places), self.outputs_at_once):
+                chunk = slice(start, start + self.outputs_at_once)
+                yield features[chunk], places[chunk]
 
     @contextmanager
     def exactly(self, exact: bool = True) -> Iterator[None]:

@@ -16,13 +16,14 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
     if (goal := config.threshold or "none") == "none" or not judges.holding("val"):
         return {}
     federation.ask(judges, dict.fromkeys(judges.holding("val"), Evaluate("val", weights, full=True)), sums)
-    counted = sums.finish()["histograms"].numpy()
+    counted = sums.finish()["histograms"]
     if head.is_multi_label:
         cuts = dict(enumerate(ranking.thresholds(counted, goal)))
     else:
         rows = federation.label_counts()
         place = head.labels.index(config.positive) if config.positive else int(rows[1] <= rows[0])
-        cuts = {place: ranking.threshold(counted[place], goal)}
+        histogram = list(ranking.each_label(counted))[place]  # of one of two labels
+        cuts = {place: ranking.threshold(histogram, goal)}
     assert federation.layout.bias
     for place, cut in cuts.items():
         federation.layout.bias.of(weights)[place] -= cut

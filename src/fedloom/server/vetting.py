@@ -55,8 +55,12 @@ class Vetting:
         if isinstance(request, m.Summable):
             assert self.layout
             return _SLACK + 8 * summands.sizes_of(request, self.layout)[1]
-        by_label = 8 * (2 * self.labels + 1) ** 2 + 16 * BINS * self.labels  # a matrix of tags, or histograms
-        return _SLACK + (_LETTER_ROW * self.most_rows if isinstance(request, m.Meet) else by_label)
+        if isinstance(request, m.Meet):
+            return _SLACK + _LETTER_ROW * self.most_rows
+        # A filled cell of a sparse tensor takes 8 bytes for its count, and 8 for each index.
+        confusion = 24 * self.labels**2
+        histograms = 16 * 2 * BINS * self.labels
+        return _SLACK + confusion + histograms
 
     def check(self, request: m.Request, reply: object, name: str) -> None:
         if type(reply) not in (REPLIES[type(request)], m.Declined):
@@ -72,6 +76,7 @@ class Vetting:
 
     def _conditions(self, request: Any, reply: Any, name: str) -> Iterator[object]:
         layout = self.layout
+        yield isinstance(reply, m.Tally) or not any(each.is_sparse for each in m.tensors_of(reply).values())
         match reply:
             case m.Findings():
                 yield reply.form in get_args(Form) and "" not in reply.labels
@@ -95,13 +100,31 @@ class Vetting:
                 assert layout
                 narrow, wide = summands.sizes_of(request.request, layout)
                 yield _is(reply.narrow, (narrow,), torch.int32) and _is(reply.wide, (wide,), torch.int64)
-            case m.Tally() if all(each.isfinite().all() for each in reply.counts.values()):
+            case m.Tally():
                 assert self.task
+                yield self._has_sound_sparse_counts(reply)
+                if not all(each.isfinite().all() for each in reply.counts.values() if not each.is_sparse):
+                    return  # the accumulator reports it as an overflow
                 yield (self.task.report if request.full else self.task.scores)(reply.counts)
             case m.Shares():
                 yield reply.letters.keys() == set(request.members) - {name} and len(reply.public_key) == 32
             case m.Unmasking():
                 yield all(len(share) == masks.SEED for share in reply.shares.values())
+
+    def _has_sound_sparse_counts(self, tally: m.Tally) -> bool:
+        """Return whether just the counts that should be sparse are, each with its shape and positive whole numbers."""
+        shapes = {"confusion": (self.labels, self.labels), "histograms": (self.labels * 2 * BINS,)}
+        for name, counts in tally.counts.items():
+            if counts.is_sparse != (name in shapes):
+                return False
+            if not counts.is_sparse:
+                continue
+            if not _is(counts, shapes[name], torch.int64) or counts.dense_dim():
+                return False
+            rows = counts.coalesce().values()
+            if not ((rows > 0) & (rows < 2**48)).all():
+                return False
+        return True
 
 
 def _update(request: m.Train, update: m.Update, layout: Layout) -> Iterator[object]:

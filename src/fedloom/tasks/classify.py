@@ -16,7 +16,8 @@ from fedloom.models.network import Network
 from fedloom.models.tokens import Collector, Indices, Tokens
 from fedloom.tasks import ranking, scores
 from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.task import Counts, Encoded, Examples, Scores, logits_of
+from fedloom.tasks.sparse import count_cells
+from fedloom.tasks.task import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 
 
 @dataclass(frozen=True)
@@ -25,37 +26,58 @@ class Classifier(ABC):
     windows: int = 1
 
     def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded:
-        tokens, lengths = self._tokens(encoder, corpus)
+        tokens, lengths, is_counted = self._tokens(encoder, corpus)
         examples = Examples(tokens, self._targets(corpus), np.arange(len(tokens)), encoder.draws(corpus.texts))
         needed = -(-(lengths - sum(encoder.frame)) // encoder.room)
         long, cut, length = int((needed > 1).sum()), int((needed > self.windows).sum()), encoder.max_length
         notes = [f"Texts that would be cut at {length} tokens, and are read in windows: {long:,}."] * (self.windows > 1)
         if cut:
-            remedy = "--max-length sets that" if corpus.pairs else f"--windows {needed.max()} would cut none"
+            if corpus.pairs:
+                remedy = "--max-length sets that"
+            elif is_counted:
+                remedy = f"--windows {needed.max()} would cut none"
+            else:
+                remedy = "--windows reads more of each"
             reach = f"{self.windows} windows" if self.windows > 1 else f"{length} tokens"
             notes.append(f"{cut:,} {'text is' if cut == 1 else 'texts are'} cut at {reach}; {remedy}.")
         return Encoded(examples, lengths, cut, notes)
 
-    def _tokens(self, encoder: Encoder, corpus: Corpus) -> tuple[Tokens, Indices]:
-        collector, lengths, room = Collector(), np.empty(len(corpus.texts), np.int64), encoder.room
-        for row, (ids, types, _) in enumerate(encoder.pieces(corpus.texts, corpus.pairs)):
-            lengths[row] = len(ids)
-            if len(ids) > encoder.max_length and corpus.pairs:
-                pair = [corpus.texts[row]], [corpus.pairs[row]]
-                ids, types, _ = next(encoder.pieces(*pair, truncation=True, max_length=encoder.max_length))
-            elif len(ids) > encoder.max_length:
+    def _tokens(self, encoder: Encoder, corpus: Corpus) -> tuple[Tokens, Indices, bool]:
+        """Return the tokens that the model reads, each row's length before any cut, and whether those are exact."""
+        collector = Collector()
+        lengths = np.empty(len(corpus.texts), np.int64)
+        is_counted = True
+        room = encoder.room
+        if corpus.pairs:
+            rows = encoder.pair_pieces(corpus.texts, corpus.pairs)
+        else:
+            rows = encoder.pieces(corpus.texts, most=self.windows * room)
+        for row, pieces in enumerate(rows):
+            lengths[row] = pieces.length
+            is_counted &= pieces.is_counted
+            ids = pieces.ids
+            types = pieces.types
+            if len(ids) > encoder.max_length:
                 starts = range(0, len(ids) - sum(encoder.frame), room)[: self.windows]
                 types = types and [kind for start in starts for kind in encoder.window(types, start, room)]
                 ids = [token for start in starts for token in encoder.window(ids, start, room)]
             collector.add(encoder.filled(ids), types or None)
-        return replace(collector.finish(), reads=None, window=encoder.max_length if self.windows > 1 else None), lengths
+        window = encoder.max_length if self.windows > 1 else None
+        return replace(collector.finish(), reads=None, window=window), lengths, is_counted
 
     def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
-        logits = logits_of(network, examples.tokens, exact=full)
-        return self.count(logits.double(), torch.from_numpy(examples.targets), full=full)
+        total: Counts = {}
+        for logits, rows in logit_batches(network, examples.tokens, exact=full):
+            counts = self.count(logits, torch.from_numpy(examples.targets[rows]), full=full)
+            total = counts | {name: earlier + counts[name] for name, earlier in total.items()}
+        return total
 
     def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
-        return list(map(self._prediction, logits_of(network, self._tokens(encoder, corpus)[0], exact=True).double()))
+        tokens, _, _ = self._tokens(encoder, corpus)
+        found = {}
+        for logits, rows in logit_batches(network, tokens, exact=True):
+            found.update(zip(rows.tolist(), map(self._prediction, logits), strict=True))
+        return [found[row] for row in range(len(tokens))]
 
     @abstractmethod
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts: ...
@@ -87,35 +109,39 @@ class Classify(Classifier):
         return F.cross_entropy(logits, targets, reduction="sum")
 
     def head_targets(self, targets: Tensor) -> Tensor:
-        return F.one_hot(targets, len(self.labels)).double()
+        return one_hot(targets, len(self.labels))
 
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
         classes = len(self.labels)
-        confusion = torch.bincount(targets * classes + logits.argmax(1), minlength=classes**2)
-        counts = {"loss": self.loss(logits, targets), "confusion": confusion.view(classes, classes)}
+        confusion = count_cells(targets * classes + logits.argmax(1), (classes, classes))
+        counts = {"loss": self.loss(logits, targets), "confusion": confusion}
         if full:
             counts["histograms"] = ranking.histograms(logits.softmax(1).logit(), F.one_hot(targets, classes))
         return counts
 
     def scores(self, counts: Counts) -> Scores:
-        confusion = counts["confusion"].numpy()
-        rows = int(confusion.sum())
+        right, true, predicted = scores.margins(counts["confusion"])
+        rows = int(true.sum())
         return {
             "rows": rows,
             "loss": counts["loss"].item() / rows,
-            "accuracy": int(confusion.trace()) / rows,
-            **scores.macro_scores(*scores.margins(confusion)),
+            "accuracy": int(right.sum()) / rows,
+            **scores.macro_scores(right, true, predicted),
         }
 
     def report(self, counts: Counts) -> Scores:
-        confusion = counts["confusion"].numpy()
-        details = ranking.by_label(self.labels, scores.margins(confusion), counts["histograms"].numpy())
-        intervals = {
-            "accuracy": scores.wilson(int(confusion.trace()), int(confusion.sum())),
-            "macro_f1": scores.macro_f1_interval(confusion),
-        }
+        confusion = counts["confusion"]
+        margins = scores.margins(confusion)
+        right, rows, _ = margins.sum(1).tolist()
+        details = ranking.by_label(self.labels, margins, counts["histograms"])
+        intervals = {"accuracy": scores.wilson(right, rows), "macro_f1": scores.macro_f1_interval(confusion)}
         details["intervals"] = intervals | details["intervals"]
-        return self.scores(counts) | details | {"confusion": confusion.tolist()}
+        if len(self.labels) <= MOST_MATRIX_LABELS:
+            details["confusion"] = confusion.to_dense().tolist()
+        else:
+            details["confusion"] = None
+            details["confusion_cells"] = np.column_stack(scores.confusion_cells(confusion)).tolist()
+        return self.scores(counts) | details
 
     def _prediction(self, logits: Tensor) -> dict[str, Any]:
         shares, best = logits.softmax(0).tolist(), int(logits.argmax())
@@ -151,7 +177,7 @@ class MultiLabel(Classifier):
         return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum")
 
     def head_targets(self, targets: Tensor) -> Tensor:
-        return targets.double() * 2 - 1  # so that the fit's sign is the sigmoid's decision
+        return targets.double().mul_(2).sub_(1)  # so that the fit's sign is the sigmoid's decision
 
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
         claims = logits > 0
@@ -176,7 +202,7 @@ class MultiLabel(Classifier):
 
     def report(self, counts: Counts) -> Scores:
         found = self.scores(counts)
-        details = ranking.by_label(self.labels, list(counts["margins"].numpy()), counts["histograms"].numpy())
+        details = ranking.by_label(self.labels, counts["margins"].numpy(), counts["histograms"])
         intervals = {
             "micro_f1": scores.ratio_interval(counts["micro_f1"]),
             "accuracy": scores.wilson(int(counts["exact"]), found["rows"]),

@@ -19,7 +19,7 @@ from fedloom.tasks.encoding import Encoder
 from fedloom.tasks.task import Encoded, Examples
 from fedloom.tasks.writing import Writing
 
-Line = tuple[int, list[int], Sequence[int]]  # a row, token ids, and the places of those that the loss predicts
+Line = tuple[int, Sequence[int], Sequence[int]]  # a row, token ids, and the places of those that the loss predicts
 JOINT = "\n"  # between a prompt and its completion
 
 
@@ -62,15 +62,18 @@ class LanguageModel(Writing):
                 yield from _chat_lines(encoder, row, chat)
             return
         end = [] if encoder.tokenizer.eos_token_id is None else [encoder.tokenizer.eos_token_id]
-        completions = encoder.pieces(corpus.answers, add_special_tokens=False)
+        completions = encoder.pieces(corpus.answers, special_tokens=False)
         for row, prompt in enumerate(self._prompts(encoder, corpus)):
-            ids = prompt + (next(completions).ids if self.form == "completion" else []) + end
+            ids = array("i", prompt)
+            if self.form == "completion":
+                ids.extend(next(completions).ids)
+            ids.extend(end)
             yield row, ids, range(len(prompt) if self.form == "completion" else 1, len(ids))
 
-    def _prompts(self, encoder: Encoder, corpus: Corpus) -> Iterator[list[int]]:
+    def _prompts(self, encoder: Encoder, corpus: Corpus) -> Iterator[Sequence[int]]:
         if self.form == "chat":
             texts = [_opening(encoder, text, chat) for text, chat in zip(corpus.texts, corpus.answers, strict=True)]
-            return (encoder.filled(each.ids) for each in encoder.pieces(texts, add_special_tokens=False))
+            return (encoder.filled(each.ids) for each in encoder.pieces(texts, special_tokens=False))
         texts = [text + JOINT for text in corpus.texts] if self.form == "completion" else list(corpus.texts)
         return (encoder.filled(each.ids[: len(each.ids) - encoder.frame[1]]) for each in encoder.pieces(texts))
 
@@ -87,10 +90,12 @@ class LanguageModel(Writing):
 
 def _chat_lines(encoder: Encoder, row: int, chat: Chat) -> Iterator[Line]:
     for text, stretches in transcripts(encoder.tokenizer, chat):
-        ids, _, offsets = next(encoder.pieces([text], add_special_tokens=False, return_offsets_mapping=True))
-        ends = [end for _, end in offsets or ()]
-        said = (range(max(bisect_left(ends, start + 1), 1), bisect_left(ends, end) + 1) for start, end in stretches)
-        yield row, ids, sorted({place for places in said for place in places if place < len(ids)})
+        pieces = next(encoder.pieces([text], special_tokens=False, ends=True))
+        ends = pieces.ends or ()
+        is_said = np.zeros(pieces.length, bool)
+        for start, end in stretches:
+            is_said[max(bisect_left(ends, start + 1), 1) : bisect_left(ends, end) + 1] = True
+        yield row, pieces.ids, array("q", np.flatnonzero(is_said).tobytes())
 
 
 def _opening(encoder: Encoder, text: str, chat: Chat | None) -> str:

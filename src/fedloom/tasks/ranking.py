@@ -1,12 +1,13 @@
 """Histograms of each label's log-odds, from which the server gets AUROC, AUPRC and thresholds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedloom.tasks import scores
+from fedloom.tasks.sparse import count_cells
 from fedloom.tasks.task import Scores
 
 # Scores are counted in bins of asinh(log-odds), which are fine near even odds and still part very sure answers.
@@ -15,19 +16,36 @@ _FEWEST = 10  # a label with fewer rows takes the threshold of all labels togeth
 
 
 def histograms(odds: Tensor, truth: Tensor) -> Tensor:
-    """Both are (rows, labels). The result is (label, whether it is the row's own, bin)."""
+    """Count the rows in each (label, whether it is the row's own, bin), as one flat sparse tensor.
+
+    Both arguments are (rows, labels).
+    """
     labels = odds.shape[1]
     bins = ((odds.nan_to_num(0).asinh() / _REACH + 1) * (BINS / 2)).clamp(0, BINS - 1).long()
     cells = (torch.arange(labels) * 2 + truth) * BINS + bins
-    return torch.bincount(cells.flatten(), minlength=labels * 2 * BINS).view(labels, 2, BINS)
+    return count_cells(cells, (labels * 2 * BINS,))
 
 
-def by_label(labels: Sequence[str], margins: Sequence[np.ndarray], counted: np.ndarray) -> Scores:
+def each_label(counted: Tensor) -> Iterator[np.ndarray]:
+    """Yield each label's part of `histograms`, as a dense (negatives and positives, bin) array."""
+    counted = counted.coalesce()
+    cells = counted.indices()[0].numpy()
+    rows = counted.values().numpy()
+    for first in range(0, counted.shape[0], 2 * BINS):
+        start, stop = np.searchsorted(cells, [first, first + 2 * BINS])
+        histogram = np.zeros(2 * BINS, np.int64)
+        histogram[cells[start:stop] - first] = rows[start:stop]
+        yield histogram.reshape(2, BINS)
+
+
+def by_label(labels: Sequence[str], margins: np.ndarray, counted: Tensor) -> Scores:
     """A report's `classes`, the mean areas and their `intervals`. `margins` are as `scores.margins` gives them."""
     classes: dict[str, Scores] = {}
-    for index in np.flatnonzero(margins[1] + margins[2]).tolist():
-        curves, (hits, rows, claims) = scores.ranking(counted[index]), (int(each[index]) for each in margins)
-        found = classes[labels[index]] = {"rows": rows, **scores.class_scores(hits, rows, claims)}
+    for label, (hits, rows, claims), histogram in zip(labels, margins.T.tolist(), each_label(counted), strict=True):
+        if not rows + claims:
+            continue
+        curves = scores.ranking(histogram)
+        found = classes[label] = {"rows": rows, **scores.class_scores(hits, rows, claims)}
         found |= {name: curves[name][0] if curves else None for name in ("auroc", "auprc")}
         found["intervals"] |= {name: bounds for name, (_, bounds) in curves.items()}
     ranked = [each for each in classes.values() if each["auroc"] is not None]
@@ -56,6 +74,8 @@ def threshold(counted: np.ndarray, goal: str) -> float:
     return float(np.sinh((edge / (BINS / 2) - 1) * _REACH))
 
 
-def thresholds(counted: np.ndarray, goal: str) -> list[float]:
-    shared = threshold(counted.sum(0), goal)
-    return [threshold(own, goal) if own[1].sum() >= _FEWEST else shared for own in counted]
+def thresholds(counted: Tensor, goal: str) -> list[float]:
+    """Return each label's threshold, from `histograms`."""
+    together = sum(each_label(counted), np.zeros((2, BINS), np.int64))
+    shared = threshold(together, goal)
+    return [threshold(own, goal) if own[1].sum() >= _FEWEST else shared for own in each_label(counted)]

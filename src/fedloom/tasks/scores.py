@@ -12,11 +12,31 @@ from torch import Tensor
 
 _Z = 1.959964  # the normal quantile that leaves 2.5% above it
 _RESAMPLES = 1000
+_CELLS_AT_ONCE = 2**19  # of resampled confusion matrices
 
 
-def margins(confusion: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each label: the rows rightly given it, the rows that have it, and all rows given it."""
-    return confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+def confusion_cells(confusion: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the true label, the predicted label and the rows of each filled cell of a sparse confusion matrix."""
+    confusion = confusion.coalesce()
+    true, predicted = confusion.indices().numpy()
+    return true, predicted, confusion.values().numpy()
+
+
+def margins(confusion: Tensor) -> np.ndarray:
+    """Return three counts for each label: the rows rightly given it, the rows that have it, and all rows given it."""
+    true, predicted, rows = confusion_cells(confusion)
+    return _margins(true, predicted, rows[None], confusion.shape[0])[:, 0]
+
+
+def _margins(true: np.ndarray, predicted: np.ndarray, samples: np.ndarray, labels: int) -> np.ndarray:
+    """`samples` is (samples, filled cells), and the result is (3, samples, labels)."""
+    offsets = np.arange(len(samples))[:, None] * labels
+
+    def by_label(label: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return np.bincount((offsets + label).ravel(), rows.ravel(), len(samples) * labels).reshape(-1, labels)
+
+    right = by_label(true, samples * (true == predicted))
+    return np.stack([right, by_label(true, samples), by_label(predicted, samples)]).astype(np.int64)
 
 
 def macro_f1(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
@@ -71,12 +91,19 @@ def class_scores(hits: int, true: int, predicted: int) -> dict[str, Any]:
     return shares | {"intervals": {"precision": wilson(hits, predicted), "recall": wilson(hits, true)}}
 
 
-def macro_f1_interval(confusion: np.ndarray) -> list[float]:
-    true, predicted = np.nonzero(confusion)
-    cells = _resample(confusion[true, predicted])  # (resamples, filled cells)
-    labels = np.eye(len(confusion))
-    right = (cells * (true == predicted)) @ labels[true]
-    return _middle(macro_f1(right, cells @ labels[true], cells @ labels[predicted]), int(confusion.sum()))
+def macro_f1_interval(confusion: Tensor) -> list[float]:
+    """Return the bootstrap interval of macro F1, from a sparse confusion matrix."""
+    true, predicted, rows = confusion_cells(confusion)
+    seen, renumbered = np.unique(np.concatenate([true, predicted]), return_inverse=True)
+    true, predicted = np.split(renumbered, 2)
+    total = int(rows.sum())
+    random = np.random.default_rng(0)
+    at_once = max(_CELLS_AT_ONCE // len(rows), 1)
+    resampled = []
+    for done in range(0, _RESAMPLES, at_once):
+        samples = random.multinomial(total, rows / total, min(at_once, _RESAMPLES - done))
+        resampled.append(macro_f1(*_margins(true, predicted, samples, len(seen))))
+    return _middle(np.concatenate(resampled), total)
 
 
 def ranking(histogram: np.ndarray) -> dict[str, tuple[float, list[float]]]:

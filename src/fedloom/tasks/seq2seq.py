@@ -34,10 +34,10 @@ class Seq2Seq(Writing):
 
     def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded:
         (sources, lengths), answers, targets, cut = self._sources(encoder, corpus), Collector(), array("i"), 0
-        for ids, _, _ in encoder.pieces(corpus.answers):
-            cut += len(ids) > self.max_target_length
+        for pieces in encoder.pieces(corpus.answers, most=self.max_target_length):
+            cut += pieces.length > self.max_target_length
             # A target that is cut has not ended, so the model is not taught to stop there.
-            ids = encoder.filled(ids[: self.max_target_length])
+            ids = encoder.filled(pieces.ids[: self.max_target_length])
             answers.add([self.start, *ids[:-1]], reads=range(len(ids)))
             targets.extend(ids)
         decoded = answers.finish()
@@ -60,9 +60,9 @@ class Seq2Seq(Writing):
     def _sources(self, encoder: Encoder, corpus: Corpus) -> tuple[Tokens, Indices]:
         collector, lengths = Collector(), array("q")
         texts = [f"{self.prefix.rstrip()} {text}" for text in corpus.texts] if self.prefix else corpus.texts
-        for ids, _, _ in encoder.pieces(texts):
-            lengths.append(len(ids))
-            collector.add(encoder.filled(encoder.window(ids, 0, encoder.room)))
+        for pieces in encoder.pieces(texts, most=encoder.room):
+            lengths.append(pieces.length)
+            collector.add(encoder.filled(encoder.window(pieces.ids, 0, encoder.room)))
         return replace(collector.finish(), reads=None), np.asarray(lengths)
 
     def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:

@@ -7,7 +7,7 @@ trained at each of those cuts, and scored at its start alone.
 import math
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedloom.corpus import Corpus, Tagged, word_bounds
+from fedloom.corpus import Corpus, Tagged, each_word, word_bounds
 from fedloom.errors import FedloomError
 from fedloom.models.load import Head
 from fedloom.models.network import Network
@@ -25,7 +25,7 @@ from fedloom.models.tokens import Collector, Indices, Tokens
 from fedloom.tasks import scores
 from fedloom.tasks.encoding import Encoder
 from fedloom.tasks.spans import Scheme, matching
-from fedloom.tasks.task import Counts, Encoded, Examples, Scores, logits_of
+from fedloom.tasks.task import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 
 TAG, GAP, IS_WORD = range(3)  # the columns of the targets
 _RATIOS = ("f1", "precision", "recall", "accuracy", "any_entity_recall")
@@ -73,8 +73,10 @@ class Tag:
         spans = self.scheme.spans(examples.targets[is_word, TAG].astype(np.int64), rows)
         return [int(count) for count in np.bincount(spans[:, 2], minlength=len(self.scheme.types))]
 
-    def adjacent_tags(self, examples: Examples) -> list[list[int]]:
-        """How often a word with each tag is followed, within its row, by one with each tag."""
+    def adjacent_tags(self, examples: Examples) -> list[list[int]] | None:
+        """Count how often each tag is followed by each within a row. Return None if they are too many to draw."""
+        if len(self.scheme.tags) > MOST_MATRIX_LABELS:
+            return None
         (is_word, rows), count = self._words(examples), len(self.scheme.tags)
         tags = examples.targets[is_word, TAG].astype(np.int64)
         pairs = (tags[:-1] * count + tags[1:])[rows[:-1] == rows[1:]]
@@ -90,14 +92,16 @@ class Tag:
         return -logits.log_softmax(1).masked_fill(~allowed, -torch.inf).logsumexp(1).sum()
 
     def head_targets(self, targets: Tensor) -> Tensor:
-        return F.one_hot(targets[:, TAG].long(), len(self.scheme.tags)).double()
+        return one_hot(targets[:, TAG], len(self.scheme.tags))
 
     def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
-        return self.count(logits_of(network, examples.tokens, exact=full), examples)
+        return self.count(logit_batches(network, examples.tokens, exact=full), examples)
 
-    def count(self, logits: Tensor, examples: Examples) -> Counts:
+    def count(self, batches: Iterable[tuple[Tensor, Indices]], examples: Examples) -> Counts:
+        """Return the metric counts of these examples, from their logits as `logit_batches` gives them."""
+        loss, tags = self._loss_and_tags(batches, examples)
         (is_word, rows), scheme, targets = self._words(examples), self.scheme, examples.targets
-        true, said = targets[is_word, TAG].astype(np.int64), self._said(logits, examples)[is_word]
+        true, said = targets[is_word, TAG].astype(np.int64), tags[is_word]
         wanted, claimed = scheme.spans(true, rows), scheme.spans(said, rows)
         spans = matching(wanted, claimed), wanted, claimed
 
@@ -107,7 +111,7 @@ class Tag:
         hits, truths, claims = (by_row(each[:, 0]) for each in spans)
         is_entity = scheme.kinds(true) >= 0
         return {
-            "loss": torch.tensor([self.loss(logits.double(), torch.from_numpy(targets)), len(targets)]),
+            "loss": torch.tensor([loss, len(targets)], dtype=torch.float64),
             "f1": scores.ratio_sums(2 * hits, truths + claims),
             "precision": scores.ratio_sums(hits, claims),
             "recall": scores.ratio_sums(hits, truths),
@@ -116,15 +120,21 @@ class Tag:
             "margins": torch.tensor(np.stack([np.bincount(each[:, 2], minlength=len(scheme.types)) for each in spans])),
         }
 
-    def _said(self, logits: Tensor, examples: Examples) -> np.ndarray:
-        """The tag of each output. A client cannot judge a type that it never marked, so there that is O."""
-        said = logits.argmax(1).numpy()
-        return np.where(self._outside.numpy()[examples.targets[:, GAP], said], 0, said) if len(self.gaps) > 1 else said
+    def _loss_and_tags(self, batches: Iterable[tuple[Tensor, Indices]], examples: Examples) -> tuple[float, Indices]:
+        """Return the summed loss, and the model's tag for each output."""
+        loss = 0.0
+        tags = np.empty(len(examples.targets), np.int64)
+        for logits, places in batches:
+            loss += float(self.loss(logits.double(), torch.from_numpy(examples.targets[places])))
+            tags[places] = logits.argmax(1).numpy()
+        if len(self.gaps) > 1:  # a client cannot judge a type that it never marked, so there that is O
+            tags[self._outside.numpy()[examples.targets[:, GAP], tags]] = 0
+        return loss, tags
 
     def retagged(self, network: Network, examples: Examples) -> Examples:
         """With the model's tags in place of the true ones."""
         targets = examples.targets.copy()
-        targets[:, TAG] = self._said(logits_of(network, examples.tokens, exact=True), examples)
+        _, targets[:, TAG] = self._loss_and_tags(logit_batches(network, examples.tokens, exact=True), examples)
         return replace(examples, targets=targets)
 
     def word_tags(self, examples: Examples) -> list[str]:
@@ -154,22 +164,26 @@ class Tag:
         return self.scores(counts) | {"intervals": intervals, "classes": classes}
 
     def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
-        bounds = list(map(word_bounds, corpus.texts))
-        tokens, _, _ = _windows(encoder, corpus, ([start for start, _ in own] for own in bounds))
+        bounds = [np.fromiter(each_word(text), np.dtype((np.int32, 2))) for text in corpus.texts]
+        tokens, _, _ = _windows(encoder, corpus, (map(int, own[:, 0]) for own in bounds))
         found: list[dict[str, Any]] = [{"spans": []} for _ in bounds]
         if not len(tokens):
             return found
-        sureness, tags = logits_of(network, tokens, exact=True).double().softmax(1).max(1)
-        words = [each for own in bounds for each in own]
+        outputs = int(tokens.outputs.sum())
+        sureness = torch.empty(outputs, dtype=torch.float64)
+        tags = torch.empty(outputs, dtype=torch.int64)
+        for logits, places in logit_batches(network, tokens, exact=True):
+            sureness[places], tags[places] = logits.softmax(1).max(1)
+        words = np.concatenate(bounds)
         rows = np.repeat(np.arange(len(bounds)), list(map(len, bounds)))
         for first, last, kind in self.scheme.spans(tags.numpy(), rows).tolist():
-            start, end, row = words[first][0], words[last][1], rows[first]
+            start, end, row = int(words[first, 0]), int(words[last, 1]), rows[first]
             span = {"start": start, "end": end, "type": self.scheme.types[kind], "text": corpus.texts[row][start:end]}
             found[row]["spans"].append(span | {"score": float(sureness[first : last + 1].mean())})
         return found
 
 
-def _windows(encoder: Encoder, corpus: Corpus, starts: Iterator[list[int]]) -> tuple[Tokens, Indices, Indices]:
+def _windows(encoder: Encoder, corpus: Corpus, starts: Iterator[Iterable[int]]) -> tuple[Tokens, Indices, Indices]:
     """Windows that read each text at these characters, the row of each window, and each text's length.
 
     Neighbours overlap by a quarter, and a word is read in the one where it has more context.
@@ -179,13 +193,14 @@ def _windows(encoder: Encoder, corpus: Corpus, starts: Iterator[list[int]]) -> t
     collector, owners, lengths = Collector(), array("q"), array("q")
     (before, after), room = encoder.frame, encoder.room
     overlap = room // 4
-    pieces = encoder.pieces(corpus.texts, return_offsets_mapping=True)
-    for row, ((ids, types, offsets), characters) in enumerate(zip(pieces, starts, strict=True)):
+    pieces = encoder.pieces(corpus.texts, ends=True)
+    for row, ((ids, types, all_ends, _, _), characters) in enumerate(zip(pieces, starts, strict=True)):
         lengths.append(len(ids))
-        ends = [end for _, end in (offsets or [])[before : len(ids) - after]]
+        ends = (all_ends or [])[before : len(ids) - after]
         if not ends:  # the tokenizer dropped every character
             ids, types, ends = [*ids[:before], encoder.tokenizer.unk_token_id or 0, *ids[before:]], None, [0]
-        places, done = [min(bisect_right(ends, at), len(ends) - 1) for at in characters], 0
+        places = array("i", (min(bisect_right(ends, at), len(ends) - 1) for at in characters))
+        done = 0
         for start in range(0, max(len(ends) - overlap, 1), room - overlap):
             stop = len(places) if start + room >= len(ends) else bisect_left(places, start + room - overlap // 2)
             if stop > done:

@@ -1,5 +1,6 @@
 """What a client and the server need from a task."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -14,8 +15,11 @@ from fedloom.models.network import Network
 from fedloom.models.tokens import Indices, Tokens, runs
 from fedloom.tasks.encoding import Encoder
 
-Counts = dict[str, Tensor]
+Counts = dict[str, Tensor]  # a tensor that would grow with the square of the labels, or with their bins, is sparse
 Scores = dict[str, Any]
+
+SCORES_AT_ONCE = 2**19  # outputs times labels
+MOST_MATRIX_LABELS = 200  # with more, a run stores no dense matrix of labels by labels
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,9 @@ class Examples:
 @dataclass(frozen=True)
 class Encoded:
     examples: Examples
-    lengths: Indices  # of each row in tokens, had it been read whole
+    lengths: (
+        Indices  # of each row in tokens, before any cut; too few for a very long text, unless the encoder counts all
+    )
     cut_rows: int  # rows that lose some of their text
     notes: list[str]
 
@@ -115,8 +121,18 @@ class Solvable(Protocol):
         """What the solved head regresses on: (outputs, labels)."""
 
 
-def logits_of(network: Network, tokens: Tokens, *, exact: bool) -> Tensor:
-    """Of every output, for a head of labels."""
-    return network.infer(
-        tokens, np.arange(len(tokens)), lambda features, _: network.logits(features), exact=exact
-    ).cpu()
+def one_hot(targets: Tensor, labels: int) -> Tensor:
+    """Return an fp64 (outputs, labels) matrix. Unlike `F.one_hot`, it makes no integer copy first."""
+    matrix = torch.zeros(len(targets), labels, dtype=torch.float64, device=targets.device)
+    return matrix.scatter_(1, targets.long()[:, None], 1.0)
+
+
+@torch.no_grad()
+def logit_batches(network: Network, tokens: Tokens, *, exact: bool) -> Iterator[tuple[Tensor, Indices]]:
+    """Yield the fp64 logits of a head of labels, a few outputs at a time, with their places among all outputs."""
+    size = max(SCORES_AT_ONCE // network.tuning.last.out_features, 1)
+    with network.exactly(exact):
+        for features, places in network.feature_batches(tokens, np.arange(len(tokens))):
+            logits = network.logits(features).cpu()
+            for start in range(0, len(places), size):
+                yield logits[start : start + size].double(), places[start : start + size]
