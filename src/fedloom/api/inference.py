@@ -1,24 +1,34 @@
 """Predict with a run's best model, and score it on a file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from fedloom.api.best_model import best_model
+from fedloom import seeds
+from fedloom.api.best_model import Best, best_model
 from fedloom.api.progress import Progress
 from fedloom.api.prompts import as_corpus, items_of
 from fedloom.api.sources import describe_reading
 from fedloom.config import Applying, Generating, Reading, validate
 from fedloom.config.options import Schema
+from fedloom.corpus import Corpus
 from fedloom.data.dealing import corpus_of
 from fedloom.data.rows import read_rows
 from fedloom.data.unlabelled import read_texts
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.tasks.lm import LanguageModel
+from fedloom.tasks.seq2seq import Seq2Seq
+from fedloom.tasks.task import SCORES_AT_ONCE
+
+_BATCH_ROWS = 4096
+_BATCH_CHARACTERS = 2**22
 
 
 def predict(
     folder: RunFolder, texts: Iterable[Any], options: Mapping[str, Any], device: str, redact: bool
-) -> list[dict[str, Any]]:
+) -> Iterator[dict[str, Any]]:
+    """Check the texts and load the model. Return an iterator that predicts a batch of rows at a time."""
     manifest = folder.manifest()
     if redact and manifest["form"] != "spans":
         raise FedloomError(
@@ -28,10 +38,33 @@ def predict(
         texts = items_of(read_texts(texts, Reading(), prefer=manifest["sources"][0]))
     items = [texts] if isinstance(texts, str) else list(texts)
     corpus = as_corpus(items, manifest["form"], has_pair=bool(manifest["sources"][0].get("pair")))
-    found = best_model(folder, device, _over_the_runs(Generating, folder, options)).predict(corpus)
-    for each, pair in zip(found, corpus.pairs or (), strict=False):
-        each["pair"] = pair
-    return list(map(_redacted, found)) if redact else found
+    best = best_model(folder, device, _over_the_runs(Generating, folder, options))
+    found = _predictions(best, corpus)
+    return map(_redacted, found) if redact else found
+
+
+def _predictions(best: Best, corpus: Corpus) -> Iterator[dict[str, Any]]:
+    task = best.task
+    most_rows = min(SCORES_AT_ONCE // max(len(task.head.labels), 1), _BATCH_ROWS)
+    for rows in _batches(corpus, most_rows):
+        if rows.start and isinstance(task, LanguageModel | Seq2Seq):  # or every batch would draw the same samples
+            best = replace(best, task=replace(task, seed=seeds.derive(task.seed, "prediction", rows.start)))
+        for row, found in zip(rows, best.predict(corpus.take(rows)), strict=True):
+            if corpus.pairs:
+                found["pair"] = corpus.pairs[row]
+            yield found
+
+
+def _batches(corpus: Corpus, most_rows: int) -> Iterator[range]:
+    """Yield runs of rows, each of which ends once it has enough rows or enough characters."""
+    start = 0
+    characters = 0
+    for stop, text in enumerate(corpus.texts, 1):
+        characters += len(text)
+        if stop - start >= most_rows or characters >= _BATCH_CHARACTERS or stop == len(corpus.texts):
+            yield range(start, stop)
+            start = stop
+            characters = 0
 
 
 def _over_the_runs(schema: type[Schema], folder: RunFolder, options: Mapping[str, Any]) -> Schema:
@@ -45,12 +78,18 @@ def _over_the_runs(schema: type[Schema], folder: RunFolder, options: Mapping[str
 
 def _redacted(found: dict[str, Any]) -> dict[str, Any]:
     """Nothing that was replaced is left anywhere in the result, and its offsets are those of the new text."""
-    text, done, spans = "", 0, []
+    parts = []
+    spans = []
+    length = 0
+    done = 0
     for span in found["spans"]:
-        text, mark = text + found["text"][done : span["start"]], f"[{span['type']}]"
-        spans.append(span | {"start": len(text), "end": len(text) + len(mark), "text": mark})
-        text, done = text + mark, span["end"]
-    return {"text": text + found["text"][done:], "spans": spans}
+        mark = f"[{span['type']}]"
+        start = length + span["start"] - done
+        length = start + len(mark)
+        parts += [found["text"][done : span["start"]], mark]
+        spans.append(span | {"start": start, "end": length, "text": mark})
+        done = span["end"]
+    return {"text": "".join([*parts, found["text"][done:]]), "spans": spans}
 
 
 def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device: str, quiet: bool) -> dict[str, Any]:

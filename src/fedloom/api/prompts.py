@@ -1,5 +1,6 @@
 """What a user passes to `predict`, as a corpus."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from fedloom.corpus import Chat, Corpus, Form
 from fedloom.data.chats import chat_of
 from fedloom.errors import FedloomError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def as_corpus(items: Sequence[Any], form: Form, has_pair: bool) -> Corpus:
@@ -21,7 +24,7 @@ def as_corpus(items: Sequence[Any], form: Form, has_pair: bool) -> Corpus:
             wanted += " or a list of messages, each with a role and a content" if form == "chat" else ""
             raise FedloomError(f"Text {place} is {reprlib.repr(item)}, which is not {wanted}. Pass only those.")
         # Undecodable bytes in an argument arrive as lone surrogates, which a tokenizer refuses.
-        text, *pair = (part.encode(errors="replace").decode() for part in parts)
+        text, *pair = (_SURROGATE.sub("?", part) for part in parts)
         texts.append(text)
         pairs += pair
         chats.append(chat)

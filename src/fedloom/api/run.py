@@ -41,7 +41,7 @@ class Run:
         """
         from fedloom.api.inference import predict
 
-        return predict(self._folder, texts, generating, device, redact)
+        return list(predict(self._folder, texts, generating, device, redact))
 
     def evaluate(self, data: object, *, device: str = "auto", quiet: bool = False, **options: Any) -> dict[str, Any]:
         """Score the best model on a file, a frame or a dataset. `options` say how to read it, and how to write."""

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,10 +10,11 @@ import typer
 
 import fedloom
 from fedloom.api.wording import printable
-from fedloom.cli.arguments import Device, Folder, Json, print_result
+from fedloom.cli.arguments import Device, Folder, Json
 from fedloom.cli.options import with_flags
 from fedloom.config import Applying, Generating, Reading, validate
 from fedloom.errors import FedloomError, counted
+from fedloom.runs.folder import RunFolder
 
 
 @with_flags(Applying, without=("label", "label_separator", "target"))
@@ -31,27 +31,31 @@ def predict(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    from fedloom.cli.predictions import print_predictions, write_table
+    from fedloom.cli.predictions import print_json, print_lines, write_table, write_table_and_print_json
 
     trained, generating = fedloom.Run(run), {key: options.pop(key) for key in Generating.model_fields}
     if out and os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     items = _items(trained.path, texts or [], file, validate(Reading, options), lines)
-    found = trained.predict(items, device=device, redact=redact, **generating)
-    result = {"run": str(trained.path), "predictions": found}
-    if out:
+
+    from fedloom.api import inference  # slow to import, so after all that can refuse the input
+
+    found = inference.predict(RunFolder(trained.path), items, generating, device, redact)
+    if out and as_json:
+        write_table_and_print_json(Path(out), trained.path, found)
+    elif out:
         write_table(Path(out), found)
-    written = f"Wrote {counted(len(found), 'row')} to {out}."
-    print_result(
-        result, as_json, (lambda _: print(printable(written))) if out else partial(print_predictions, redacted=redact)
-    )
+        print(printable(f"Wrote {counted(len(items), 'row')} to {out}."))
+    elif as_json:
+        print_json(trained.path, found)
+    else:
+        print_lines(found, redacted=redact)
 
 
 def _items(run: Path, texts: list[str], file: str | None, reading: Reading, lines: bool) -> Sequence[object]:
     """What `predict` was given, as `Run.predict` takes it."""
     from fedloom.api.prompts import items_of
     from fedloom.data.unlabelled import read_texts
-    from fedloom.runs.folder import RunFolder
 
     columns = RunFolder(run).manifest()["sources"][0]
     if texts and file:

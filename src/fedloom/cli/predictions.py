@@ -1,16 +1,23 @@
-"""Predictions as lines for a terminal or a pipe, and as a table for a spreadsheet."""
+"""Predictions as lines, as JSON and as a table for a spreadsheet. Each is written as it comes, and none is kept."""
 
 import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fedloom.api.spreadsheets import write_csv
 from fedloom.api.wording import printable
+from fedloom.runs.files import writing
+
+Predictions = Iterable[dict[str, Any]]
 
 
-def print_predictions(result: dict[str, Any], *, redacted: bool) -> None:
+def print_lines(predictions: Predictions, *, redacted: bool) -> None:
     """A line for each text, except that what a model writes or redacts keeps its own lines."""
-    for found in result["predictions"]:
+    for found in predictions:
         if "output" in found or redacted:
             lines = [line.split("\t") for line in found.get("output", found["text"]).split("\n")]
         elif "spans" in found:
@@ -20,11 +27,39 @@ def print_predictions(result: dict[str, Any], *, redacted: bool) -> None:
         print("\n".join("\t".join(map(printable, cells)) for cells in lines))
 
 
-def write_table(path: Path, predictions: list[dict[str, Any]]) -> None:
-    """A row for each text."""
+def print_json(run: Path, predictions: Predictions) -> None:
+    """Print one object, with the `run` and its `predictions`."""
+    for _ in _written_as_json(run, predictions, sys.stdout):
+        pass
+
+
+def write_table(path: Path, predictions: Predictions) -> None:
+    """Write a CSV file with a row for each text."""
 
     def cell(value: object) -> object:
         return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
 
-    rows = [{key: cell(value) for key, value in found.items() if key != "scores"} for found in predictions]
+    rows = ({key: cell(value) for key, value in found.items() if key != "scores"} for found in predictions)
     write_csv(path, rows, ["text"])
+
+
+def write_table_and_print_json(path: Path, run: Path, predictions: Predictions) -> None:
+    """The JSON waits on the table's disk, so that nothing is printed unless the table has been written."""
+    with writing(path):
+        waiting = tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent)  # noqa: SIM115 - closed below
+    with waiting:
+        write_table(path, _written_as_json(run, predictions, waiting))
+        waiting.seek(0)
+        shutil.copyfileobj(waiting, sys.stdout)
+
+
+def _written_as_json(run: Path, predictions: Predictions, file: IO[str]) -> Iterator[dict[str, Any]]:
+    """Yield each prediction, once it has been written to `file` as part of one JSON object."""
+    file.write(f'{{"run": {json.dumps(str(run))}, "predictions": [')
+    separator = ""
+    for found in predictions:
+        file.write(separator + json.dumps(found, allow_nan=False))
+        separator = ", "
+        yield found
+    file.write("]}\n")
+    file.flush()
