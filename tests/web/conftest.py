@@ -7,8 +7,10 @@ import uvicorn
 from starlette.testclient import TestClient
 
 import fedloom
-from fedloom.web.gate import Gate
+from fedloom.web.gate import TOKEN_HEADER, Gate
 from fedloom.web.server import create_app
+
+TOKEN = "right"
 
 
 @pytest.fixture
@@ -20,7 +22,8 @@ def shelf(tmp_path, trained):
 
 @pytest.fixture
 def ask(shelf):
-    client = TestClient(create_app(shelf, Gate("127.0.0.1", None)), base_url="http://localhost")
+    app = create_app(shelf, Gate("127.0.0.1", TOKEN))
+    client = TestClient(app, base_url="http://localhost", headers={TOKEN_HEADER: TOKEN})
 
     def ask(question, **arguments):
         return client.post(f"/_/{question}", json=arguments).raise_for_status().json()
@@ -52,7 +55,7 @@ def page(browser, shelf):
     """On a server of its own. A console error, a dialog or a request to anywhere else fails the test."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, faults = f"http://127.0.0.1:{listener.getsockname()[1]}/", []
-        server = uvicorn.Server(uvicorn.Config(create_app(shelf, Gate("127.0.0.1", None)), log_config=None))
+        server = uvicorn.Server(uvicorn.Config(create_app(shelf, Gate("127.0.0.1", TOKEN)), log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 800})
@@ -61,6 +64,8 @@ def page(browser, shelf):
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
         page.on("request", lambda each: each.url.startswith((address, "file:", "data:")) or faults.append(each.url))
+        page.goto(f"?token={TOKEN}")  # the browser keeps it
+        page.goto("about:blank")
         yield page
         page.close()
         server.should_exit = True

@@ -2,11 +2,8 @@ import shutil
 import socket
 
 import pytest
-from starlette.testclient import TestClient
 
 from fedloom.web import questions
-from fedloom.web.gate import Gate
-from fedloom.web.server import create_app
 
 
 @pytest.mark.parametrize(
@@ -28,25 +25,10 @@ def test_a_foreign_host_or_origin_is_turned_away(ask, headers, status):
     assert ask.client.get("/", headers=headers).status_code == status
 
 
-def test_another_address_needs_the_token(shelf):
-    client = TestClient(create_app(shelf, Gate("0.0.0.0", "right")), base_url="http://192.0.2.1")
-    assert [client.get(url).status_code for url in ("/", "/?token=wrong", "/?token=é")] == [401] * 3
-    assert client.post("/_/runs", json={}).status_code == 401
-    assert client.get("/?token=right", headers={"host": "elsewhere.example"}).status_code == 403
-    assert str(client.get("/?token=right").url) == "http://192.0.2.1/"
-    assert client.post("/_/runs", json={}).json()["runs"][0]["name"] == "first"
-
-
-def test_the_command_makes_a_token_where_one_is_needed_and_names_a_busy_port(cli, shelf, monkeypatch):
-    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
-    assert "token" not in cli("ui", "--no-browser", runs=shelf, port=0)[1]
-    assert "/?token=" in cli("ui", "--no-browser", "--token", runs=shelf, port=0)[1]
+def test_the_command_names_a_busy_port_and_a_wrong_folder(cli, shelf):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "already in use" in cli("ui", runs=shelf, port=busy.getsockname()[1])[2]
     assert "the folder that holds runs" in cli("ui", runs=shelf / "first")[2]
-    listen = socket.create_server
-    monkeypatch.setattr("socket.create_server", lambda *_, **__: listen(("127.0.0.1", 0)))
-    assert "/?token=" in cli("ui", "--no-browser", runs=shelf, host="0.0.0.0")[1]
 
 
 def test_no_request_reaches_a_run_outside_the_folder(ask, shelf):

@@ -1,6 +1,7 @@
 /** Asking the server; or, in a report, looking the answer up in the file. */
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { tokenHeader } from "./token";
 import type { Answers, Entry, Packed, Run } from "./types";
 
 type Arguments = Record<string, unknown>;
@@ -25,7 +26,7 @@ function accepted<T>(answer: unknown): T {
 }
 
 async function post<T>(route: string, body: BodyInit): Promise<T> {
-  const response = await fetch(`_/${route}`, { method: "POST", body }).catch(() => {
+  const response = await fetch(`_/${route}`, { method: "POST", headers: tokenHeader(), body }).catch(() => {
     throw new Error("The dashboard's server does not answer. Start it again with fedloom ui; the runs go on.");
   });
   if (response.status >= 500) throw new Error("The dashboard's server failed. Its terminal shows the cause.");

@@ -7,6 +7,7 @@ import secrets
 import socket
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import uvicorn
@@ -23,9 +24,10 @@ from threadpoolctl import threadpool_limits
 
 from fedloom.api.wording import size
 from fedloom.errors import FedloomError
-from fedloom.runs.files import writing
+from fedloom.runs.files import make_private_folder, open_private, writing
 from fedloom.web import questions
-from fedloom.web.gate import Gate, is_loopback
+from fedloom.web.browser import has_desktop, opened_in_browser
+from fedloom.web.gate import Gate
 from fedloom.web.report import STATIC, report_page
 from fedloom.web.shelf import Shelf
 
@@ -49,9 +51,10 @@ def create_app(runs: Path, gate: Gate) -> Starlette:
     async def upload(request: Request) -> Response:
         shelf.check_upload(name := request.query_params.get("name", ""))
         with writing(shelf.uploads):
-            shelf.uploads.mkdir(parents=True, exist_ok=True)
+            make_private_folder(shelf.uploads)
             with tempfile.TemporaryDirectory(prefix=".", dir=shelf.uploads) as aside:
-                with (received := Path(aside, "received")).open("wb") as file:
+                received = Path(aside, "received")
+                with open_private(received, "xb") as file:
                     async for chunk in request.stream():
                         if file.tell() + len(chunk) > questions.UPLOAD_LIMIT:
                             limit = size(questions.UPLOAD_LIMIT)
@@ -74,21 +77,27 @@ def create_app(runs: Path, gate: Gate) -> Starlette:
     )
 
 
-def serve(runs: Path, host: str, port: int, with_token: bool, on_ready: Callable[[str], None]) -> None:
-    """Until Ctrl-C. `on_ready` is given the page's address."""
+def serve(runs: Path, host: str, port: int, open_browser: bool, on_ready: Callable[[str], None]) -> None:
+    """Serve the dashboard until Ctrl-C. `on_ready` is given the page's address, with its token."""
     if (runs / "run.json").exists() or runs.is_file():
         raise FedloomError(f"--runs is the folder that holds runs, and {runs} is not. Give {runs.absolute().parent}.")
-    token = secrets.token_urlsafe(24) if with_token or not is_loopback(host) else None
+    token = secrets.token_urlsafe(24)
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise FedloomError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
-    with listener:
+    with listener, ExitStack() as stack:
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
         app = create_app(runs, Gate(host, token))
-        on_ready(f"http://{name}:{listener.getsockname()[1]}/" + (f"?token={token}" if token else ""))
-        settings = uvicorn.Config(app, log_config=None, proxy_headers=False, timeout_graceful_shutdown=2)
+        address = f"http://{name}:{listener.getsockname()[1]}/?token={token}"
+        on_ready(address)
+        if open_browser and has_desktop():
+            stack.enter_context(opened_in_browser(address))
+        # An access log would hold the token, which is in the address of the first request.
+        settings = uvicorn.Config(
+            app, log_config=None, access_log=False, proxy_headers=False, timeout_graceful_shutdown=2
+        )
         gc.set_threshold(50_000)  # a large run is a million small objects, which each collection would scan again
         with threadpool_limits(1, "blas"):  # NumPy's idle threads spin, and take the browser's core
             uvicorn.Server(settings).run([listener])

@@ -1,5 +1,8 @@
 import { Card, Command, Empty, Sentences } from "../parts";
 import type { Scene } from "../scene";
+import { isReport } from "../server";
+
+const IN_REPORT = " A report names files without their folders, and shows … for columns and free text.";
 
 export const settingText = (value: unknown) => [value ?? []].flat().join(", ") || "–";
 
@@ -7,14 +10,14 @@ export function Settings({ scene: { run } }: { scene: Scene }) {
   const settings = Object.entries(run.settings).filter(([, value]) => settingText(value) !== "–");
   return (
     <>
-      <Card title="Command line" hint="The settings that this run was given." isWide>
+      <Card title="Command line" hint={`The settings that this run was given.${isReport ? IN_REPORT : ""}`} isWide>
         <Command text={run.command} />
       </Card>
       <Card title="Set-up" hint="What the run said as it started." isWide>
         {run.notes.length ? (
           <Sentences said={run.notes} />
         ) : (
-          <Empty>Left out of this report, since it may quote a file.</Empty>
+          <Empty>Left out of this report, since it names files and may quote them.</Empty>
         )}
       </Card>
       <Card title="All settings" hint="Those in bold were given. The rest are defaults, or were inferred." isWide>
