@@ -1,5 +1,8 @@
 import base64
 import shlex
+import shutil
+import subprocess
+import sys
 import time
 from collections import Counter
 from itertools import combinations, pairwise
@@ -160,3 +163,24 @@ def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(ask, she
     assert (entry["status"], entry["values"], "'absent'" in entry["error"]) == ("refused", values, True)
     ask("forget", run="wrong")
     assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+
+
+def test_a_deleted_run_is_told_from_one_that_never_began_whatever_its_log_says(ask, shelf, topics, monkeypatch):
+    popen = subprocess.Popen
+
+    def launch(name, code):
+        monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen([sys.executable, "-c", code], **options))
+        assert ask("start", values={"data": [str(topics)]}, name=name) == {"run": name}
+
+    launch("never", "import sys; sys.exit('Read a row that says\\nWriting to you.\\nNo such column.')")
+    entry = wait_for(ask, "never", lambda each: "No such column." in each["log"])
+    assert (entry["status"], entry["error"]) == ("refused", "The run did not begin. No such column.")
+
+    launch("never", f"import shutil; shutil.copy({str(shelf / 'first/run.json')!r}, {str(shelf / 'never')!r})")
+    wait_for(ask, "never", lambda each: each["status"] != "refused")
+    shutil.rmtree(shelf / "never")
+    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+
+    launch("dismissed", "pass")
+    ask("forget", run="dismissed")
+    assert not (shelf / "dismissed").exists()

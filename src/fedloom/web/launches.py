@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from fedloom.errors import FedloomError
-from fedloom.runs.files import write_json, writing
+from fedloom.runs.files import make_private_folder, open_private, write_json, writing
 from fedloom.runs.folder import RunFolder
 from fedloom.web.shelf import Shelf
 
@@ -37,11 +37,11 @@ class Launch:
         return None
 
     def has_begun(self, folder: RunFolder) -> bool:
-        """Whether the run has been written to since. If its folder is gone, only the log can tell."""
-        if (changed := _changed(folder)) is None:
-            with contextlib.suppress(OSError):
-                return b"\nWriting to " in self.path.with_suffix(".log").read_bytes() or bool(self.record["before"])
-        return bool(changed != self.record["before"])
+        """Return whether the process has written to the run.
+
+        The run's folder is made before the process starts. So if it is gone, the user has deleted the run.
+        """
+        return not folder.path.exists() or _changed(folder) != self.record["before"]
 
     def log(self) -> list[str]:
         with contextlib.suppress(OSError), self.path.with_suffix(".log").open("rb") as file:
@@ -70,9 +70,13 @@ class Launches:
         with self._lock, writing(self._folder):
             if (earlier := self.all().get(name)) and earlier.process:
                 raise FedloomError(f"{name} is already running. Wait for it, or stop it.")
-            self._folder.mkdir(parents=True, exist_ok=True)
-            before = _changed(self._shelf.run(name))
-            with path.with_suffix(".log").open("wb") as log:
+            run = self._shelf.run(name)
+            make_private_folder(self._folder)
+            make_private_folder(run.path)
+            before = _changed(run)
+            log_path = path.with_suffix(".log")
+            log_path.unlink(missing_ok=True)  # an existing file would keep its mode
+            with open_private(log_path, "xb") as log:
                 process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
                 )
@@ -91,6 +95,8 @@ class Launches:
             with writing(self._folder):
                 launch.path.unlink()
                 launch.path.with_suffix(".log").unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # it is empty only if the run never began
+                self._shelf.run(name).path.rmdir()
 
 
 def _changed(folder: RunFolder) -> int | None:

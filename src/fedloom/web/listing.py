@@ -57,8 +57,8 @@ def _launched(stored: dict[str, Any] | None, launch: Launch, is_alive: bool, has
         return (stored or {}) | {"log": log, "can_stop": True} | ({} if has_begun else {"status": "starting"})
     if has_begun:
         return stored or {}
-    error = next((line.removeprefix("Error: ") for line in log if line.startswith("Error: ")), None)
+    last_line = "".join(log[-1:])  # where a command gives its error
     if stored:
-        return stored | ({"error": error} if error else {})
-    error = error or "It ended before it began."
+        return stored | {"error": f"The run was not resumed. {last_line}".strip()}
+    error = f"The run did not begin. {last_line}".strip()
     return {"status": "refused", "error": error, "log": log, "values": launch.record["values"]}

@@ -158,7 +158,9 @@ class Questions:
     def _new_folder(self, name: str) -> Path:
         if not re.fullmatch(r"\w[\w. -]{0,59}", name) or name == self._shelf.uploads.name:
             raise FedloomError(f"A run cannot be named {name!r}. Use up to 60 letters, digits, dots and dashes.")
-        if (path := self._shelf.root / name).exists():
+        path = self._shelf.root / name
+        is_empty_folder = path.is_dir() and not any(path.iterdir())  # as a run that could not begin leaves it
+        if path.exists() and not is_empty_folder:
             raise FedloomError(f"{path} already exists. Give the run another name.")
         return path
 
