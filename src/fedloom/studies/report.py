@@ -8,6 +8,7 @@ from fedloom.api.spreadsheets import write_csv
 from fedloom.runs.files import aside, write_json, writing
 from fedloom.studies.agenda import Agenda
 from fedloom.studies.folder import FORMAT
+from fedloom.studies.paths import ShortPaths
 from fedloom.studies.plots import draw, drawable
 from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
 
@@ -17,6 +18,7 @@ _BETWEEN_DRAWINGS = 30  # seconds; a plot can take as long as a short run
 class Reporter:
     def __init__(self, agenda: Agenda, title: str) -> None:
         self._agenda, self._title = agenda, title
+        self._paths = ShortPaths(line.row for lines in agenda.tables for line in lines)
         self._drawn: dict[int, Tabled] = {}
         self._next_drawing = time.monotonic() + _BETWEEN_DRAWINGS
 
@@ -37,26 +39,39 @@ class Reporter:
                     path.unlink()  # an earlier study's
             write_json(folder.manifest_path, {"format": FORMAT} | found)
             with aside(folder.report_path) as partial:
-                partial.write_text(_page(found), encoding="utf-8")
+                partial.write_text(_page(found, self._paths), encoding="utf-8")
         return found
 
     def _table(self, at: int, draws: bool) -> Tabled:
         agenda, stem = self._agenda, f"table-{at + 1}"
         table = tabulate(agenda, agenda.design.table[at], agenda.tables[at])
-        write_csv(agenda.folder.path / f"{stem}.csv", spreadsheet(table))
+        shown = _without_paths(table, self._paths)
+        write_csv(agenda.folder.path / f"{stem}.csv", spreadsheet(shown))
         if draws and drawable(table) and self._drawn.get(at) != table:
             with aside(agenda.folder.path / f"{stem}.svg") as partial:
-                draw(table, agenda.design.table[at], partial)
+                draw(shown, agenda.design.table[at], partial)
             self._drawn[at] = table
         return table | {"csv": f"{stem}.csv", "plot": f"{stem}.svg" if at in self._drawn else None}
 
 
-def _page(study: dict[str, Any]) -> str:
+def _without_paths(table: Tabled, paths: ShortPaths) -> Tabled:
+    rows = []
+    for row in table["rows"]:
+        labels = {axis: paths.shorten(label) for axis, label in row["labels"].items()}
+        rows.append(row | {"labels": labels})
+    return table | {"rows": rows}
+
+
+def _page(study: dict[str, Any], paths: ShortPaths) -> str:
+    """Return the report in Markdown. It leaves out why a job failed, since an error may name a path or quote data."""
     parts = [f"# {as_markdown(study['title'])}", as_markdown(study["about"]), method(study["seeds"])]
     for table in study["tables"]:
-        parts += [f"## {as_markdown(table['title'])}" * bool(table["title"]), markdown(table).rstrip()]
+        parts += [
+            f"## {as_markdown(table['title'])}" * bool(table["title"]),
+            markdown(_without_paths(table, paths)).rstrip(),
+        ]
         parts += [f"![The table as a plot]({table['plot']})"] * bool(table["plot"])
     if study["failed"]:
-        lines = (as_markdown(f"{each['title']}: {each['error']}") for each in study["failed"])
-        parts += ["## Failed", "\n".join(f"- {line}" for line in lines)]
+        lines = [f"- {as_markdown(paths.shorten(job['title']))}" for job in study["failed"]]
+        parts += ["## Failed", "\n".join(lines), "The causes are in `study.json`, under `failed`."]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -14,11 +14,17 @@ from fedloom.errors import FedloomError
 from fedloom.runs.files import aside, writing
 from fedloom.runs.folder import RunFolder
 from fedloom.web.listing import entry
+from fedloom.web.overview import overview
 from fedloom.web.questions import Questions
+from fedloom.web.redaction import RedactedRun
+from fedloom.web.rounds import rounds_with_updates
 from fedloom.web.shelf import Shelf
+from fedloom.web.snapshots import reading, snapshot
 
 STATIC = Path(__file__).parent / "static"
 _MOST_UPDATES = 30_000  # of single clients in single rounds, at about 60 bytes each
+
+_Stored = tuple[str, dict[str, Any], Any]  # a request's name, its arguments but the run, and its answer
 
 
 def write_report(run: Path, out: Path, with_rows: bool) -> None:
@@ -53,32 +59,41 @@ def report_page(run: Path, with_rows: bool) -> str:
 """
 
 
-def _answers(folder: RunFolder, with_rows: bool) -> list[tuple[str, dict[str, Any], Any]]:
-    """Each is a request's name, its arguments but the run, and its answer."""
-    name, found = folder.path.name, []
+def _answers(folder: RunFolder, with_rows: bool) -> list[_Stored]:
+    name = folder.path.name
+    with reading(folder):
+        stored = snapshot(folder)
+        run: dict[str, Any] = overview(RedactedRun(stored)) | {"name": name, "run": name}
+        having_updates = rounds_with_updates(stored)
+    listed = {key: value for key, value in entry(folder).items() if key != "error"}
+    answers: list[_Stored] = [
+        ("runs", {}, {"folder": "", "studies": [], "runs": [{"name": name} | listed]}),
+        ("run", {}, run),
+    ]
     asked = Questions(Shelf(folder.path.parent))
 
     def keep(question: str, **arguments: Any) -> dict[str, Any]:
         try:
             answer = getattr(asked, question)(run=name, **arguments)
-        except FedloomError as error:
-            answer = {"refusal": str(error)}
-        found.append((question, arguments, answer))
+        except FedloomError:  # its message may name a path or quote a file
+            answer = {"refusal": "This view could not be made for the report. fedloom ui shows why."}
+        answers.append((question, arguments, answer))
         return dict(answer)
 
-    run = asked.run(name)
-    found.append(("runs", {}, {"folder": "", "studies": [], "runs": [{"name": name} | entry(folder)]}))
-    found.append(("run", {}, run if with_rows else run | {"notes": []}))  # a note may quote the start of a file
     numbers = [each["round"] for each in run["rounds"]]
     spaced = np.linspace(0, len(numbers) - 1, min(len(numbers), max(_MOST_UPDATES // len(run["clients"]), 3)))
     for round in sorted({numbers[at] for at in spaced.round().astype(int)} | {run["best_round"] or 0}):
-        keep("round", round=round)
+        if round in having_updates:
+            keep("round", round=round)
+        else:
+            answers.append(("round", {"round": round}, {"refusal": f"No client trained in round {round}."}))
     if with_rows:
         keep("mistakes")
         if not run["labels"]:
             keep("words")
-        if "text" in (opening := keep("opening")):
+        opening = keep("opening")
+        if "text" in opening:
             texts = {key: opening[key] for key in ("text", "second") if opening[key]}
             keep("attention", **texts)
             keep("vectors", **texts, place=(0, 0, 0))
-    return found
+    return answers

@@ -1,0 +1,41 @@
+"""Short names for the absolute paths among a study's options, which its report must not show."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+
+from fedloom.studies.grid import Row
+
+
+class ShortPaths:
+    """Replaces each such path by its file name, with as many folders as it takes to tell it from the others."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        paths = {path for row in rows for path in _absolute_paths([row.settings, row.candidates])}
+        longest_first = sorted(paths, key=len, reverse=True)  # one path may be the start of another
+        self._names = {path: _short_name(path, paths) for path in longest_first}
+
+    def shorten(self, text: str) -> str:
+        for path, name in self._names.items():
+            text = text.replace(path, name)
+        return text
+
+
+def _absolute_paths(value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _absolute_paths(list(value.values()))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _absolute_paths(each)
+    elif isinstance(value, str):
+        path = value.removeprefix("file:")
+        if PurePath(path).is_absolute() and PurePath(path).name:
+            yield path
+
+
+def _short_name(path: str, paths: set[str]) -> str:
+    parts = PurePath(path).parts[1:]
+    others = {PurePath(other).parts[1:] for other in paths} - {parts}
+    depth = 1
+    while depth < len(parts) and any(other[-depth:] == parts[-depth:] for other in others):
+        depth += 1
+    return "/".join(parts[-depth:])

@@ -1,0 +1,120 @@
+"""The part of a run that may go into a report: no absolute path, and no text that could quote the data.
+
+A report is built from a `RedactedRun`, so no sentence that is derived from the run can hold more than this gives.
+A new key of run.json, or a new option that takes text, is left out until it is listed here.
+"""
+
+from pathlib import PurePath
+from typing import Any, Literal, get_args, get_origin
+
+from fedloom.config import Config
+from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.web.snapshots import Snapshot
+
+HIDDEN = "…"
+_CAUSE_LEFT_OUT = "the cause is left out of this report"
+
+# Numbers, codes, and the names of clients and labels.
+_MANIFEST_KEYS = (
+    "format",
+    "status",
+    "reason_code",
+    "created",
+    "form",
+    "labels",
+    "tags",
+    "clients",
+    "left_out",
+    "counted",
+    "best_round",
+    "last_round",
+    "peak_memory_mb",
+    "given",
+    "site",
+)
+_PATH_OPTIONS = frozenset({"data", "val", "test", "fork", "model", "embedder"})
+# These name methods, devices, clients or labels. Columns are not among them: a header may really be a row of data.
+_NAME_OPTIONS = frozenset(
+    {"algorithm", "aggregate", "compress", "tune", "lora_targets", "device", "best_by", "threshold", "partition"}
+    | {"labels", "positive", "tag_map", "unannotated", "label_mix", "fault", "exclude", "unseen"}
+    | {"encoding", "separator", "quote", "label_separator"}
+)
+
+
+class RedactedRun(RunFolder):
+    """A run folder whose readers give only what a report may hold."""
+
+    def __init__(self, run: Snapshot) -> None:
+        super().__init__(run.path)
+        self._run = run
+
+    def manifest(self) -> dict[str, Any]:
+        stored = self._run.manifest()
+        manifest = {key: stored[key] for key in _MANIFEST_KEYS if key in stored}
+        manifest["notes"] = []
+        manifest["sources"] = [
+            {"role": source["role"], "skipped": {}, "pair": bool(source.get("pair"))} for source in stored["sources"]
+        ]
+        if "served" in stored:
+            manifest["served"] = {"kit": _file_name(stored["served"]["kit"])}
+        # The round loop words the reason of a run that ended. That of any other is an exception's message.
+        if stored["status"] in ENDED:
+            manifest["reason"] = stored.get("reason")
+        elif stored.get("reason"):
+            manifest["reason"] = f"{_CAUSE_LEFT_OUT.capitalize()}."
+        return manifest
+
+    def config(self) -> Config:
+        stored = self._run.config()
+        return stored.model_copy(update={key: _option(key, value) for key, value in stored})
+
+    def rounds(self) -> list[dict[str, Any]]:
+        return [_round(record) for record in self._run.rounds()]
+
+    def results(self) -> dict[str, Any]:
+        return self._run.results() | {"dropped": {}}
+
+    def analysis(self) -> dict[str, Any]:
+        stored = self._run.analysis()
+        analysis = {}
+        if "slope" in stored:
+            analysis["slope"] = stored["slope"]
+        if "mauve" in stored:
+            analysis["mauve"] = {key: stored["mauve"][key] for key in ("clients", "pairs")}
+        return analysis
+
+
+def _round(stored: dict[str, Any]) -> dict[str, Any]:
+    record = dict(stored)
+    record["dropped"] = dict.fromkeys(stored["dropped"], _CAUSE_LEFT_OUT)
+    if stored.get("abandoned"):
+        record["abandoned"] = _CAUSE_LEFT_OUT
+    return record
+
+
+def _option(key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_option(key, each) for each in value]
+    if not isinstance(value, str) or not value:
+        return value
+    if key in _PATH_OPTIONS:
+        return _file_name(value)
+    if key == "partition" and value.startswith("file:"):
+        return "file:" + _file_name(value.removeprefix("file:"))
+    if key in _NAME_OPTIONS or value in _choices(Config.model_fields[key].annotation):
+        return value
+    return HIDDEN
+
+
+def _choices(annotation: Any) -> list[Any]:
+    """Return the values that any `Literal` within a type allows."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def _file_name(path: str) -> str:
+    """Return the last part of an absolute path. Anything else, such as a model's name on the hub, stays whole."""
+    if PurePath(path).is_absolute():
+        return PurePath(path).name
+    return path
