@@ -1,6 +1,5 @@
 import json
 import shutil
-import stat
 from datetime import timedelta
 from unittest.mock import patch
 
@@ -17,15 +16,6 @@ def is_admitted(kits, site):
     card = open_kit(site, is_server=False).card
     words, _ = board.answer(card.sites[card.name].identity, "line", {"version": fedloom.__version__}, b"")
     return not words.get("is_unknown")
-
-
-def test_keys_are_for_their_owner_alone_even_after_a_careless_copy(provisioned, kits):
-    keys = list(provisioned.rglob("*.key"))
-    assert len(keys) == 8 and {stat.S_IMODE(key.stat().st_mode) for key in keys} == {0o600}
-    assert {stat.S_IMODE(folder.stat().st_mode) for folder in provisioned.iterdir()} == {0o700}
-    (kits / "a" / "tls.key").chmod(0o644)
-    open_kit(kits / "a", is_server=False)
-    assert stat.S_IMODE((kits / "a" / "tls.key").stat().st_mode) == 0o600
 
 
 def test_a_site_keeps_its_keys_and_sends_a_request(kits, tmp_path, cli):

@@ -84,7 +84,8 @@ def _timings(device: torch.device) -> dict[str, float]:
     with torch.random.fork_rng(devices=[]):
         seconds = _race(ways, device)
     with contextlib.suppress(OSError):  # without a cache the next run only times them again
-        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.parent.mkdir(0o700, parents=True, exist_ok=True)
+        cache.touch(0o600)
         cache.write_text(json.dumps(seconds))
     return seconds
 

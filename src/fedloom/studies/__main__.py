@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 
 from fedloom.processes import settings_from_parent
+from fedloom.runs.files import open_private
 
 if __name__ == "__main__":
     settings = settings_from_parent()
-    with Path(settings.pop("log")).open("ab") as log:
+    with open_private(Path(settings.pop("log")), "ab") as log:
         os.dup2(log.fileno(), 2)
 
     from fedloom.studies.work import work

@@ -11,7 +11,7 @@ from fedloom.api.wording import duration
 from fedloom.config import Config, validate
 from fedloom.errors import FedloomError, counted
 from fedloom.runs.config_file import anchored
-from fedloom.runs.files import exclusive, writing
+from fedloom.runs.files import exclusive, make_private_folder, writing
 from fedloom.studies.agenda import Agenda
 from fedloom.studies.design import RECIPES, Design, Settings, Size, find, read_design
 from fedloom.studies.folder import StudyFolder
@@ -76,7 +76,7 @@ def study(
 
     with exclusive(folder.path, folder.lock_path):
         with writing(folder.path):
-            folder.jobs.mkdir(exist_ok=True)
+            make_private_folder(folder.jobs)
         reporter.write()
         progress.say(f"Writing to {folder.path}.")
         try:

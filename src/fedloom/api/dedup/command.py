@@ -21,7 +21,7 @@ from fedloom.privacy.channel import keyrings
 from fedloom.privacy.counting import Turn
 from fedloom.privacy.relay import relay
 from fedloom.processes import usable_cores
-from fedloom.runs.files import writing
+from fedloom.runs.files import PRIVATE_FOLDER, make_private_folder, writing
 
 # With less of both, the counting is over before another process has started.
 _MANY_BYTES = 2**21
@@ -110,7 +110,8 @@ def _folder(out: Location | None) -> Iterator[Path]:
         with writing(folder):
             if not made and (not folder.is_dir() or any(folder.iterdir())):
                 raise FedloomError(f"{folder} already exists, and is not an empty folder. Give --out a new name.")
-            folder.mkdir(parents=True, exist_ok=not made)
+            make_private_folder(folder.parent)
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=not made)
         yield folder
     except BaseException:
         for path in made:

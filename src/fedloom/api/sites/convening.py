@@ -20,7 +20,7 @@ from fedloom.errors import FedloomError, listing
 from fedloom.messages import Conclude, Description
 from fedloom.models.build import fingerprint
 from fedloom.runs import checkpoints
-from fedloom.runs.files import writing
+from fedloom.runs.files import PRIVATE_FOLDER, writing
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal, now
 from fedloom.runtimes.sites.job import Job
@@ -110,7 +110,7 @@ def sitting(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[
     with kit.held(), listening(kit, board.answer, board.hung_up):
         with writing(spool):
             shutil.rmtree(spool, ignore_errors=True)
-            spool.mkdir()
+            spool.mkdir(PRIVATE_FOLDER)
         progress.say(f"Listening for sites at {kit.address}.")
         grace = _GRACE if config.grace is None else config.grace
         try:

@@ -11,6 +11,7 @@ from fedloom.api.settling import manifest_of, resolve
 from fedloom.api.sites.site import Seat, Site
 from fedloom.api.sources import describe_reading
 from fedloom.messages import Conclude
+from fedloom.runs.files import aside, writing
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import locked
 from fedloom.runtimes.sites.kit import JOURNAL
@@ -36,7 +37,8 @@ def write_report(site: Site, seat: Seat, conclusion: Conclude, folder: RunFolder
         if not folder.manifest_path.exists() or folder.manifest().get("site") != about:
             writer.create(config, manifest, None)
         if (seat.state / JOURNAL).exists():
-            shutil.copyfile(seat.state / JOURNAL, folder.journal_path)
+            with writing(folder.journal_path), aside(folder.journal_path) as partial:
+                shutil.copyfile(seat.state / JOURNAL, partial)
         simulation.network.bind(weights := conclusion.weights.clone())
         write_model(writer, simulation, config)
         progress.say(f"The final model is in {folder.model}.")

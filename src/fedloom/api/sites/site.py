@@ -32,7 +32,7 @@ from fedloom.models.build import fingerprint
 from fedloom.plan import Release
 from fedloom.privacy.account import USUAL_DELTA, Account, least_noise
 from fedloom.privacy.channel import Refusal
-from fedloom.runs.files import write_json, writing
+from fedloom.runs.files import make_private_folder, write_json, writing
 from fedloom.runs.journal import Journal
 from fedloom.runs.state import StateStore
 from fedloom.runtimes.sites.job import SHARED, Job
@@ -184,7 +184,7 @@ class Site:
         record = Beginning(job=job, rows=rows_fingerprint(rows))
         with writing(state):
             if not (state / _JOB).exists():
-                state.mkdir(parents=True, exist_ok=True)
+                make_private_folder(state)
                 write_json(state / _JOB, record.model_dump())
         stored = beginning_of(state)
         if stored.job.model_dump() != job.model_dump():

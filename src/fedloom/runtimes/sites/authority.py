@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from fedloom.errors import FedloomError
 from fedloom.runtimes.sites.kit import CARD, CERTIFICATE, LETTER_KEY, ROOT, SERVER, TLS_KEY, Card, Member, read, store
+from fedloom.runtimes.sites.permissions import protect
 
 AUTHORITY, REQUEST = "authority", "request.json"
 _ROOT_KEY, _ROOT_DAYS = "root.key", 3650
@@ -65,7 +66,10 @@ class Authority:
 
     @staticmethod
     def open(kits: Path) -> "Authority":
-        return Authority(kits, read(Card, kits / AUTHORITY / CARD))
+        home = kits / AUTHORITY
+        card = read(Card, home / CARD)
+        protect(home, [home / CARD, home / ROOT, home / _ROOT_KEY, *home.glob(f"*.{REQUEST}")])
+        return Authority(kits, card)
 
     def sign(self, request: SigningRequest, days: int) -> None:
         """Write the certificates of a member's kit. Any earlier certificate of a site loses its worth."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -19,11 +20,13 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedloom.errors import FedloomError
 from fedloom.privacy.channel import Keyring
-from fedloom.runs.files import aside, writing
+from fedloom.runs.files import PRIVATE_FILE, aside, make_private_folder, writing
+from fedloom.runtimes.sites.permissions import protect
 
 SERVER = "server"
 CARD, ROOT, CERTIFICATE, TLS_KEY, LETTER_KEY = "kit.json", "root.crt", "tls.crt", "tls.key", "letters.key"
 POLICY, JOURNAL, LEDGER = "policy.toml", "journal.jsonl", "ledger.jsonl"
+_CONTENTS = (CARD, ROOT, CERTIFICATE, TLS_KEY, LETTER_KEY, POLICY, JOURNAL, LEDGER, "last-run.json", "state", "runs")
 _WARNING_DAYS = 30
 
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -68,7 +71,8 @@ class Kit:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=2)  # the last holder's processes may be ending
+        # The last holder's processes may still be ending.
+        lock = FileLock(self.path / ".lock", timeout=2, mode=PRIVATE_FILE)
         with writing(self.path):
             try:
                 lock.acquire()
@@ -82,7 +86,10 @@ class Kit:
 
 def require_flare() -> None:
     if not find_spec("nvflare"):
-        raise FedloomError("Real sites need NVIDIA FLARE. Install it with `pip install 'fedloom[sites]'`.")
+        raise FedloomError(
+            "Real sites need NVIDIA FLARE. In your clone of fedloom, run `pip install '.[sites]'`. "
+            f"If you were sent a wheel, run `pip install './fedloom-{version('fedloom')}-py3-none-any.whl[sites]'`."
+        )
 
 
 def open_kit(location: str | os.PathLike[str], *, is_server: bool) -> Kit:
@@ -96,9 +103,7 @@ def open_kit(location: str | os.PathLike[str], *, is_server: bool) -> Kit:
     for name in (ROOT, CERTIFICATE, TLS_KEY, *[LETTER_KEY] * (not is_server)):
         if not (path / name).is_file():
             raise FedloomError(f"The kit {path} lacks {name}. Put the site's own keys and the signed files together.")
-        if name.endswith(".key") and (path / name).stat().st_mode & 0o077:  # a copy may have lost its permissions
-            with writing(path / name):
-                (path / name).chmod(0o600)
+    protect(path, [path / name for name in _CONTENTS])
     if not _belong_together(path):
         raise FedloomError(f"In {path}, {TLS_KEY}, {CERTIFICATE} and {ROOT} are not of one kit. Copy them again.")
     return kit
@@ -127,10 +132,8 @@ def read(schema: type[Stored], path: Path, fault: str = "is not what `provision`
 
 
 def store(path: Path, content: bytes | BaseModel) -> None:
-    """Only the owner can read the file, and its folder if that is new."""
+    """Write a file of a kit. Only the owner can read it, or any folder that is made for it."""
     with writing(path):
-        path.parent.parent.mkdir(parents=True, exist_ok=True)
-        path.parent.mkdir(0o700, exist_ok=True)
+        make_private_folder(path.parent)
         with aside(path) as partial:
-            partial.touch(0o600)
             partial.write_bytes(content if isinstance(content, bytes) else content.model_dump_json(indent=1).encode())

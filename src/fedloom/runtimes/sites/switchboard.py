@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedloom.runs.files import PRIVATE_FILE
 from fedloom.runtimes.sites.kit import Card
 from fedloom.runtimes.sites.link import VERSION, Said, Words
 
@@ -126,6 +127,7 @@ class Switchboard:
             order.fault = f"an oversized reply: {size:,} bytes, where {order.most_bytes:,} is the most"
         else:
             try:
+                order.file.touch(PRIVATE_FILE)
                 with order.file.open("a+b") as file:
                     file.truncate(offset)
                     file.write(data)
