@@ -50,6 +50,7 @@ HABITS: dict[Form, Habits] = {
 }
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "threshold", "positive"), ("classify",)),
+    "new_head": ("classify", "tag"),
     **dict.fromkeys(("prefix", "max_target_length"), ("seq2seq",)),
     **dict.fromkeys((*Generating.model_fields, "canaries"), ("seq2seq", "lm")),
 }
@@ -86,10 +87,12 @@ def for_task(config: Config, task: TaskName, form: Form, labels: list[str]) -> C
     can_noise_head = config.dp == "none" or form == "label"
     if config.head_init == "solved" and task in ("classify", "tag") and not can_noise_head:
         raise FedloomError("Under --dp a head is solved only for one label a row. Leave --head-init out.")
+    if config.new_head and config.head_init == "solved":
+        raise FedloomError("--new-head trains the last layer, which --head-init solved does not. Leave one out.")
     conflicts.check(config.model_copy(update={"task": task}))
     _check_threshold(config, form, labels)
 
-    can_solve = not config.scratch and not config.unannotated and not config.is_robust and can_noise_head
+    can_solve = can_noise_head and not (config.scratch or config.new_head or config.unannotated or config.is_robust)
     head_init = ("solved" if config.tune == "head" else habits.head_init) if can_solve else "random"
     chosen = {"task": task, "model": habits.model, "best_by": best_by, "head_init": head_init}
     chosen_numbers = {"head_rows": habits.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS}

@@ -42,10 +42,12 @@ def test_a_fork_starts_from_the_round_that_is_named_and_resumes_without_its_pare
     assert "hold-outs differ" in said
 
 
-def test_a_fork_may_train_more_than_its_parent_and_a_solved_head_is_not_trained_on(train):
+def test_a_fork_may_train_more_than_its_parent_and_keeps_its_head_unless_told(train):
     parent = train(out="parent", tune="last:1", limit=60, val=0, rounds=1)
     before, after = weights(parent, 1), weights(train(fork=parent, aggregate="median", limit=60, rounds=0), 0)
     assert set(before) < set(after)
+    assert all(torch.equal(before[name], after[name]) for name in before)
+    after = weights(train(out="new", fork=parent, new_head=True, limit=60, rounds=0), 0)
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {"classifier.weight", "classifier.bias"}
 

@@ -148,7 +148,7 @@ def test_an_unknown_model(topics, tmp_path):
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         error = train_against_hub(hub.server_port, topics, tmp_path)
         hub.shutdown()
-    assert all(part in error for part in ("'nobody/nothing'", "not a valid model identifier", "Check the name"))
+    assert all(part in error for part in ("'nobody/nothing'", "the hub shows no such model", "Check the name"))
 
 
 def test_no_network(topics, tmp_path):

@@ -153,9 +153,9 @@ def test_a_library_that_is_slow_to_load_can_still_win_the_trial(monkeypatch):
     assert machine._race(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
 
 
-def test_training_on_from_an_export_takes_a_new_head_and_may_read_longer_texts(train):
+def test_training_on_from_an_export_may_take_a_new_head_and_read_longer_texts(train):
     first = train(max_length=8)
-    second = train(out="second", model=first.path / "model", head_init="random", rounds=0, max_length=40)
+    second = train(out="second", model=first.path / "model", new_head=True, rounds=0, max_length=40)
     old, new = (tiny.saved_weights(run) for run in (first, second))
     assert torch.equal(old["bert.pooler.dense.weight"], new["bert.pooler.dense.weight"])
     assert new["classifier.weight"].std() == pytest.approx(0.1, rel=0.3)  # the tiny model's initializer_range

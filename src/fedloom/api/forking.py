@@ -35,6 +35,8 @@ def settle_fork(config: Config, simulation: Simulation) -> tuple[Config, list[st
             f"--tune {before.tune} and --head-init {before.head_init}: give those, and its --seed and LoRA options."
         )
     said = [f"Starting from round {config.fork_round} of {parent.path}."]
+    if simulation.task.head.labels and config.solves_head and not before.solves_head:
+        said.append("Its trained head is replaced by a solved one. --head-init random starts from the trained one.")
     if set(config.exclude) - set(before.exclude):
         said.append("What the excluded clients taught that run is still in its weights.")
     sources = [[each["fingerprint"] for each in own] for own in (manifest["sources"], records(simulation.dealt))]
@@ -46,8 +48,8 @@ def settle_fork(config: Config, simulation: Simulation) -> tuple[Config, list[st
 def load_fork(config: Config, network: Network) -> None:
     path = _checkpoint(config)
     names = checkpoints.names_in(path)
-    if not config.solves_head and RunFolder(path.parents[1]).config().solves_head:
-        last = set(network.tuning.last.parameters())  # its large weights cancel, which gradient steps would undo
+    if config.new_head:
+        last = set(network.tuning.last.parameters())
         names -= {name for name, parameter in network.parameters.items() if parameter in last}
     checkpoints.load_into(path, {name: network.layout.slots[name].of(network.weights) for name in names})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from nacl.public import PrivateKey
@@ -14,8 +15,10 @@ from fedloom.data.planting import plant
 from fedloom.data.repeats import row_keys
 from fedloom.defaults import HABITS, Habits
 from fedloom.errors import FedloomError
-from fedloom.models import memory
+from fedloom.models import hub, memory
 from fedloom.models.build import build_network
+from fedloom.models.heads import describe_trained_head
+from fedloom.models.load import load_settings
 from fedloom.models.network import Network
 from fedloom.models.packed import PackedNetwork
 from fedloom.runs.folder import RunFolder
@@ -33,9 +36,10 @@ class Simulation:
     task: Task
     network: Network
     encoder: Encoder
-    notes: list[str]  # on how the rows were encoded
+    notes: list[str]  # on how the rows were encoded, and on the model's head
     examples: Examples  # every row, numbered as in `dealt`
     dealt: Dealt  # with the rows that were planted
+    revision: str | None  # the commit hash of a model from the hub
 
     @property
     def habits(self) -> Habits:
@@ -91,6 +95,7 @@ def in_use(dealt: Dealt, roles: Mapping[str, str]) -> Dealt:
 
 
 def simulate(config: Config, dealt: Dealt) -> Simulation:
+    config = config.model_copy(update={"revision": _commit(config)})
     dealt = plant(config, dealt)
     task, encoder = open_task(config, dealt.form, dealt.label_names, dealt.gaps)
     encoded = task.encode(encoder, dealt.corpus)
@@ -107,4 +112,18 @@ def simulate(config: Config, dealt: Dealt) -> Simulation:
         examples = replace(
             examples, groups=np.unique(np.array(dealt.groups, object), return_inverse=True)[1][examples.owners]
         )
-    return Simulation(task, network, encoder, encoded.notes, examples, dealt)
+    settings = load_settings(config.model, task.head, config.revision)
+    notes = [*encoded.notes, *describe_trained_head(settings, task.head, config)]
+    return Simulation(task, network, encoder, notes, examples, dealt, config.revision)
+
+
+def _commit(config: Config) -> str | None:
+    """Return the commit hash of the model. A fork takes its parent's, unless it names a revision itself."""
+    revision = config.revision
+    if revision is None and config.fork:
+        parent = RunFolder(Path(config.fork).expanduser())
+        if parent.config_path.exists():  # a fork resumes without its parent
+            before = parent.config()
+            if before.model == config.model:
+                revision = before.revision
+    return hub.resolve_commit(hub.Source(config.model, revision))

@@ -64,7 +64,12 @@ def gather(data: object, file: Location | None, options: Mapping[str, Any]) -> S
     if several:
         given["data"] = [name(place, source) for place, source in enumerate(several)]
     given |= {split: name(split, given[split]) for split in ("val", "test") if split in given}
-    config = for_privacy(validate(Config, (read_toml(Path(file)) if file else {}) | given))
+    stored = read_toml(Path(file)) if file else {}
+    if "model" in given and stored.get("model") not in (None, given["model"]):
+        stored.pop("revision", None)  # a revision belongs to the file's model
+    config = for_privacy(validate(Config, stored | given))
+    if "revision" in given and config.model and Path(config.model).is_dir():
+        raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
     return Sources(config, objects)
 

@@ -1,6 +1,7 @@
 """The options that say how rows are read, and who holds them."""
 
 import math
+import re
 from typing import Literal, Self, get_args
 
 from pydantic import field_validator, model_validator
@@ -92,6 +93,11 @@ class Dealing(Reading):
     )
     seed: int = option(0, "N", "The source of every random choice.", ge=0, lt=2**63)
     model: Location = option("", "NAME|DIR", "A Hugging Face model, by name or folder. Default: by task.")
+    revision: str | None = option(
+        None,
+        "REVISION",
+        "A branch, tag or commit of a --model on the hub. A run records the commit. Default: main, as it is cached.",
+    )
     max_length: int | None = option(
         None, "TOKENS", "How much the model reads at once. Default: 256, or the model's limit if that is less.", ge=4
     )
@@ -104,6 +110,14 @@ class Dealing(Reading):
     def _share_is_a_fraction(cls, value: float | str | None) -> float | str | None:
         if isinstance(value, float) and not 0 <= value < 1:
             raise ValueError("a share must be at least 0 and less than 1, such as 0.1")
+        return value
+
+    @field_validator("revision")
+    @classmethod
+    def _revision_is_a_git_name(cls, value: str) -> str:
+        # It becomes part of a path in the cache, and a site gets it from the server.
+        if not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", value):
+            raise ValueError("give a branch, a tag or a commit hash")
         return value
 
     @field_validator("labels")

@@ -39,6 +39,9 @@ class Training(Generating, Dealing):
     head_init: Literal["solved", "random"] | None = option(
         None, "solved|random", "Solve the last layer in closed form, or train it. Default: by task."
     )
+    new_head: bool = option(
+        False, "", "Train the last layer from random weights even if the model has a trained one for the same labels."
+    )
     head_rows: int | None = option(
         None, "N", "About how many rows, at most, the head is solved from. Default: 4000, or 1000 for tagging.", ge=2
     )

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from fedloom.config import Config
-from fedloom.models import tuning
+from fedloom.models import hub, tuning
 from fedloom.models.families import family_of
 from fedloom.models.generation import decoding
-from fedloom.models.load import Head, load_model, quietly
+from fedloom.models.heads import Head, matching_rows
+from fedloom.models.load import load_model, load_settings, quietly
 from fedloom.models.machine import settle
 from fedloom.models.network import Network
 from fedloom.models.packed import PackedNetwork
@@ -25,13 +26,19 @@ def build_network(
     """With `is_trained` the model is one that a run has saved: it keeps its head, and nothing of it will train."""
     machine, writes = settle(config), not head.labels
     is_halved = config.base_precision == "bf16" and (writes or not is_trained)
+    if config.solves_head or is_trained or keeps_head:
+        new_head = False
+    else:
+        settings = load_settings(config.model, head, config.revision)
+        new_head = config.new_head or matching_rows(settings, head) is None
     model = load_model(
         config.model,
         head,
+        revision=config.revision,
         seed=config.seed,
         scratch=config.scratch and not is_trained,
         dropout=config.dropout,
-        new_head=not (config.solves_head or is_trained or keeps_head),
+        new_head=new_head,
         dtype=torch.bfloat16 if is_halved else torch.float32,
     )
     if writes:
@@ -62,31 +69,56 @@ def fingerprint(network: Network, saved: Container[str] | None = None) -> str:
 
 def save_model(network: Network, config: Config, folder: Path) -> None:
     """Write the model with its present weights, and any adapters merged in."""
-    model, state = network.model, None
-    # In bf16 a solved head's large weights would no longer cancel, so only a model that writes stays halved.
-    dtype = torch.bfloat16 if network.is_halved and network.tuning.writes else torch.float32
+    state = None
     if config.tune == "lora":
         from fedloom.models import lora
 
-        state = lora.merged_weights(model, dtype)
-    with quietly():
-        model.save_pretrained(folder, state_dict=state)
-        model.config.dtype = dtype
-        model.config.save_pretrained(folder)
+        state = lora.merged_weights(network.model, _saved_dtype(network))
+    _save_weights(network, state, folder)
     _save_tokenizer(network, config, folder)
 
 
 def save_adapter(network: Network, config: Config, head: Head, folder: Path) -> None:
-    """Write the adapters and the head, with the config that gives the base model that head's shape."""
+    """Write the adapters and the head in peft's format, beside the base model that they go on."""
     from fedloom.models import lora
 
+    revision = None if hub.Source(config.model).is_folder else config.revision
+    with quietly():
+        lora.save_adapter(network.model, config.model, revision, head, folder)
+    save_base(network, folder)
+    _save_tokenizer(network, config, folder)
+
+
+def save_base(network: Network, folder: Path) -> None:
+    """Write a LoRA network's base model into its adapter's folder, so that transformers loads that by its path.
+
+    transformers reads the labels from config.json, and expects the base weights in any folder that has that file.
+    Without it, it would take the labels, the tokenizer and the generation settings from the base model on the hub.
+    """
+    from fedloom.models import lora
+
+    _save_weights(network, lora.base_weights(network.model), folder)
+
+
+def has_base(folder: Path) -> bool:
+    """Return whether an adapter's folder holds the base model's weights, in one file or in several."""
+    return any(folder.glob("model*.safetensors"))
+
+
+def _saved_dtype(network: Network) -> torch.dtype:
+    # In bf16 a solved head's large weights would no longer cancel, so only a model that writes stays halved.
+    if network.is_halved and network.tuning.writes:
+        return torch.bfloat16
+    return torch.float32
+
+
+def _save_weights(network: Network, state: dict[str, torch.Tensor] | None, folder: Path) -> None:
+    """Write `state`, or else the model's own weights, with the config and any generation settings."""
     model = network.model
     with quietly():
-        lora.save_adapter(model, config.model, head, folder)
+        model.save_pretrained(folder, state_dict=state)
+        model.config.dtype = _saved_dtype(network)
         model.config.save_pretrained(folder)
-        if network.tuning.writes:
-            model.generation_config.save_pretrained(folder)
-    _save_tokenizer(network, config, folder)
 
 
 def _save_tokenizer(network: Network, config: Config, folder: Path) -> None:

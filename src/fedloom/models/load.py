@@ -4,18 +4,30 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
 
 from fedloom import seeds
 from fedloom.errors import FedloomError
+from fedloom.models import hub
+from fedloom.models.heads import Head, matching_rows
 from fedloom.models.tuning import last_layer
 
+__all__ = ["Head", "fetch", "load_model", "load_settings", "load_tokenizer", "quietly", "seeded"]
+
 _USUAL_LENGTH = 256
+# A tokenizer loads without any of these, and may then lower-case a text or have no chat template.
+_TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 # While transformers builds a model, it patches itself and torch for all threads. Two builds that overlap restore each
 # other's patches, and no later model of the process ties its weights.
 _ONE_BUILD_AT_A_TIME = threading.RLock()
@@ -25,15 +37,6 @@ _KINDS = {  # transformers' name for each kind of head, and what to give when a 
     "causal": ("CausalLM", "a decoder, such as GPT-2, Llama or Qwen"),
     "seq2seq": ("Seq2SeqLM", "an encoder with a decoder, such as T5 or BART"),
 }
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a task asks of a model."""
-
-    kind: Literal["sequence", "token", "causal", "seq2seq"]
-    labels: tuple[str, ...] = ()  # of a new head's outputs
-    is_multi_label: bool = False
 
 
 @contextmanager
@@ -62,32 +65,34 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def fetch(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        with _ONE_BUILD_AT_A_TIME, quietly():
-            return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub's client, safetensors and the tokenizers each raise kinds of their own
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        if "No space left" in str(error):
-            remedy = "Free some space, or set HF_HOME to a folder on another disk."
-        elif Path(name).is_dir():
-            remedy = "Give --model a folder that save_pretrained wrote, with the model's config, weights and tokenizer."
-        else:
-            remedy = (
-                "Check the name on huggingface.co and that this machine can reach it; "
-                "with no network, give --model a folder that holds the model."
-            )
-        raise FedloomError(f"Cannot load the model {name!r}: {cause}. {remedy}") from error
+def fetch(kind: Any, name: str, *, revision: str | None = None, option: str = "--model", **options: Any) -> Any:
+    """Return `kind.from_pretrained(name, **options)`, from the cache if it can. Messages name `option`."""
+    return hub.fetch(hub.Source(name, revision, option), partial(_from_pretrained, kind, name, **options))
 
 
-def load_tokenizer(name: str, max_length: int | None) -> tuple[Any, int]:
-    """The tokenizer, and the length that texts are cut to. No weights are loaded."""
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise FedloomError(f"There is no model folder {name}. Give --model a folder or a name on huggingface.co.")
-    settings = fetch(transformers.AutoConfig, name)
-    tokenizer = fetch(transformers.AutoTokenizer, name)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
-        raise FedloomError(f"The model {name!r} has no tokenizer files. Save its tokenizer into the same folder.")
+def _from_pretrained(kind: Any, name: str, *, revision: str | None, local_files_only: bool, **options: Any) -> Any:
+    if kind not in (transformers.AutoConfig, transformers.AutoTokenizer):
+        # A model's auto class looks for an adapter first, and does so on the hub unless it is told separately.
+        options["adapter_kwargs"] = {"local_files_only": local_files_only}
+    with _ONE_BUILD_AT_A_TIME, quietly():
+        return kind.from_pretrained(
+            name, revision=revision, local_files_only=local_files_only, trust_remote_code=False, **options
+        )
+
+
+def load_tokenizer(
+    name: str, max_length: int | None, *, revision: str | None = None, option: str = "--model"
+) -> tuple[Any, int]:
+    """Return the tokenizer, and the length that texts are cut to. No weights are loaded."""
+
+    def load(**location: Any) -> Any:
+        tokenizer = _from_pretrained(transformers.AutoTokenizer, name, **location)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
+            raise FedloomError(f"The model {name!r} has no tokenizer files. Save its tokenizer into the same folder.")
+        return tokenizer
+
+    settings = fetch(transformers.AutoConfig, name, revision=revision, option=option)
+    tokenizer = hub.fetch(hub.Source(name, revision, option), load, _TOKENIZER_EXTRAS)
     limit = 2**31 if hasattr(settings, "relative_attention_num_buckets") else tokenizer.model_max_length
     if (positions := getattr(settings, "max_position_embeddings", None) or 0) > 0:
         counts_from_padding = re.search("roberta|camembert|mpnet|longformer", settings.model_type)
@@ -97,9 +102,14 @@ def load_tokenizer(name: str, max_length: int | None) -> tuple[Any, int]:
     return tokenizer, max_length or min(_USUAL_LENGTH, limit, tokenizer.model_max_length)
 
 
-def load_settings(name: str, head: Head) -> Any:
+def load_settings(name: str, head: Head, revision: str | None = None) -> Any:
     """The model's config, once it is known to take this head."""
-    settings, (kind, remedy) = fetch(transformers.AutoConfig, name), _KINDS[head.kind]
+    if Path(name, transformers.utils.ADAPTER_CONFIG_NAME).is_file():
+        raise FedloomError(
+            f"{name} holds an adapter. Give --model the merged model, such as a run's model folder, or use --fork."
+        )
+    settings = fetch(transformers.AutoConfig, name, revision=revision)
+    kind, remedy = _KINDS[head.kind]
     fits = type(settings) in getattr(transformers, f"AutoModelFor{kind}")._model_mapping
     if head.kind == "causal":  # transformers offers encoders too, which would see the very token that they predict
         fits &= not settings.is_encoder_decoder and type(settings) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -114,17 +124,20 @@ def load_model(
     name: str,
     head: Head,
     *,
+    revision: str | None = None,
     seed: int = 0,
     scratch: bool = False,
     dropout: float | None = None,
     new_head: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> Any:
-    """The model under its stock head, on the CPU. Weights that it lacks come from the seed.
+    """Return the model under its stock head, on the CPU. Weights that it lacks come from the seed.
 
-    With `new_head`, so does a classifier's last layer: a stored one was trained for other labels.
+    With `new_head`, so does a classifier's last layer. Otherwise one that was trained for the same labels gets their
+    new order.
     """
-    settings = load_settings(name, head)
+    settings = load_settings(name, head, revision)
+    kept_rows = matching_rows(settings, head)
     if head.labels:
         settings.id2label = dict(enumerate(head.labels))
         settings.label2id = {label: index for index, label in enumerate(head.labels)}
@@ -135,15 +148,21 @@ def load_model(
             if "drop" in key and "layerdrop" not in key and type(value) in (int, float):
                 setattr(settings, key, float(dropout))
     kind = getattr(transformers, f"AutoModelFor{_KINDS[head.kind][0]}")
-    with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), seeds.derive(seed, "weights")):
-        if scratch:
+    weights_seed = seeds.derive(seed, "weights")
+    if scratch:
+        with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), weights_seed):
             return kind.from_config(settings, dtype=dtype, trust_remote_code=False).eval()
-        model, report = fetch(
-            kind, name, config=settings, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
-        )
-        if new_head and head.labels and (last := last_layer(model)):
-            torch.nn.init.normal_(last.weight, std=getattr(settings, "initializer_range", 0.02))
-            torch.nn.init.zeros_(last.bias)
+
+    def load(**location: Any) -> tuple[Any, dict[str, Any]]:
+        options = {"config": settings, "dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), weights_seed):
+            model, report = _from_pretrained(kind, name, **location, **options)
+            if head.labels:
+                _start_last_layer(model, kept_rows, new_head)
+        return model, report
+
+    extras = [] if head.labels else [transformers.utils.GENERATION_CONFIG_NAME]
+    model, report = hub.fetch(hub.Source(name, revision), load, extras)
     body = set((model.base_model if head.labels else model).parameters())
     needed = {key for key, parameter in model.named_parameters() if parameter in body and "pooler" not in key}
     if lacking := needed & {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}:
@@ -152,3 +171,17 @@ def load_model(
             f"such as {min(lacking)}. Give --model a complete model, or add --scratch to start from random weights."
         )
     return model
+
+
+@torch.no_grad()
+def _start_last_layer(model: Any, kept_rows: list[int] | None, new_head: bool) -> None:
+    """Put the rows of a classifier's last layer into the task's order, or draw them anew."""
+    last = last_layer(model)
+    if last is None:
+        return
+    if new_head:
+        torch.nn.init.normal_(last.weight, std=getattr(model.config, "initializer_range", 0.02))
+        torch.nn.init.zeros_(last.bias)
+    elif kept_rows is not None:
+        last.weight.data = last.weight[kept_rows]
+        last.bias.data = last.bias[kept_rows]

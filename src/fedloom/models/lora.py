@@ -61,23 +61,29 @@ def adapt(model: Any, config: Config, head: Head) -> None:
         peft.inject_adapter_in_model(settings, model, _ADAPTER)
 
 
+def base_weights(model: Any) -> dict[str, Tensor]:
+    """Return the stock model's state, without the adapters."""
+    return {key.replace(".base_layer", ""): value for key, value in model.state_dict().items() if "lora_" not in key}
+
+
 @torch.no_grad()
 def merged_weights(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """The stock model's state with the adapters folded in. The model itself keeps them apart, and can train on."""
-    state = {key.replace(".base_layer", ""): value for key, value in model.state_dict().items() if "lora_" not in key}
+    state = base_weights(model)
     for name, part in model.named_modules():
         if isinstance(part, peft.tuners.lora.Linear):
             state[f"{name}.weight"] = (state[f"{name}.weight"] + part.get_delta_weight(_ADAPTER)).to("cpu", dtype)
     return state
 
 
-def save_adapter(model: Any, base: str, head: Head, folder: Path) -> None:
+def save_adapter(model: Any, base: str, revision: str | None, head: Head, folder: Path) -> None:
     """In peft's format, with a classifier's head as its `modules_to_save`."""
     parts = {name: part for name, part in head_parts(model).items() if part.state_dict()} if head.labels else {}
     state = {key.replace(f".{_ADAPTER}.", "."): value for key, value in model.state_dict().items() if "lora_" in key}
     state |= {f"{name}.{key}": value for name, part in parts.items() for key, value in part.state_dict().items()}
     settings = model.peft_config[_ADAPTER]
     settings = replace(settings, base_model_name_or_path=base, task_type=_TASKS[head.kind], inference_mode=True)
+    settings.revision = revision
     settings.modules_to_save, settings.target_modules = list(parts) or None, sorted(settings.target_modules)
     settings.save_pretrained(folder)
     tensors = {f"base_model.model.{key}": value.detach().to("cpu", copy=True) for key, value in state.items()}

@@ -20,7 +20,7 @@ def open_task(
     config: Config, form: Form, labels: list[str], gaps: Iterable[Iterable[str]] = ()
 ) -> tuple[Task, Encoder]:
     """`gaps` are each set of types that some client of a tagger left unannotated. No weights are loaded."""
-    tokenizer, max_length = load_tokenizer(config.model, config.max_length)
+    tokenizer, max_length = load_tokenizer(config.model, config.max_length, revision=config.revision)
     if form == "chat" and not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
     task: Task
@@ -34,12 +34,12 @@ def open_task(
             task = _seq2seq(config)
         case _:
             task = LanguageModel(form, config.seed)
-    load_settings(config.model, task.head)
+    load_settings(config.model, task.head, config.revision)
     return task, Encoder(tokenizer, max_length, config.seed)
 
 
 def _seq2seq(config: Config) -> Seq2Seq:
-    settings = load_settings(config.model, Seq2Seq.head)
+    settings = load_settings(config.model, Seq2Seq.head, config.revision)
     if (start := getattr(settings, "decoder_start_token_id", None)) is None:
         raise FedloomError(
             f"The config of {config.model} names no decoder_start_token_id. Add it, or use another model."

@@ -90,6 +90,7 @@ def _carry_out(
     has_pairs = any(each.has_pairs for each in findings.values())
     if dealt.server_files and has_pairs != (dealt.corpus.pairs is not None):
         raise FedloomError("Only the sites' rows or the server's have a second text. Give --pair to all, or to none.")
+    config = config.model_copy(update={"revision": simulation.revision})
     config, forking = settle_fork(config, simulation)
     check_personal(config, simulation)
     check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), findings)

@@ -13,7 +13,7 @@ SIMULATED = (*_DEALING, "fault", "duplicates", "canaries", "canary_copies", "bas
 # Each party's own. The server never chooses a site's columns, since the names of the labels may leave it.
 READING = (*Reading.model_fields, "tag_map")
 MACHINE = ("device", "kernel", "threads", "micro_batch", "checkpointing", "cache_mb")
-_SERVERS = ("fork", "fork_round", "exclude", "unseen", "quorum", "deadline", "grace")
+_SERVERS = ("fork", "fork_round", "new_head", "exclude", "unseen", "quorum", "deadline", "grace")
 JOINING = (*READING, *MACHINE, "precision", "model", "task", "limit", "group_column", "split_column")  # join's options
 SHARED = frozenset(Config.model_fields) - {*SIMULATED, *READING, *MACHINE, *_SERVERS}
 

@@ -1,0 +1,22 @@
+"""Complete an adapter's folder that was stored without its base model."""
+
+from pathlib import Path
+
+from fedloom.api.reopening import check_same_model
+from fedloom.models.build import build_network, fingerprint, has_base, save_base
+from fedloom.runs.folder import RunFolder
+from fedloom.tasks.choice import open_task
+
+
+def add_missing_base(folder: RunFolder, target: Path) -> None:
+    """Write the run's base model into `target`, a copy of its adapter's folder, unless that has it already."""
+    if has_base(target):
+        return
+    manifest = folder.manifest()
+    stored = folder.config()
+    on_cpu = {"device": "cpu", "precision": stored.base_precision, "kernel": "blas", "threads": None}
+    config = stored.model_copy(update=on_cpu)
+    task, encoder = open_task(config, manifest["form"], manifest["labels"])
+    network = build_network(config, encoder.tokenizer, task.head)
+    check_same_model(manifest, config, fingerprint(network))
+    save_base(network, target)
