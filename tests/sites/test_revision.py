@@ -1,0 +1,47 @@
+import shutil
+
+import huggingface_hub
+import mock_hub
+import pytest
+from mock_hub import NAME
+from safetensors.torch import load_file, save_file
+
+from fedloom.api.sites import site
+from fedloom.runs.folder import RunFolder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock_hub.serving(tmp_path / "huggingface", monkeypatch) as hub:
+        yield hub
+
+
+def revision_of(run):
+    return RunFolder(run.path).config().revision
+
+
+def test_sites_load_the_servers_commit_or_their_own_folder(hub, threads, tiny_model, tmp_path):
+    first = hub.publish(tiny_model(), "v1")
+    other = shutil.copytree(tiny_model(), tmp_path / "other")
+    weights = load_file(other / "model.safetensors")
+    save_file({name: tensor * 1.1 for name, tensor in weights.items()}, other / "model.safetensors")
+    hub.publish(other)
+    huggingface_hub.snapshot_download(NAME)
+    threads.join("c", model=tiny_model())
+    served = threads.serve(model=NAME, revision="v1")
+    assert [revision_of(run) for run in (served, *map(threads.report, "abc"))] == [first, first, first, None]
+
+
+def test_a_site_may_have_another_commit_of_the_same_model(hub, threads, tiny_model, monkeypatch):
+    servers = hub.publish(tiny_model(), "v1")
+    own = hub.publish(tiny_model())
+    huggingface_hub.snapshot_download(NAME)
+    sit = site.Site._sit
+
+    def sit_without_the_servers_commit(*arguments):  # the threads share one cache, and real sites do not
+        shutil.rmtree(hub.snapshot(servers), ignore_errors=True)
+        return sit(*arguments)
+
+    monkeypatch.setattr(site.Site, "_sit", sit_without_the_servers_commit)
+    served = threads.serve(model=NAME, revision="v1")
+    assert [revision_of(run) for run in (served, *map(threads.report, "abc"))] == [servers, own, own, own]

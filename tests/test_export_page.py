@@ -1,0 +1,151 @@
+"""Run the examples of docs/export.md on tiny models' exports, and compare them with `predict`."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import samples
+import tiny
+import torch
+
+from fedloom import FedloomError
+
+PAGE = Path(__file__).parents[1] / "docs" / "export.md"
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
+SHORT = [text for text, _ in tiny.make_rows(40, seed=7) if len(text.split()) < 8][:5]
+LONG = " ".join(text for text, _ in tiny.make_rows(30, seed=8))
+NOTE = " ".join(word for sentence in samples.tagged_sentences(30, seed=3) for word, _ in sentence)
+TESTED = ["ticket", "topics", "pair", "names", "notes", "subject", "reply", "chat"]
+
+
+def run_example(folder):
+    (code,) = [code for code in EXAMPLES if f'"{folder}"' in code]
+    names = {}
+    exec(code, names)
+    return names
+
+
+@pytest.fixture(params=["model", "adapter"])
+def example(request, train, tmp_path, monkeypatch):
+    """Train, export to the folder that an example names, and return the run and the example's variables."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(folder, **options):
+        usual = {"clients": 2, "batch_size": 8, "lr": 3e-3, "val": 0, "test": 0, "algorithm": "fedavg"}
+        if request.param == "adapter":
+            usual |= {"tune": "lora", "lora_targets": "all-linear", "lr": 1e-2}
+        trained = train(**usual | options)
+        trained.export(folder, adapter=request.param == "adapter")
+        return trained, run_example(folder)
+
+    return run
+
+
+def test_every_example_has_a_test():
+    named = [re.search(r'"(\w+-(?:model|adapter))"', code)[1] for code in EXAMPLES]
+    assert named == [*(f"{name}-model" for name in TESTED), "chat-adapter"]
+
+
+def test_classification(example, job):
+    run, names = example("ticket-model", **job("label"), max_length=32)
+    for found in run.predict([*SHORT, LONG]):
+        assert len(found["scores"]) == 3
+        assert names["classify"](found["text"]) == pytest.approx(found["scores"], abs=1e-3)
+
+
+def test_several_labels(example, job):
+    run, names = example("topics-model", **job("labels"), val=0.3, max_length=32)
+    predicted = run.predict([*SHORT, LONG])
+    assert any(len(found["labels"]) > 1 for found in predicted)
+    assert [names["labels_of"](found["text"]) for found in predicted] == [sorted(each["labels"]) for each in predicted]
+
+
+def test_pairs(example, piece_model, tmp_path):
+    rows = [(text, "we met", label) for text, label in tiny.make_rows(60)]
+    data = tiny.write_csv(tmp_path / "pairs.csv", rows, ("text", "second", "label"))
+    options = {"data": data, "text": "text", "pair": "second", "model": piece_model("bert"), "max_length": 32}
+    run, names = example("pair-model", **options)
+    pairs = [(SHORT[0], SHORT[1]), (LONG, SHORT[2]), (SHORT[3], LONG), (LONG, LONG[50:])]
+    for pair, found in zip(pairs, run.predict(pairs), strict=True):
+        assert names["classify_pair"](*pair) == pytest.approx(found["scores"], abs=1e-3)
+
+
+def predicted_spans(run, text):
+    return [(span["start"], span["end"], span["type"]) for span in run.predict(text)[0]["spans"]]
+
+
+def test_tagging_with_the_pipeline(example, job):
+    run, names = example("names-model", **job("spans"), rounds=4, max_length=48)
+    short = "we met Emmy Noether near Rio de Janeiro"
+    assert names["find_spans"](short) == predicted_spans(run, short) != []
+    # On a long text they agree wherever one window alone reads it.
+    options = {"truncation": True, "return_overflowing_tokens": True, "return_offsets_mapping": True}
+    windows = names["tagger"].tokenizer(NOTE, stride=names["overlap"], **options)["offset_mapping"]
+    second_starts = windows[1][1][0]
+    last_but_one_ends = windows[-2][-2][1]
+
+    def outside_the_overlaps(spans):
+        return [span for span in spans if span[1] < second_starts or span[0] > last_but_one_ends]
+
+    expected = outside_the_overlaps(predicted_spans(run, NOTE))
+    assert expected[-1][0] > last_but_one_ends
+    assert outside_the_overlaps(names["find_spans"](NOTE)) == expected
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_tagging_window_by_window(example, job, kind):
+    run, names = example("notes-model", **job("spans", kind), max_length=48)
+    assert len(names["tokenizer"](NOTE)["input_ids"]) > 5 * 48
+    assert names["find_spans"](NOTE) == predicted_spans(run, NOTE) != []
+
+
+def assert_writes_the_same(run, write, texts):
+    outputs = [found["output"] for found in run.predict(texts)]
+    assert len(set(outputs)) > 1
+    assert list(map(write, texts)) == outputs
+
+
+def test_sequence_to_sequence(example, job):
+    options = {"prefix": "summarize:", "beams": 2, "no_repeat": 2, "max_length": 48, "rounds": 6}
+    run, names = example("subject-model", **job("target"), **options)
+    assert_writes_the_same(run, names["summarize"], [*SHORT, LONG])
+
+
+def test_completion(example, job):
+    run, names = example("reply-model", **job("completion"), rounds=4)
+    assert_writes_the_same(run, names["complete"], SHORT)
+
+
+def test_chat(example, job):
+    run, names = example("chat-model", **job("chat"), rounds=4)
+    assert_writes_the_same(run, names["answer"], SHORT)
+
+
+def test_peft_loads_an_adapter_without_its_copy_of_the_base_model(train, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train(**job("chat"), tune="lora", clients=2, lr=1e-2, val=0, test=0)
+    run.export("chat-model")
+    (run.export("chat-adapter", adapter=True) / "model.safetensors").unlink()
+    merged = run_example("chat-model")["model"]
+    adapted = run_example("chat-adapter")["model"]
+    ids = torch.arange(10, 30)[None]
+    assert torch.allclose(adapted(ids).logits, merged(ids).logits, atol=1e-5)
+    assert adapted.generation_config.max_new_tokens == merged.generation_config.max_new_tokens == 6
+
+
+def test_an_adapter_that_was_stored_without_its_base_is_exported_with_it(train, job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = train(**job("label"), tune="lora", clients=2, lr=1e-2, val=0)
+    (run.path / "adapter" / "model.safetensors").unlink()
+    shutil.rmtree(run.path / "checkpoints")
+    run.export("ticket-model", adapter=True)
+    classify = run_example("ticket-model")["classify"]
+    for found in run.predict(SHORT):
+        assert classify(found["text"]) == pytest.approx(found["scores"], abs=1e-3)
+
+
+def test_an_adapter_is_refused_as_the_model_of_a_run(train):
+    adapter = train(out="first", tune="lora", rounds=0).path / "adapter"
+    with pytest.raises(FedloomError, match=r"holds an adapter\. Give --model the merged model"):
+        train(model=adapter)
