@@ -8,6 +8,7 @@ from fedloom.api.sources import Sources, gather, records
 from fedloom.config import Config
 from fedloom.data.dealing import Dealt
 from fedloom.errors import FedloomError, listing
+from fedloom.models import hub
 from fedloom.models.build import fingerprint
 from fedloom.models.machine import find_device
 from fedloom.runs.folder import RunFolder
@@ -25,6 +26,10 @@ def deal_again(folder: RunFolder, sources: Sources) -> tuple[Config, Dealt]:
         pinned["partition"] = f"file:{folder.partition_path}"
         sources = replace(sources, config=given.model_copy(update=pinned))
     settings, dealt = sources.deal()
+    if "new_head" not in given.model_fields_set and settings.task in ("classify", "tag") and not settings.solves_head:
+        # Runs from before that option always began with a new head, unless a fork's weights replaced it.
+        awaits_fork = bool(settings.fork) and folder.last_round() < 0
+        settings = settings.model_copy(update={"new_head": not awaits_fork})
     check_same_rows(manifest["sources"], records(dealt))
     if len(dealt.files) > 1 and list(dealt.clients) != (names := [each["name"] for each in manifest["clients"]]):
         raise FedloomError(f"Files name their clients, and this run's are {listing(names)}. Restore those names.")
@@ -77,7 +82,8 @@ def client_records(dealt: Dealt, roster: Roster) -> list[dict[str, Any]]:
 
 def check_same_model(manifest: dict[str, Any], config: Config, found: str) -> None:
     if found != manifest["model_fingerprint"]:
-        raise FedloomError(f"The model {config.model} has changed since the run began. Restore it, or train again.")
+        remedy = hub.remedy_for_change(hub.Source(config.model, config.revision))
+        raise FedloomError(f"The model {config.model} has changed since the run began. {remedy}")
 
 
 def check_same_rows(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import transformers
 
-from fedloom.errors import FedloomError
 from fedloom.models.load import fetch, load_tokenizer
 from fedloom.models.long_texts import LongTexts
 from fedloom.models.machine import find_device
@@ -18,11 +17,8 @@ _TOKENS_AT_ONCE = 4096
 def embed(name: str, texts: Sequence[str], device: str, option: str) -> np.ndarray:
     """Of length 1: an encoder's mean state, as in Sentence-BERT, or a decoder's last, which alone has read it all."""
     place = find_device(device)
-    try:
-        tokenizer, length = load_tokenizer(name, None)
-        model = fetch(transformers.AutoModel, name, dtype=torch.float32).to(place)
-    except FedloomError as error:  # its remedy must name the option that gave this model
-        raise FedloomError(str(error).replace(" --model ", f" {option} ")) from error
+    tokenizer, length = load_tokenizer(name, None, option=option)
+    model = fetch(transformers.AutoModel, name, option=option, dtype=torch.float32).to(place)
     kind = type(model.config)
     is_causal = (
         kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -104,7 +104,7 @@ def load_tokenizer(
 
 def load_settings(name: str, head: Head, revision: str | None = None) -> Any:
     """The model's config, once it is known to take this head."""
-    if Path(name, transformers.utils.ADAPTER_CONFIG_NAME).is_file():
+    if Path(name, "adapter_config.json").is_file():
         raise FedloomError(
             f"{name} holds an adapter. Give --model the merged model, such as a run's model folder, or use --fork."
         )
