@@ -19,6 +19,8 @@ _MANIFEST_KEYS = (
     "format",
     "status",
     "reason_code",
+    "outlier",
+    "default_rates",
     "created",
     "form",
     "labels",
