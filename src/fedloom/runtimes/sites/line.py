@@ -13,8 +13,9 @@ from fedloom.messages import Declined, Reply
 from fedloom.runs.journal import Journal, now
 from fedloom.runtimes.sites.kit import LEDGER, Kit
 from fedloom.runtimes.sites.link import VERSION, Call, Said, Unreachable, Words, knock
-from fedloom.runtimes.sites.parts import PART, Joiner
+from fedloom.runtimes.sites.parts import Joiner
 from fedloom.runtimes.sites.switchboard import HOLD
+from fedloom.server.traffic import PART
 
 _PAUSE = 0.2  # seconds
 _KNOCKS = 10  # seconds

@@ -1,6 +1,7 @@
 """A request in parts that are named by their digests, so that a site fetches only those that it lacks.
 
 After a round's head is solved, the weights differ from those just sent only in their last part.
+server/traffic.py counts what this moves, so a change to what a site keeps belongs there too.
 """
 
 import hashlib
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from fedloom import wire
 from fedloom.messages import Request
+from fedloom.server.traffic import PART, is_sent_in_parts
 
-PART = 2**21  # bytes. FLARE's client takes messages of up to twice this
 Listing = dict[str, Any]
 
 
@@ -26,7 +27,7 @@ class Cutter:
 
     def listing(self, request: Request) -> Listing:
         header, tensors = wire.pack(request)
-        large = {key: each for key, each in tensors.items() if each.dtype == torch.float32 and each.dim() == 1}
+        large = {key: each for key, each in tensors.items() if is_sent_in_parts(each)}
         rest = wire.joined(header, {key: each for key, each in tensors.items() if key not in large})
         return {
             "rest": self._cut(memoryview(rest)),
