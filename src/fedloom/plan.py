@@ -66,6 +66,10 @@ class Plan:
         """Whether a client carries anything from one round to the next."""
         return self.algorithm == "scaffold" or self.compress.startswith("topk")
 
+    def clients_a_round(self, clients: int) -> int:
+        """Return how many of this many clients are selected for a round."""
+        return max(1, int(self.fraction * clients + 0.5))
+
     def checks(self, round: int) -> bool:
         """Whether the head is solved and the model validated after this round."""
         return round % self.eval_every == 0 or round == self.rounds

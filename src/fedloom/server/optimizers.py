@@ -81,6 +81,12 @@ class Descent:
         state["steps"] += 1
 
 
+def state_vectors(plan: Plan) -> int:
+    """Return how many model-sized vectors the server optimiser keeps."""
+    state = open_optimizer(plan, torch.zeros(1)).state
+    return sum(tensor.dim() == 1 for tensor in state.values())
+
+
 def open_optimizer(plan: Plan, weights: Tensor) -> Optimizer:
     """`weights` are those that train. SCAFFOLD's control variate is kept with the optimiser's state."""
     kind = Descent if plan.algorithm == "fedsgd" else FedOpt if plan.server_optimizer else Average

@@ -33,6 +33,17 @@ def layer_of(parameter: str) -> str:
     return "embeddings" if re.search(r"embed|shared|\bw[tp]e\b", parameter) else "head"
 
 
+def sample_size(layout: Layout, clients: int) -> int:
+    """Return how many of an update's values are sampled, when this many clients train in a round."""
+    fewest, most = _SAMPLE_SIZES
+    return min(max(_VALUES_A_ROUND // clients, fewest), most, _dense(layout))
+
+
+def _dense(layout: Layout) -> int:
+    """Return how many values lie before the embedding table, of which two clients seldom touch the same rows."""
+    return layout.table.start if layout.table else layout.trained
+
+
 class Probe:
     """Weight decay is left out, since it is the same for all and says nothing of a client."""
 
@@ -45,10 +56,7 @@ class Probe:
         firsts = [entry for entry, before in zip(trained, [(0, ""), *trained], strict=False) if entry[1] != before[1]]
         stops: list[int | None] = [start for start, _ in firsts[1:]]
         self._stretches = [(layer, start, stop) for (start, layer), stop in zip(firsts, [*stops, None], strict=False)]
-        # Most rows of the embedding table are untouched, and two clients' touched rows seldom meet.
-        dense = layout.table.start if layout.table else layout.trained
-        count = min(max(_VALUES_A_ROUND // clients, _SAMPLE_SIZES[0]), _SAMPLE_SIZES[1], dense)
-        places = seeds.generator(seed, "probe").choice(dense, count, replace=False)
+        places = seeds.generator(seed, "probe").choice(_dense(layout), sample_size(layout, clients), replace=False)
         self._places = torch.from_numpy(places).sort().values
 
     def read(self, values: Tensor) -> Reading:

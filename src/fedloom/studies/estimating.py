@@ -14,6 +14,7 @@ import torch
 from fedloom import resources
 from fedloom.api.analysis import check_possible
 from fedloom.api.costs import work
+from fedloom.api.memory_forecast import memory_to_come, model_bytes
 from fedloom.api.protection import check_privacy
 from fedloom.api.settling import check_model, check_splits, plan_run
 from fedloom.api.simulation import Simulation, in_use, simulate
@@ -35,6 +36,7 @@ from fedloom.studies.design import Settings
 from fedloom.studies.jobs import Job
 
 _START = 10.0  # seconds to import, read and load
+_PROCESS = 7e8  # bytes of the interpreter, the libraries and the rows
 _DISK = 5e8  # bytes a second
 _COUNTED = 1.2e5  # rows of one pair that a core counts in a second
 _TOKENISING = {*Reading.model_fields, "data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val"}
@@ -111,7 +113,7 @@ class _Estimator:
     """It holds one model at a time, so jobs should come in the order of `kind`."""
 
     def __init__(self, agenda: Agenda, threads: int) -> None:
-        self._agenda, self._threads, self.memory = agenda, threads, 1e9
+        self._agenda, self._threads, self.memory = agenda, threads, _PROCESS
         self._deals: dict[str, Dealt] = {}
         self._open: tuple[str, Simulation, Pace] | None = None
 
@@ -140,8 +142,9 @@ class _Estimator:
             plain = {"duplicates": 0.0, "canaries": 0, "cache_mb": 0, "head_init": "random"}
             simulation = simulate(config.model_copy(update=plain), dealt)
             self._open = self.kind(job), simulation, _time(simulation)
-            self.memory = max(self.memory, 1.5e9 + 28 * simulation.network.layout.trained)
-        federation, plan = _planned(given, config, replace(self._open[1], dealt=dealt))
+        simulation = replace(self._open[1], dealt=dealt)
+        federation, plan = _planned(given, config, simulation)
+        self.memory = max(self.memory, _PROCESS + model_bytes(simulation) + memory_to_come(config, plan, simulation))
         return self._cost(config, federation, plan, self._open[2], self._agenda.needs[job.name])
 
     def _cost(self, config: Config, federation: Federation, plan: Plan, pace: Pace, needs: set[str]) -> float:

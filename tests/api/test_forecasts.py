@@ -1,0 +1,104 @@
+"""Forecasts of disk, against the folders of real runs; and what the forecast of memory counts."""
+
+import math
+import os
+import re
+from dataclasses import replace
+
+import pytest
+import tiny
+
+from fedloom import resources
+from fedloom.api import costs
+from fedloom.api.disk_forecast import DiskForecast, forecast_disk
+from fedloom.api.memory_forecast import memory_to_come
+
+
+@pytest.fixture
+def measured(train, tmp_path, monkeypatch):
+    """Return a function that makes a run, and gives its forecast and the most that its folder held."""
+    forecasts = []
+    sizes = []
+
+    def noted_forecast(*run):
+        forecasts.append(forecast_disk(*run))
+        return forecasts[-1]
+
+    def measure(descriptor):
+        """Each file is synced before it replaces another, and before older ones are deleted."""
+        blocks = [math.ceil(path.stat().st_size / 4096) for path in (tmp_path / "run").rglob("*")]
+        sizes.append(4096 * sum(blocks))
+
+    def run(**options):
+        train(**options)
+        return forecasts[0], max(sizes)
+
+    monkeypatch.setattr(costs, "forecast_disk", noted_forecast)
+    monkeypatch.setattr(os, "fsync", measure)
+    return run
+
+
+def check_bounds(forecast, peak):
+    assert forecast.least <= peak <= forecast.most <= 2 * peak
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rounds": 30, "algorithm": "fedsgd"},
+        {"rounds": 6, "algorithm": "fedavg", "baselines": True, "baseline_clients": 1, "unseen": "client-1"},
+        {"rounds": 6, "algorithm": "scaffold", "fraction": 0.5, "personalize": "finetune"},
+        {"rounds": 4, "tune": "lora", "secure": True, "server_optimizer": "adam"},
+        {"rounds": 4, "dp": "client", "epsilon": 8, "secure": True},
+        {"rounds": 1, "personalize": "adapter", "compress": "topk"},
+        {"rounds": None, "lr": None, "tune": "head", "personalize": "head"},
+    ],
+    ids=str,
+)
+def test_the_disk_forecast_is_an_upper_bound_within_twice_the_peak(measured, options):
+    check_bounds(*measured(clients=4, **options))
+
+
+@pytest.mark.parametrize("form", ["labels", "spans", "target", "chat"])
+def test_the_disk_forecast_holds_for_every_task(measured, job, form):
+    check_bounds(*measured(clients=3, rounds=1, **job(form)))
+
+
+@pytest.mark.parametrize("labels", [100, 300])
+def test_the_disk_forecast_holds_for_many_labels(measured, tmp_path, labels):
+    rows = [(f"{text} {row}", f"ярлык {row % labels}") for row, (text, _) in enumerate(tiny.make_rows(4 * labels))]
+    data = tiny.write_csv(tmp_path / "labels.csv", rows)
+    forecast, peak = measured(data=data, clients=5, rounds=1, test=0.5, personalize="head", personal_epochs=1)
+    assert peak <= forecast.most <= 2.5 * peak  # how many labels a client's scores list depends on the predictions
+
+
+@pytest.mark.parametrize(("most", "words"), [(1_400_001, "2 MB"), (1_410_000_000, "1.5 GB"), (3_000_000, "3 MB")])
+def test_the_bound_is_rounded_up(bench, tmp_path, monkeypatch, most, words):
+    each = bench()
+    monkeypatch.setattr(costs, "forecast_disk", lambda *_: DiskForecast(0, most))
+    assert f"up to {words} of disk" in costs.check_room(each.config, each.plan, each.simulation, tmp_path)[0]
+
+
+def test_the_memory_forecast_counts_the_vectors_of_baselines_and_of_a_server_optimiser(bench):
+    each = bench(algorithm="fedavg", head_init="random", head_rows=10**6)
+    weights = 4 * each.layout.size
+    plain = memory_to_come(each.config, each.plan, each.simulation)
+    with_adam = replace(each.plan, server_optimizer="adam", server_epsilon=1e-3)
+    assert memory_to_come(each.config, with_adam, each.simulation) - plain == pytest.approx(2 * weights)
+    with_baselines = each.config.model_copy(update={"baselines": True})
+    assert memory_to_come(with_baselines, each.plan, each.simulation) - plain >= 6 * weights
+
+
+def test_the_memory_forecast_counts_every_worker(bench):
+    each = bench()
+    one, _ = costs.forecast_memory(each.config, each.plan, each.simulation)
+    three, _ = costs.forecast_memory(each.config.model_copy(update={"workers": 3}), each.plan, each.simulation)
+    assert three == pytest.approx(3 * one, rel=0.05)
+
+
+@pytest.mark.parametrize(("available", "warnings"), [(10**7, ["10 MB"]), (10**12, [])])
+def test_a_run_warns_when_its_container_has_too_little_memory(bench, tmp_path, monkeypatch, available, warnings):
+    each = bench()
+    monkeypatch.setattr(resources, "available_memory", lambda: available)
+    said = " ".join(costs.check_room(each.config, each.plan, each.simulation, tmp_path))
+    assert re.findall(r"Only (.*) of memory is free", said) == warnings
