@@ -116,7 +116,7 @@ def test_a_unigram_word_whose_end_decides_its_start(extra):
 @pytest.mark.parametrize("max_length", [40, 41])
 @pytest.mark.parametrize("lengths", [(900,), (900, 10), (10, 900), (900, 70), (900, 700), (700, 900), (900, 900)])
 def test_truncation_is_the_tokenizers_own(side, max_length, lengths, monkeypatch):
-    monkeypatch.setattr(long_texts, "LONG", 100)  # the tokenizer's own truncation of a pair takes quadratic memory
+    monkeypatch.setattr(long_texts, "LONG", 100)  # so that these short texts count as long
     tokenizer = tokenizer_of("wordpiece")
     monkeypatch.setattr(tokenizer, "truncation_side", side)
     texts = [PROSE[:length] for length in lengths]

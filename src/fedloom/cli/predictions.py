@@ -19,7 +19,8 @@ def print_lines(predictions: Predictions, *, redacted: bool) -> None:
     """A line for each text, except that what a model writes or redacts keeps its own lines."""
     for found in predictions:
         if "output" in found or redacted:
-            lines = [line.split("\t") for line in found.get("output", found["text"]).split("\n")]
+            text: str = found.get("output", found["text"])
+            lines = [line.split("\t") for line in text.split("\n")]
         elif "spans" in found:
             lines = [[f"{span['start']}-{span['end']} {span['type']} {span['text']}" for span in found["spans"]]]
         else:

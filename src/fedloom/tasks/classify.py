@@ -74,7 +74,7 @@ class Classifier(ABC):
 
     def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
         tokens, _, _ = self._tokens(encoder, corpus)
-        found = {}
+        found: dict[int, dict[str, Any]] = {}
         for logits, rows in logit_batches(network, tokens, exact=True):
             found.update(zip(rows.tolist(), map(self._prediction, logits), strict=True))
         return [found[row] for row in range(len(tokens))]

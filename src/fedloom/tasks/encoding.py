@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from fedloom.models.long_texts import LongTexts
 
 _CHUNK = 2048  # texts tokenised at once: a tokenizer's Python lists take a hundred times the room of the arrays
 _CHUNK_LETTERS = 2**19
+
+Ids = TypeVar("Ids", bound=Sequence[int])
 
 
 class Pieces(NamedTuple):
@@ -132,7 +134,7 @@ class Encoder:
         end = len(whole) - after
         return [*whole[:before], *whole[before + start : min(before + start + size, end)], *whole[end:]]
 
-    def filled(self, ids: Sequence[int]) -> Sequence[int]:
+    def filled(self, ids: Ids) -> Ids | list[int]:
         """A tokenizer that adds no special tokens can leave nothing of a text, and a model needs one token to read."""
         tokenizer = self.tokenizer
         return ids or [next((n for n in (tokenizer.bos_token_id, tokenizer.eos_token_id) if n is not None), 0)]
