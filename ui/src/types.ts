@@ -19,10 +19,13 @@ export interface Entry {
   values?: Values | null;
 }
 
+export type ConfusionCell = [truth: number, predicted: number, rows: number];
+
 export type Test = Scores & {
   rows: number;
   intervals: Record<string, [number, number]>;
-  confusion?: number[][];
+  confusion?: number[][] | null;
+  confusion_cells?: ConfusionCell[];
   classes?: Record<string, { precision: number; recall: number }>;
 };
 

@@ -10,6 +10,7 @@ from fedloom.corpus import WORD
 from fedloom.web.workbench import Workbench
 
 _MOST_ROWS = 3000
+_MOST_CHARACTERS = 2**20  # of a text, whose list of words takes ten times its room
 _MOST_CLIENTS = 20
 _SHOWN = 14
 _BINS = 20
@@ -21,7 +22,7 @@ def words(bench: Workbench, client: str | None) -> dict[str, Any]:
 
     def read(name: str | None) -> list[list[str]]:
         rows = seeds.generator(seed, "words").permutation(bench.rows("train", name))[:_MOST_ROWS]
-        return [WORD.findall(texts[row].casefold()) for row in rows.tolist()]
+        return [WORD.findall(texts[row][:_MOST_CHARACTERS].casefold()) for row in rows.tolist()]
 
     whole = read(None)
     names = [client] if client is not None else seeds.sample(list(bench.dealt.clients), _MOST_CLIENTS, seed, "words")

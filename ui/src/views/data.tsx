@@ -7,6 +7,7 @@ import { range } from "../format";
 import { Card, Empty, usePage } from "../parts";
 import type { Scene } from "../scene";
 import { useTheme } from "../theme";
+import type { ConfusionCell } from "../types";
 import { bySplit, Mix, SPLITS } from "./mix";
 import { TagViews } from "./tags";
 import { WordViews } from "./words";
@@ -32,6 +33,28 @@ function Labels({ scene: { run, chosen, chooseClient } }: { scene: Scene }) {
         {...{ clients, chosen }}
       />
     </Card>
+  );
+}
+
+const MOST_MATRIX_LABELS = 200; // as in `tasks/task.py`: with more tags, a run does not count adjacent ones
+const MOST_CONFUSED = 30;
+
+/** The part of a large confusion matrix that holds the commonest mistakes. */
+function MostConfused({ cells, labels }: { cells: ConfusionCell[]; labels: string[] }) {
+  const mistakes = cells.filter(([truth, predicted]) => truth !== predicted).sort((a, b) => b[2] - a[2]);
+  if (!mistakes.length) return <Empty>The model made no mistake.</Empty>;
+  const involved = new Set(mistakes.flatMap((cell) => cell.slice(0, 2)));
+  const chosen = [...involved].slice(0, MOST_CONFUSED);
+  const names = chosen.map((label) => labels[label] ?? "");
+  const counts = new Map(cells.map(([truth, predicted, rows]) => [`${truth} ${predicted}`, rows]));
+  return (
+    <Heat
+      name="Confusion matrix"
+      rows={["True label", names]}
+      columns={["Predicted label", names]}
+      value={(row, column) => counts.get(`${chosen[row]} ${chosen[column]}`) ?? 0}
+      isRooted
+    />
   );
 }
 
@@ -62,7 +85,12 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
   ];
   return (
     <>
-      {run.form === "label" && (
+      {test?.confusion_cells && (
+        <Card title="Confusion matrix" hint={`The labels that the best model confuses most, on ${whose}.`}>
+          <MostConfused cells={test.confusion_cells} labels={run.labels} />
+        </Card>
+      )}
+      {run.form === "label" && !test?.confusion_cells && (
         <Card
           title="Confusion matrix"
           hint={`The best model on ${whose}. Whatever lies off the diagonal is a mistake.`}
@@ -105,12 +133,14 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
 }
 
 export function DataViews({ scene }: { scene: Scene }) {
-  const { task } = scene.run;
+  const { task, tags } = scene.run;
+  const hasManyTags = (tags?.length ?? 0) > MOST_MATRIX_LABELS;
   return (
     <>
       <Labels scene={scene} />
       {task === "classify" && <Classes scene={scene} />}
-      {task === "tag" && (
+      {task === "tag" && hasManyTags && <Classes scene={scene} />}
+      {task === "tag" && !hasManyTags && (
         <TagViews scene={scene}>
           <Classes scene={scene} />
         </TagViews>
