@@ -1,11 +1,13 @@
 """All that passes between the server and a client. docs/architecture.md lists every field of every reply."""
 
 from dataclasses import dataclass, fields, is_dataclass
+from typing import Literal
 
 from torch import Tensor
 
 from fedloom.config import Split
 from fedloom.plan import Plan, Release
+from fedloom.reasons import DropReason
 
 
 @dataclass(frozen=True)
@@ -230,12 +232,20 @@ class Receipt:
 class Declined:
     """What a site sends when it has no other answer."""
 
+    code: Literal["refused", "update_not_finite", "outputs_not_finite", "error"]  # the value of a `DropReason`
     reason: str  # in fedloom's own words, which never quote a row, a path or an error
-    is_overflow: bool = False
 
 
 class NotFinite(Exception):
     """A reply holds an infinity or a NaN."""
+
+    def __init__(self, *, is_update: bool) -> None:
+        if is_update:
+            super().__init__("its update was not finite")
+            self.code = DropReason.UPDATE_NOT_FINITE
+        else:
+            super().__init__("the model's outputs on its rows were not finite")
+            self.code = DropReason.OUTPUTS_NOT_FINITE
 
 
 class Malformed(Exception):

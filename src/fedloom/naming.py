@@ -1,12 +1,7 @@
-"""What an option names: a client, or a researcher's own code."""
+"""Find the clients that an option names."""
 
-import importlib
 import re
-import sys
 from collections.abc import Collection, Iterable
-from functools import reduce
-from pathlib import Path
-from typing import Any
 
 from fedloom.errors import FedloomError, listing, suggestion
 
@@ -25,24 +20,3 @@ def find_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -
             )
         names.append(each if each in clients else numbered[each.lstrip("0")])
     return list(dict.fromkeys(names))
-
-
-def load_plugin(option: str, spec: str) -> Any:
-    """The object at `module:Name`. The module is an installed one, or lies in the working folder."""
-    module, _, name = spec.partition(":")
-    paths = list(sys.path)
-    sys.path.append(str(Path.cwd()))
-    try:
-        return reduce(getattr, name.split("."), importlib.import_module(module))
-    except Exception as error:  # importing runs the user's own code
-        raise FedloomError(
-            f"{option} cannot load {spec}: {type(error).__name__}: {str(error).rstrip('.')}. "
-            f"Put {module}.py in the working folder or on PYTHONPATH, with {name} defined at its top level."
-        ) from error
-    finally:
-        sys.path[:] = paths
-
-
-def plugin_file(option: str, spec: str) -> str | None:
-    load_plugin(option, spec)
-    return getattr(sys.modules[spec.partition(":")[0]], "__file__", None)

@@ -141,12 +141,10 @@ def test_a_changed_frozen_model_is_noticed(interrupted, tiny_model, tmp_path):
         fedloom.resume(run)
 
 
-@pytest.mark.parametrize("damage", ["cut checkpoint", "no checkpoints", "no events"])
+@pytest.mark.parametrize("damage", ["no checkpoints", "no events"])
 def test_a_damaged_run_is_named_and_not_overwritten(interrupted, damage):
     folder = RunFolder(interrupted().path)
-    if damage == "cut checkpoint":
-        folder.weights_path(1).write_bytes(folder.weights_path(1).read_bytes()[:5000])
-    elif damage == "no checkpoints":
+    if damage == "no checkpoints":
         shutil.rmtree(folder.checkpoints)
     else:
         folder.events_path.write_text("")

@@ -4,6 +4,7 @@ from typing import Any
 
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
+from fedloom.runs.records import delivered_round
 
 
 def attendance(folder: RunFolder) -> list[dict[str, Any]]:
@@ -15,6 +16,7 @@ def attendance(folder: RunFolder) -> list[dict[str, Any]]:
         kind, site = entry["kind"], sites.get(entry["site"], dict(blank))
         for each in sites.values() if kind == "started" else [site] if kind.endswith("connected") else ():
             each |= {"connected": is_running and kind == "connected", "since": entry["time"]}
-        site["has_model"] |= kind == "delivered" and entry["why"] == f"round {manifest.get('best_round')}"
+        if kind == "delivered" and delivered_round(entry) == manifest.get("best_round"):
+            site["has_model"] = True
         site["ignored"] += kind == "ignored"
     return [{"name": name} | site for name, site in sites.items()]

@@ -5,7 +5,6 @@ the model learns its rows all the same.
 """
 
 import math
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -14,8 +13,7 @@ import numpy as np
 
 from fedloom.analysis.profiles import Profile
 from fedloom.config import Config
-from fedloom.config.conflicts import CONFLICTS
-from fedloom.runs.folder import UPDATE_NOT_FINITE
+from fedloom.reasons import DropReason
 
 _DIFFERENT = 0.25  # label distance
 _OVERSIZED = 4
@@ -103,8 +101,8 @@ def _against_the_others(profile: Profile, own: Signs, usual: Signs, outputs: int
 
 
 def _on_its_own(profile: Profile) -> Iterator[Flag]:
-    if times := profile.failures[UPDATE_NOT_FINITE]:
-        yield Flag("harmful", "size", f"{UPDATE_NOT_FINITE} in {times} of the rounds")
+    if times := profile.failures[DropReason.UPDATE_NOT_FINITE]:
+        yield Flag("harmful", "size", f"its update was not finite in {times} of the rounds")
     missed, asked = profile.failures.total() - times, profile.failures.total() + len(profile.turns)
     if missed and missed >= _OFTEN * asked:
         yield Flag("different", "absence", f"it dropped out of {missed} of its {asked} rounds")
@@ -115,27 +113,3 @@ def _on_its_own(profile: Profile) -> Iterator[Flag]:
             f"{shares[label]:.0%} of its training labels are {label!r}, against {profile.overall[label]:.0%} in all"
         )
         yield Flag("different", "labels", reason)
-
-
-def next_steps(profiles: Sequence[Profile], flags: Sequence[Sequence[Flag]], config: Config) -> list[str]:
-    """What to try, given the flags."""
-    harmful = [p.name for p, own in zip(profiles, flags, strict=True) if any(flag.kind == "harmful" for flag in own)]
-    causes, said = {(flag.kind, flag.cause) for own in flags for flag in own}, []
-    if harmful:
-        leaving = shlex.quote(",".join([*config.exclude, *harmful]))
-        said.append(f"Check the harmful clients' data and set-up. To train without them, add --exclude {leaving}")
-    differ = causes & {("different", "labels"), ("different", "direction"), ("different", "loss")}
-    guard = next((name for name in ("trimmed", "clip") if _allows(config, aggregate=name, head_init=None)), None)
-    if causes & {("harmful", "size"), ("harmful", "direction")} and config.aggregate == "mean" and guard:
-        said.append(f"To keep such clients but limit what they can do, try --aggregate {guard}.")
-    if differ and config.algorithm != "fedsgd" and config.rounds and _allows(config, algorithm="fedsgd"):
-        said.append("Local steps pull unlike clients apart. --algorithm fedsgd takes none, and needs more rounds.")
-    if differ and config.personalize == "none":
-        part = "head" if _allows(config, personalize="head") else "adapter"
-        said.append(f"Clients that differ may gain from models of their own: try --personalize {part}.")
-    return said
-
-
-def _allows(config: Config, **changes: object) -> bool:
-    changed = config.model_copy(update=changes)
-    return not any(applies(changed) for applies in CONFLICTS.values())

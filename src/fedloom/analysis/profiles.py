@@ -22,7 +22,7 @@ class Profile:
     label_distance: float
     turns: list[Mapping[str, Any]] = field(default_factory=list)  # its record in each round that it trained in
     fits: list[Mapping[str, Any]] = field(default_factory=list)  # and in each whose head it helped to solve
-    failures: Counter[str] = field(default_factory=Counter)  # rounds, by reason
+    failures: Counter[str] = field(default_factory=Counter)  # rounds, by the code of the reason
 
     def figures(self) -> dict[str, Any]:
         """As the summary gives them: means over its rounds."""
@@ -47,5 +47,5 @@ def profiles_of(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[s
             if "head_loss" in own:
                 profiles[name].fits.append(own)
         for name in record["dropped"].keys() & profiles.keys():
-            profiles[name].failures[record["dropped"][name]] += 1
+            profiles[name].failures[record["dropped_codes"][name]] += 1
     return list(profiles.values())

@@ -4,16 +4,17 @@ import math
 from collections import Counter
 from typing import Any
 
+from fedloom.analysis.advice import next_steps
 from fedloom.analysis.attendance import attendance
 from fedloom.analysis.convergence import converged
-from fedloom.analysis.flags import flag_clients, next_steps
+from fedloom.analysis.flags import flag_clients
 from fedloom.analysis.profiles import profiles_of
 from fedloom.config import Config
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
 
 _ROUND_KEYS: tuple[str, ...] = ("round", "train_seconds", "train_loss", "val", "dropped", "bytes_down", "bytes_up")
-_ROUND_KEYS += ("epsilon", "abandoned", "overflows")
+_ROUND_KEYS += ("dropped_codes", "epsilon", "abandoned", "overflows")
 
 
 def best_round(manifest: dict[str, Any], rounds: list[dict[str, Any]]) -> int | None:
@@ -41,6 +42,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "run": str(folder.path),
         "status": folder.status(),
         "reason": manifest.get("reason"),
+        "reason_code": manifest.get("reason_code"),
         "task": config.task,
         "model": config.model,
         "algorithm": config.algorithm,
@@ -50,7 +52,9 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "rounds": [{key: record[key] for key in _ROUND_KEYS if key in record} for record in rounds],
         "converged": converged(rounds, str(config.best_by)),
         "clients": clients,
-        "next_steps": next_steps(profiles, flags, config),
+        "next_steps": next_steps(
+            manifest, config, rounds, {each.name: own for each, own in zip(profiles, flags, strict=True)}
+        ),
         "skipped": dict(
             sum((Counter(each["skipped"]) for each in manifest["sources"] if each["role"] == "train"), Counter())
         ),

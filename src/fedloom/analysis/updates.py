@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 import safetensors
 
-from fedloom.runs.folder import RunFolder, damaged
+from fedloom.runs.files import damaged
+from fedloom.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

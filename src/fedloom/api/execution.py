@@ -9,17 +9,20 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.api import baselines, forking, memorisation, personal
+from fedloom.api.best_model import Best
 from fedloom.api.costs import peak_memory_mb, work
 from fedloom.api.progress import Progress
 from fedloom.api.simulation import Simulation
 from fedloom.api.wording import headline
 from fedloom.config import Config
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.messages import Conclude
 from fedloom.models.build import save_adapter, save_model
 from fedloom.plan import Plan
+from fedloom.reasons import StopReason
 from fedloom.runs import checkpoints
-from fedloom.runs.writer import RunWriter, resume_command
+from fedloom.runs.recovery import ResumePoint, find_resume_point
+from fedloom.runs.writer import RunWriter
 from fedloom.server.federation import Diverged, Federation
 from fedloom.server.loop import Ending, Outcome, Standing, run_rounds
 from fedloom.server.optimizers import Optimizer, open_optimizer
@@ -30,12 +33,12 @@ from fedloom.server.thresholds import set_thresholds
 Deliver = Callable[[Conclude], None]
 
 
-def write_model(writer: RunWriter, simulation: Simulation, config: Config) -> None:
-    """With the weights that the network is bound to."""
-    network = simulation.network
+def write_model(writer: RunWriter, source: Simulation | Best, config: Config) -> None:
+    """Write model/, and adapter/ after LoRA, with the weights that the source's network is bound to."""
+    network = source.network
     writer.write_folder(writer.folder.model, partial(save_model, network, config))
     if config.tune == "lora":
-        writer.write_folder(writer.folder.adapter, partial(save_adapter, network, config, simulation.task.head))
+        writer.write_folder(writer.folder.adapter, partial(save_adapter, network, config, source.task.head))
 
 
 @dataclass(frozen=True)
@@ -53,27 +56,62 @@ class Execution:
         layout, weights = self.federation.layout, self.simulation.network.weights
         start = weights.clone() if self.config.baselines else weights
         optimizer = open_optimizer(self.plan, weights[: layout.trained])
-        stored = self.writer.load_last(layout.named(weights), optimizer.state)
+        point = self._load_checkpoint(layout.named(weights), optimizer)
+        early_ending = self._early_ending(point)
         try:
-            self.writer.reopen(self.config, stored)
-            if self.config.fork and not stored:
+            self.writer.reopen(self.config, point)
+            if self.config.fork and not point:
                 forking.load_fork(self.config, self.simulation.network)
-            self._finish(Standing(**stored or {}), optimizer, start)
+            standing = Standing(**point.standing) if point else Standing()
+            self._finish(standing, optimizer, start, early_ending)
         except BaseException as error:
-            is_interrupt = isinstance(error, KeyboardInterrupt)
+            known = as_fedloom_error(error)
             with contextlib.suppress(FedloomError):  # on a full disk; the free lock still shows that the run stopped
-                self._set_status("interrupted" if is_interrupt else "failed", str(error))
-            if is_interrupt:
-                self.progress.say(
-                    f"Interrupted. {resume_command(self.writer.folder.path)} goes on from the last round."
-                )
+                self._record_stop(known or error)
+            if known and known is not error:
+                raise known from error
             raise
         if self.deliver:  # the run has ended whether or not this does, and a resume makes up for what is lacking
             folder = self.writer.folder
             thresholds = folder.results().get("thresholds", {})
             self.deliver(Conclude(weights, folder.manifest()["best_round"], self.plan, thresholds))
 
-    def _finish(self, standing: Standing, optimizer: Optimizer, start: Tensor) -> None:
+    def _load_checkpoint(self, weights: dict[str, Tensor], optimizer: Optimizer) -> ResumePoint | None:
+        """Load the last intact round into the weights and the optimiser. A new run has none."""
+        folder = self.writer.folder
+        point = find_resume_point(
+            folder, needs_optimizer=bool(optimizer.state), needs_client_state=self.plan.keeps_state
+        )
+        if point:
+            checkpoints.load_into(folder.weights_path(point.standing["round"]), weights)
+            if optimizer.state:
+                checkpoints.load_into(folder.optimizer_path(point.standing["round"]), optimizer.state)
+        return point
+
+    def _early_ending(self, point: ResumePoint | None) -> Ending | None:
+        """Return the recorded ending of a run that stopped early or diverged, so that a repair trains no further."""
+        manifest = self.writer.folder.manifest()
+        if manifest["status"] not in ("stopped_early", "diverged"):
+            return None
+        if not point or point.standing["round"] != manifest["last_round"]:
+            return None
+        code = StopReason(manifest["reason_code"])
+        return Ending(manifest["status"], manifest["best_round"], code, manifest["reason"], manifest.get("outlier"))
+
+    def _record_stop(self, error: BaseException) -> None:
+        """Record why the run stopped before its end, and say how to go on."""
+        resume_command = self.writer.folder.resume_command()
+        if isinstance(error, KeyboardInterrupt):
+            self._set_status("interrupted")
+            self.progress.say(f"Interrupted. {resume_command} goes on from the last round.")
+            return
+        if isinstance(error, FedloomError):
+            self._set_status("failed", reason=str(error), reason_code=error.code)
+        else:
+            self._set_status("failed", reason=f"{first_line(error)}.", reason_code=StopReason.UNEXPECTED_ERROR)
+        self.progress.say(f"The run has failed. Once the cause is removed, {resume_command} goes on.")
+
+    def _finish(self, standing: Standing, optimizer: Optimizer, start: Tensor, early_ending: Ending | None) -> None:
         network, folder, plan = self.simulation.network, self.writer.folder, self.plan
         layout, weights = network.layout, network.weights
         rivals = list(baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder))
@@ -91,7 +129,7 @@ class Execution:
         network.on_work = self.progress.advance
         self.progress.describe(f"Round {standing.round + 1} of {plan.rounds}")
         with self.progress.working(whole + sum(each.work for each in rivals)):
-            ending = run_rounds(self.federation, plan, weights, optimizer, standing, commit, probe)
+            ending = early_ending or run_rounds(self.federation, plan, weights, optimizer, standing, commit, probe)
             optimizer.state.clear()
             if folder.last_round() < 0:
                 raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
@@ -112,7 +150,14 @@ class Execution:
                 self.writer.add_results(untouched=untouched)
             while rivals:
                 baselines.train_baseline(rivals.pop(0), self.config, start, self.writer, self.progress)
-        self._set_status(ending.status, ending.reason, best_round=ending.best_round, last_round=folder.last_round())
+        self._set_status(
+            ending.status,
+            reason=ending.reason or None,
+            reason_code=ending.code,
+            outlier=ending.outlier,
+            best_round=ending.best_round,
+            last_round=folder.last_round(),
+        )
 
     def _with_tokens(self) -> Federation:
         """Under --dp the clients keep their numbers of tokens back. The progress bar takes a simulation's own."""
@@ -144,16 +189,16 @@ class Execution:
                 self.simulation.network.bind(weights)
                 more["canaries"] = memorisation.measure(self.config, self.simulation)
         except Diverged as error:
-            return Ending("diverged", ending.best_round, f"on the test rows {error}")
-        for name, reason in federation.dropped.items():
-            self.progress.say(f"The test scores leave out {name}: {reason}.")
-        results = {"best_round": ending.best_round, "test": test, "clients": clients, "dropped": federation.dropped}
+            return Ending("diverged", ending.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
+        for name, failure in federation.dropped.items():
+            self.progress.say(f"The test scores leave out {name}: {failure.reason}.")
+        results = {"best_round": ending.best_round, "test": test, "clients": clients} | federation.dropped_record()
         self.writer.add_results(**results, **more, personal=None)
         return ending
 
-    def _set_status(self, status: str, reason: str, **more: int) -> None:
+    def _set_status(self, status: str, **more: object) -> None:
         peak = max(peak_memory_mb(), self.writer.folder.manifest().get("peak_memory_mb", 0))
-        self.writer.update(status=status, reason=reason or None, peak_memory_mb=peak, **more)
+        self.writer.update(status=status, peak_memory_mb=peak, **more)
 
     def _tell(self, record: dict[str, Any]) -> None:
         round, val, loss = record["round"], record["val"], record["train_loss"]

@@ -3,35 +3,66 @@
 import shutil
 from pathlib import Path
 
-from fedloom.api.best_model import best_model, personal_model
+from fedloom.api.best_model import Best, has_intact, model_from_checkpoint, personal_model, verify_loads
 from fedloom.api.personal import personal_tune
-from fedloom.config import Generating
-from fedloom.errors import FedloomError
+from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.models.build import save_adapter, save_model
 from fedloom.runs.files import folder_aside, writing
-from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.runs.folder import RunFolder
 
 
 def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -> Path:
-    config = folder.config()
-    has_adapter = config.tune == "lora" if client is None else personal_tune(config) == "lora"
-    if adapter and not has_adapter:
-        lacking = "--tune lora" if client is None else "--personalize adapter"
-        raise FedloomError(f"{folder.path} was not trained with {lacking}, so it has no adapter. Leave --adapter out.")
-    target, saved = target.resolve(), folder.adapter if adapter else folder.model
+    """Write the best model, its adapter or a client's personal model to `target`, which appears only if it loads."""
+    if adapter:
+        _check_has_adapter(folder, client)
+    target = target.resolve()
+    saved = folder.adapter if adapter else folder.model
     with writing(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FedloomError(f"{target} already exists and is not an empty folder. Export to a new one.")
-        best = None if client is None else personal_model(folder, str(client))
+    best = None
+    if client is not None:
+        best = personal_model(folder, str(client))
+    elif not has_intact(folder, saved):
+        best = model_from_checkpoint(folder)
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with folder_aside(target, shared=True) as partial:
-            if not best and folder.status() in ENDED and saved.is_dir():
-                for file in saved.iterdir():
-                    shutil.copyfile(file, partial / file.name)
-                return target
-            best = best or best_model(folder, "cpu", Generating(), from_checkpoint=True)
-            if adapter:
-                save_adapter(best.network, best.config, best.task.head, partial)
+            if best:
+                _save(best, partial, adapter)
             else:
-                save_model(best.network, best.config, partial)
+                _copy_files(saved, partial)
+            try:
+                verify_loads(folder, partial, is_adapter=adapter)
+            except DamagedFileError as damage:
+                raise FedloomError(f"Nothing was exported. {damage.finding} Check the disk of {target}.") from damage
     return target
+
+
+def _check_has_adapter(folder: RunFolder, client: str | None) -> None:
+    config = folder.config()
+    if client is None:
+        tune = config.tune
+        needed = "--tune lora"
+    else:
+        tune = personal_tune(config)
+        needed = "--personalize adapter"
+    if tune != "lora":
+        raise FedloomError(f"{folder.path} was not trained with {needed}, so it has no adapter. Leave --adapter out.")
+
+
+def _save(best: Best, folder: Path, adapter: bool) -> None:
+    if adapter:
+        save_adapter(best.network, best.config, best.task.head, folder)
+    else:
+        save_model(best.network, best.config, folder)
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """Copy a folder's files without their modes, which are private."""
+    for file in sorted(source.rglob("*")):
+        copy = target / file.relative_to(source)
+        if file.is_dir():
+            copy.mkdir()
+        else:
+            shutil.copyfile(file, copy)

@@ -1,5 +1,6 @@
 """What a user sees while waiting, on standard error."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from fedloom.api.wording import duration, printable
+
+logger = logging.getLogger(__name__)
 
 
 class Progress:
@@ -27,6 +30,8 @@ class Progress:
         self._started, self._done, self._total = time.monotonic(), 0.0, 0.0
 
     def say(self, sentence: str) -> None:
+        """Print a sentence, unless quiet, and log it at the level INFO."""
+        logger.info("%s", sentence)
         self._console.print(printable(sentence), soft_wrap=True)
 
     @contextmanager

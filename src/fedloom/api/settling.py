@@ -78,4 +78,12 @@ def manifest_of(config: Config, simulation: Simulation, roster: Roster) -> dict[
         or str(config.partition).startswith("file:"),
         "left_out": simulation.dealt.left_out,
         "counted": counted_records(roster),
+        "default_rates": _default_rates(config, simulation, roster),
     }
+
+
+def _default_rates(config: Config, simulation: Simulation, roster: Roster) -> dict[str, float | None]:
+    """Return the learning rates that the run would have had by default. Advice compares the real ones with them."""
+    without_rates = config.model_copy(update={"lr": None, "server_lr": None})
+    plan, _ = plan_rounds(without_rates, simulation.habits, roster.members().values(), simulation.network.tuning.shape)
+    return {"lr": plan.lr, "server_lr": plan.server_lr}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.analysis.attendance import attendance
+from fedloom.analysis.summary import summarize
 from fedloom.api.briefing import describe
 from fedloom.api.costs import check_room
 from fedloom.api.execution import Execution
@@ -14,6 +15,7 @@ from fedloom.api.locations import Location, new_folder
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.reopening import deal_again, reopen
+from fedloom.api.repair import discard_damaged_results, repair_ended_run
 from fedloom.api.run import Run
 from fedloom.api.settling import check_model, check_splits, manifest_of, plan_run, resolve
 from fedloom.api.simulation import Spread, in_use, simulate
@@ -23,6 +25,7 @@ from fedloom.config import Config
 from fedloom.data import owners
 from fedloom.data.dealing import obstacle
 from fedloom.errors import FedloomError
+from fedloom.reasons import StopReason
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.writer import check_vacant, locked
 from fedloom.runtimes.sites.kit import require_flare
@@ -114,7 +117,8 @@ def resume(
             changes |= {"precision": "auto", "kernel": "auto", "micro_batch": "auto", "checkpointing": "auto"}
         sources = gather(data, folder.config_path, changes)
         settings = sources.config
-        if manifest["status"] in ENDED and settings.rounds == stored.rounds:
+        has_no_rounds_left = manifest["status"] in ENDED and settings.rounds == stored.rounds
+        if has_no_rounds_left and repair_ended_run(writer):
             dismiss_launched()
             if "served" in manifest and any(not site["has_model"] for site in attendance(folder)):
                 require_flare()
@@ -124,7 +128,10 @@ def resume(
             else:
                 progress.say("The run has already ended. --rounds adds more to a finished run.")
             return Run(folder.path)
-        _check_resumable(folder, manifest, stored, settings)
+        if not has_no_rounds_left:
+            _check_extension(folder, manifest, stored, settings)
+            discard_damaged_results(writer)
+        _check_same_splits(stored, settings)
         deliver = None
         if "served" in manifest:
             require_flare()
@@ -137,7 +144,7 @@ def resume(
             simulation, federation, roster = reopen(folder, settings, dealt, spread)
         plan, _ = plan_run(settings, simulation, federation)
         spent = federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
-        if spent and manifest["status"] in ENDED:
+        if spent and manifest["status"] in ENDED and not has_no_rounds_left:
             _check_budget(Noising(federation, plan))
         progress.say(f"Resuming {folder.path} at round {min(folder.last_round() + 1, plan.rounds)} of {plan.rounds}.")
         resolved = resolve(settings, simulation, plan)
@@ -151,11 +158,16 @@ def _check_budget(noising: Noising) -> None:
         raise FedloomError(f"The run has spent {spent}, which leaves too little for a round. Train again with more.")
 
 
-def _check_resumable(folder: RunFolder, manifest: dict[str, Any], stored: Config, settings: Config) -> None:
+def _check_extension(folder: RunFolder, manifest: dict[str, Any], stored: Config, settings: Config) -> None:
+    """Refuse to go on with a run that cannot have the rounds that are asked for."""
     if manifest["status"] in ("stopped_early", "diverged"):
-        remedy = "a lower --lr" if manifest["status"] == "diverged" else "a larger --patience"
-        remedy = "a larger --epsilon" if "budget" in manifest["reason"] else remedy
-        raise FedloomError(f"The run has ended, since {manifest['reason']}. Train again with {remedy}.")
+        if manifest["reason_code"] == StopReason.PATIENCE:
+            remedy = "Train again with a larger --patience."
+        elif manifest["reason_code"] == StopReason.PRIVACY_BUDGET:
+            remedy = "Train again with a larger --epsilon."
+        else:
+            remedy = f"Train again. {summarize(folder)['next_steps'][0]}"
+        raise FedloomError(f"The run has ended, since {manifest['reason']}. {remedy}")
     if settings.rounds != stored.rounds:
         if stored.dp != "none" and not stored.rounds:
             raise FedloomError("The run had no rounds, so none of its budget was kept for any. Train again.")
@@ -167,6 +179,9 @@ def _check_resumable(folder: RunFolder, manifest: dict[str, Any], stored: Config
             raise FedloomError(
                 f"--rounds counts from the start, and {folder.last_round()} are done. Give at least that."
             )
+
+
+def _check_same_splits(stored: Config, settings: Config) -> None:
     for split in ("val", "test"):
         if settings.share(split) != stored.share(split):
             raise FedloomError(f"A resume cannot change the {split} split. Leave --{split} out, or train again.")

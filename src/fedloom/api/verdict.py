@@ -40,9 +40,7 @@ def quality(run: Mapping[str, Any]) -> Iterator[str]:
     """Of a run that has ended."""
     rounds, test, status = run["rounds"], run["test"], run["status"]
     if status != "finished":
-        yield f"Training {status.replace('_', ' ')}: {run['reason']}." + (
-            " Try a lower --lr." if status == "diverged" else ""
-        )
+        yield f"Training {status.replace('_', ' ')}: {run['reason']}."
     elif run["best_round"] == 0 and len(rounds) > 1:
         yield "No round did better on validation than round 0, before any training. Try another --lr, or more rows."
     kept = f"The model of round {run['best_round']} is kept"

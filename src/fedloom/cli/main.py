@@ -1,80 +1,79 @@
-"""The entry point. It loads only the command that is named, so that --help answers at once."""
+"""The entry point: run a command, and turn its outcome into an exit code.
 
+It imports next to nothing until it can catch Ctrl-C.
+"""
+
+import contextlib
+import errno
 import io
+import os
 import signal
 import sys
-from importlib import import_module
-from typing import Annotated
 
-import typer
+from fedloom.errors import FedloomError, as_fedloom_error
 
-import fedloom
-from fedloom.api.wording import printable
-from fedloom.errors import FedloomError
-
-COMMANDS = {
-    "demo": "Make a whole run on built-in data.",
-    "inspect": "Show how a file is read and dealt to clients.",
-    "train": "Fine-tune a model across simulated clients.",
-    "resume": "Go on from a run's last checkpoint.",
-    "show": "Summarise a run, finished or not.",
-    "analyze": "Look closer at a run's updates and its clients' texts.",
-    "evaluate": "Score a run's best model on a file.",
-    "predict": "Label, tag or answer texts with a run's best model.",
-    "export": "Write a run's best model for transformers.",
-    "study": "Make a grid of runs and report on it, from a recipe or a file.",
-    "ui": "Open the dashboard: start, watch and compare runs.",
-    "report": "Write a run's dashboard as one HTML file.",
-    "dedup": "Count each party's duplicates across all parties, privately.",
-    "provision": "Write the kits of a federation of real sites, or change its members.",
-    "serve": "Fine-tune a model across real sites.",
-    "join": "Take part in a run as a site.",
-}
-_MODULES = {  # where a command is, if not in commands.py
-    "predict": "predict",
-    "study": "studies",
-    "ui": "dashboard",
-    "report": "dashboard",
-    "provision": "sites",
-    "serve": "sites",
-    "join": "sites",
-}
-
-
-def _root(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
-) -> None:
-    """Fine-tune a pretrained language model across parties that cannot pool their text."""
-    if version or not context.invoked_subcommand:
-        print(fedloom.__version__ if version else context.get_help())
-        raise typer.Exit
-
-
-def _app(arguments: list[str]) -> typer.Typer:
-    named = next((argument for argument in arguments if not argument.startswith("-")), None)
-    app = typer.Typer(
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode="rich" if named else None,  # its panels sort a command's many flags, and are slow to import
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-    app.callback(invoke_without_command=True)(_root)
-    for name, summary in COMMANDS.items():
-        module = f"fedloom.cli.{_MODULES.get(name, 'commands')}"
-        command = getattr(import_module(module), name) if name == named else lambda: None
-        app.command(name, help=summary)(command)
-    return app
+_USER_ERROR = 2
+_UNEXPECTED_ERROR = 3
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141  # what a shell reports for a program that SIGPIPE has ended
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit."""
+    try:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
+        code = _run_and_report(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = _INTERRUPTED
+    _close_unwritable_output()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, Ctrl-C ends the process without a traceback
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.exit(code)
+
+
+def _run_and_report(arguments: list[str]) -> int:
+    """Run a command, print the cause if it fails, and return the exit code."""
+    from fedloom.api.logs import log_error, logging_to_terminal
+    from fedloom.cli.app import run_command
+
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's request to stop is a Ctrl-C
-    try:
-        sys.exit(_app(sys.argv[1:])(prog_name="fedloom", standalone_mode=False))
-    except (FedloomError, typer.TyperException) as error:
-        message = getattr(error, "format_message", error.__str__)()
-        if not isinstance(error, FedloomError):
-            message += (" " if message.endswith((".", "?")) else ". ") + "--help lists what is accepted."
-        print(f"Error: {printable(message)}", file=sys.stderr)
-        sys.exit(2)
+    with logging_to_terminal():
+        try:
+            code = run_command(arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            return _BROKEN_PIPE
+        except SystemExit as error:
+            if isinstance(error.__context__, BrokenPipeError):  # rich exits when its output is closed
+                return _BROKEN_PIPE
+            raise
+        except OSError as error:
+            log_error(_explain(error))
+            return _USER_ERROR
+        except Exception as error:
+            log_error(error)
+            return _USER_ERROR if as_fedloom_error(error) else _UNEXPECTED_ERROR
+    return code
+
+
+def _explain(error: OSError) -> FedloomError:
+    """Return a message for an error of the operating system that nothing else has explained."""
+    cause = error.strerror or str(error)
+    if error.filename:
+        return FedloomError(f"Cannot use {error.filename}: {cause}. Put that right, and try again.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return FedloomError(
+            f"Cannot write to standard output or to the temporary folder: {cause}. Free some space, and try again."
+        )
+    return FedloomError(f"{cause.rstrip('.')}. Put that right, and try again.")
+
+
+def _close_unwritable_output() -> None:
+    """Discard output that cannot be written. Python would try again at exit, print an error and change the code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fedloom.api import verdict
@@ -9,7 +10,8 @@ from fedloom.api.wording import TITLES, figure, points, roles, score_names, show
 from fedloom.cli import findings
 from fedloom.cli.layout import MOST_ROWS, grid, paragraph, say, table
 from fedloom.errors import counted
-from fedloom.runs.folder import ENDED
+from fedloom.runs.damage import model_damage, results_damage
+from fedloom.runs.folder import ENDED, RunFolder
 
 _LABEL_MIX = "Label mix"
 _CLUSTER_MIX = "Cluster mix"
@@ -125,5 +127,15 @@ def _verdict(run: dict[str, Any]) -> Iterable[str]:
     if run["status"] not in ENDED:
         return [verdict.unfinished(run)] + [f"To go on: fedloom resume {folder}"] * (run["status"] != "running")
     said = [verdict.effort(run), *verdict.absences(run), *verdict.quality(run), *verdict.privacy(run)]
-    uses = [f"Try it: fedloom predict {folder} 'some text'", f"transformers loads it from {run['run']}/model"]
-    return [*said, *verdict.comparison(run), *uses]
+    return [*said, *verdict.comparison(run), *_uses(RunFolder(Path(run["run"])))]
+
+
+def _uses(folder: RunFolder) -> list[str]:
+    """Return how to use an ended run's model, or what is wrong with its files."""
+    quoted = shlex.quote(str(folder.path))
+    damage = results_damage(folder) or model_damage(folder, folder.model)
+    if damage is None:
+        return [f"Try it: fedloom predict {quoted} 'some text'", f"transformers loads it from {folder.model}"]
+    if folder.checkpoints.exists():
+        return [damage.finding, f"To repair the run: fedloom resume {quoted}"]
+    return [damage.finding, folder.restore_or_retrain()]

@@ -32,8 +32,8 @@ from fedloom.messages import (
 from fedloom.models.network import Network
 from fedloom.models.optimizers import rate_at, rule_of
 from fedloom.models.tokens import Indices
-from fedloom.naming import load_plugin
 from fedloom.plan import Plan
+from fedloom.plugins import Plugin
 from fedloom.privacy.channel import Refusal
 from fedloom.privacy.counting import weights as row_weights
 from fedloom.runs.state import StateStore
@@ -139,7 +139,7 @@ class Client:
                 assert request.control is not None
                 return methods.Scaffold(request.control.to(self.network.device), *self.network.private)
             case spec:
-                return load_plugin("--algorithm", spec)()
+                return methods.from_plugin(Plugin("--algorithm", spec))
 
     def _clipped(self, update: Update, plan: Plan) -> Update:
         """Under client-level DP, nothing but the clipped values may depend on the rows, or on their number."""

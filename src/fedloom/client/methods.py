@@ -6,10 +6,15 @@ gradient(gradient, weights, start) changes the flat gradient in place, before ea
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fedloom.errors import PluginError
+from fedloom.plugins import Plugin
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -42,6 +47,27 @@ class Scaffold:
 
     def control(self) -> Tensor:
         return self._total.div_(self._steps)
+
+
+def from_plugin(plugin: Plugin) -> SimpleNamespace:
+    """Make a researcher's own method, and return its hooks. An error in either is reported as the plug-in's."""
+    method = plugin.call(plugin.load())
+
+    def checked_loss(logits: Tensor, targets: Tensor, usual: Loss) -> Tensor:
+        loss = plugin.call(method.loss, logits, targets, usual)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise PluginError(
+                f"The `loss` of {plugin} must return a tensor of one value that is computed from the logits. "
+                "Sum the loss over the outputs, and do not detach it."
+            )
+        return loss.reshape(())
+
+    hooks = SimpleNamespace()
+    if hasattr(method, "loss"):
+        hooks.loss = checked_loss
+    if hasattr(method, "gradient"):
+        hooks.gradient = partial(plugin.call, method.gradient)
+    return hooks
 
 
 def wrapped(usual: Loss, hook: Callable[[Tensor, Tensor, Loss], Tensor]) -> Loss:

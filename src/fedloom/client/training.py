@@ -87,6 +87,10 @@ class Trainer:
 
     def _backward(self, rows: Indices, size: int) -> Tensor:
         """Fill the network's gradient with that of the mean loss, and return that mean times the outputs."""
+        return self.network.within_memory(lambda: self._accumulate_gradient(rows, size))
+
+    def _accumulate_gradient(self, rows: Indices, size: int) -> Tensor:
+        """Start the gradient from zero, and add that of each micro-batch."""
         network, tokens, weight = self.network, self.examples.tokens, self.examples.weight_of(rows)
         total = torch.zeros((), dtype=torch.float64, device=network.device)
         with network.new_gradient(size):

@@ -45,9 +45,13 @@ def _turn_end(tokenizer: Any) -> int | None:
     return closing[-1] if closing[-1] in tokenizer.added_tokens_decoder else None
 
 
-@torch.no_grad()
 def generate(network: Network, tokens: Tokens, seed: int) -> list[str]:
-    """What the model writes for each row, by its `generation_config`."""
+    """Return what the model writes for each row, by its `generation_config`."""
+    return network.within_memory(lambda: _generate(network, tokens, seed))
+
+
+@torch.no_grad()
+def _generate(network: Network, tokens: Tokens, seed: int) -> list[str]:
     model, texts = network.model, [""] * len(tokens)
     settings, continues = model.generation_config, not model.config.is_encoder_decoder
     order = np.argsort(-tokens.lengths, kind="stable")

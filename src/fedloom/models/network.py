@@ -1,14 +1,17 @@
 """The one resident model, on the reference path: the stock forward pass over padded batches."""
 
+import gc
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.errors import is_out_of_memory
 from fedloom.models.layout import zeros
 from fedloom.models.load import seeded
 from fedloom.models.machine import Machine
@@ -16,6 +19,10 @@ from fedloom.models.tokens import Indices, Tokens, runs, starts_of
 from fedloom.models.tuning import Tuning
 
 TRAINING_COST = 3  # a forward and a backward pass, counted in forward passes
+_FEWEST_OUTPUTS = 64  # whose logits are computed together
+
+Result = TypeVar("Result")
+logger = logging.getLogger(__name__)
 
 
 class Network:
@@ -98,6 +105,24 @@ class Network:
         """Yield the ids of the embeddings that train on these rows (None for all), and the gradient's length."""
         yield None, self.layout.trained
 
+    def within_memory(self, work: Callable[[], Result]) -> Result:
+        """Return `work()`. Each time that memory runs out, halve the micro-batches and start it again.
+
+        The smaller size stays. The error is raised once a micro-batch can be no smaller, which is one row.
+        """
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error) or self.tokens_at_once == 1:
+                    raise
+            # The error's traceback held the failed pass's tensors until here.
+            gc.collect()
+            torch.cuda.empty_cache()
+            self.tokens_at_once //= 2
+            self.outputs_at_once = max(self.outputs_at_once // 2, _FEWEST_OUTPUTS)
+            logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.tokens_at_once)
+
     def micro_batches(self, tokens: Tokens, rows: Indices) -> Iterator[Indices]:
         """The rows, longest first, in runs that fit the budget of tokens."""
         rows = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
@@ -124,7 +149,6 @@ class Network:
         logits: Tensor = features if self.tuning.writes else self.tuning.last(features)
         return logits
 
-    @torch.no_grad()
     def infer(
         self,
         tokens: Tokens,
@@ -136,7 +160,12 @@ class Network:
         """The features of any number of rows' outputs, in the order given.
 
         `then` makes something smaller of them, a few at a time. It is also told their places among all outputs.
+        It may be called again for the same outputs, if memory runs out.
         """
+        return self.within_memory(lambda: self._infer(tokens, rows, then, exact))
+
+    @torch.no_grad()
+    def _infer(self, tokens: Tokens, rows: Indices, then: Callable[[Tensor, Indices], Tensor], exact: bool) -> Tensor:
         order = np.argsort(-tokens.sizes[rows], kind="stable")
         counts = tokens.outputs[rows]
         goals, done = runs(starts_of(counts)[order], counts[order]), 0
@@ -152,8 +181,15 @@ class Network:
 
     def feature_batches(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor, Indices]]:
         """Yield the features of these rows' outputs, a few at a time, with their places among all outputs."""
-        for batch in self.micro_batches(tokens, rows):
-            features = self.features(tokens, batch)
+        remaining = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
+
+        def next_batch() -> tuple[Indices, Tensor]:
+            batch = next(self.micro_batches(tokens, remaining[: self.tokens_at_once]))
+            return batch, self.features(tokens, batch)
+
+        while len(remaining):
+            batch, features = self.within_memory(next_batch)
+            remaining = remaining[len(batch) :]
             places = tokens.output_places(batch)
             for start in range(0, len(places), self.outputs_at_once):
                 chunk = slice(start, start + self.outputs_at_once)

@@ -21,7 +21,6 @@ from fedloom.messages import (
 )
 from fedloom.models.layout import Layout, zeros
 from fedloom.privacy.masks import Ring, to_fixed
-from fedloom.runs.folder import UPDATE_NOT_FINITE
 
 WIDE_STEP = 2.0**-26
 
@@ -63,7 +62,7 @@ def encode(reply: Summand, layout: Layout, step: float, members: int, *, truncat
     else:
         numbers = np.concatenate([*(part.double().numpy().ravel() for part in tensors_of(reply).values()), [0]])
     if not np.isfinite(numbers.sum() + float(values.sum())):
-        raise NotFinite(UPDATE_NOT_FINITE if len(values) else "the model's outputs on its rows were not finite")
+        raise NotFinite(is_update=len(values) > 0)
     narrow, cut = to_fixed(values.numpy(), weight / step, members, truncates=truncates)
     wide, cut_too = to_fixed(numbers, 1 / WIDE_STEP, members, truncates=truncates)
     wide[-1] = cut + cut_too

@@ -8,11 +8,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Literal, cast
+from typing import BinaryIO, Literal
 
 from filelock import FileLock, Timeout
 
-from fedloom.errors import FedloomError, as_os_error
+from fedloom.errors import DamagedFileError, FedloomError, as_os_error
 
 PARTIAL = ".fedloom-partial"  # whatever ends in this is ours to remove
 PRIVATE_FILE = 0o600
@@ -35,6 +35,11 @@ def writing(path: Path, remedy: str = "") -> Iterator[None]:
         raise FedloomError(f"Cannot write {path}: {cause.strerror or cause}. {action}{remedy}.") from error
 
 
+def damaged(path: Path, cause: object) -> DamagedFileError:
+    """Return the error for a stored file that cannot be used."""
+    return DamagedFileError(f"{path} is damaged or missing: {cause}.", "Restore it from a copy, or train again.")
+
+
 def make_private_folder(path: Path) -> None:
     """Create a folder and its missing parents, for their owner alone. Existing folders keep their modes."""
     if not path.parent.exists():
@@ -44,7 +49,7 @@ def make_private_folder(path: Path) -> None:
 
 def open_private(path: Path, mode: Literal["wb", "xb", "ab", "a+b"]) -> BinaryIO:
     """Open a file for writing. If it is new, only its owner can read it."""
-    return cast(BinaryIO, open(path, mode, opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE)))
+    return open(path, mode, opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE))
 
 
 @contextmanager
@@ -101,6 +106,8 @@ def folder_aside(path: Path, *, shared: bool = False) -> Iterator[Path]:
         sync(partial)
         if path.is_dir():  # no system swaps two full folders in one step, but each file is still whole at all times
             for file in partial.iterdir():
+                if file.is_dir():
+                    _remove(path / file.name)
                 file.replace(path / file.name)
             sync(path)
         else:

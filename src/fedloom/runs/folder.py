@@ -2,19 +2,20 @@
 
 import hashlib
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from fedloom.config import Config, validate
-from fedloom.errors import FedloomError
+from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.runs.config_file import read_toml
-from fedloom.runs.files import PRIVATE_FILE
+from fedloom.runs.files import PRIVATE_FILE, damaged
+from fedloom.runs.records import read_manifest, read_round
 
 FORMAT = 1
 ENDED = ("finished", "stopped_early", "diverged")
-UPDATE_NOT_FINITE = "its update was not finite"  # a reason in a round's `dropped`
 
 
 class RunFolder:
@@ -31,21 +32,33 @@ class RunFolder:
         if not self.manifest_path.is_file():
             raise FedloomError(f"{self.path} holds no run: it has no run.json. Name a folder that `train` wrote.")
         manifest = self._read_json(self.manifest_path)
-        if manifest.get("format") != FORMAT:
+        if "format" not in manifest:
+            raise damaged(self.manifest_path, "it has no `format`")
+        if manifest["format"] != FORMAT:
             raise FedloomError(
                 f"{self.manifest_path} has format {manifest.get('format')!r}, and this fedloom reads {FORMAT}. "
                 "Upgrade fedloom."
             )
-        return manifest
+        return read_manifest(self.manifest_path, manifest)
 
     def config(self) -> Config:
         return validate(Config, read_toml(self.config_path))
 
     def results(self) -> dict[str, Any]:
-        return self._read_json(self.results_path) if self.results_path.exists() else {}
+        if not self.results_path.exists():
+            return {}
+        try:
+            return self._read_json(self.results_path)
+        except DamagedFileError as damage:
+            raise damage.with_remedy(f"{self.resume_command()} makes it again.") from None
 
     def analysis(self) -> dict[str, Any]:
-        return self._read_json(self.analysis_path) if self.analysis_path.exists() else {}
+        if not self.analysis_path.exists():
+            return {}
+        try:
+            return self._read_json(self.analysis_path)
+        except DamagedFileError as damage:
+            raise damage.with_remedy("Delete it; `fedloom analyze` makes it again.") from None
 
     def status(self) -> str:
         """As recorded, except that a run whose writer has died is interrupted."""
@@ -80,10 +93,14 @@ class RunFolder:
     def personal_path(self, name: str) -> Path:
         return self.client_folder(name) / "personal.safetensors"
 
-    def last_round(self) -> int:
-        """The last round that counts, or -1."""
+    def saved_rounds(self) -> list[int]:
+        """Return the rounds that have a checkpoint, in order."""
         saved = self.checkpoints.glob(f"round-{'[0-9]' * 6}.safetensors")
-        return max((int(path.stem.removeprefix("round-")) for path in saved), default=-1)
+        return sorted(int(path.stem.removeprefix("round-")) for path in saved)
+
+    def last_round(self) -> int:
+        """Return the last round that counts, or -1."""
+        return max(self.saved_rounds(), default=-1)
 
     def event_lines(self) -> list[bytes]:
         """Whole lines only: a crash may have torn the last."""
@@ -92,11 +109,26 @@ class RunFolder:
     def rounds(self) -> list[dict[str, Any]]:
         """The records of the rounds that count. An ended run needs no checkpoint to vouch for them."""
         last = self.manifest().get("last_round", self.last_round())
+        return [record for record in self.rounds_in(self.event_lines()) if record["round"] <= last]
+
+    def rounds_in(self, lines: list[bytes]) -> list[dict[str, Any]]:
+        """Return the records in these lines of events.jsonl."""
         try:
-            events = [json.loads(line) for line in self.event_lines()]
+            return [read_round(self.events_path, json.loads(line)) for line in lines]
         except ValueError as error:
             raise damaged(self.events_path, error) from None
-        return [event for event in events if event["event"] == "round" and event["round"] <= last]
+
+    def resume_command(self) -> str:
+        """Return the command that resumes this run, for a message."""
+        return f"`fedloom resume {shlex.quote(str(self.path))}`"
+
+    def restore_or_retrain(self) -> str:
+        """Return the remedy for a damaged file that nothing in the run can replace."""
+        manifest = self.manifest()
+        if "served" in manifest or "site" in manifest:
+            return "Restore it from a copy, or have the sites train again."
+        command = f"fedloom train --config {shlex.quote(str(self.config_path))}"
+        return f"Restore it from a copy, or make the run again with `{command}`."
 
     def _is_locked(self) -> bool:
         try:
@@ -112,7 +144,3 @@ class RunFolder:
             return dict(json.loads(path.read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise damaged(path, error) from None
-
-
-def damaged(path: Path, cause: object) -> FedloomError:
-    return FedloomError(f"{path} is damaged or missing: {cause}. Restore it from a copy, or train again.")

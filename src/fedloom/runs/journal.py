@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedloom.runs.files import make_private_folder, open_private, sync, writing
-from fedloom.runs.folder import damaged
+from fedloom.runs.files import damaged, make_private_folder, open_private, sync, writing
 
 _FORMAT = 1
 

@@ -24,6 +24,10 @@ class StateStore:
         if turns:
             checkpoints.load_into(self._path(turns), tensors)
 
+    def verify(self, turns: int) -> None:
+        """Raise `DamagedFileError` unless the state after that many turns is intact."""
+        self.load(turns, {})
+
     def save(self, turns: int, tensors: Mapping[str, Tensor]) -> None:
         with writing(self.folder):
             make_private_folder(self.folder)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
+from fedloom.runs.damage import checksums_of
 from fedloom.runs.files import (
     PARTIAL,
     aside,
@@ -25,7 +25,8 @@ from fedloom.runs.files import (
     write_json,
     writing,
 )
-from fedloom.runs.folder import FORMAT, RunFolder, damaged
+from fedloom.runs.folder import FORMAT, RunFolder
+from fedloom.runs.recovery import ResumePoint
 
 
 def check_vacant(folder: RunFolder) -> None:
@@ -33,7 +34,7 @@ def check_vacant(folder: RunFolder) -> None:
     path = folder.path
     if folder.manifest_path.exists():
         raise FedloomError(
-            f"{path} already holds a run. Give --out another folder, or go on with {resume_command(path)}."
+            f"{path} already holds a run. Give --out another folder, or go on with {folder.resume_command()}."
         )
     with writing(path):
         names = {entry.name for entry in path.iterdir()} if path.exists() else set()
@@ -42,10 +43,6 @@ def check_vacant(folder: RunFolder) -> None:
         names -= {name + end for name in ("config.toml", "partition.json") for end in ("", PARTIAL)}
     if names:
         raise FedloomError(f"{path} already holds other files. Give --out a new or empty folder.")
-
-
-def resume_command(path: Path) -> str:
-    return f"`fedloom resume {shlex.quote(str(path))}`"
 
 
 @contextmanager
@@ -58,6 +55,7 @@ class RunWriter:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._events = 0  # lines
+        self._best_rounds: list[int] = []  # the best round as it stood after each of the last two rounds
 
     def create(self, config: Config, manifest: Mapping[str, Any], partition: Mapping[str, Any] | None) -> None:
         """The run exists once run.json does."""
@@ -82,9 +80,17 @@ class RunWriter:
         with self._writing():
             write_json(self.folder.results_path, self.folder.results() | results)
 
+    def discard_results(self) -> None:
+        with self._writing():
+            self.folder.results_path.unlink(missing_ok=True)
+
     def write_folder(self, path: Path, save: Callable[[Path], None]) -> None:
+        """Write model/ or adapter/, and record the checksums of its files."""
         with self._writing(), folder_aside(path) as partial:
             save(partial)
+            checksums = checksums_of(partial)
+        recorded = self.folder.manifest().get("checksums", {})
+        self.update(checksums=recorded | {path.name: checksums})
 
     def write_tensors(self, path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
         with self._writing():
@@ -111,45 +117,45 @@ class RunWriter:
             if optimizer:
                 checkpoints.save(folder.optimizer_path(round), optimizer, {})
             checkpoints.save(folder.weights_path(round), weights, {"standing": standing, "events": self._events})
-            self._prune(standing)
+            self._best_rounds = [*self._best_rounds[-1:], standing["best_round"]]
+            self._prune(round)
 
-    def load_last(self, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor]) -> dict[str, Any] | None:
-        """Load the last round that counts, and return its standing. It refuses a damaged run, and writes nothing."""
-        folder, standing, lines = self.folder, None, len(self.folder.event_lines())
-        if (round := folder.last_round()) >= 0:
-            header = checkpoints.load_into(folder.weights_path(round), weights)
-            if optimizer:
-                checkpoints.load_into(folder.optimizer_path(round), optimizer)
-            standing, self._events = header["standing"], header["events"]
-        if lines < self._events:
-            raise damaged(folder.events_path, f"it has {lines} of {self._events} lines")
-        if lines > self._events + 1:  # a crash leaves at most one more
-            raise damaged(folder.checkpoints, f"round {lines - 1} was recorded, but has no checkpoint")
-        return standing
-
-    def reopen(self, config: Config, standing: Mapping[str, Any] | None) -> None:
-        """Mark the run as running, and remove whatever a crash left after the round that `load_last` found."""
+    def reopen(self, config: Config, point: ResumePoint | None) -> None:
+        """Mark the run as running, and remove whatever was written after the round that it resumes from."""
         given = self.folder.manifest().get("given")
         if given is not None and config.rounds != self.folder.config().rounds:
             given = sorted({*given, "rounds"})
-        self.update(status="running", reason=None, best_round=None, last_round=None, given=given)
+        ending = dict.fromkeys(["reason", "reason_code", "outlier", "best_round", "last_round"])
+        self.update(status="running", given=given, **ending)
         self.write_config(config)
-        kept = self.folder.event_lines()[: self._events]
+        self._events = point.events if point else 0
+        kept_lines = self.folder.event_lines()[: self._events]
+        self._best_rounds = [each["best_round"] for each in self.folder.rounds_in(kept_lines[-2:])]
+        last_round = point.standing["round"] if point else -1
+        tested_round = self.folder.results().get("best_round")
+        if tested_round is not None and tested_round > last_round:  # that round is trained again, and may differ
+            self.add_results(best_round=None)
         with self._writing():
+            self._prune(last_round)
             with open_private(self.folder.events_path, "ab") as events:
-                events.truncate(sum(len(line) + 1 for line in kept))
-            if standing:
-                self._prune(standing)
+                events.truncate(sum(len(line) + 1 for line in kept_lines))
 
-    def _prune(self, standing: Mapping[str, Any]) -> None:
-        """Keep the last and the best round, each with the model that it began from."""
-        folder, last, best = self.folder, standing["round"], standing["best_round"]
-        kept = {folder.optimizer_path(last), *map(folder.weights_path, (last, last - 1, best, best - 1))}
+    def _prune(self, last_round: int) -> None:
+        """Delete the checkpoints that neither a resume from the last round nor one from the round before would need.
+
+        The round before a best round stays too, since `analyze` replays the best round from it.
+        """
+        folder = self.folder
+        kept = set()
+        for round in (last_round, last_round - 1):
+            kept |= {folder.weights_path(round), folder.optimizer_path(round)}
+        for round in self._best_rounds:
+            kept |= {folder.weights_path(round), folder.weights_path(round - 1)}
         for pattern in ("round-[0-9]*.safetensors*", "optimizer-[0-9]*.safetensors*"):
             for path in set(folder.checkpoints.glob(pattern)) - kept:
                 path.unlink()
 
     def _writing(self) -> AbstractContextManager[None]:
         exists = self.folder.manifest_path.exists()
-        remedy = f"; finished rounds are safe, and {resume_command(self.folder.path)} goes on" if exists else ""
+        remedy = f"; finished rounds are safe, and {self.folder.resume_command()} goes on" if exists else ""
         return writing(self.folder.path, remedy)

@@ -1,6 +1,7 @@
 """The distributed runtime: each worker holds some of the clients. Sums are all-reduced, and the rest is gathered."""
 
 import heapq
+import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,10 +10,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.messages import Mask, NotFinite, Request, Train
 from fedloom.models.layout import Layout, zeros
 from fedloom.privacy import summands
+from fedloom.reasons import StopReason
 from fedloom.runtimes.group import Group
 from fedloom.runtimes.local import LocalRuntime, failure_of
 from fedloom.server.accumulators import Accumulator, Failure, Gather, Metered
@@ -29,13 +31,40 @@ class Order:
 
 
 @dataclass(frozen=True)
+class WorkerError:
+    """An error at another worker, in a form that can be sent to rank 0."""
+
+    code: str
+    message: str
+    traceback: str
+
+    @staticmethod
+    def of(error: Exception) -> "WorkerError":
+        known = as_fedloom_error(error)
+        if known:
+            return WorkerError(known.code, str(known), known.traceback)
+        return WorkerError(StopReason.UNEXPECTED_ERROR, first_line(error), "".join(traceback.format_exception(error)))
+
+    def as_exception(self, rank: int) -> Exception:
+        error: Exception
+        if self.code == StopReason.UNEXPECTED_ERROR:
+            error = RuntimeError(f"worker {rank} raised {self.message}")
+        else:
+            error = FedloomError(self.message, self.traceback)
+            error.code = StopReason(self.code)
+        if self.traceback:
+            error.add_note(f"At worker {rank}:\n{self.traceback}")
+        return error
+
+
+@dataclass(frozen=True)
 class Report:
     """What a worker tells of its clients, beside the sums."""
 
     records: dict[str, Any] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)
     bytes: int = 0
-    error: str | None = None
+    error: WorkerError | None = None
 
 
 def balance(tokens: Mapping[str, int], workers: int) -> dict[str, int]:
@@ -62,9 +91,9 @@ class DistributedRuntime:
         for order in self._orders(dict(requests), metered.inner):
             self.group.tell(order)
             part, reports = self._work(order)
-            for report in reports:
+            for rank, report in enumerate(reports):
                 if report.error:
-                    raise FedloomError(report.error)
+                    raise report.error.as_exception(rank)
                 failures |= report.failures
             records = {name: record for report in reports for name, record in report.records.items()}
             if isinstance(part, Gather):
@@ -106,8 +135,8 @@ class DistributedRuntime:
         own, metered = {name: each for name, each in order.requests.items() if name in self.own.clients}, Metered(part)
         try:
             failures = self.own.exchange(own, metered)
-        except FedloomError as error:
-            report = Report(error=str(error))
+        except Exception as error:
+            report = Report(error=WorkerError.of(error))
         else:
             records: dict[str, Any] = (
                 part.records
@@ -118,7 +147,7 @@ class DistributedRuntime:
             )
             report = Report(records, failures, metered.bytes)
         # This goes over Gloo, so a worker that has died is noticed before NCCL would wait for it.
-        reports = self.group.gather(report, [Report, Failure, Contribution, Reading])
+        reports = self.group.gather(report, [Report, WorkerError, Failure, Contribution, Reading])
         sums: list[Tensor] = []
         if isinstance(part, UpdateMean):
             sums = part.sums(has_control=first.control is not None)

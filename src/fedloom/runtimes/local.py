@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from fedloom.client.client import Client
 from fedloom.client.guard import Guard
 from fedloom.client.together import can_join, joint_update
-from fedloom.errors import FedloomError
 from fedloom.faults import DroppedOut
 from fedloom.messages import NotFinite, Request, Train
 from fedloom.privacy.channel import Refusal
+from fedloom.reasons import DropReason
 from fedloom.server.accumulators import Accumulator, Failure
 
 
@@ -17,20 +17,18 @@ class LocalRuntime:
         self.clients = {client.name: client for client in clients}
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
-        failures, joined = {}, self._train_together(requests, accumulator)
+        """Add each client's reply to the accumulator, and return the clients that were dropped.
+
+        Only a planted drop-out, a refusal or a reply that is not finite drops a client. Any other error is raised.
+        """
+        failures = {}
+        already_trained = self._train_together(requests, accumulator)
         for name, request in requests.items():
-            if name in joined:
+            if name in already_trained:
                 continue
             try:
-                reply = self.clients[name].answer(request)
-            except FedloomError:  # such as a full disk, which all clients here share
-                raise
-            except Exception as error:  # whatever went wrong at one client, the others go on
-                failures[name] = failure_of(error)
-                continue
-            try:
-                accumulator.add(name, reply)
-            except NotFinite as error:
+                accumulator.add(name, self.clients[name].answer(request))
+            except (DroppedOut, Refusal, NotFinite) as error:
                 failures[name] = failure_of(error)
         return failures
 
@@ -51,12 +49,12 @@ class LocalRuntime:
         return asked.keys()
 
 
-def failure_of(error: Exception) -> Failure:
+def failure_of(error: DroppedOut | Refusal | NotFinite) -> Failure:
+    """Return the code and the sentence that record why a client was dropped."""
     match error:
         case DroppedOut():
-            return Failure("it did not answer", is_absence=True)
-        case NotFinite():
-            return Failure(str(error), is_overflow=True)
+            return Failure(DropReason.NO_ANSWER, "it did not answer")
         case Refusal():
-            return Failure(f"a refusal, since {error}")
-    return Failure(f"{type(error).__name__}: {error}".splitlines()[0].rstrip(". "))
+            return Failure(DropReason.REFUSED, f"a refusal, since {error}")
+        case NotFinite():
+            return Failure(error.code, str(error))

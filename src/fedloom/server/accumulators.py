@@ -7,13 +7,19 @@ from typing import Any, Protocol, Self
 from torch import Tensor
 
 from fedloom.messages import Malformed, NotFinite, Reply, Request, payload, tensors_of
+from fedloom.reasons import DropReason
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a client's reply is missing from a sum."""
+
+    code: DropReason
     reason: str
-    is_overflow: bool = False
-    is_absence: bool = False  # it gave no answer, which need not end the run even if no other client did
+
+    @property
+    def is_not_finite(self) -> bool:
+        return self.code in (DropReason.UPDATE_NOT_FINITE, DropReason.OUTPUTS_NOT_FINITE)
 
 
 class Accumulator(Protocol):
@@ -42,7 +48,7 @@ class Sum:
     def add(self, client: str, reply: Reply) -> None:
         tensors = tensors_of(reply)
         if not all(tensor.isfinite().all() for tensor in tensors.values() if tensor.is_floating_point()):
-            raise NotFinite("the model's outputs on its rows were not finite")
+            raise NotFinite(is_update=False)
         if self._sums and _shapes(tensors) != _shapes(self._sums):
             raise Malformed("its counts are laid out unlike the others'")
         if self._record:

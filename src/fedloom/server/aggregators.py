@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.naming import load_plugin
+from fedloom.errors import FedloomError
+from fedloom.plugins import Plugin
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ def find_aggregator(spec: str) -> Aggregator | None:
         return AGGREGATORS[name](float(argument) if argument else None)
     if spec == "mean":
         return None
-    found = load_plugin("--aggregate", spec)
-    own: Aggregator = found() if isinstance(found, type) else found
-    return own
+    plugin = Plugin("--aggregate", spec)
+    aggregator = plugin.load()
+    if isinstance(aggregator, type):
+        aggregator = plugin.call(aggregator)
+    if not callable(aggregator):
+        raise FedloomError(f"{plugin} cannot be called. Make it a function of the updates.")
+    return partial(plugin.call, aggregator)

@@ -16,10 +16,11 @@ from fedloom.models.layout import Layout
 from fedloom.plan import Plan
 from fedloom.privacy.masker import survivors_of
 from fedloom.privacy.summands import topic_of
+from fedloom.reasons import DropReason, StopReason
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
 from fedloom.server import ridge
-from fedloom.server.accumulators import Accumulator, Metered, Runtime, Sum
+from fedloom.server.accumulators import Accumulator, Failure, Metered, Runtime, Sum
 from fedloom.server.secure import Abandoned, secure_sum, step_of
 from fedloom.tasks.task import Scores, Task
 
@@ -30,6 +31,10 @@ _SCALES = [2 ** (step / 3) for step in range(19)]  # 1 to 64
 
 class Diverged(Exception):
     """Training has broken the model."""
+
+    def __init__(self, code: StopReason, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Federation:
     folder: RunFolder  # for the server's journal, and for updates that must all be kept for a while
     may_miss: int | None = None  # on sites, how many clients a round can do without
     fewest: int = 0  # and the fewest that any of them will be summed with
-    dropped: dict[str, str] = field(default_factory=dict)  # who failed, and why, since `clear`
+    dropped: dict[str, Failure] = field(default_factory=dict)  # who failed, and why, since `clear`
     bytes_down: int = 0  # sent to the clients since then
     bytes_up: int = 0
     abandoned: str | None = None  # why a secure sum was given up since then
@@ -73,6 +78,13 @@ class Federation:
     def clear(self) -> None:
         self.dropped, self.bytes_down, self.bytes_up, self.abandoned, self.overflows = {}, 0, 0, None, 0
 
+    def dropped_record(self) -> dict[str, dict[str, str]]:
+        """Return the dropped clients as they are stored: a sentence and a code for each."""
+        return {
+            "dropped": {name: failure.reason for name, failure in self.dropped.items()},
+            "dropped_codes": {name: str(failure.code) for name, failure in self.dropped.items()},
+        }
+
     def ask(
         self, parties: Parties, requests: Mapping[str, Request], accumulator: Accumulator, *, has_others: bool = False
     ) -> Collection[str]:
@@ -81,15 +93,15 @@ class Federation:
         if parties is self.clients:
             self.bytes_down += sum(map(payload, requests.values()))
             self.bytes_up += metered.bytes
-        unplanned = {name: failure for name, failure in failures.items() if not failure.is_absence}
+        unplanned = {name: failure for name, failure in failures.items() if failure.code != DropReason.NO_ANSWER}
         if unplanned and len(failures) == len(requests) and not has_others:
-            name, failure = min(unplanned.items(), key=lambda entry: (not entry[1].is_overflow, entry[0]))
-            if failure.is_overflow:
-                raise Diverged("the model's numbers were no longer finite")
+            name, failure = min(unplanned.items(), key=lambda entry: (not entry[1].is_not_finite, entry[0]))
+            if failure.is_not_finite:
+                raise Diverged(StopReason.NOT_FINITE, "the model's numbers were no longer finite")
             raise FedloomError(
                 f"Every client asked failed; {name!r} with {failure.reason}. Remove the cause, and resume."
             )
-        self.dropped |= {name: failure.reason for name, failure in failures.items()}
+        self.dropped |= failures
         return failures.keys()
 
     def total(
@@ -100,7 +112,7 @@ class Federation:
         if not plan.secure or not requests:
             failed = self.ask(self.clients, requests, accumulator, has_others=has_others)
             if len(requests) - len(failed) < quorum:
-                causes = "; ".join(f"{name!r} failed with {self.dropped[name]}" for name in failed)
+                causes = "; ".join(f"{name!r} failed with {self.dropped[name].reason}" for name in failed)
                 raise FedloomError(f"A round needs {quorum} sites, and {causes}. Remove the cause, and resume.")
             return [name for name in requests if name not in failed]
         return self._secure_total(plan, requests, accumulator, quorum)
@@ -124,7 +136,7 @@ class Federation:
         # A sum that has been unmasked once may be past saving, and then only giving it up lets the run go on.
         is_spent = survivors_of(self.journal, topic_of(next(iter(requests.values())))) is not None
         if is_real and self._failed_sums > 1 and not is_spent:
-            causes = "".join(f"; {name!r} failed with {reason}" for name, reason in self.dropped.items())
+            causes = "".join(f"; {name!r} failed with {failure.reason}" for name, failure in self.dropped.items())
             raise FedloomError(f"The run cannot go on, since {why}{causes}. Remove the cause, and resume.")
         self.abandoned = why
         return []

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedloom.messages import Train
 from fedloom.models.layout import zeros
 from fedloom.plan import Plan
+from fedloom.reasons import StopReason
 from fedloom.server.aggregators import find_aggregator
 from fedloom.server.federation import Diverged, Federation
 from fedloom.server.noising import Noising
@@ -38,7 +39,9 @@ class Standing:
 class Ending:
     status: str  # finished, stopped_early or diverged
     best_round: int
+    code: StopReason | None = None
     reason: str = ""
+    outlier: str | None = None  # a client whose update was far larger than the others' in the round that diverged
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,10 @@ def run_rounds(
     for round in range(standing.round + 1, plan.rounds + 1):
         if plan.patience and standing.waited >= plan.patience:
             reason = f"the validation {plan.best_by} was no better in {plan.patience} checks since round"
-            return Ending("stopped_early", standing.best_round, f"{reason} {standing.best_round}")
+            return Ending("stopped_early", standing.best_round, StopReason.PATIENCE, f"{reason} {standing.best_round}")
         if noising and round and not noising.account.affords(noising.release):
             reason = f"round {round} would have passed the budget of ε = {plan.epsilon:g}"
-            return Ending("stopped_early", standing.best_round, reason)
+            return Ending("stopped_early", standing.best_round, StopReason.PRIVACY_BUDGET, reason)
         federation.clear()
         started, is_checked, control = time.perf_counter(), plan.checks(round), optimizer.state.get("control")
         chosen = [] if not round else noising.begin(round) if noising else federation.select(plan, round)
@@ -106,7 +109,7 @@ def run_rounds(
         except Diverged as error:
             # If nothing has vouched for the last round's model, this round speaks against it.
             best = standing.best_round if is_vouched_for else max(standing.best_round - 1, 0)
-            return Ending("diverged", best, f"in round {round} {error}{_largest(updates)}")
+            return _diverged(error, round, best, updates)
 
         turns = standing.turns | {name: standing.turns.get(name, 0) + 1 for name in trained}
         standing = replace(standing, round=round, turns=turns, failing=[] if trained else suspects)
@@ -117,7 +120,8 @@ def run_rounds(
         loss = mean.loss if mean and not noising else None
         record: dict[str, Any] = {"round": round, "train_seconds": seconds}
         record |= {"train_loss": loss, "val": val, "head": head}
-        record |= {"bytes_down": federation.bytes_down, "bytes_up": federation.bytes_up, "dropped": federation.dropped}
+        record |= {"bytes_down": federation.bytes_down, "bytes_up": federation.bytes_up}
+        record |= federation.dropped_record()
         record |= {"abandoned": federation.abandoned, "overflows": federation.overflows} if plan.secure else {}
         record |= {"epsilon": noising.account.spent} if noising else {}
         record["clients"] = {
@@ -148,20 +152,29 @@ def _check_health(
 ) -> None:
     """A solved head can go stale and recover, so under one the loss says little, and the next solution is the test."""
     if not math.isfinite(weights.sum().item()):
-        raise Diverged("the weights were no longer finite")
+        raise Diverged(StopReason.NOT_FINITE, "the weights were no longer finite")
     if mean and not federation.layout.head and mean.loss > 20 * federation.task.chance_loss:
-        raise Diverged(f"the training loss reached {mean.loss:.3g}")
+        raise Diverged(StopReason.LOSS_TOO_HIGH, f"the training loss reached {mean.loss:.3g}")
     # A fit times the rows is about a χ² statistic: one under 20 may have been luck, and losing it means nothing.
     if head and first_fit * head["rows"] > 20 and head["fit"] < first_fit / 10:
-        raise Diverged("the model's features no longer told the labels apart")
+        raise Diverged(StopReason.FEATURES_COLLAPSED, "the model's features no longer told the labels apart")
 
 
-def _largest(updates: UpdateMean) -> str:
-    """A round that diverges is not recorded, so no flag can name a client whose update stood out in it."""
+def _diverged(error: Diverged, round: int, best_round: int, updates: UpdateMean) -> Ending:
+    """Return the ending of a run that diverged, and name a client whose update stood out.
+
+    The round that diverges is not recorded, so no flag can name that client later.
+    """
+    ending = Ending("diverged", best_round, error.code, f"in round {round} {error}")
     norms = sorted((each.reading.norm, name) for name, each in updates.records.items() if each.reading)
-    if len(norms) > 1 and 0 < (usual := median(norm for norm, _ in norms[:-1])) < norms[-1][0] / 4:
-        return f", after an update from {norms[-1][1]!r} of {norms[-1][0] / usual:,.0f} times the others' median size"
-    return ""
+    if len(norms) < 2:
+        return ending
+    largest_norm, name = norms.pop()
+    usual_norm = median(norm for norm, _ in norms)
+    if not 0 < usual_norm < largest_norm / 4:
+        return ending
+    size = f"{largest_norm / usual_norm:,.0f} times the others' median size"
+    return replace(ending, reason=f"{ending.reason}, after an update from {name!r} of {size}", outlier=name)
 
 
 def _judge(standing: Standing, val: Scores | None, best_by: str) -> Standing:

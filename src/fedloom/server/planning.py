@@ -16,8 +16,8 @@ from fedloom.defaults import Habits
 from fedloom.errors import FedloomError
 from fedloom.messages import Description
 from fedloom.models.tuning import Shape
-from fedloom.naming import load_plugin
 from fedloom.plan import Plan
+from fedloom.plugins import Plugin
 from fedloom.server.aggregators import find_aggregator
 from fedloom.server.skew import label_skew
 
@@ -64,10 +64,9 @@ def plan_rounds(config: Config, habits: Habits, clients: Collection[Description]
 
 def check_plugins(config: Config) -> None:
     """Refuse a researcher's own code before the run starts, if it cannot be what its option needs."""
-    if (aggregator := find_aggregator(config.aggregate)) is not None and not callable(aggregator):
-        raise FedloomError(f"--aggregate {config.aggregate} cannot be called. Make it a function of the updates.")
+    find_aggregator(config.aggregate)
     if is_plugin(config.algorithm):
-        method = load_plugin("--algorithm", config.algorithm)
+        method = Plugin("--algorithm", config.algorithm).load()
         if not isinstance(method, type) or not (hasattr(method, "loss") or hasattr(method, "gradient")):
             raise FedloomError(
                 f"--algorithm {config.algorithm} changes nothing. Make it a class with `loss` or `gradient`."

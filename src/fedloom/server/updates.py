@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from fedloom.compression import expand
-from fedloom.errors import FedloomError
+from fedloom.errors import PluginError
 from fedloom.messages import NotFinite, Reply, Update
 from fedloom.models.layout import Layout
 from fedloom.models.optimizers import length
 from fedloom.runs.files import writing
-from fedloom.runs.folder import UPDATE_NOT_FINITE
 from fedloom.server.aggregators import Aggregator, Updates
 from fedloom.server.probe import Probe, Reading, compare
 
@@ -59,7 +58,7 @@ class UpdateMean:
         # One NaN or infinity spoils a sum, which is several times cheaper than testing each value.
         sums = [reading.norm if reading else values.sum(), 0 if reply.control is None else reply.control.sum()]
         if not math.isfinite(sum(map(float, sums)) + reply.loss + reply.shrink + reply.weight):
-            raise NotFinite(UPDATE_NOT_FINITE)
+            raise NotFinite(is_update=True)
         self._fold(client, values, reply)
         self._add_control(reply.control)
         self.records[client] = Contribution(reply.loss, reply.count, reply.weight, reply.shrink, reading)
@@ -139,7 +138,7 @@ class StoredUpdates(UpdateMean):
         norms = torch.tensor([self._stored[name][2] for name in names])
         joined = self._aggregator(Updates(names, weights / weights.sum(), norms, lambda: self._slices(names)))
         if not isinstance(joined, Tensor) or joined.shape != self._total.shape:
-            raise FedloomError(
+            raise PluginError(
                 f"--aggregate gave {tuple(joined.shape) if isinstance(joined, Tensor) else type(joined).__name__}, "
                 f"and not a tensor of {len(self._total):,} values. Join the results of all its slices with torch.cat."
             )

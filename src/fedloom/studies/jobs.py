@@ -11,7 +11,7 @@ from fedloom.config import Config, Generating, Reading, conflicts, flag, validat
 from fedloom.config.options import is_plugin
 from fedloom.defaults import for_privacy
 from fedloom.errors import FedloomError
-from fedloom.naming import plugin_file
+from fedloom.plugins import Plugin
 from fedloom.runs.config_file import anchored
 from fedloom.studies.design import Settings
 
@@ -55,7 +55,7 @@ class Namer:
             if (config.partition or "").startswith("file:"):
                 identity["partition"] = _digest(identity["partition"].removeprefix("file:"))
             for key in ("aggregate", "algorithm"):
-                if is_plugin(spec := getattr(config, key)) and (file := plugin_file(flag(key), spec)):
+                if is_plugin(spec := getattr(config, key)) and (file := Plugin(flag(key), spec).file()):
                     identity[key] = spec, _digest(file)
             identity["data"] = [(Path(name).name, _digest(name)) for name in config.data]
         except FedloomError as error:

@@ -1,15 +1,15 @@
 """Doing one job."""
 
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
 from fedloom.api.analysis import analyze, minor_mauve
+from fedloom.api.logs import log_error, logging_to_terminal
 from fedloom.api.progress import Progress
 from fedloom.api.training import resume, train
 from fedloom.config import Analyzing
-from fedloom.errors import FedloomError
+from fedloom.errors import as_fedloom_error, first_line
 from fedloom.runs.folder import RunFolder
 from fedloom.studies.counting import time_count
 from fedloom.studies.design import Settings
@@ -20,16 +20,15 @@ from fedloom.studies.jobs import Job
 def work(study: str, job: dict[str, Any], needs: list[str], machine: Settings, analyzing: Settings) -> None:
     """Its outcome goes into the job's record, an error too."""
     folder, own = StudyFolder(Path(study)), Job(**job)
-    try:
-        if own.is_count:
-            record: dict[str, Any] = time_count(**own.options)
-        else:
-            record = _run(folder, own.name, _placed(own.options, machine), needs, analyzing)
-    except FedloomError as error:
-        record = {"error": str(error)}
-    except Exception as error:  # whatever went wrong in one run, the study goes on
-        traceback.print_exc()
-        record = {"error": f"{type(error).__name__}: {error}".splitlines()[0]}
+    with logging_to_terminal():
+        try:
+            if own.is_count:
+                record: dict[str, Any] = time_count(**own.options)
+            else:
+                record = _run(folder, own.name, _placed(own.options, machine), needs, analyzing)
+        except Exception as error:  # whatever went wrong in one run, the study goes on
+            log_error(error)
+            record = {"error": str(as_fedloom_error(error) or first_line(error))}
     folder.write_record(own.name, record)
 
 

@@ -85,6 +85,8 @@ def _series(names: Sequence[str], rounds: Sequence[Mapping[str, Any]], scores: l
 
 
 def _quality(run: Mapping[str, Any]) -> Iterable[str]:
+    if run["status"] == "diverged":
+        return [*verdict.quality(run), *run["next_steps"]]
     if run["status"] in ENDED:
         return verdict.quality(run)
     best = [each for each in run["rounds"] if each["round"] == run["best_round"] and each["val"]]

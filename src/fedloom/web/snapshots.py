@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
 
-from fedloom.runs.folder import RunFolder, damaged
+from fedloom.runs.files import damaged
+from fedloom.runs.folder import RunFolder
 
 
 class Snapshot(RunFolder):

@@ -12,10 +12,12 @@ if __name__ == "__main__":
     settings = settings_from_parent()
     outcome = Path(settings.pop("outcome"))
 
+    from fedloom.api.logs import logging_to_terminal
     from fedloom.api.sites.attending import attend
 
     try:
-        write_json(outcome, {"run": str(attend(**settings))})
+        with logging_to_terminal():
+            write_json(outcome, {"run": str(attend(**settings))})
     except FedloomError as error:
         write_json(outcome, {"error": str(error)})
     sys.stderr.flush()

@@ -2,19 +2,18 @@
 
 import contextlib
 import time
-import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from fedloom import wire
+from fedloom.api.logs import log_error
 from fedloom.api.progress import Progress
 from fedloom.api.sites.report import write_report
 from fedloom.api.sites.site import Site, beginning_of
 from fedloom.api.sources import describe_reading
 from fedloom.client.policy import read_policy
-from fedloom.errors import FedloomError
 from fedloom.messages import Conclude, Declined, Mask, NotFinite, Receipt, Reply, Survey, Train
 from fedloom.privacy.channel import Refusal
 from fedloom.runs.files import aside, writing
@@ -75,12 +74,11 @@ def _carry_out(site: Site, line: Line, order: Words) -> Path | None:
             raise
         except (Refusal, NotFinite) as error:
             site.progress.say(f"Declined a request, since {error}.")
-            reply = Declined((failure := failure_of(error)).reason, failure.is_overflow)
-        except Exception as error:  # its words may quote a row or a path, so they stay here
-            lines = [f"Error: {error}"] if isinstance(error, FedloomError) else traceback.format_exc().splitlines()
-            for each in lines:
-                site.progress.say(each)
-            reply = Declined("an error, which the site's administrator can read")
+            failure = failure_of(error)
+            reply = Declined(cast(Any, failure.code.value), failure.reason)
+        except Exception as error:
+            log_error(error)  # its text may quote a row or a path, so it stays at the site
+            reply = Declined("error", "an error, which the site's administrator can read")
         line.send(order, run, reply, is_patient=not concluded)
     return concluded
 

@@ -7,7 +7,9 @@ from fedloom.processes import settings_from_parent
 if __name__ == "__main__":
     settings = settings_from_parent()
 
+    from fedloom.api.logs import logging_to_terminal
     from fedloom.api.workers.worker import work_for_parent
 
-    work_for_parent(**settings)
+    with logging_to_terminal():
+        work_for_parent(**settings)
     os._exit(0)  # an orderly exit of torch takes a second, and there is nothing to save

@@ -12,6 +12,7 @@ from fedloom import wire
 from fedloom.errors import listing
 from fedloom.messages import Conclude, Deal, Declined, Malformed, Mask, NotFinite, Request, Train, Unmask
 from fedloom.privacy.masker import threshold_of
+from fedloom.reasons import DropReason
 from fedloom.runs.files import writing
 from fedloom.runtimes.local import failure_of
 from fedloom.runtimes.sites.job import Job
@@ -103,11 +104,11 @@ class SitesRuntime:
         try:
             if not order.is_answered:
                 why = "it missed the deadline" if self.board.sites[name].line else "it was not connected"
-                return Failure(why, is_absence=True)
+                return Failure(DropReason.NO_ANSWER, why)
             if not order.fault:
                 self.vetting.check(request, reply := _read(order.file), name)
                 if isinstance(reply, Declined):
-                    return Failure(reply.reason[:300], reply.is_overflow)
+                    return Failure(DropReason(reply.code), reply.reason[:300])
                 accumulator.add(name, reply)
                 return None
         except NotFinite as error:
@@ -117,7 +118,7 @@ class SitesRuntime:
         finally:
             order.file.unlink(missing_ok=True)
         self.tell("ignored", name, order.fault)
-        return Failure(order.fault)
+        return Failure(DropReason.MALFORMED, order.fault)
 
 
 def _read(file: Path) -> Any:
