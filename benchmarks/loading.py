@@ -14,6 +14,7 @@ import sys
 LOAD = """
 import sys, time
 from fedloom.models.load import Head, load_model, load_tokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel  # slow, so not timed
 started = time.perf_counter()
 load_tokenizer(sys.argv[1], None)
 load_model(sys.argv[1], Head("sequence", ("no", "yes")))

@@ -26,6 +26,7 @@ class Hub(http.server.ThreadingHTTPServer):
         self.refs = {}
         self.requests = []
         self.fault = None
+        self.is_mirror = False  # whose 404 does not name the commit
 
     def publish(self, folder, ref="main"):
         """Make a folder's files a new commit, and return its hash."""
@@ -63,7 +64,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.refuse(404, "RevisionNotFound")
         files = hub.commits[commit]
         if file is not None and file not in files:
-            return self.refuse(404, "EntryNotFound", {"X-Repo-Commit": commit})
+            return self.refuse(404, "EntryNotFound", {} if hub.is_mirror else {"X-Repo-Commit": commit})
         if action == "resolve":
             return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": digest(files[file])})
         if action == "tree":

@@ -70,6 +70,15 @@ def test_a_cached_model_loads_with_no_request(hub, tiny_model, fault):
     assert hub.requests == []
 
 
+def test_a_model_from_a_mirror_loads_again_with_no_request(hub, piece_model):
+    hub.is_mirror = True
+    hub.publish(piece_model("gpt2"))
+    load(head=Head("causal"))
+    hub.requests.clear()
+    assert same_weights(load(head=Head("causal"))[1], piece_model("gpt2"), Head("causal"))
+    assert hub.requests == []
+
+
 def test_no_command_asks_the_hub_about_a_cached_model(hub, job, train, interrupted, tmp_path, topics):
     options = job("chat") | LORA
     hub.publish(options["model"])

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from fedloom.errors import FedloomError, as_os_error
 
@@ -79,7 +80,10 @@ def fetch(source: Source, load: Callable[..., Loaded], optional_files: Sequence[
                 return load(revision=commit, local_files_only=True)
         # transformers would wait for a dead hub once for each file, and report a refusal as a missing file.
         _ask_hub(source.name, commit, retry_on_errors=True)
-        return load(revision=commit, local_files_only=False)
+        loaded = load(revision=commit, local_files_only=False)
+        if _unknown_files(source.name, commit, optional_files):
+            _cache_file_list(source.name, commit)
+        return loaded
 
 
 def remedy_for_change(source: Source) -> str:
@@ -111,10 +115,7 @@ def _download_again(source: Source) -> str:
 
 def _should_download(name: str, commit: str, optional_files: Sequence[str]) -> bool:
     """Return whether the hub may have some of `optional_files` that the cache lacks."""
-    # The cache also records which files the hub does not have. None means that it was never asked.
-    unknown = [
-        file for file in optional_files if huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is None
-    ]
+    unknown = _unknown_files(name, commit, optional_files)
     if not unknown:
         return False
     with suppress(hub_errors.CachedRepoTreeNotFoundError):  # `hf download` keeps the list of all files
@@ -132,6 +133,20 @@ def _should_download(name: str, commit: str, optional_files: Sequence[str]) -> b
         )
         return False
     return True
+
+
+def _unknown_files(name: str, commit: str, files: Sequence[str]) -> list[str]:
+    """Return those of `files` that are neither cached nor recorded as absent from the hub."""
+    return [file for file in files if huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is None]
+
+
+def _cache_file_list(name: str, commit: str) -> None:
+    """Keep the list of a commit's files, so that the next load need not ask.
+
+    The cache records a file as absent only if the 404 names the commit, which that of a mirror may not.
+    """
+    with suppress(*_NETWORK_ERRORS), disable_progress_bars():
+        huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=_CONFIG)
 
 
 def _ask_hub(name: str, commit: str, **options: Any) -> None:
