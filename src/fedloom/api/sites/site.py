@@ -28,6 +28,7 @@ from fedloom.data.repeats import row_keys
 from fedloom.data.rows import Rows
 from fedloom.errors import FedloomError, listing
 from fedloom.messages import Findings
+from fedloom.models import hub
 from fedloom.models.build import fingerprint
 from fedloom.plan import Release
 from fedloom.privacy.account import USUAL_DELTA, Account, least_noise
@@ -123,6 +124,9 @@ class Site:
         self._remember(job, dealt.files[0], state)
         self.progress.say(f"Run {job.run}: {config.task} with {config.model}, among {listing(job.keys)}.")
         with self._refusing("it could not load the model, which must be in its cache or in the folder of its --model"):
+            if hub.cached_commit(hub.Source(config.model, config.revision)) is None:
+                # A site downloads nothing. Its own commit may hold the same model, which the fingerprint shows.
+                config = config.model_copy(update={"revision": None})
             simulation = simulate(config, dealt)
         if fingerprint(simulation.network) != job.fingerprint:
             raise Refusal("its copy of the model is not the server's")
