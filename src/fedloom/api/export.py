@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from fedloom.api.adapters import add_missing_base
 from fedloom.api.best_model import Best, has_intact, model_from_checkpoint, personal_model, verify_loads
 from fedloom.api.personal import personal_tune
 from fedloom.errors import DamagedFileError, FedloomError
@@ -32,6 +33,8 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
                 _save(best, partial, adapter)
             else:
                 _copy_files(saved, partial)
+                if adapter:
+                    add_missing_base(folder, partial)
             try:
                 verify_loads(folder, partial, is_adapter=adapter)
             except DamagedFileError as damage:

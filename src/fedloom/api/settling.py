@@ -49,6 +49,7 @@ def resolve(config: Config, simulation: Simulation, plan: Plan) -> Config:
     dealt, network = simulation.dealt, simulation.network
     chosen = asdict(plan) | network.options()
     chosen |= {"max_length": simulation.encoder.max_length, "labels": dealt.label_names}
+    chosen["revision"] = simulation.revision
     # Naming a column of several labels would make each combination a class.
     if (
         dealt.files

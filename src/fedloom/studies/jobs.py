@@ -19,7 +19,7 @@ from fedloom.studies.design import Settings
 _COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}
 _COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
 _COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
-_COMMON |= {"weight_decay", "threshold", "positive", "device", "threads", "precision"}
+_COMMON |= {"revision", "new_head", "weight_decay", "threshold", "positive", "device", "threads", "precision"}
 _COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
 _CHANGING_ROWS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
 _POOLED = {"clients": 1, "algorithm": "fedavg", "schedule": "linear"}

@@ -42,7 +42,7 @@ class Briefing:
     def of(simulation: Simulation, cast: Cast, config: Config, folder: RunFolder, ranks: dict[str, int]) -> "Briefing":
         network, dealt = simulation.network, simulation.dealt
         return Briefing(
-            config.model_dump() | network.options(),
+            config.model_dump() | network.options() | {"revision": simulation.revision},
             dealt.form,
             dealt.label_names,
             list(map(sorted, dealt.gaps)),
