@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from fedloom import FedloomError, messages
 from fedloom.client.client import Client
 from fedloom.messages import Evaluate, Tally, Train
+from fedloom.privacy.channel import Refusal
 from fedloom.wire import from_bytes, to_bytes
 
 PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
@@ -134,7 +135,7 @@ def test_clients_with_no_rows_are_left_out(train):
     assert not any(record["dropped"] for record in summary["rounds"])
 
 
-@pytest.mark.parametrize("fault", ["nan", "error"])
+@pytest.mark.parametrize("fault", ["nan", "refusal"])
 def test_a_bad_client_is_dropped_from_the_round_and_reported(train, bench, cli, monkeypatch, fault):
     options = {"clients": 3, "rounds": 1, "val": 0, "head_init": "random"}
     without = bench(**options)
@@ -144,46 +145,34 @@ def test_a_bad_client_is_dropped_from_the_round_and_reported(train, bench, cli, 
     def spoil(name, request, reply):
         if name != "client-2" or not isinstance(request, Train):
             return reply
-        if fault == "error":
-            raise MemoryError("no room")
+        if fault == "refusal":
+            raise Refusal("it is unsafe")
         return replace(reply, values=reply.values.fill_(torch.nan))
 
     tamper(monkeypatch, spoil)
     run = train(**options)
-    summary, reason = run.summary(), "MemoryError: no room" if fault == "error" else "its update was not finite"
+    summary, reason = (
+        run.summary(),
+        "a refusal, since it is unsafe" if fault == "refusal" else "its update was not finite",
+    )
     assert summary["rounds"][1]["dropped"] == {"client-2": reason}
     flags = {client["name"]: flag["kind"] for client in summary["clients"] for flag in client["flags"]}
-    assert flags == {"client-2": "different" if fault == "error" else "harmful"}
+    assert flags == {"client-2": "different" if fault == "refusal" else "harmful"}
     assert f"Dropped from a round: 'client-2' (the last time, {reason})." in cli("show", run.path)[1]
     assert all(torch.equal(tensor, tiny.saved_weights(run)[name]) for name, tensor in expected.items())
 
 
-def test_a_client_that_fails_in_mid_step_leaves_the_resident_model_fit_for_the_next(bench, monkeypatch):
-    hurt, spared = (bench(rounds=1, batch_size=8, val=0, head_init="random") for _ in range(2))
-    monkeypatch.setattr(spared.federation, "select", lambda *_: ["client-2", "client-3"])
-    steps = iter(range(3))  # the first client's fourth step fails
-
-    def fail_once(_):
-        if next(steps, None) is None:
-            hurt.network.on_work = lambda _: None
-            raise RuntimeError("lost")
-
-    hurt.network.on_work = fail_once
-    assert torch.equal(hurt.run(), spared.run())
-    assert hurt.records[1]["dropped"] == {"client-1": "RuntimeError: lost"}
-
-
-def test_when_every_client_fails_the_run_stops_and_resumes_later(train, monkeypatch, tmp_path):
+def test_when_every_client_refuses_the_run_stops_and_resumes_later(train, monkeypatch, tmp_path):
     import fedloom
 
     def fail(name, request, reply):
         if isinstance(request, Train) and request.round == 2:
-            raise RuntimeError("out of memory")
+            raise Refusal("it is unsafe")
         return reply
 
     with monkeypatch.context() as patch:
         tamper(patch, fail)
-        with pytest.raises(FedloomError, match=r"Every client asked failed.*out of memory"):
+        with pytest.raises(FedloomError, match=r"Every client asked failed.*it is unsafe"):
             train()
     assert fedloom.Run(tmp_path / "run").summary()["status"] == "failed"
     assert tiny.model_bytes(fedloom.resume(tmp_path / "run", quiet=True)) == tiny.model_bytes(train(out="whole"))

@@ -78,6 +78,7 @@ def delivered_round(entry: Mapping[str, Any]) -> int:
     """Return the round of the model that a `delivered` line of sites.jsonl is about."""
     if "round" in entry:
         return int(entry["round"])
+    # fedloom 0.1 wrote it as "round N".
     return int(entry["why"].removeprefix("round "))
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedloom.analysis.attendance import attendance
 from fedloom.api.execution import Deliver
@@ -39,7 +40,7 @@ _SENTENCES = {
     "disconnected": "{site} is not connected: {why}.",
     "ignored": "Ignored{source}: {why}.",
     "waiting": "Waiting, since {why}.",
-    "delivered": "{site} has the model of {why}.",
+    "delivered": "{site} has the model of round {round}.",
 }
 
 
@@ -49,15 +50,16 @@ class Log:
 
     progress: Progress
     journal: Journal | None = None
-    _kept: list[dict[str, str]] = field(default_factory=list)
+    _kept: list[dict[str, Any]] = field(default_factory=list)
     _done: set[str] = field(default_factory=set)
 
-    def tell(self, kind: str, site: str = "", why: str = "") -> None:
+    def tell(self, kind: str, site: str = "", why: str = "", **details: int) -> None:
         if kind == "delivered":
             self._done.add(site)
         if kind in _SENTENCES and (kind == "delivered" or site not in self._done):
-            self.progress.say(_SENTENCES[kind].format(site=site, why=why, source=f" from {site}" * bool(site)))
-        self._kept.append({"kind": kind, "time": now(), "site": site, "why": why})
+            source = f" from {site}" if site else ""
+            self.progress.say(_SENTENCES[kind].format(site=site, why=why, source=source, **details))
+        self._kept.append({"kind": kind, "time": now(), "site": site, "why": why, **details})
         while self.journal and self._kept:
             self.journal.add(**self._kept.pop(0))
 
@@ -93,7 +95,7 @@ class Sitting:
 
     def deliver(self, conclusion: Conclude, names: Collection[str] = ()) -> None:
         runtime, names = self.runtime, names or self.runtime.job.keys
-        receipts = Gather(lambda name: self.log.tell("delivered", name, f"round {conclusion.round}"))
+        receipts = Gather(lambda name: self.log.tell("delivered", name, round=conclusion.round))
         for site in runtime.board.sites.values():  # one that is slow is still worth the wait
             site.is_overdue = False
         for name, failure in runtime.exchange(dict.fromkeys(names, conclusion), receipts).items():
