@@ -1,3 +1,4 @@
+import random
 import shutil
 import tomllib
 from collections import Counter
@@ -13,11 +14,40 @@ import fedloom
 from fedloom import FedloomError
 from fedloom.api.demo import PACKAGES, docstrings
 
+SEEDS = range(8)
 
-def test_a_run_learns_and_reports_in_all_and_for_each_client(trained):
+
+@pytest.fixture
+def clear_topics(tmp_path):
+    """Write rows that a tiny model learns under any seed: each has 4 to 8 words of its topic, and one common word.
+
+    In `tiny.make_rows`, half the words are rare filler. A tiny model memorises those, so its accuracy varies widely.
+    """
+
+    def write(count, seed):
+        draw = random.Random(seed)
+        rows = []
+        for _ in range(count):
+            label = draw.choice(list(tiny.TOPICS))
+            words = draw.choices(tiny.TOPICS[label], k=draw.randint(4, 8))
+            words.append(draw.choice(tiny.FILLER[:10]))
+            draw.shuffle(words)
+            rows.append((" ".join(words), label))
+        return tiny.write_csv(tmp_path / "clear.csv", rows)
+
+    return write
+
+
+@pytest.mark.grid(every=4)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_run_learns_the_task(train, clear_topics, seed):
+    run = train(clear_topics(240, seed), seed=seed, clients=3, rounds=3, batch_size=8, lr=3e-4, test=0.25)
+    assert run.summary()["test"]["accuracy"] > 0.9
+
+
+def test_a_run_reports_in_all_and_for_each_client(trained):
     summary = trained.summary()
     test, clients = summary["test"], summary["clients"]
-    assert test["accuracy"] > 0.75  # guessing gets about 0.4
     assert test["intervals"]["accuracy"][0] < test["accuracy"] <= test["intervals"]["accuracy"][1]
     assert summary["status"] == "finished"
     assert [client["rows"] for client in clients] == [80] * 3
@@ -40,14 +70,18 @@ def test_transformers_alone_gives_the_test_scores_with_the_labels_names(train, t
     assert run.evaluate(tmp_path / "test.csv", quiet=True)["test"]["confusion"] == test["confusion"]
 
 
+@pytest.mark.grid(every=len(SEEDS))  # one seed of each algorithm
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     "options",
     [{"algorithm": "fedavg", "rounds": 4, "batch_size": 8}, {"algorithm": "fedsgd", "rounds": 50, "epochs": 0.5}],
 )
-def test_gradient_steps_alone_learn_the_task(train, options):
-    rounds = train(clients=3, head_init="random", lr=3e-3, val=0.3, **options).summary()["rounds"]
-    assert rounds[-1]["train_loss"] < 0.75 * rounds[1]["train_loss"]
-    assert rounds[0]["val"]["accuracy"] < 0.55 < 0.65 < rounds[-1]["val"]["accuracy"]
+def test_gradient_steps_alone_learn_the_task(train, clear_topics, options, seed):
+    run = train(clear_topics(240, seed), seed=seed, clients=3, head_init="random", lr=3e-3, val=0.3, **options)
+    rounds = run.summary()["rounds"]
+    assert rounds[-1]["train_loss"] < rounds[1]["train_loss"] / 2
+    assert rounds[0]["val"]["accuracy"] < 0.55
+    assert rounds[-1]["val"]["accuracy"] > 0.8
 
 
 def test_a_frame_and_a_dataset_train_as_their_file_does(train, topics):
@@ -180,9 +214,12 @@ def test_a_baseline_that_diverges_is_reported_as_one(train, cli):
     assert "The baseline of 'pooled', 'client-1', 'client-2' diverged" in cli("show", run.path)[1]
 
 
-def test_from_scratch_the_pooled_model_learns_too(train):
-    summary = train(clients=2, scratch=True, lr=3e-3, test=0.3, baselines=True, baseline_clients=0).summary()
-    assert summary["baselines"]["pooled"]["accuracy"] > 0.65  # guessing gets 0.43
+@pytest.mark.grid(every=4)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_from_scratch_the_pooled_model_learns_too(train, clear_topics, seed):
+    options = {"clients": 2, "scratch": True, "lr": 3e-3, "test": 0.3, "baselines": True, "baseline_clients": 0}
+    summary = train(clear_topics(900, seed), seed=seed, **options).summary()
+    assert summary["baselines"]["pooled"]["accuracy"] > 0.8
 
 
 def test_the_summary_keeps_what_was_skipped_and_what_flatters_the_scores(train, tmp_path):
