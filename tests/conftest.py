@@ -1,7 +1,6 @@
 import functools
 import gc
 import sys
-from collections import Counter
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -9,19 +8,7 @@ import pytest
 
 gc.set_threshold(50_000, 20, 20)  # torch and transformers hold so many objects that each full collection is slow
 
-
-def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every case of the tests that are marked `grid`")
-
-
-def pytest_collection_modifyitems(config, items):
-    seen, left_out = Counter(), []
-    for item in [] if config.getoption("--all") else items:
-        if grid := item.get_closest_marker("grid"):
-            left_out += [item] * bool(not grid.kwargs["every"] or seen[item.function] % grid.kwargs["every"])
-            seen[item.function] += 1
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+pytest_plugins = ["grid"]
 
 
 @pytest.fixture(scope="session", autouse=True)

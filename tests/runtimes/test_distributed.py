@@ -46,7 +46,7 @@ def test_two_workers_train_what_one_does(train, topics, method):
     assert set(psutil.Process().children()) <= set(others)
 
 
-@pytest.mark.grid(every=0)
+@pytest.mark.grid(every=3)
 @pytest.mark.parametrize("form", ["target", "spans", "chat"])
 def test_every_task_runs_on_more_workers_than_it_needs(train, job, form):
     options = job(form) | {"clients": 2, "rounds": 1, "dropout": 0, "algorithm": "fedsgd", "optimizer": "sgd"}
@@ -54,7 +54,6 @@ def test_every_task_runs_on_more_workers_than_it_needs(train, job, form):
     assert difference(alone, spread) < 1e-5
 
 
-@pytest.mark.grid(every=0)
 def test_noise_and_its_account_work_across_workers(train, topics):
     labels = list(fedloom.inspect(topics)["labels"])
     run = train(workers=2, clients=3, dp="sample", epsilon=3, labels=labels, secure=True).summary()
@@ -79,7 +78,6 @@ def test_a_dead_worker_ends_the_run_with_a_message_and_one_worker_resumes_it(tra
     assert difference(resumed, train(**options)) < 1e-5
 
 
-@pytest.mark.grid(every=0)
 def test_torchrun_starts_the_workers(train, topics, quick, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
     command = ["-m", "fedloom", "train", topics, "--out", tmp_path / "launched", "--json", "--lr", "1e-3"]

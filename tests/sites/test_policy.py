@@ -171,7 +171,6 @@ def test_labels_leave_only_by_consent_and_a_site_may_keep_its_counts(threads):
     assert threads.report("b").summary()["test"]["rows"]
 
 
-@pytest.mark.grid(every=0)
 def test_sites_train_under_differential_privacy(threads, topics):
     threads.policy("epsilon = 3.1\nsecure = true")
     options = {"labels": LABELS, "secure": True, "test": topics, "dropout": None} | NOISED

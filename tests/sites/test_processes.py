@@ -159,7 +159,6 @@ def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path)
         open_kit(stranger.path, is_server=False)
 
 
-@pytest.mark.grid(every=0)
 def test_ctrl_c_leaves_no_process_behind(start, quick, tmp_path):
     site, server = start("a"), start("server", *flags_of(quick))
     until(lambda: "a is connected" in (tmp_path / "server.log").read_text())

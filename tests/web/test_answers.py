@@ -149,7 +149,6 @@ def wait_for(ask, name, is_reached):
     raise AssertionError(entry)
 
 
-@pytest.mark.grid(every=0)
 def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(ask, shelf, topics):
     assert ask("resume", run="first", rounds=4) == {}
     assert "already running" in ask("resume", run="first")["refusal"]
