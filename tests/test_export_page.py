@@ -1,5 +1,6 @@
 """Run the examples of docs/export.md on tiny models' exports, and compare them with `predict`."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -138,6 +139,9 @@ def test_an_adapter_that_was_stored_without_its_base_is_exported_with_it(train, 
     monkeypatch.chdir(tmp_path)
     run = train(**job("label"), tune="lora", clients=2, lr=1e-2, val=0)
     (run.path / "adapter" / "model.safetensors").unlink()
+    manifest = json.loads((run.path / "run.json").read_text())
+    del manifest["checksums"]  # such runs have none
+    (run.path / "run.json").write_text(json.dumps(manifest))
     shutil.rmtree(run.path / "checkpoints")
     run.export("ticket-model", adapter=True)
     classify = run_example("ticket-model")["classify"]
