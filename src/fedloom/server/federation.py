@@ -11,7 +11,7 @@ from torch import Tensor
 from fedloom import seeds
 from fedloom.config import SPLITS, Split
 from fedloom.errors import FedloomError, listing
-from fedloom.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales, payload
+from fedloom.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales
 from fedloom.models.layout import Layout
 from fedloom.plan import Plan
 from fedloom.privacy.masker import survivors_of
@@ -22,6 +22,7 @@ from fedloom.runs.journal import Journal
 from fedloom.server import ridge
 from fedloom.server.accumulators import Accumulator, Failure, Metered, Runtime, Sum
 from fedloom.server.secure import Abandoned, secure_sum, step_of
+from fedloom.server.traffic import Downloads
 from fedloom.tasks.task import Scores, Task
 
 _PANEL = 256  # clients, at most, that the head is solved from
@@ -65,10 +66,12 @@ class Federation:
     may_miss: int | None = None  # on sites, how many clients a round can do without
     fewest: int = 0  # and the fewest that any of them will be summed with
     dropped: dict[str, Failure] = field(default_factory=dict)  # who failed, and why, since `clear`
-    bytes_down: int = 0  # sent to the clients since then
+    bytes_down: int = 0  # fetched by the clients since then
     bytes_up: int = 0
     abandoned: str | None = None  # why a secure sum was given up since then
     overflows: int = 0  # values that were too large for one
+    downloads: Downloads = field(default_factory=Downloads)
+    counts_downloads: bool = True  # it takes a pass over the weights for each request
     _failed_sums: int = field(default=0, init=False)  # in a row
 
     @cached_property
@@ -91,7 +94,7 @@ class Federation:
         """A client that fails is left out, noted and returned. All failing ends the run, unless others remain."""
         failures = parties.runtime.exchange(requests, metered := Metered(accumulator))
         if parties is self.clients:
-            self.bytes_down += sum(map(payload, requests.values()))
+            self._count_downloads(requests, failures)
             self.bytes_up += metered.bytes
         unplanned = {name: failure for name, failure in failures.items() if failure.code != DropReason.NO_ANSWER}
         if unplanned and len(failures) == len(requests) and not has_others:
@@ -103,6 +106,12 @@ class Federation:
             )
         self.dropped |= failures
         return failures.keys()
+
+    def _count_downloads(self, requests: Mapping[str, Request], failures: Mapping[str, Failure]) -> None:
+        """Add to `bytes_down`. A client that gave no answer is taken to have fetched nothing."""
+        if self.counts_downloads:
+            absent = {name for name, failure in failures.items() if failure.code == DropReason.NO_ANSWER}
+            self.bytes_down += self.downloads.send({name: requests[name] for name in requests if name not in absent})
 
     def total(
         self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, *, has_others: bool = False
@@ -147,7 +156,7 @@ class Federation:
     def select(self, plan: Plan, round: int) -> list[str]:
         """The clients that train in this round."""
         names = self.clients.holding("train")
-        count = max(1, int(plan.fraction * len(names) + 0.5))
+        count = plan.clients_a_round(len(names))
         if plan.selection == "uniform":
             return seeds.sample(names, count, plan.seed, "selection", round)
         sizes = np.array([self.clients.described[name].rows["train"] for name in names])

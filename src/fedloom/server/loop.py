@@ -18,6 +18,7 @@ from fedloom.server.federation import Diverged, Federation
 from fedloom.server.noising import Noising
 from fedloom.server.optimizers import Optimizer
 from fedloom.server.probe import Probe
+from fedloom.server.traffic import Downloads, Holders
 from fedloom.server.updates import Mean, StoredUpdates, UpdateMean
 from fedloom.tasks.task import Scores
 
@@ -33,6 +34,7 @@ class Standing:
     first_fit: float = 0.0  # how well round 0's solved head fitted
     failing: list[str] = field(default_factory=list)  # the clients that have failed since any last succeeded
     turns: dict[str, int] = field(default_factory=dict)  # the rounds that each client has trained in
+    held_parts: list[Holders] = field(default_factory=list)  # of the weights, which clients need not fetch again
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ def run_rounds(
     is_vouched_for = bool((layout.head and not noising) or judges.holding("val"))
     room, aggregator = zeros(layout.trained, weights.device), find_aggregator(plan.aggregate)
     shares, release = federation.label_shares(plan), noising.release if noising else None
+    federation.downloads = Downloads(standing.held_parts)
     for round in range(standing.round + 1, plan.rounds + 1):
         if plan.patience and standing.waited >= plan.patience:
             reason = f"the validation {plan.best_by} was no better in {plan.patience} checks since round"
@@ -113,6 +116,7 @@ def run_rounds(
 
         turns = standing.turns | {name: standing.turns.get(name, 0) + 1 for name in trained}
         standing = replace(standing, round=round, turns=turns, failing=[] if trained else suspects)
+        standing = replace(standing, held_parts=federation.downloads.stored())
         if head and not round:
             standing = replace(standing, first_fit=head["fit"])
         if is_checked if is_vouched_for else not standing.failing:
