@@ -19,7 +19,7 @@ def print_lines(predictions: Predictions, *, redacted: bool) -> None:
     """A line for each text, except that what a model writes or redacts keeps its own lines."""
     for found in predictions:
         if "output" in found or redacted:
-            text: str = found.get("output", found["text"])
+            text = found["text" if redacted else "output"]
             lines = [line.split("\t") for line in text.split("\n")]
         elif "spans" in found:
             lines = [[f"{span['start']}-{span['end']} {span['type']} {span['text']}" for span in found["spans"]]]
