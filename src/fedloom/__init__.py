@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fedloom.api.training import resume, train
     from fedloom.studies.command import study
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["FedloomError", "Run", "dedup", "inspect", "join", "provision", "resume", "serve", "study", "train"]
 
 _HOMES = {"Run": "api.run", "dedup": "api.dedup.command", "inspect": "api.inspection", "study": "studies.command"}
