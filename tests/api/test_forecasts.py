@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import tiny
+import transformers
 
 from fedloom import resources
 from fedloom.api import costs
@@ -57,6 +58,15 @@ def check_bounds(forecast, peak):
 )
 def test_the_disk_forecast_is_an_upper_bound_within_twice_the_peak(measured, options):
     check_bounds(*measured(clients=4, **options))
+
+
+@pytest.mark.parametrize("options", [{"tune": "lora"}, {"algorithm": "scaffold", "personalize": "finetune"}], ids=str)
+def test_the_disk_forecast_is_close_where_the_weights_outweigh_the_records(measured, tmp_path, options):
+    model = tiny.make_model("bert", tmp_path / "model")
+    wider = transformers.AutoConfig.from_pretrained(model, hidden_size=256, intermediate_size=512)
+    transformers.AutoModel.from_config(wider).save_pretrained(model)
+    forecast, peak = measured(model=model, clients=2, limit=30, **options)
+    assert forecast.least <= peak <= forecast.most <= 1.1 * peak
 
 
 @pytest.mark.parametrize("form", ["labels", "spans", "target", "chat"])

@@ -63,6 +63,8 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation) -> DiskFor
     if plan.aggregate != "mean" and plan.rounds:  # a round's updates wait on disk
         waiting = trainers * update
     model = sum(parameter.nbytes for parameter in network.model.parameters())
+    if config.tune == "lora":  # adapter/ holds the base model too
+        model *= 2
     least = min(saves, 2) * (weights + optimizer) + states * update + max(waiting, model)
 
     checkpoint = weights + _header(network.layout.slots) + _server_state(plan, simulation)
@@ -206,7 +208,8 @@ def _model(config: Config, network: Network) -> int:
     small_files = _tokenizer(network) + len(model.config.to_json_string(use_diff=False)) + 8 * BLOCK
     total = tensors + _header(model.state_dict()) + small_files
     if config.tune == "lora":
-        total += 4 * network.layout.size + 2 * _header(network.layout.slots) + small_files
+        # The adapters lie beside a copy of the base model.
+        return 2 * total + 4 * network.layout.size + 2 * _header(network.layout.slots)
     return total
 
 
