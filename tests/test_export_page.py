@@ -149,6 +149,19 @@ def test_an_adapter_that_was_stored_without_its_base_is_exported_with_it(train, 
         assert classify(found["text"]) == pytest.approx(found["scores"], abs=1e-3)
 
 
+def test_a_stored_adapter_is_exported_as_it_is_if_its_base_has_gone(train, tiny_model, tmp_path, caplog):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    run = train(model=base, tune="lora", rounds=1)
+    (run.path / "adapter" / "model.safetensors").unlink()
+    manifest = json.loads((run.path / "run.json").read_text())
+    del manifest["checksums"]
+    (run.path / "run.json").write_text(json.dumps(manifest))
+    shutil.rmtree(base)
+    exported = run.export(tmp_path / "exported", adapter=True)
+    assert {file.name for file in exported.iterdir()} == {file.name for file in (run.path / "adapter").iterdir()}
+    assert "exported without it" in caplog.text
+
+
 def test_an_adapter_is_refused_as_the_model_of_a_run(train):
     adapter = train(out="first", tune="lora", rounds=0).path / "adapter"
     with pytest.raises(FedloomError, match=r"holds an adapter\. Give --model the merged model"):

@@ -1,5 +1,7 @@
 """The advice fits the cause."""
 
+import json
+
 import pytest
 
 import fedloom
@@ -45,3 +47,11 @@ def test_a_run_that_one_client_broke_is_told_to_exclude_it_and_not_to_lower_the_
 
 def test_a_sound_run_gets_no_advice(trained):
     assert trained.summary()["next_steps"] == []
+
+
+def test_a_run_that_recorded_no_default_rate_is_still_told_to_lower_the_given_one(train):
+    run = train(clients=4, rounds=5, optimizer="sgd", lr=50, algorithm="fedavg", fault="1:scale=100")
+    manifest = json.loads((run.path / "run.json").read_text())
+    del manifest["default_rates"]
+    (run.path / "run.json").write_text(json.dumps(manifest))
+    assert run.summary()["next_steps"][0].startswith("Lower --lr, which was 50.")

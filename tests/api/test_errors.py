@@ -52,6 +52,14 @@ class Exits:
         return usual(logits, targets)
 
 
+class BreaksBackward:
+    def loss(self, logits, targets, usual):
+        odds = logits.exp()
+        if os.environ.get("PLUGIN_FAILS"):
+            odds += 1
+        return usual(odds.log(), targets)
+
+
 class ReturnsNothing:
     def loss(self, logits, targets, usual):
         usual(logits, targets)
@@ -114,6 +122,18 @@ def test_a_plugins_error_at_another_worker_is_shown(plugins, cli, topics, quick,
     assert code == 2
     assert 'second.py", line 4, in gradient' in err
     assert fedloom.Run(tmp_path / "run").summary()["reason_code"] == "plugin_error"
+
+
+def test_a_fault_that_shows_in_the_backward_pass_is_the_plugins(plugins, train):
+    with pytest.raises(FedloomError, match=r"--algorithm faulty:BreaksBackward raised RuntimeError.*inplace"):
+        train(algorithm="faulty:BreaksBackward")
+
+
+def test_a_lack_of_memory_while_a_model_loads_is_not_taken_for_damage(trained, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *_, **__: torch.empty(2**58))
+    for use in (lambda: trained.predict("fruit1"), lambda: trained.export(tmp_path / "exported")):
+        with pytest.raises(FedloomError, match=r"^Memory ran out while"):
+            use()
 
 
 def test_a_loss_that_returns_no_tensor_is_named(plugins, train):

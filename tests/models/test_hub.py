@@ -186,8 +186,10 @@ def test_the_remedy_for_a_damaged_cache_works(hub, tiny_model):
     commit = hub.publish(tiny_model())
     load()
     (hub.snapshot(commit) / "model.safetensors").write_bytes(b"cut")
+    hub.requests.clear()
     with pytest.raises(FedloomError, match=f"`hf download {NAME} --revision main --force-download`"):
         load()
+    assert hub.requests == []
     huggingface_hub.snapshot_download(NAME, revision="main", force_download=True)
     assert same_weights(load()[1], tiny_model())
 

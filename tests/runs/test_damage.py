@@ -265,3 +265,46 @@ def test_a_round_that_lacks_a_key_is_named(copied):
     events.write_text(events.read_text().replace('"dropped"', '"drooped"'))
     with pytest.raises(FedloomError, match=r"events\.jsonl is damaged or missing: a line has no valid `dropped`"):
         fedloom.Run(copied).summary()
+
+
+@pytest.mark.parametrize("damage", [write_zeros, delete])
+def test_a_repair_of_the_results_never_replaces_an_intact_model(train, damage):
+    folder = RunFolder(train(val=0, head_init="random").path)
+    cut_short(folder.results_path)
+    damage(folder.weights_path(2))
+    before = {path: path.read_bytes() for path in folder.path.rglob("*") if path.is_file()}
+    with pytest.raises(FedloomError, match=r"round-000002.* The run's model is intact"):
+        fedloom.resume(folder.path, quiet=True)
+    assert {path: path.read_bytes() for path in folder.path.rglob("*") if path.is_file()} == before
+
+
+def test_lost_results_are_not_promised_back_without_checkpoints(copied, cli):
+    cut_short(copied / "results.json")
+    delete(copied / "checkpoints")
+    code, _, err = cli("show", copied)
+    assert code == 2
+    assert "fedloom train --config" in err
+
+
+def test_a_configuration_that_is_cut_at_any_line_is_refused(copied):
+    folder = RunFolder(copied)
+    lines = folder.config_path.read_text().splitlines(keepends=True)
+    for kept in range(len(lines)):
+        folder.config_path.write_text("".join(lines[:kept]))
+        with pytest.raises(FedloomError, match=r"config\.toml"):
+            folder.config()
+
+
+@pytest.mark.parametrize("damage", [cut_short, delete])
+def test_an_ended_run_that_has_lost_rounds_is_named(copied, damage):
+    damage(copied / "events.jsonl")
+    with pytest.raises(FedloomError, match=r"events\.jsonl is damaged or missing: it has \d of 3 lines"):
+        fedloom.Run(copied).summary()
+
+
+def test_damaged_diagnostics_are_named(copied):
+    run = fedloom.Run(copied)
+    assert run.analyze(round=1, quiet=True)["updates"]["round"] == 1
+    write_zeros(RunFolder(copied).updates_path(1))
+    with pytest.raises(FedloomError, match="checksum does not match"):
+        run.analyze(round=1, quiet=True)

@@ -34,6 +34,8 @@ def next_steps(
     steps = []
     if harmful:
         steps += rate_advice
+        if is_unstable and _may_be_above_default(manifest, config):
+            steps.append(f"Lower --lr, which was {config.lr:g}. At too high a rate, sound clients can be flagged.")
         excluded = shlex.quote(",".join([*config.exclude, *harmful]))
         steps.append(f"Check the harmful clients' data and set-up. To train without them, add --exclude {excluded}")
     elif is_unstable:
@@ -72,6 +74,13 @@ def _lower_high_rates(manifest: Mapping[str, Any], config: Config) -> list[str]:
                 f"Lower {flag(option)}: {rate:g} is {rate / default:,.0f} times this run's default of {default:g}."
             )
     return sentences
+
+
+def _may_be_above_default(manifest: Mapping[str, Any], config: Config) -> bool:
+    """Return whether --lr is above its default, or was given to a run that did not record the default."""
+    if "default_rates" in manifest:
+        return bool(config.lr > manifest["default_rates"]["lr"])
+    return "lr" in manifest.get("given", ["lr"])
 
 
 def _stabilise(config: Config) -> list[str]:

@@ -1,12 +1,12 @@
 """What a run kept of one round's updates."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import safetensors
 
+from fedloom.runs.checksum import Checksum
 from fedloom.runs.files import damaged
 from fedloom.runs.folder import RunFolder
 
@@ -29,9 +29,15 @@ class RoundUpdates:
 
 
 def read_updates(folder: RunFolder, round: int) -> RoundUpdates:
+    """Return the sketches of a round's updates, once their checksum is verified."""
+    path = folder.updates_path(round)
     try:
-        with safetensors.safe_open(folder.updates_path(round), "np") as file:
-            about = json.loads(file.metadata()["fedloom"])
-            return RoundUpdates(about["clients"], about["layers"], *map(file.get_tensor, ("layer_norms", "directions")))
+        with safetensors.safe_open(path, "np") as file:
+            checksum = Checksum.of_file(path, file)
+            arrays = {name: file.get_tensor(name) for name in ("directions", "layer_norms")}
     except (OSError, safetensors.SafetensorError) as error:
-        raise damaged(folder.updates_path(round), error) from None
+        raise damaged(path, error) from None
+    for name, array in sorted(arrays.items()):
+        checksum.add(name, str(array.dtype), array.shape, array.data)
+    checksum.verify(path)
+    return RoundUpdates(checksum.header["clients"], checksum.header["layers"], **arrays)

@@ -15,7 +15,7 @@ from fedloom.api.reopening import check_same_model
 from fedloom.config import Config, Generating, validate
 from fedloom.corpus import Corpus
 from fedloom.defaults import for_task
-from fedloom.errors import DamagedFileError, FedloomError, first_line
+from fedloom.errors import DamagedFileError, FedloomError, OutOfMemoryError, as_fedloom_error, first_line
 from fedloom.models.build import build_network, fingerprint
 from fedloom.models.load import load_model
 from fedloom.models.network import Network
@@ -54,7 +54,7 @@ def personal_model(folder: RunFolder, client: str) -> Best:
     try:
         verify_saved(folder, folder.model)
     except DamagedFileError as damage:
-        raise damage.with_remedy(f"{folder.resume_command()} writes it again.") from None
+        raise damage.with_remedy(folder.rebuild_remedy()) from None
     task, encoder = open_task(
         config.model_copy(update={"model": str(folder.model)}), manifest["form"], manifest["labels"]
     )
@@ -123,6 +123,8 @@ def verify_loads(folder: RunFolder, path: Path, *, is_adapter: bool) -> None:
         else:
             _, task, _ = _open_task(folder, "cpu", Generating(), model=str(path))
             load_model(str(path), task.head, dtype=torch.bfloat16)
+    except OutOfMemoryError:
+        raise
     except FedloomError as error:
         cause = first_line(error.__cause__) if error.__cause__ else "some of its files are missing or do not fit"
         raise damaged(path, f"it does not load ({cause})") from error
@@ -139,7 +141,7 @@ def _load_adapter(path: Path) -> None:
         safetensors.torch.load_file(path / "adapter_model.safetensors")
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, local_files_only=True)
     except Exception as error:  # each of these libraries raises types of its own
-        raise FedloomError(f"Cannot load the adapter in {path}.") from error
+        raise as_fedloom_error(error) or FedloomError(f"Cannot load the adapter in {path}.") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
         raise FedloomError(f"The adapter in {path} has no tokenizer.")
 
@@ -160,9 +162,7 @@ def _open_task(folder: RunFolder, device: str, options: Generating, **changes: A
 def _apply_thresholds(folder: RunFolder, network: Network, task: Task) -> None:
     """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
     if not folder.results_path.exists():
-        raise damaged(folder.results_path, "there is no such file").with_remedy(
-            f"{folder.resume_command()} makes it again."
-        )
+        raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())
     assert network.layout.bias
     bias = network.layout.bias.of(network.weights)
     for label, probability in folder.results().get("thresholds", {}).items():

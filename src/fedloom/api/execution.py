@@ -21,6 +21,8 @@ from fedloom.models.build import save_adapter, save_model
 from fedloom.plan import Plan
 from fedloom.reasons import StopReason
 from fedloom.runs import checkpoints
+from fedloom.runs.damage import model_damage
+from fedloom.runs.folder import ENDED
 from fedloom.runs.recovery import ResumePoint, find_resume_point
 from fedloom.runs.writer import RunWriter
 from fedloom.server.federation import Diverged, Federation
@@ -79,8 +81,12 @@ class Execution:
     def _load_checkpoint(self, weights: dict[str, Tensor], optimizer: Optimizer) -> ResumePoint | None:
         """Load the last intact round into the weights and the optimiser. A new run has none."""
         folder = self.writer.folder
+        has_no_rounds_left = folder.manifest()["status"] in ENDED and self.config.rounds == folder.config().rounds
         point = find_resume_point(
-            folder, needs_optimizer=bool(optimizer.state), needs_client_state=self.plan.keeps_state
+            folder,
+            needs_optimizer=bool(optimizer.state),
+            needs_client_state=self.plan.keeps_state,
+            keeps_model=has_no_rounds_left and model_damage(folder, folder.model) is None,
         )
         if point:
             checkpoints.load_into(folder.weights_path(point.standing["round"]), weights)

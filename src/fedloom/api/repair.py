@@ -22,11 +22,10 @@ def repair_ended_run(writer: RunWriter) -> bool:
     damage = lost_results or _model_damage(folder)
     if damage is None:
         return True
-    if not folder.checkpoints.exists():
+    if not folder.saved_rounds():
         raise damage.with_remedy(f"The run keeps no checkpoints to make it from. {folder.restore_or_retrain()}")
     if lost_results:
         logger.warning("%s Scoring the best checkpoint again.", damage.finding)
-        writer.discard_results()
         return False
     try:
         best = model_from_checkpoint(folder)
@@ -36,15 +35,6 @@ def repair_ended_run(writer: RunWriter) -> bool:
     write_model(writer, best, best.config)
     logger.warning("%s It has been written again from the best checkpoint.", damage.finding)
     return True
-
-
-def discard_damaged_results(writer: RunWriter) -> None:
-    """Delete a results.json that cannot be read. The run writes it again when it ends."""
-    try:
-        writer.folder.results()
-    except DamagedFileError as damage:
-        logger.warning("%s It will be written again.", damage.finding)
-        writer.discard_results()
 
 
 def _model_damage(folder: RunFolder) -> DamagedFileError | None:

@@ -15,7 +15,7 @@ from fedloom.api.locations import Location, new_folder
 from fedloom.api.progress import Progress
 from fedloom.api.protection import check_privacy, describe_privacy
 from fedloom.api.reopening import deal_again, reopen
-from fedloom.api.repair import discard_damaged_results, repair_ended_run
+from fedloom.api.repair import repair_ended_run
 from fedloom.api.run import Run
 from fedloom.api.settling import check_model, check_splits, manifest_of, plan_run, resolve
 from fedloom.api.simulation import Spread, in_use, simulate
@@ -130,7 +130,6 @@ def resume(
             return Run(folder.path)
         if not has_no_rounds_left:
             _check_extension(folder, manifest, stored, settings)
-            discard_damaged_results(writer)
         _check_same_splits(stored, settings)
         deliver = None
         if "served" in manifest:

@@ -136,6 +136,6 @@ def _uses(folder: RunFolder) -> list[str]:
     damage = results_damage(folder) or model_damage(folder, folder.model)
     if damage is None:
         return [f"Try it: fedloom predict {quoted} 'some text'", f"transformers loads it from {folder.model}"]
-    if folder.checkpoints.exists():
+    if folder.saved_rounds():
         return [damage.finding, f"To repair the run: fedloom resume {quoted}"]
     return [damage.finding, folder.restore_or_retrain()]

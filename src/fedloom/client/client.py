@@ -119,9 +119,11 @@ class Client:
                 change = trainer.gradient(rows)
             else:
                 done = [(request.round - 1 + (step + 0.5) / len(batches)) / plan.rounds for step in range(len(batches))]
-                change = trainer.steps(
-                    batches, [rate_at(plan.lr, plan.schedule, share) for share in done], rule_of(plan)
-                )
+                rates = [rate_at(plan.lr, plan.schedule, share) for share in done]
+                if hasattr(method, "loss"):  # a fault in a plug-in's loss may show only in the backward pass
+                    change = Plugin("--algorithm", plan.algorithm).call(trainer.steps, batches, rates, rule_of(plan))
+                else:
+                    change = trainer.steps(batches, rates, rule_of(plan))
         is_sized = plan.weighting == "size"
         update = Update(change.values, change.token_ids, change.shrink, weight if is_sized else 1, change.loss, count)
         if isinstance(method, methods.Scaffold):

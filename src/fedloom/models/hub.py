@@ -5,14 +5,16 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from safetensors import SafetensorError
 
-from fedloom.errors import FedloomError, as_os_error
+from fedloom.errors import FedloomError, OutOfMemoryError, as_os_error, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +77,13 @@ def fetch(source: Source, load: Callable[..., Loaded], optional_files: Sequence[
         if commit is None:
             return load(revision=None, local_files_only=True)
         if not _should_download(source.name, commit, optional_files):
-            # A missing file raises any of several types, by tokenizer. Any other fault comes up again below.
-            with suppress(Exception):
+            try:
                 return load(revision=commit, local_files_only=True)
+            except Exception as error:
+                # A missing file raises any of several types, by tokenizer. A download mends no other fault.
+                is_damage = any(isinstance(cause, SafetensorError | JSONDecodeError) for cause in _causes(error))
+                if is_damage or is_out_of_memory(error):
+                    raise
         # transformers would wait for a dead hub once for each file, and report a refusal as a missing file.
         _ask_hub(source.name, commit, retry_on_errors=True)
         loaded = load(revision=commit, local_files_only=False)
@@ -163,6 +169,11 @@ def _explaining(source: Source) -> Iterator[None]:
     except FedloomError:
         raise
     except Exception as error:
+        for cause in _causes(error):
+            if is_out_of_memory(cause):
+                raise OutOfMemoryError(
+                    f"Memory ran out while {source.name!r} was loaded. Free some, or use a smaller model."
+                ) from error
         raise FedloomError(f"Cannot load the model {source.name!r}: {_cause_and_remedy(source, error)}") from error
 
 

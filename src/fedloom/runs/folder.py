@@ -15,6 +15,7 @@ from fedloom.runs.files import PRIVATE_FILE, damaged
 from fedloom.runs.records import read_manifest, read_round
 
 FORMAT = 1
+_LAST_OPTION = "reference"  # of those that every config.toml holds
 ENDED = ("finished", "stopped_early", "diverged")
 
 
@@ -42,7 +43,11 @@ class RunFolder:
         return read_manifest(self.manifest_path, manifest)
 
     def config(self) -> Config:
-        return validate(Config, read_toml(self.config_path))
+        options = read_toml(self.config_path)
+        # Users may edit the file, so it has no checksum. But one that was cut short must not fall back on defaults.
+        if _LAST_OPTION not in options:
+            raise damaged(self.config_path, f"it ends before its last option, `{_LAST_OPTION}`")
+        return validate(Config, options)
 
     def results(self) -> dict[str, Any]:
         if not self.results_path.exists():
@@ -50,7 +55,7 @@ class RunFolder:
         try:
             return self._read_json(self.results_path)
         except DamagedFileError as damage:
-            raise damage.with_remedy(f"{self.resume_command()} makes it again.") from None
+            raise damage.with_remedy(self.rebuild_remedy()) from None
 
     def analysis(self) -> dict[str, Any]:
         if not self.analysis_path.exists():
@@ -108,8 +113,12 @@ class RunFolder:
 
     def rounds(self) -> list[dict[str, Any]]:
         """The records of the rounds that count. An ended run needs no checkpoint to vouch for them."""
-        last = self.manifest().get("last_round", self.last_round())
-        return [record for record in self.rounds_in(self.event_lines()) if record["round"] <= last]
+        final_round = self.manifest().get("last_round")
+        last = self.last_round() if final_round is None else final_round
+        records = [record for record in self.rounds_in(self.event_lines()) if record["round"] <= last]
+        if final_round is not None and len(records) != final_round + 1:
+            raise damaged(self.events_path, f"it has {len(records)} of {final_round + 1} lines")
+        return records
 
     def rounds_in(self, lines: list[bytes]) -> list[dict[str, Any]]:
         """Return the records in these lines of events.jsonl."""
@@ -121,6 +130,12 @@ class RunFolder:
     def resume_command(self) -> str:
         """Return the command that resumes this run, for a message."""
         return f"`fedloom resume {shlex.quote(str(self.path))}`"
+
+    def rebuild_remedy(self) -> str:
+        """Return the remedy for a damaged model or results, which a resume makes again from the checkpoints."""
+        if self.saved_rounds():
+            return f"{self.resume_command()} makes it again."
+        return self.restore_or_retrain()
 
     def restore_or_retrain(self) -> str:
         """Return the remedy for a damaged file that nothing in the run can replace."""

@@ -11,7 +11,7 @@ import tomli_w
 from torch import Tensor
 
 from fedloom.config import Config
-from fedloom.errors import FedloomError
+from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
 from fedloom.runs.damage import checksums_of
@@ -80,10 +80,6 @@ class RunWriter:
         with self._writing():
             write_json(self.folder.results_path, self.folder.results() | results)
 
-    def discard_results(self) -> None:
-        with self._writing():
-            self.folder.results_path.unlink(missing_ok=True)
-
     def write_folder(self, path: Path, save: Callable[[Path], None]) -> None:
         """Write model/ or adapter/, and record the checksums of its files."""
         with self._writing(), folder_aside(path) as partial:
@@ -132,13 +128,22 @@ class RunWriter:
         kept_lines = self.folder.event_lines()[: self._events]
         self._best_rounds = [each["best_round"] for each in self.folder.rounds_in(kept_lines[-2:])]
         last_round = point.standing["round"] if point else -1
-        tested_round = self.folder.results().get("best_round")
-        if tested_round is not None and tested_round > last_round:  # that round is trained again, and may differ
-            self.add_results(best_round=None)
+        self._drop_outdated_results(last_round)
         with self._writing():
             self._prune(last_round)
             with open_private(self.folder.events_path, "ab") as events:
                 events.truncate(sum(len(line) + 1 for line in kept_lines))
+
+    def _drop_outdated_results(self, last_round: int) -> None:
+        """Delete results that cannot be read, and unmark those of a round that will be trained again."""
+        try:
+            tested_round = self.folder.results().get("best_round")
+        except DamagedFileError:
+            with self._writing():
+                self.folder.results_path.unlink()
+            return
+        if tested_round is not None and tested_round > last_round:
+            self.add_results(best_round=None)
 
     def _prune(self, last_round: int) -> None:
         """Delete the checkpoints that neither a resume from the last round nor one from the round before would need.
