@@ -24,7 +24,6 @@ SST = {"data": "sst2/dev.tsv", "sample": 150, "clients": 3, "rounds": 2, "algori
 TINY = {"data": "sst2/dev.tsv", "model": "tiny", "clients": 10, "rounds": 2}
 CASES = {
     "defaults": {"data": "sst2/dev.tsv"},
-    "defaults-baselines": {"data": "sst2/dev.tsv", "baselines": True},
     "fedavg": SST,
     "fedavg-baselines": SST | {"baselines": True},
     "scaffold": SST | {"algorithm": "scaffold"},
