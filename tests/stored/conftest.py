@@ -4,5 +4,5 @@ from frozen import Samples
 
 @pytest.fixture
 def frozen(tmp_path):
-    """A copy of the release's samples, which the test may change."""
+    """The release's samples. A test may change what it unpacks."""
     return Samples(tmp_path / "frozen")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import transformers
-from frozen import TRAINING_TOLERANCE, assert_matches
+from frozen import TOLERANCE, assert_matches
 
 import fedloom
 
@@ -38,12 +38,12 @@ MACHINE = {"threads": 1, "device": "cpu", "precision": "fp32", "kernel": "blas"}
 
 
 def test_every_stored_run_is_listed(frozen):
-    assert {path.name for path in (frozen.root / "runs").iterdir()} == set(STATUSES)
+    assert {path.name for path in frozen.names if str(path.parent) == "runs"} == set(STATUSES)
 
 
 @pytest.mark.parametrize("name", STATUSES)
 def test_a_stored_run_opens_and_predicts_as_it_did(frozen, cli, tmp_path, name):
-    run = fedloom.Run(frozen.root / "runs" / name)
+    run = fedloom.Run(frozen.unpack(f"runs/{name}"))
     assert run.summary()["status"] == STATUSES[name]
     frozen.assert_opens(run, f"runs/{name}")
     assert cli("show", run.path)[0] == 0
@@ -52,23 +52,23 @@ def test_a_stored_run_opens_and_predicts_as_it_did(frozen, cli, tmp_path, name):
 
 @pytest.mark.parametrize("name", RESUMABLE)
 def test_a_stored_run_resumes_to_the_result_of_the_uninterrupted_run(frozen, name):
-    resumed = fedloom.resume(frozen.root / "runs" / f"{name}-unfinished", quiet=True)
+    resumed = fedloom.resume(frozen.unpack(f"runs/{name}-unfinished"), quiet=True)
     frozen.assert_trained_like(resumed, f"runs/{name}")
 
 
 def test_a_stored_private_run_resumes_and_still_counts_its_lost_round(frozen):
     expected = frozen.expected["runs/private-unfinished"]["resumed"]
-    summary = fedloom.resume(frozen.root / "runs/private-unfinished", quiet=True).summary()
+    summary = fedloom.resume(frozen.unpack("runs/private-unfinished"), quiet=True).summary()
     assert summary["status"] == expected["status"] == "stopped_early"
-    assert_matches(summary["privacy"], expected["privacy"], TRAINING_TOLERANCE)
+    assert_matches(summary["privacy"], expected["privacy"], TOLERANCE)
     spent = [record["epsilon"] for record in summary["rounds"]]
-    assert spent == pytest.approx([record["epsilon"] for record in expected["rounds"]], abs=TRAINING_TOLERANCE)
+    assert spent == pytest.approx([record["epsilon"] for record in expected["rounds"]], abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["classify", "scaffold", "secure"])
 def test_a_finished_run_takes_more_rounds(frozen, name):
     before = frozen.expected[f"runs/{name}"]["summary"]["rounds"]
-    summary = fedloom.resume(frozen.root / "runs" / name, rounds=4, quiet=True).summary()
+    summary = fedloom.resume(frozen.unpack(f"runs/{name}"), rounds=4, quiet=True).summary()
     assert summary["status"] == "finished"
     assert_matches(summary["rounds"][:4], before, 0)
     assert summary["rounds"][4]["dropped"] == {}
@@ -78,20 +78,20 @@ def test_a_finished_run_takes_more_rounds(frozen, name):
     ("name", "remedy"), [("out-of-budget", "--epsilon"), ("out-of-patience", "--patience"), ("diverged", "--lr")]
 )
 def test_a_run_that_ended_early_takes_no_more_rounds_and_names_the_remedy(frozen, name, remedy):
-    run = fedloom.Run(frozen.root / "runs" / name)
+    run = fedloom.Run(frozen.unpack(f"runs/{name}"))
     with pytest.raises(fedloom.FedloomError, match=remedy):
         fedloom.resume(run, rounds=20, quiet=True)
     frozen.assert_opens(run, f"runs/{name}")
 
 
 def test_a_stored_runs_diagnostics_are_read_and_its_best_round_is_replayed(frozen):
-    found = fedloom.Run(frozen.root / "runs/classify").analyze(slope=True, pairs=True, quiet=True)
-    assert_matches(found, frozen.expected["runs/classify"]["analysis"], TRAINING_TOLERANCE, {"bytes_down", "bytes_up"})
+    found = fedloom.Run(frozen.unpack("runs/classify")).analyze(slope=True, pairs=True, quiet=True)
+    assert_matches(found, frozen.expected["runs/classify"]["analysis"], TOLERANCE, {"bytes_down", "bytes_up"})
 
 
 @pytest.mark.parametrize("name", ["classify", "dropped", "out-of-budget", "tag-unfinished"])
 def test_a_stored_run_gives_a_report(frozen, cli, tmp_path, name):
-    code, output, error = cli("report", frozen.root / "runs" / name, "--json", out=tmp_path / "report.html")
+    code, output, error = cli("report", frozen.unpack(f"runs/{name}"), "--json", out=tmp_path / "report.html")
     assert code == 0, error
     assert json.loads(output)["file"] == str(tmp_path / "report.html")
     assert "client-3" in (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -99,17 +99,20 @@ def test_a_stored_run_gives_a_report(frozen, cli, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["scaffold", "lora"])
 def test_a_stored_personal_model_is_exported_as_it_was(frozen, tmp_path, name):
-    folder = fedloom.Run(frozen.root / "runs" / name).export(tmp_path / "personal", client="client-1")
+    folder = fedloom.Run(frozen.unpack(f"runs/{name}")).export(tmp_path / "personal", client="client-1")
     predictions = transformers.pipeline("text-classification", str(folder), device="cpu")(frozen.texts)
-    assert_matches(predictions, frozen.expected[f"runs/{name}"]["personal"], TRAINING_TOLERANCE)
+    assert_matches(predictions, frozen.expected[f"runs/{name}"]["personal"], TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["classify", "tag", "chat-lora", "fork"])
 def test_a_runs_stored_configuration_trains_the_same_model(frozen, tmp_path, name):
-    run = fedloom.train(config=frozen.root / "runs" / name / "config.toml", out=tmp_path / "again", quiet=True)
+    if name == "fork":
+        frozen.unpack("runs/classify")
+    run = fedloom.train(config=frozen.unpack(f"runs/{name}/config.toml"), out=tmp_path / "again", quiet=True)
     frozen.assert_trained_like(run, f"runs/{name}")
 
 
 def test_a_users_configuration_with_a_stored_partition_trains_the_same_model(frozen, tmp_path):
-    run = fedloom.train(config=frozen.root / "configs/run.toml", out=tmp_path / "again", quiet=True, **MACHINE)
+    frozen.unpack("runs/classify/partition.json")
+    run = fedloom.train(config=frozen.unpack("configs/run.toml"), out=tmp_path / "again", quiet=True, **MACHINE)
     frozen.assert_trained_like(run, "runs/configured")

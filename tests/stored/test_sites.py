@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from frozen import assert_matches
+from frozen import TOLERANCE, assert_matches
 
 import fedloom
 
@@ -29,13 +29,14 @@ def dry_run(cli, frozen, kit):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_served_run_and_a_sites_report_open_and_predict_as_they_did(frozen, cli, name):
-    run = fedloom.Run(frozen.root / "sites" / name)
+    run = fedloom.Run(frozen.unpack(f"sites/{name}"))
     frozen.assert_opens(run, f"sites/{name}")
     assert cli("show", run.path)[0] == 0
 
 
 @pytest.mark.parametrize("kit", ["sites/kits/a", "sites-secure/kits/a"])
 def test_a_kit_keeps_its_peers_its_policy_and_the_privacy_that_it_has_spent(frozen, cli, kit):
+    frozen.unpack(kit)
     found = dry_run(cli, frozen, kit)
     assert found["epsilon_spent"] > 2
     assert_matches(found, frozen.expected[kit], 1e-9, ignored={"leaves", "notes"})
@@ -43,7 +44,7 @@ def test_a_kit_keeps_its_peers_its_policy_and_the_privacy_that_it_has_spent(froz
 
 def test_a_kit_that_was_used_under_umask_002_opens(frozen, cli):
     """The release made a kit's folder, keys and policy private, and left its journal and state to the umask."""
-    kit = frozen.root / "sites/kits/a"
+    kit = frozen.unpack("sites/kits/a")
     for path in kit.rglob("*"):
         mode = path.stat().st_mode
         if mode & 0o040:
@@ -53,8 +54,8 @@ def test_a_kit_that_was_used_under_umask_002_opens(frozen, cli):
 
 
 def test_a_stored_authority_signs_a_stored_request_and_changes_the_members(frozen, cli):
-    kits = frozen.root / "sites/kits"
-    request = frozen.root / "sites/request"
+    kits = frozen.unpack("sites/kits")
+    request = frozen.unpack("sites/request")
     result = fedloom.provision(kits, sign=request / "request.json", add="e", remove="b", renew="a")
     assert result["sites"] == ["a", "c", "e", "d"]
     for path in (kits / "d").iterdir():
@@ -64,15 +65,15 @@ def test_a_stored_authority_signs_a_stored_request_and_changes_the_members(froze
 
 
 def test_a_site_writes_its_report_from_the_final_model_in_its_kit(frozen, tmp_path):
-    kit = frozen.root / "sites/kits/c"
+    kit = frozen.unpack("sites/kits/c")
     assert len(list(kit.glob("state/*/conclusion.safetensors"))) == 1
     command = [sys.executable, "-m", "fedloom", *join_arguments(frozen, "c", tmp_path / "report")]
     subprocess.run(command, check=True, timeout=300)
 
     report = fedloom.Run(tmp_path / "report")
     served = frozen.expected["sites/served/scaffold"]
-    assert_matches(report.summary()["test"], served["summary"]["clients"][2]["test"], 1e-5)
-    assert_matches(report.predict(frozen.texts), served["predictions"], 1e-5)
+    assert_matches(report.summary()["test"], served["summary"]["clients"][2]["test"], TOLERANCE)
+    assert_matches(report.predict(frozen.texts), served["predictions"], TOLERANCE)
 
 
 def join_arguments(frozen, site, out):
@@ -82,9 +83,7 @@ def join_arguments(frozen, site, out):
 
 @pytest.mark.parametrize("name", ["secure", "scaffold"])
 def test_a_served_run_resumes_on_its_sites_to_the_result_of_the_uninterrupted_run(frozen, tmp_path, name):
-    sites = frozen.root / "sites"
-    sites.rename(frozen.root / "sites-finished")
-    (frozen.root / f"sites-{name}").rename(sites)
+    sites = frozen.unpack(f"sites-{name}").rename(frozen.root / "sites")
     use_a_free_port(sites / "kits")
     assert fedloom.Run(sites / "served" / name).summary()["status"] == "interrupted"
 
