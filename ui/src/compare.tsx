@@ -79,7 +79,10 @@ function Comparison({ runs }: { runs: Run[] }) {
     ]),
     ["Test rows", (run) => number(run.test?.rows)],
     ["Best round", (run) => `${number(run.best_round)} of ${run.planned_rounds}`],
-    ["Bytes, both ways", (run) => bytes(sum(run.rounds.map((each) => each.bytes_up + each.bytes_down)))],
+    [
+      "Bytes, both ways",
+      (run) => bytes(sum(run.rounds.map((each) => each.bytes_up + each.bytes_down)) + (run.final_bytes_down ?? 0)),
+    ],
     ["Harmful clients", (run) => (run.withheld.updates ? "withheld" : number(run.clients.filter(isHarmful).length))],
   ];
   const setting = (key: string) => (run: Run) => settingText(run.settings[key]);

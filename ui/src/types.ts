@@ -78,6 +78,7 @@ export interface Run {
   words: Record<"quality" | "cost" | "absences" | "privacy" | "slope", string[]>;
   withheld: { updates?: string; data?: string; scores?: string };
   next_steps: string[];
+  final_bytes_down: number | null;
   notes: string[];
   settings: Record<string, unknown>;
   values: Values;

@@ -59,6 +59,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
             sum((Counter(each["skipped"]) for each in manifest["sources"] if each["role"] == "train"), Counter())
         ),
         "left_out": manifest["left_out"],
+        "final_bytes_down": manifest.get("final_bytes_down", 0),
         "peak_memory_mb": manifest.get("peak_memory_mb"),
         "notes": manifest["notes"]
         + [f"The test scores leave out {n}: {why}." for n, why in tested.get("dropped", {}).items()],

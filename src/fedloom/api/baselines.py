@@ -51,9 +51,9 @@ def pending(
         if done.get(client) != plan:
             # A client alone chooses its round on its own validation rows, or on the file that all may use.
             server = {"test": dealt.rows_of("test")} | dealt.server
-            yield Baseline(
-                client, simulation.federation(simulation.parties({client or "pooled": held}), server, folder), plan
-            )
+            federation = simulation.federation(simulation.parties({client or "pooled": held}), server, folder)
+            federation.counts_downloads = False
+            yield Baseline(client, federation, plan)
 
 
 def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: RunWriter, progress: Progress) -> None:

@@ -31,6 +31,7 @@ from fedloom.server.optimizers import Optimizer, open_optimizer
 from fedloom.server.probe import Probe
 from fedloom.server.roster import UNSEEN, Roster
 from fedloom.server.thresholds import set_thresholds
+from fedloom.server.traffic import Downloads, Holders
 
 Deliver = Callable[[Conclude], None]
 
@@ -123,7 +124,11 @@ class Execution:
         rivals = list(baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder))
         probe = None if plan.hides_clients else Probe(layout, len(self.federation.select(plan, 1)), plan.seed)
 
+        held_parts = standing.held_parts
+
         def commit(standing: Standing, outcome: Outcome) -> None:
+            nonlocal held_parts
+            held_parts = standing.held_parts
             if outcome.samples:
                 self.writer.write_tensors(folder.updates_path(standing.round), outcome.samples, outcome.about)
             self.writer.commit(asdict(standing), outcome.record, layout.named(weights), optimizer.state)
@@ -141,6 +146,7 @@ class Execution:
                 raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
             checkpoints.load_into(folder.weights_path(ending.best_round), layout.named(weights))
             self._save(weights)
+            final_bytes_down = self._final_download(held_parts, weights, ending.best_round)
             if folder.results().get("best_round") != ending.best_round:
                 ending = self._test(ending, weights)
             if (
@@ -163,7 +169,13 @@ class Execution:
             outlier=ending.outlier,
             best_round=ending.best_round,
             last_round=folder.last_round(),
+            final_bytes_down=final_bytes_down,
         )
+
+    def _final_download(self, held_parts: list[Holders], weights: Tensor, best_round: int) -> int:
+        """Return the bytes that the clients fetch after the last round, to test the run's model and to keep it."""
+        names = [*self.federation.clients.described, *self.roster.having(UNSEEN)]
+        return Downloads(held_parts).send(dict.fromkeys(names, Conclude(weights, best_round, self.plan, {})))
 
     def _with_tokens(self) -> Federation:
         """Under --dp the clients keep their numbers of tokens back. The progress bar takes a simulation's own."""

@@ -31,7 +31,7 @@ def memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
     if config.baselines:
         # The starting weights; a baseline's weights, best weights, sum and two moments; and the one before's best.
         vectors = max(vectors + weights, 7 * weights)
-    total = vectors + _client_vectors(plan, simulation) + _frozen_outputs(config, plan, simulation)
+    total: float = vectors + _client_vectors(plan, simulation) + _frozen_outputs(config, plan, simulation)
     total += max(_working_memory(config, plan, simulation), _merged_model(config, simulation))
     if config.personalize != "none":  # a second model, with the shared and best weights and what a client needs
         total += model_bytes(simulation) + 4 * personal_bytes(config, network)

@@ -23,7 +23,8 @@ def effort(run: Mapping[str, Any]) -> str:
     memory = f" and {size(run['peak_memory_mb'] * 1e6)} of memory" if run["peak_memory_mb"] else ""
     drawn = sum(each["updates"]["rounds"] > 0 for each in run["clients"])  # none, where privacy hides them
     trainers = counted(drawn or sum(each["role"] == "trains" for each in run["clients"]), "client")
-    down, up = (size(sum(each[key] for each in rounds)) for key in ("bytes_down", "bytes_up"))
+    down = size(sum(each["bytes_down"] for each in rounds) + run["final_bytes_down"])
+    up = size(sum(each["bytes_up"] for each in rounds))
     return f"{trainers} trained for {done}, in {spent}{memory}, receiving {down} and sending {up}."
 
 

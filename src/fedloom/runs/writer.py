@@ -121,7 +121,7 @@ class RunWriter:
         given = self.folder.manifest().get("given")
         if given is not None and config.rounds != self.folder.config().rounds:
             given = sorted({*given, "rounds"})
-        ending = dict.fromkeys(["reason", "reason_code", "outlier", "best_round", "last_round"])
+        ending = dict.fromkeys(["reason", "reason_code", "outlier", "best_round", "last_round", "final_bytes_down"])
         self.update(status="running", given=given, **ending)
         self.write_config(config)
         self._events = point.events if point else 0

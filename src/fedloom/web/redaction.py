@@ -31,6 +31,7 @@ _MANIFEST_KEYS = (
     "best_round",
     "last_round",
     "peak_memory_mb",
+    "final_bytes_down",
     "given",
     "site",
 )

@@ -54,7 +54,10 @@ function Cost({ scene: { run } }: { scene: Scene }) {
   return (
     <Card title="What did federation cost?">
       {gap === undefined ? (
-        <Headline value={bytes(sum(run.rounds.map((each) => each.bytes_up + each.bytes_down)))} about="moved" />
+        <Headline
+          value={bytes(sum(run.rounds.map((each) => each.bytes_up + each.bytes_down)) + (run.final_bytes_down ?? 0))}
+          about="moved"
+        />
       ) : (
         <Headline
           value={points.toFixed(1)}

@@ -1,0 +1,133 @@
+"""The bytes that a simulation reports, against those that real sites move."""
+
+import json
+import socket
+import socketserver
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import pytest
+import safetensors.torch
+import transformers
+from tiny import make_model
+
+import fedloom
+from fedloom.api.wording import size
+from fedloom.runtimes.sites import parts
+from fedloom.server import traffic
+
+SAME = {"rounds": 3, "dropout": 0, "embeddings": "frozen", "head_init": "random", "test": 0}
+
+
+def reported(run):
+    summary = run.summary()
+    down = sum(each["bytes_down"] for each in summary["rounds"]) + summary["final_bytes_down"]
+    return {"down": down, "up": sum(each["bytes_up"] for each in summary["rounds"])}
+
+
+def without_header(message):
+    return sum(tensor.nbytes for name, tensor in safetensors.torch.load(message).items() if name != "plain")
+
+
+@pytest.fixture
+def moved(threads, monkeypatch):
+    """Count the bytes of the tensors that pass the link, when the weights go in several parts."""
+    monkeypatch.setattr(parts, "PART", 16384)
+    monkeypatch.setattr(traffic, "PART", 16384)
+    counts = Counter()
+    of_weights = set()
+    lock = threading.Lock()
+
+    def listening(kit, answer, hung_up):
+        def counting(caller, line, words, data):
+            said, part = answer(caller, line, words, data)
+            with lock:
+                if "request" in said:
+                    of_weights.update(*said["request"]["vectors"].values())
+                if words["call"] == "part":
+                    counts["down"] += len(part) if words["digest"] in of_weights else without_header(part)
+                if words["call"] == "put":
+                    counts["up"] += without_header(data)
+            return said, part
+
+        return threads.listening(kit, counting, hung_up)
+
+    monkeypatch.setattr("fedloom.api.sites.convening.listening", listening)
+    return counts
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"secure": True, "head_init": "solved", "rounds": 2},
+        {"algorithm": "scaffold", "fraction": 0.5, "eval_every": 2},
+        {"algorithm": "fedsgd", "compress": "int8", "val": 0, "embeddings": "trained"},
+    ],
+    ids=str,
+)
+def test_a_simulation_reports_exactly_the_tensors_that_sites_move(threads, moved, train, cli, method):
+    served = threads.serve(**SAME | method)
+    simulated = train(list(threads.files.values()), **SAME | method)
+    assert reported(simulated) == reported(served) == moved
+    assert f"receiving {size(moved['down'])} and sending {size(moved['up'])}" in cli("show", simulated.path)[1]
+
+
+def test_a_client_that_is_away_downloads_nothing(train):
+    present = train(out="present", clients=3, val=0, **SAME).summary()["rounds"]
+    away = train(out="away", clients=3, val=0, fault="client-1:drop=1", **SAME).summary()["rounds"]
+    assert list(away[1]["dropped"]) == ["client-1"]
+    assert 3 * away[1]["bytes_down"] == 2 * present[1]["bytes_down"] > 0
+
+
+def test_a_resumed_run_counts_as_if_it_had_not_been_interrupted(interrupted, train):
+    options = {"clients": 3, "fraction": 0.7, "algorithm": "scaffold"}
+    resumed = fedloom.resume(interrupted(**options), quiet=True).summary()
+    whole = train(out="whole", rounds=3, **options).summary()
+    assert [each["bytes_down"] for each in resumed["rounds"]] == [each["bytes_down"] for each in whole["rounds"]]
+    assert resumed["final_bytes_down"] == whole["final_bytes_down"]
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on to a port on loopback, and counts their bytes."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port = port
+        self.passed = {"down": [], "up": []}
+
+    def finish_request(self, site, address):
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.port)) as server:
+            threading.Thread(target=self.copy, args=(site, server, "up"), daemon=True).start()
+            self.copy(server, site, "down")
+
+    def copy(self, source, target, direction):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                self.passed[direction].append(len(data))
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+
+def test_a_simulation_reports_what_passes_the_sockets_of_real_sites(kits, files, quick, train, tmp_path):
+    model = make_model("bert", tmp_path / "model")
+    wider = transformers.AutoConfig.from_pretrained(model, hidden_size=256, intermediate_size=512)
+    transformers.AutoModel.from_config(wider).save_pretrained(model)  # 6 MB, so that it goes in parts
+    options = SAME | {"model": model, "lr": 1e-4, "rounds": 2}
+    with ExitStack() as stack:
+        relay = stack.enter_context(Relay(json.loads((kits / "server" / "kit.json").read_text())["port"]))
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        stack.callback(relay.shutdown)
+        for name in files:
+            card = kits / name / "kit.json"
+            card.write_text(json.dumps(json.loads(card.read_text()) | {"port": relay.server_address[1]}))
+            flags = ["--data", files[name], "--no-alone", "--kernel", "blas", "--threads", "1", "--quiet"]
+            site = stack.enter_context(subprocess.Popen([sys.executable, "-m", "fedloom", "join", kits / name, *flags]))
+            stack.callback(site.kill)
+        fedloom.serve(kits / "server", out=tmp_path / "served", quiet=True, **quick | options)
+    for direction, count in reported(train(list(files.values()), **options)).items():
+        assert count <= sum(relay.passed[direction]) <= 1.05 * count  # the rest is TLS, headers and polling
