@@ -2,7 +2,7 @@ import contextlib
 import shutil
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import tiny
@@ -54,6 +54,7 @@ class Threads:
         self.answer, self.is_closed, self.sites, self.pool = None, False, {}, ThreadPoolExecutor(8)
         self.tamper = lambda name, words, data: (words, data)
         self.calls = []
+        self.reporting = []  # the sites that got the last run's model, and end once their reports are written
 
     @contextlib.contextmanager
     def listening(self, kit, answer, hung_up):
@@ -91,11 +92,15 @@ class Threads:
         self.sites[name] = self.pool.submit(attending.attend, self.kits / name, own, None, alone, False, False)
 
     def serve(self, joining="abc", **options):
+        wait(self.reporting)  # or one that is about to end would be taken for a site of this run
         for name in joining:
             if name not in self.sites or self.sites[name].done():
                 self.join(name)
         usual = self.quick | {"rounds": 1, "lr": 1e-3, "dropout": 0, "out": self.out}
-        return fedloom.serve(self.kits / "server", **usual | options)
+        run = fedloom.serve(self.kits / "server", **usual | options)
+        delivered = [site["name"] for site in run.summary()["sites"] if site["has_model"]]
+        self.reporting = [self.sites[name] for name in delivered]
+        return run
 
     def report(self, name):
         return fedloom.Run(self.sites[name].result(60))
