@@ -1,7 +1,7 @@
 """All that passes between the server and a client. docs/architecture.md lists every field of every reply."""
 
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
@@ -14,9 +14,13 @@ from fedloom.reasons import DropReason
 class Describe:
     """Asks for a `Description`."""
 
+    kind: ClassVar[str] = "Describe"
+
 
 @dataclass(frozen=True)
 class Description:
+    kind: ClassVar[str] = "Description"
+
     rows: dict[str, int]  # by split
     tokens: dict[str, int]  # by split
     labels: list[int]  # training rows of each label, or spans of each type
@@ -28,6 +32,8 @@ class Description:
 @dataclass(frozen=True)
 class Train:
     """Asks for an `Update`."""
+
+    kind: ClassVar[str] = "Train"
 
     round: int
     turn: int  # rounds that this client has trained in so far, which says where in its rows it goes on
@@ -45,6 +51,8 @@ class Update:
     `values` and `control` may be views of the resident model's buffers, which hold only until its next request.
     """
 
+    kind: ClassVar[str] = "Update"
+
     values: Tensor  # the trained weights in the layout's order, with the embedding table cut down to `token_ids`
     token_ids: Tensor | None  # None when the table is whole, or does not train
     shrink: float  # weight decay, which moves every weight alike and so need not be written out
@@ -60,12 +68,16 @@ class Update:
 class JointUpdate(Update):
     """In a simulation, the mean of several clients' updates, whose weight is that of them all."""
 
+    kind: ClassVar[str] = "JointUpdate"
+
     bytes: int  # that the clients would have sent
 
 
 @dataclass(frozen=True)
 class SumFeatures:
     """Asks for `FeatureSums` over a sample of the training rows."""
+
+    kind: ClassVar[str] = "SumFeatures"
 
     round: int
     rate: float
@@ -76,6 +88,8 @@ class SumFeatures:
 class FeatureSums:
     """X is the features that enter the last linear layer, then a column of ones. Y is the targets."""
 
+    kind: ClassVar[str] = "FeatureSums"
+
     xx: Tensor  # the upper triangle of XᵀX, row by row
     xy: Tensor  # (features + 1, labels)
     yy: Tensor  # the sum of Y's squares
@@ -84,6 +98,8 @@ class FeatureSums:
 @dataclass(frozen=True)
 class TryScales:
     """Asks for `ScaleLosses` on the same sample, once `weights` hold the solved head."""
+
+    kind: ClassVar[str] = "TryScales"
 
     round: int
     rate: float
@@ -94,12 +110,16 @@ class TryScales:
 
 @dataclass(frozen=True)
 class ScaleLosses:
+    kind: ClassVar[str] = "ScaleLosses"
+
     losses: Tensor  # summed over outputs, for each scale
 
 
 @dataclass(frozen=True)
 class Evaluate:
     """Asks for a `Tally`."""
+
+    kind: ClassVar[str] = "Evaluate"
 
     split: Split
     weights: Tensor
@@ -108,12 +128,16 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class Tally:
+    kind: ClassVar[str] = "Tally"
+
     counts: dict[str, Tensor]  # numerators and denominators, which the task turns into scores once they are summed
 
 
 @dataclass(frozen=True)
 class SumDirections:
     """Asks for `DirectionSums`, from which the head is solved under differential privacy."""
+
+    kind: ClassVar[str] = "SumDirections"
 
     round: int
     rate: float
@@ -124,6 +148,8 @@ class SumDirections:
 
 @dataclass(frozen=True)
 class DirectionSums:
+    kind: ClassVar[str] = "DirectionSums"
+
     values: Tensor  # as privacy/directions.py lays them out
 
 
@@ -135,6 +161,8 @@ Summand = Update | FeatureSums | ScaleLosses | DirectionSums
 class Deal:
     """Begins a secure sum, and asks for `Shares` of new secrets."""
 
+    kind: ClassVar[str] = "Deal"
+
     topic: str  # what is summed, and in which round
     members: list[str]
     step: float  # what 1 stands for, in an update's fixed-point values
@@ -143,6 +171,8 @@ class Deal:
 
 @dataclass(frozen=True)
 class Shares:
+    kind: ClassVar[str] = "Shares"
+
     public_key: bytes
     letters: dict[str, bytes]  # sealed, for each other member
 
@@ -150,6 +180,8 @@ class Shares:
 @dataclass(frozen=True)
 class Mask:
     """Asks for the reply to `request` as a `Masked`."""
+
+    kind: ClassVar[str] = "Mask"
 
     request: Summable
     letters: dict[str, bytes]  # from each other member that dealt
@@ -159,6 +191,8 @@ class Mask:
 class Masked:
     """Integers that are uniformly random until all clients' are added up."""
 
+    kind: ClassVar[str] = "Masked"
+
     narrow: Tensor  # int32: an update's values
     wide: Tensor  # int64: all other numbers
 
@@ -167,18 +201,24 @@ class Masked:
 class Unmask:
     """Asks for the `Unmasking` of a sum over these clients."""
 
+    kind: ClassVar[str] = "Unmask"
+
     topic: str
     survivors: list[str]
 
 
 @dataclass(frozen=True)
 class Unmasking:
+    kind: ClassVar[str] = "Unmasking"
+
     shares: dict[str, bytes]  # of a survivor's own mask, or else of a dropped member's key; never of both
 
 
 @dataclass(frozen=True)
 class Meet:
     """Asks for the next `Letter` to a peer, with whom the client counts duplicates."""
+
+    kind: ClassVar[str] = "Meet"
 
     session: str
     peer: str
@@ -188,12 +228,16 @@ class Meet:
 
 @dataclass(frozen=True)
 class Letter:
+    kind: ClassVar[str] = "Letter"
+
     sealed: bytes
 
 
 @dataclass(frozen=True)
 class Settle:
     """Asks the client to drop or to weight its repeated rows, and for its new `Description`."""
+
+    kind: ClassVar[str] = "Settle"
 
     covered: list[str]  # the clients whose rows count
 
@@ -202,9 +246,13 @@ class Settle:
 class Survey:
     """Asks a site for its `Findings`, from which the task and the labels are settled."""
 
+    kind: ClassVar[str] = "Survey"
+
 
 @dataclass(frozen=True)
 class Findings:
+    kind: ClassVar[str] = "Findings"
+
     form: str  # of its rows, as corpus.py names them
     has_pairs: bool
     labels: list[str]  # their names; none if the job declares them
@@ -217,6 +265,8 @@ class Findings:
 class Conclude:
     """Hands a site the run's model, and asks for a `Receipt`."""
 
+    kind: ClassVar[str] = "Conclude"
+
     weights: Tensor
     round: int
     plan: Plan
@@ -227,10 +277,14 @@ class Conclude:
 class Receipt:
     """The site has the model on its disk."""
 
+    kind: ClassVar[str] = "Receipt"
+
 
 @dataclass(frozen=True)
 class Declined:
     """What a site sends when it has no other answer."""
+
+    kind: ClassVar[str] = "Declined"
 
     code: Literal["refused", "update_not_finite", "outputs_not_finite", "error"]  # the value of a `DropReason`
     reason: str  # in fedloom's own words, which never quote a row, a path or an error

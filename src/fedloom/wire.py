@@ -33,7 +33,7 @@ def pack(value: object) -> tuple[str, dict[str, Tensor]]:
             sparse_parts.append({"indices": filled.indices(), "values": filled.values(), "shape": list(part.shape)})
             return {_KIND: "sparse", **sparse_parts[-1]}
         if not isinstance(part, Tensor | np.ndarray | bytes):
-            return {_KIND: type(part).__name__} | {field.name: getattr(part, field.name) for field in fields(part)}
+            return {_KIND: _kind_of(type(part))} | {field.name: getattr(part, field.name) for field in fields(part)}
         if (key := keys.setdefault(id(part), str(len(keys)))) not in tensors:
             tensors[key] = _as_tensor(part)
         kind = "tensor" if isinstance(part, Tensor) else "bytes" if isinstance(part, bytes) else "array"
@@ -44,7 +44,7 @@ def pack(value: object) -> tuple[str, dict[str, Tensor]]:
 
 def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[type] = ()) -> Any:
     """`kinds` are the dataclasses that may occur, beside the messages."""
-    known = {kind.__name__: kind for kind in (*_MESSAGES, *kinds)}
+    known = {_kind_of(kind): kind for kind in (*_MESSAGES, *kinds)}
 
     def whole(part: dict[str, Any]) -> object:
         match part.pop(_KIND, None):
@@ -83,6 +83,12 @@ def from_bytes(data: bytes | Path, kinds: Iterable[type] = (), more: Mapping[str
     """A file is mapped, and not read. `more` are tensors that came another way."""
     tensors = safetensors.torch.load(data) if isinstance(data, bytes) else safetensors.torch.load_file(data)
     return unpack(tensors["plain"].numpy().tobytes(), {**tensors, **(more or {})}, kinds)
+
+
+def _kind_of(dataclass_type: type) -> str:
+    """Return the string that stands for a dataclass. A message's is fixed, since it may be stored."""
+    is_message = dataclass_type in (*get_args(Request), *get_args(Reply))
+    return vars(dataclass_type)["kind"] if is_message else dataclass_type.__name__
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:

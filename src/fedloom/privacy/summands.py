@@ -28,7 +28,7 @@ WIDE_STEP = 2.0**-26
 def topic_of(request: Summable) -> str:
     """A client helps to unmask one sum for each topic."""
     is_first_of_two = isinstance(request, SumDirections) and request.centre is None
-    return f"round {request.round}: {'centre' if is_first_of_two else type(request).__name__}"
+    return f"round {request.round}: {'centre' if is_first_of_two else request.kind}"
 
 
 def shapes_of(request: Summable, layout: Layout) -> list[tuple[int, ...]]:

@@ -152,4 +152,8 @@ def _within(places: Tensor, size: int) -> bool:
 @cache
 def _checkers(kind: str) -> Mapping[str, TypeAdapter[Any]]:
     strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
-    return {field: TypeAdapter(hint, config=strict) for field, hint in get_type_hints(getattr(m, kind)).items()}
+    return {
+        field: TypeAdapter(hint, config=strict)
+        for field, hint in get_type_hints(getattr(m, kind)).items()
+        if field != "kind"
+    }

@@ -64,7 +64,7 @@ class Line:
         data = wire.to_bytes(reply)
         about = {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}
         reason = {"reason": reply.reason} if isinstance(reply, Declined) else {}
-        self._ledger.add(type(reply).__name__, time=now(), run=run, **about, **reason)
+        self._ledger.add(reply.kind, time=now(), run=run, **about, **reason)
         for offset in range(0, len(data), PART):
             part = data[offset : offset + PART]
             if not self._call("put", part, is_patient, ticket=order["ticket"], offset=offset, **about)[0].get(
