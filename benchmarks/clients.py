@@ -15,9 +15,9 @@ import transformers
 import trials
 
 import fedloom
-from fedloom.defaults import HABITS
+from fedloom.config.task_defaults import HABITS
 from fedloom.runs.writer import RunWriter
-from fedloom.server.probe import Probe
+from fedloom.server.diagnostics import Probe
 from fedloom.server.updates import UpdateMean
 
 METHODS = ["--algorithm fedavg", "--algorithm scaffold", "--algorithm fedsgd --compress topk --aggregate clip"]

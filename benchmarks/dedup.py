@@ -27,7 +27,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedloom.studies.counting import write_parties
+from fedloom.studies.psi_benchmark import write_parties
 
 PARTS = ["pair", "ten", "rows", "parties"]
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import fedloom
-from fedloom.api.wording import headline
+from fedloom.reporting.format import headline
 
 DATASETS = {
     "sst2": {"data": "train.tsv", "limit": 2000, "val": "dev.tsv"},

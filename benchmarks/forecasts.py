@@ -17,8 +17,8 @@ import psutil
 from clients import tiny_model
 
 import fedloom
-from fedloom.api import costs, disk_forecast
-from fedloom.api.execution import Execution
+from fedloom.training.forecast import disk, resources
+from fedloom.training.trainer import Execution
 
 SST = {"data": "sst2/dev.tsv", "sample": 150, "clients": 3, "rounds": 2, "algorithm": "fedavg"}
 TINY = {"data": "sst2/dev.tsv", "model": "tiny", "clients": 10, "rounds": 2}
@@ -43,7 +43,7 @@ def many_labels(path, labels=2000):
 
 def folder_bytes(folder):
     """Return the folder's size in whole blocks."""
-    return sum(math.ceil(path.stat().st_size / disk_forecast.BLOCK) for path in folder.rglob("*")) * disk_forecast.BLOCK
+    return sum(math.ceil(path.stat().st_size / disk.BLOCK) for path in folder.rglob("*")) * disk.BLOCK
 
 
 def measure(options):
@@ -60,8 +60,8 @@ def measure(options):
 
     def measured_run(execution):
         run = (execution.config, execution.plan, execution.simulation)
-        found["memory_forecast"] = costs.forecast_memory(*run)[0]
-        found["disk_forecast"] = disk_forecast.forecast_disk(*run).most
+        found["memory_forecast"] = resources.forecast_memory(*run)[0]
+        found["disk_forecast"] = disk.forecast_disk(*run).most
         carry_out(execution)
         # A worker keeps the memory that it frees, so its size at the end is its peak.
         found["workers"] = sum(child.memory_info().rss for child in psutil.Process().children())

@@ -23,7 +23,7 @@ import torch
 import transformers
 
 from fedloom.config import Reading
-from fedloom.data.rows import read_rows
+from fedloom.data.load import read_rows
 
 MODEL = "distilbert/distilbert-base-uncased"
 BATCH_SIZE = 64

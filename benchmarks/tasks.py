@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedloom.api.simulation import simulate
-from fedloom.api.sources import gather
-from fedloom.client.order import passes
+from fedloom.algorithms.planning import plan_rounds
+from fedloom.algorithms.server_optimizers import Average
+from fedloom.client.sampler import passes
 from fedloom.models.load import load_model
 from fedloom.runs.folder import RunFolder
 from fedloom.server.loop import Standing, run_rounds
-from fedloom.server.optimizers import Average
-from fedloom.server.planning import plan_rounds
+from fedloom.simulation.inputs import gather
+from fedloom.simulation.simulation import simulate
 
 DISTILBERT, DISTILGPT2 = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 WORKLOADS = {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedloom.config import Analyzing, Config, flag
 from fedloom.config.conflicts import CONFLICTS
-from fedloom.config.options import explanation, metavar, section_of
+from fedloom.config.fields import explanation, metavar, section_of
 
 INTRODUCTION = """\
 # Options

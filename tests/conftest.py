@@ -151,7 +151,7 @@ def cli(monkeypatch, capsys):
 @pytest.fixture
 def started(monkeypatch):
     """Jobs are done in this process, which spares each the imports. This lists them."""
-    from fedloom.studies.work import work
+    from fedloom.studies.worker import work
 
     jobs = []
 
@@ -161,7 +161,7 @@ def started(monkeypatch):
         work(**{key: value for key, value in settings.items() if key != "log"})
         yield SimpleNamespace(poll=lambda: 0, returncode=0)
 
-    monkeypatch.setattr("fedloom.studies.lanes.child", child)
+    monkeypatch.setattr("fedloom.studies.scheduler.child", child)
     return jobs
 
 

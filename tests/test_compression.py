@@ -2,9 +2,9 @@ import pytest
 import tiny
 import torch
 
-from fedloom.compression import expand, keep_largest, quantise
-from fedloom.messages import Update, payload
-from fedloom.wire import from_bytes, to_bytes
+from fedloom.algorithms.compression import expand, keep_largest, quantise
+from fedloom.protocol.messages import Update, payload
+from fedloom.protocol.serialization import from_bytes, to_bytes
 
 
 def update_of(values):

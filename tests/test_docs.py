@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import fedloom
-from fedloom.defaults import HABITS
+from fedloom.config.task_defaults import HABITS
 
 DOCS = Path(__file__).parents[1] / "docs"
 

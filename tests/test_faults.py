@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fedloom import FedloomError
-from fedloom.api.sources import gather
-from fedloom.messages import Train
+from fedloom.protocol.messages import Train
+from fedloom.simulation.inputs import gather
 
 
 def corpora(data, fault):

@@ -34,7 +34,7 @@ def test_no_page_or_message_installs_fedloom_by_name():
 
 
 def test_without_flare_the_message_says_how_to_get_it(monkeypatch, tmp_path):
-    monkeypatch.setattr("fedloom.runtimes.sites.kit.find_spec", lambda name: None)
+    monkeypatch.setattr("fedloom.sites.pki.kit.find_spec", lambda name: None)
     with pytest.raises(fedloom.FedloomError, match=re.escape("pip install '.[sites]'")) as refusal:
         fedloom.provision(tmp_path / "kits", server="localhost", sites="a")
     assert f"./fedloom-{fedloom.__version__}-py3-none-any.whl[sites]" in str(refusal.value)

@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 
 import fedloom
 from fedloom.cli.main import COMMANDS
-from fedloom.web.gate import TOKEN_HEADER, Gate
+from fedloom.web.access import TOKEN_HEADER, Gate
 from fedloom.web.server import create_app
 
 

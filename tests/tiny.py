@@ -13,16 +13,16 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fedloom
-from fedloom.api.simulation import simulate
-from fedloom.api.sources import gather
-from fedloom.messages import Train
-from fedloom.models.layout import zeros
+from fedloom.algorithms.planning import plan_rounds
+from fedloom.algorithms.server_optimizers import open_optimizer
+from fedloom.models.flat_params import zeros
+from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
-from fedloom.server.budget import calibrated
+from fedloom.server.dp_budget import calibrated
 from fedloom.server.loop import Standing, run_rounds
-from fedloom.server.optimizers import open_optimizer
-from fedloom.server.planning import plan_rounds
 from fedloom.server.updates import UpdateMean
+from fedloom.simulation.inputs import gather
+from fedloom.simulation.simulation import simulate
 
 TOPICS = {label: [f"{label}{n}" for n in range(6)] for label in ("fruit", "sport", "tool")}
 FILLER = [f"word{n}" for n in range(150)]

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING
 from fedloom.errors import FedloomError
 
 if TYPE_CHECKING:
-    from fedloom.api.dedup.command import dedup
-    from fedloom.api.inspection import inspect
+    from fedloom.api.inspect import inspect
     from fedloom.api.run import Run
-    from fedloom.api.sites.commands import join, provision, serve
-    from fedloom.api.training import resume, train
+    from fedloom.api.sites import join, provision, serve
+    from fedloom.api.train import resume, train
+    from fedloom.deduplication.command import dedup
     from fedloom.studies.command import study
 
 __version__ = "0.2.0.dev0"
 __all__ = ["FedloomError", "Run", "dedup", "inspect", "join", "provision", "resume", "serve", "study", "train"]
 
-_HOMES = {"Run": "api.run", "dedup": "api.dedup.command", "inspect": "api.inspection", "study": "studies.command"}
-_HOMES |= dict.fromkeys(("resume", "train"), "api.training")
-_HOMES |= dict.fromkeys(("join", "provision", "serve"), "api.sites.commands")
+_HOMES = {"Run": "api.run", "dedup": "deduplication.command", "inspect": "api.inspect", "study": "studies.command"}
+_HOMES |= dict.fromkeys(("resume", "train"), "api.train")
+_HOMES |= dict.fromkeys(("join", "provision", "serve"), "api.sites")
 
 
 def __getattr__(name: str) -> object:

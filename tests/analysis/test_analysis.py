@@ -11,7 +11,7 @@ from fedloom import FedloomError
 from fedloom.analysis import mauve
 from fedloom.analysis.convergence import converged, reached
 from fedloom.analysis.slope import slope_of
-from fedloom.messages import Train
+from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
 
 SKEWED = {"clients": 3, "partition": "dirichlet:1", "head_init": "random", "algorithm": "fedavg", "weight_decay": 0}

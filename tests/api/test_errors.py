@@ -12,7 +12,7 @@ from tiny import contents
 import fedloom
 from fedloom import FedloomError
 from fedloom.client.client import Client
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 
 FAULTY_PLUGINS = """
 import itertools, os, sys

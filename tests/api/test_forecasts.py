@@ -10,9 +10,9 @@ import tiny
 import transformers
 
 from fedloom import resources
-from fedloom.api import costs
-from fedloom.api.disk_forecast import DiskForecast, forecast_disk
-from fedloom.api.memory_forecast import memory_to_come
+from fedloom.training.forecast import resources as costs
+from fedloom.training.forecast.disk import DiskForecast, forecast_disk
+from fedloom.training.forecast.memory import memory_to_come
 
 
 @pytest.fixture

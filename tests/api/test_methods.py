@@ -9,9 +9,9 @@ import tiny
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.api.costs import check_room
+from fedloom.algorithms.planning import plan_alone
 from fedloom.config import conflicts
-from fedloom.server.planning import plan_alone
+from fedloom.training.forecast.resources import check_room
 
 BUNDLES = [
     {"algorithm": "scaffold", "server_optimizer": "adam", "fraction": 0.5, "selection": "size", "tune": "last:1"},

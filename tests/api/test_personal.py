@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from fedloom import FedloomError
-from fedloom.api.sources import gather
+from fedloom.simulation.inputs import gather
 
 OPTIONS = {"client_column": "site", "test": 0.25, "val": 0.2, "batch_size": 8, "dropout": 0}
 

@@ -4,8 +4,8 @@ import unicodedata
 
 import pytest
 
-from fedloom.api.dedup.holder import _cells
-from fedloom.api.spreadsheets import write_csv
+from fedloom.deduplication.party import _cells
+from fedloom.reporting.spreadsheets import write_csv
 
 SPACES = [chr(code) for code in range(sys.maxunicode) if unicodedata.category(chr(code)) in ("Zs", "Zl", "Zp", "Cf")]
 BLANKS = ["", *SPACES, "\x0b", "\x7f", "\x85", "\u034f", "\u2800", "\u3164", "\ufe0f", " \u00a0\u200b "]

@@ -14,8 +14,8 @@ import transformers
 import fedloom
 from fedloom import FedloomError
 from fedloom.corpus import word_bounds
-from fedloom.messages import Train
 from fedloom.models import lora
+from fedloom.protocol.messages import Train
 
 TEXTS = ["fruit1 word2", "we met Ada Lovelace near Oslo and then wrote to Emmy", "sport2"]
 AUTO = {"label": "SequenceClassification", "labels": "SequenceClassification", "spans": "TokenClassification"}

@@ -1,6 +1,6 @@
 import pytest
 
-from fedloom.api.wording import duration
+from fedloom.reporting.format import duration
 
 
 @pytest.mark.parametrize(("seconds", "words"), [(89, "89 s"), (90, "2 min"), (5400, "1.5 h"), (864e3, "10 days")])

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import fedloom
-from fedloom.api.dedup import hosts
 from fedloom.config import Dealing
-from fedloom.data.dealing import deal
+from fedloom.data.dataset import deal
+from fedloom.deduplication import pool
 
 
 def write(name, rows, header=("text", "label")):
@@ -80,11 +80,11 @@ def test_parties_in_other_processes_count_the_same_and_none_loads_torch(files, m
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = Counter(line.rpartition("|")[2].strip() for line in done.stderr.splitlines())
     assert counts(json.loads(done.stdout)) == COUNTS
-    assert (imported["fedloom.api.dedup.holder"], imported["torch"], imported["transformers"]) == (2, 0, 0)
+    assert (imported["fedloom.deduplication.party"], imported["torch"], imported["transformers"]) == (2, 0, 0)
 
 
 def test_a_process_that_dies_leaves_counts_that_cover_the_others(cli, files, monkeypatch):
-    started, start, ask = [], subprocess.Popen, hosts.Hosts.ask
+    started, start, ask = [], subprocess.Popen, pool.Hosts.ask
 
     def kill_during_the_count(self, requests):
         if requests.get("1", [{}])[0].get("turn"):
@@ -92,7 +92,7 @@ def test_a_process_that_dies_leaves_counts_that_cover_the_others(cli, files, mon
         return ask(self, requests)
 
     monkeypatch.setattr(subprocess, "Popen", lambda *given, **more: started.append(start(*given, **more)) or started[0])
-    monkeypatch.setattr(hosts.Hosts, "ask", kill_during_the_count)
+    monkeypatch.setattr(pool.Hosts, "ask", kill_during_the_count)
     code, out, _ = cli("dedup", *files, workers=2, out="counts")
     assert code == 0
     assert "cover only 2 of the 3 parties: 'a', 'c'" in out

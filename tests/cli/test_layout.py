@@ -1,6 +1,6 @@
 """Tables in the terminal."""
 
-from fedloom.cli.layout import table
+from fedloom.cli.tables import table
 
 
 def test_alignment_goes_by_what_the_caller_asks_and_not_by_a_title(capsys):

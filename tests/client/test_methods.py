@@ -3,8 +3,9 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from fedloom.client import methods, order
-from fedloom.messages import Train
+from fedloom.algorithms import losses
+from fedloom.client import sampler
+from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
 
 PLAIN = {"dropout": 0, "head_init": "random", "batch_size": 20, "val": 0, "test": 0}
@@ -14,7 +15,7 @@ def by_torch(each, name, make_optimizer, extra=lambda weights: 0, turn=0):
     """A client's change in an ordinary loop over the stock model, with `extra(weights)` added to each loss."""
     network, examples, weights = each.network, each.clients[name].examples["train"], each.start.clone().requires_grad_()
     optimizer = make_optimizer([weights])
-    for rows in order.batches(order.passes(0, name, len(examples), 1, turn), 20):
+    for rows in sampler.batches(sampler.passes(0, name, len(examples), 1, turn), 20):
         inputs = network.padded(examples.tokens.take(rows)) | {"labels": examples.targets_of(rows, "cpu")}
         optimizer.zero_grad()
         (
@@ -86,7 +87,7 @@ def test_the_servers_control_is_the_mean_of_all_clients_own(train, weighting):
 
 
 def test_logit_adjustment_worked_by_hand():
-    loss = methods.adjusted(lambda logits, _: logits, own=[7, 0], shares=[0.25, 0.75], power=1)
+    loss = losses.adjusted(lambda logits, _: logits, own=[7, 0], shares=[0.25, 0.75], power=1)
     # With one row of the overall mix the client holds 7.25 and 0.75 of 8.
     assert loss(torch.zeros(1, 2), None).exp().tolist() == [pytest.approx([7.25 / 8 / 0.25, 0.75 / 8 / 0.75])]
 

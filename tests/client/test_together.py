@@ -9,8 +9,8 @@ from comparing import difference
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.client.training import Trainer
-from fedloom.messages import Train
+from fedloom.algorithms.local_training import Trainer
+from fedloom.protocol.messages import Train
 from fedloom.server.updates import UpdateMean
 
 SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "clients": 4, "partition": "quantity:1"}

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedloom.client.order import passes
+from fedloom.client.sampler import passes
 from fedloom.models.load import Head, load_model, load_tokenizer
 
 LABELS = list(tiny.TOPICS)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.rows import read_rows
+from fedloom.data.load import read_rows
 
 
 @pytest.fixture

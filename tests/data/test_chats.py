@@ -3,7 +3,7 @@ import pytest
 
 from fedloom.config import Reading
 from fedloom.corpus import Chat
-from fedloom.data.unlabelled import read_texts
+from fedloom.data.load_unlabelled import read_texts
 
 ASK, REPLY = {"role": "user", "content": "Hi, you"}, {"role": "assistant", "content": "Hello"}
 CALL = {"type": "function", "function": {"name": "price", "arguments": {"days": 5}}}

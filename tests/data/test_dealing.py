@@ -4,7 +4,7 @@ import tiny
 
 from fedloom import FedloomError
 from fedloom.config import Dealing
-from fedloom.data import dealing
+from fedloom.data import dataset
 
 HEADER = ("text", "label", "site", "patient", "fold")
 ROWS = [
@@ -21,7 +21,7 @@ def table(tmp_path):
 def deal(data, **options):
     config = Dealing(data=data, **options)
     files = {split: path for split in ("val", "test") if isinstance(path := getattr(config, split), str)}
-    return dealing.deal(config, config.data, files)
+    return dataset.deal(config, config.data, files)
 
 
 def places(dealt):

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.rows import read_rows
+from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
 PAIRS = [

@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data import limits
-from fedloom.data.unlabelled import read_texts
+from fedloom.data.load_unlabelled import read_texts
+from fedloom.data.readers import limits
 from fedloom.errors import FedloomError
 
 PAIRS = [("It came late, and wet", "0"), ("Schöne Größe", "1"), ("It broke at once", "0"), ("Worth the money", "1")]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedloom.config import Dealing
-from fedloom.data.dealing import corpus_of, deal, fingerprint, obstacle
+from fedloom.data.dataset import corpus_of, deal, fingerprint, obstacle
 from fedloom.errors import FedloomError
 
 NORTH = "Ann\tB-PERSON\nLee\tI-PERSON\nin\tO\nMay\tB-DATE\n\nIt\tO\nrains\tO\n"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.api.sources import gather
-from fedloom.data.partitions import PARTITIONS, parse
+from fedloom.data.partition.strategies import PARTITIONS, parse
+from fedloom.simulation.inputs import gather
 
 LABELS = np.repeat(np.arange(200), 500)
 

@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fedloom.data.cells import parse
+from fedloom.data.readers.cells import parse
 from fedloom.errors import FedloomError
 
 seeded = settings(

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.labelling import count_names
-from fedloom.data.rows import read_rows
+from fedloom.data.labels.vocabulary import count_names
+from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
 DATA = Path(os.environ.get("FEDLOOM_TEST_DATA", Path(__file__).resolve().parents[3] / "shared" / "data"))

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.rows import read_rows
+from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
 RECORDS = [

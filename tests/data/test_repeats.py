@@ -1,7 +1,7 @@
 import pytest
 
 from fedloom.corpus import Chat, Corpus, Tagged
-from fedloom.data.repeats import row_keys
+from fedloom.data.partition.row_keys import row_keys
 
 
 def classes(form, texts, answers, pairs=None):

@@ -9,14 +9,14 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from fedloom import resources
 from fedloom.config import Reading
-from fedloom.data.database import open_database
-from fedloom.data.unlabelled import read_texts
+from fedloom.data.load_unlabelled import read_texts
+from fedloom.data.readers.database import open_database
 from fedloom.errors import FedloomError
 
 READ_WITHOUT_WRITING = """
 import resource, sys
 from fedloom.config import Reading
-from fedloom.data.rows import read_rows
+from fedloom.data.load import read_rows
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 print(len(read_rows(sys.argv[1], Reading()).texts))
 """

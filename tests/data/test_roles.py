@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.unlabelled import read_texts
+from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError
 
 LONG = ["The parcel came late and wet", "It works just as described", "It broke within a day", "I would buy it again"]

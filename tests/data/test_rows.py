@@ -3,8 +3,8 @@
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.labels import label_key
-from fedloom.data.rows import read_rows
+from fedloom.data.labels.normalize import label_key
+from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
 TEXTS = ["The parcel came late", "It works as described", "It broke within a day", "I would buy it again"]

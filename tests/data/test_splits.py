@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedloom.data.splits import TEST, TRAIN, VAL, hold_out
+from fedloom.data.partition.splits import TEST, TRAIN, VAL, hold_out
 
 TEXTS = [f"note {n}" for n in range(20_000)]
 

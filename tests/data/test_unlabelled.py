@@ -3,7 +3,7 @@
 import pytest
 
 from fedloom.config import Reading
-from fedloom.data.unlabelled import read_texts
+from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError
 
 TEXTS = ["The parcel came late", "It works as described", "It broke within a day", "I would buy it again"]

@@ -5,8 +5,8 @@ import pytest
 import tiny
 import torch
 
-from fedloom.models import kernels
-from fedloom.models.packed import PackedNetwork
+from fedloom.models.fast import cpu_kernels
+from fedloom.models.fast.runner import PackedNetwork
 
 FAMILIES = ["bert", "distilbert", "roberta"]
 ROUNDS = {
@@ -43,7 +43,7 @@ def test_unused_embeddings_decay_as_in_the_reference(bench, round):
     assert error_against_reference(bench, weight_decay=10, **ROUNDS[round]) < 1e-3
 
 
-@pytest.mark.skipif(not kernels.has_onednn(), reason="this PyTorch has no oneDNN")
+@pytest.mark.skipif(not cpu_kernels.has_onednn(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("kernel", ["onednn", "mixed"])
 def test_each_kernel_equals_the_reference(bench, kernel):
     assert error_against_reference(bench, kernel=kernel, **ROUNDS["many steps"]) < 1e-3
@@ -83,7 +83,7 @@ def test_frozen_layers_run_once_unless_they_do_not_fit(bench):
 
 
 def test_a_client_sends_only_the_embeddings_that_it_used(bench):
-    from fedloom.messages import Train
+    from fedloom.protocol.messages import Train
 
     each = bench(limit=12, val=0, test=0)
     client = each.clients["client-1"]
@@ -102,8 +102,8 @@ def test_bf16_products_come_in_few_shapes_with_little_padding(monkeypatch):
     layer, seen = torch.nn.Linear(1, 1), {}
     with torch.autocast("cpu", torch.bfloat16):
         for count in range(1, 2049):
-            monkeypatch.setattr(kernels.F, "linear", lambda rows, *_, count=count: seen.setdefault(count, rows))
-            assert len(kernels.linear(layer, torch.ones(count, 1), "blas")) == count
+            monkeypatch.setattr(cpu_kernels.F, "linear", lambda rows, *_, count=count: seen.setdefault(count, rows))
+            assert len(cpu_kernels.linear(layer, torch.ones(count, 1), "blas")) == count
     assert len({len(rows) for rows in seen.values()}) == 20
     assert all(
         len(rows) < max(count + 32, 1.25 * count) and rows.float().sum() == count for count, rows in seen.items()
@@ -114,15 +114,15 @@ def test_a_weight_that_no_pass_reaches_gets_a_gradient_of_zero():
     used, unused = layers = [torch.nn.Linear(2, 1) for _ in range(2)]
     for layer in layers:
         layer.weight.grad = torch.full((1, 2), torch.nan)
-    with kernels.overwriting([used.weight, unused.weight]):
+    with cpu_kernels.overwriting([used.weight, unused.weight]):
         for row in ([1.0, 2.0], [10.0, 20.0]):
-            kernels.linear(used, torch.tensor([row]), "blas").sum().backward()
+            cpu_kernels.linear(used, torch.tensor([row]), "blas").sum().backward()
     assert (used.weight.grad.tolist(), unused.weight.grad.tolist()) == ([[11, 22]], [[0, 0]])
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
-    first, second = (kernels.dropout(torch.ones(1001, 999), 0.1) for _ in range(2))
+    first, second = (cpu_kernels.dropout(torch.ones(1001, 999), 0.1) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.002)
     assert first.mean() == pytest.approx(1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.001)

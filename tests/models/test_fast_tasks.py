@@ -5,8 +5,9 @@ import pytest
 import tiny
 import torch
 
-from fedloom.models import attention, kernels, memory
-from fedloom.models.packed import PackedNetwork
+from fedloom.models import memory
+from fedloom.models.fast import attention, cpu_kernels
+from fedloom.models.fast.runner import PackedNetwork
 
 CASES = [
     *[("spans", kind) for kind in ("bert", "distilbert", "roberta")],
@@ -56,7 +57,7 @@ def test_cached_frozen_layers_equal_the_reference_in_windows(bench, job, form, t
     assert error_against_reference(bench, **options) < 1e-5
 
 
-@pytest.mark.skipif(not kernels.has_onednn(), reason="this PyTorch has no oneDNN")
+@pytest.mark.skipif(not cpu_kernels.has_onednn(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("kernel", ["onednn", "mixed"])
 def test_each_kernel_takes_gpt2s_transposed_weights(bench, job, kernel):
     assert error_against_reference(bench, **job("text"), **GRADIENT, kernel=kernel) < 1e-5

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from fedloom import FedloomError
-from fedloom.api.reopening import deal_here
-from fedloom.api.simulation import simulate
 from fedloom.runs.folder import RunFolder
+from fedloom.simulation.simulation import simulate
+from fedloom.training.resume import deal_here
 
 TEXTS = [text for text, _ in tiny.make_rows(20, seed=5)]
 

@@ -11,16 +11,16 @@ import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from fedloom.corpus import Chat, Corpus, Tagged, word_bounds
-from fedloom.data.splits import count_words, text_key
+from fedloom.data.partition.splits import count_words, text_key
 from fedloom.models import long_texts
 from fedloom.models.embedding import embed
 from fedloom.models.long_texts import LONG, LongTexts
 from fedloom.tasks.classify import Classify
-from fedloom.tasks.encoding import Encoder
 from fedloom.tasks.lm import LanguageModel
+from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.seq2seq import Seq2Seq
-from fedloom.tasks.spans import Scheme
 from fedloom.tasks.tag import Tag
+from fedloom.tasks.tokenization import Encoder
 
 SIZE = LONG + 5000
 PROSE = " ".join(text for text, _ in tiny.make_rows(3000))[:SIZE]

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from fedloom import FedloomError
 from fedloom.config import Config
 from fedloom.corpus import Corpus
-from fedloom.models import machine, optimizers
+from fedloom.models import device, optim
 from fedloom.models.load import Head, load_model, load_tokenizer
 from fedloom.tasks.classify import Classify
-from fedloom.tasks.encoding import Encoder
+from fedloom.tasks.tokenization import Encoder
 
 
 @pytest.mark.parametrize("kind", ["electra", "mpnet", "albert", "deberta-v2"])
@@ -124,8 +124,8 @@ def test_tokens_are_cut_inside_the_special_tokens(tiny_model):
 
 
 def test_the_linear_schedule_rises_and_falls():
-    assert [optimizers.rate_at(2, "linear", done) for done in (0.05, 0.1, 0.55, 1)] == pytest.approx([1, 2, 1, 0])
-    assert optimizers.rate_at(2, "constant", 0.9) == 2
+    assert [optim.rate_at(2, "linear", done) for done in (0.05, 0.1, 0.55, 1)] == pytest.approx([1, 2, 1, 0])
+    assert optim.rate_at(2, "constant", 0.9) == 2
 
 
 @pytest.mark.parametrize(("bf16", "precision"), [(0.2, "bf16"), (0.9, "fp32"), (50, "fp32")])
@@ -135,8 +135,8 @@ def test_the_trial_runs_once_and_its_winner_is_taken(monkeypatch, tmp_path, bf16
     monkeypatch.setattr(
         machine, "_race", lambda *_: races.append(1) or {"blas": 2, "onednn": 1, "mixed": 3, "bf16": bf16}
     )
-    chosen = [machine.settle(Config(device="cpu", threads=1)) for _ in range(2)]
-    assert chosen == [machine.Machine(torch.device("cpu"), 1, precision, "onednn")] * 2
+    chosen = [device.settle(Config(device="cpu", threads=1)) for _ in range(2)]
+    assert chosen == [device.Machine(torch.device("cpu"), 1, precision, "onednn")] * 2
     assert len(races) == 1
 
 
@@ -148,9 +148,9 @@ def test_a_library_that_is_slow_to_load_can_still_win_the_trial(monkeypatch):
         called.add(way)
         return hidden
 
-    monkeypatch.setattr(machine, "linear", linear)
-    monkeypatch.setattr(machine.time, "thread_time", lambda: now[0])
-    assert machine._race(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
+    monkeypatch.setattr(device, "linear", linear)
+    monkeypatch.setattr(device.time, "thread_time", lambda: now[0])
+    assert device._race(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
 
 
 def test_training_on_from_an_export_may_take_a_new_head_and_read_longer_texts(train):

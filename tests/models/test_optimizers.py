@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedloom.models.optimizers import Rule
+from fedloom.models.optim import Rule
 
 STOCK = {
     Rule("sgd"): lambda weights: torch.optim.SGD(weights),

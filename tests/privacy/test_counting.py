@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedloom.privacy import counting, diffie_hellman, kkrt
 from fedloom.privacy.channel import Keyring, Refusal, keyrings
-from fedloom.privacy.counting import STEPS, Party, Turn, weights
-from fedloom.privacy.relay import relay, schedule
+from fedloom.privacy.psi import ecdh, kkrt
+from fedloom.privacy.psi import party as counting
+from fedloom.privacy.psi.party import STEPS, Party, Turn, weights
+from fedloom.privacy.psi.relay import relay, schedule
 
 WORDS = ["café", "cafe\u0301", "naïve", "Ελλάδα", "東京", "مرحبا", "🙂", "\ud83d", "\0", "", " ", "long " * 300]
 LAST_STEP = {"diffie_hellman": 4, "kkrt": STEPS - 1}
@@ -100,7 +101,7 @@ def test_the_sizes_of_a_pair_choose_its_protocol(monkeypatch):
         monkeypatch.setattr(module, "intersect", lambda *given: used.append(module) or intersect(*given))
 
     spy(kkrt, kkrt.intersect)
-    spy(diffie_hellman, diffie_hellman.intersect)
+    spy(ecdh, ecdh.intersect)
     federation = Federation({"a": numbered(range(9)), "b": numbered(range(5, 30)), "c": numbered(range(2, 3000))})
     assert Counter(used) == {diffie_hellman: 2, kkrt: 4}
     assert federation.counts() == federation.plain_counts()
@@ -131,7 +132,7 @@ def test_under_the_seals_a_peer_gets_no_digest_either(protocol, monkeypatch):
     monkeypatch.setattr(Keyring, "seal", lambda *given: payloads.append(given[-1]) or seal(*given))
     federation = Federation({"a": numbered(range(20)), "b": numbered(range(10, 30))})
     digests = [hashlib.blake2s(row.encode()).digest()[:16] for row in federation.distinct()]
-    points = diffie_hellman.to_curve(np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2))
+    points = ecdh.to_curve(np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2))
     sent = b"".join(payloads)
     assert len(payloads) == 2 * LAST_STEP[protocol]
     assert [trace for trace in digests + points if trace[:8] in sent] == []

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from fedloom.privacy import cuckoo, diffie_hellman, items, kkrt, transfers
-from fedloom.privacy.blocks import WORD, as_bytes, parsed
 from fedloom.privacy.channel import Refusal
+from fedloom.privacy.psi import cuckoo, ecdh, items, kkrt, oblivious_transfer
+from fedloom.privacy.psi.primitives import WORD, as_bytes, parsed
 
 
 def random_digests(count):
@@ -32,7 +32,7 @@ def talk(*sides):
 
 
 def test_a_transfer_gives_the_chosen_seed_and_not_the_other():
-    one, other = talk(transfers.transfer(448), transfers.transfer(448))
+    one, other = talk(oblivious_transfer.transfer(448), oblivious_transfer.transfer(448))
     for sender, receiver in ((one, other), (other, one)):
         choices = bits(receiver.choices).tolist()
         assert 150 < sum(choices) < 300
@@ -46,7 +46,7 @@ def test_each_column_of_the_rows_is_one_seeds_stream_in_one_order():
         Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor().update(bytes(count // 8)) for seed in seeds
     ]
     expected = bits(np.frombuffer(b"".join(streams), np.uint8).reshape(64, -1)).T
-    assert sorted(as_bytes(bits(transfers.bit_rows(seeds, count)))) == sorted(as_bytes(expected))
+    assert sorted(as_bytes(bits(oblivious_transfer.bit_rows(seeds, count)))) == sorted(as_bytes(expected))
 
 
 def test_the_code_is_wide_enough_for_its_stated_sets():
@@ -89,7 +89,7 @@ def test_digests_that_share_64_bits_stay_apart(monkeypatch):
 
 def test_points_lie_on_the_curve_and_never_on_its_twist():
     prime = 2**255 - 19
-    for point in diffie_hellman.to_curve(random_digests(40)):
+    for point in ecdh.to_curve(random_digests(40)):
         u = int.from_bytes(point, "little")
         assert pow(u**3 + 486662 * u**2 + u, (prime - 1) // 2, prime) == 1
 

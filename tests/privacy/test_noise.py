@@ -13,15 +13,15 @@ from scipy import stats
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.client import noised
-from fedloom.messages import Describe, Evaluate, SumDirections, SumFeatures, Train
-from fedloom.plan import Release
-from fedloom.privacy import directions, noise
-from fedloom.privacy.account import Account, epsilon_of, least_noise
+from fedloom.client import dp_sgd
+from fedloom.config.plan import Release
 from fedloom.privacy.channel import Refusal
+from fedloom.privacy.dp import lda_head, noise
+from fedloom.privacy.dp.accountant import Account, epsilon_of, least_noise
+from fedloom.protocol.messages import Describe, Evaluate, SumDirections, SumFeatures, Train
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
-from fedloom.server.noising import Noising
+from fedloom.server.dp import Noising
 
 SAMPLE = {"dp": "sample", "epsilon": 3, "labels": "fruit,sport,tool"}
 STEPS = SAMPLE | {"head_init": "random", "dp_noise": 4, "dp_clip": 0.5, "epochs": 0.5}
@@ -69,7 +69,7 @@ def test_noise_is_normal_and_new_each_time():
 def test_units_are_drawn_whole_and_apart(bench):
     examples = bench(clients=1).clients["client-1"].examples["train"]
     paired = replace(examples, groups=np.arange(len(examples)) // 2 % 40)
-    batches = noised.poisson_batches(paired, Release(1.0, 0.25, 3000))
+    batches = dp_sgd.poisson_batches(paired, Release(1.0, 0.25, 3000))
     units = [np.unique(paired.units[batch]) for batch in batches]
     assert all(len(batch) == np.isin(paired.units, own).sum() for batch, own in zip(batches, units, strict=True))
     sizes = np.array([len(own) for own in units])
@@ -91,7 +91,7 @@ def test_the_gradient_is_that_of_a_plain_loop_which_clips_each_unit(
     data = tiny.write_csv(tmp_path / "rows.csv", rows, ("text", "label", "patient"))
     options = {"clients": 1, "test": 0, "tune": "full", "dp_clip": clip, "reference": reference, "label": "label"}
     each = bench(data, **STEPS | options, **{"group_column": "patient"} if is_grouped else {})
-    monkeypatch.setattr(noised, "add_noise", lambda values, deviation: values)
+    monkeypatch.setattr(dp_sgd, "add_noise", lambda values, deviation: values)
     found = ask(each, Release(4.0, 1.0))
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(each.config.model, num_labels=3).eval()
@@ -114,7 +114,7 @@ def test_the_gradient_is_that_of_a_plain_loop_which_clips_each_unit(
 def test_all_the_windows_of_a_row_are_clipped_together(bench, job, monkeypatch):
     options = job("text") | {"clients": 1, "test": 0, "limit": 1, "max_length": 4, "dp_clip": 1e-3}
     each = bench(dp="sample", epsilon=3, dp_noise=4, **options)
-    monkeypatch.setattr(noised, "add_noise", lambda values, deviation: values)
+    monkeypatch.setattr(dp_sgd, "add_noise", lambda values, deviation: values)
     assert len(each.clients["client-1"].client.examples["train"]) > 1
     assert float(ask(each, Release(4.0, 1.0)).values.norm()) == pytest.approx(1e-3, rel=1e-4)
 
@@ -151,11 +151,11 @@ def test_a_round_that_draws_no_client_is_noised_all_the_same(bench):
 
 @pytest.mark.parametrize("centre", [None, torch.full((8,), 3.0, dtype=torch.float64)])
 def test_no_unit_moves_the_heads_sums_by_more_than_is_noised_for(centre):
-    most, random = directions.sensitivity(centre is not None), torch.Generator().manual_seed(0)
+    most, random = lda_head.sensitivity(centre is not None), torch.Generator().manual_seed(0)
     moves = []
     for rows, scale in [(1, 1e-9), (1, 1.0), (1, 1e9), (1, math.inf), (1, math.nan), (5, 1e9)]:
         features, targets = torch.randn(rows, 8, generator=random) * scale, torch.eye(5, dtype=torch.float64)[:rows]
-        moves.append(float(directions.sums(features, targets, torch.ones(rows).double() / rows, centre).norm()))
+        moves.append(float(lda_head.sums(features, targets, torch.ones(rows).double() / rows, centre).norm()))
     assert max(moves) == pytest.approx(most)
 
 
@@ -163,7 +163,7 @@ def test_the_heads_sums_leave_with_the_stated_noise(bench):
     each = bench(**SAMPLE, dp_noise=4)
     request = SumDirections(0, 1.0, each.start, Release(5.0), torch.zeros(32, dtype=torch.float64))
     first, second = (each.clients["client-1"].answer(request).values for _ in range(2))
-    assert float((first - second).std()) == pytest.approx(2**0.5 * 5 * directions.sensitivity(True), rel=0.12)
+    assert float((first - second).std()) == pytest.approx(2**0.5 * 5 * lda_head.sensitivity(True), rel=0.12)
 
 
 @pytest.mark.parametrize("level", ["client", "sample"])
@@ -172,14 +172,14 @@ def test_all_rows_of_a_client_or_a_group_move_the_heads_sums_as_one(bench, tmp_p
     each = bench(data, **SAMPLE | {"dp": level}, dp_noise=4, clients=1, test=0, group_column="who", label="label")
     each.clients["client-1"]._account = None  # and so no noise
     sums = each.clients["client-1"].answer(SumDirections(0, 1.0, each.start, Release(5.0))).values
-    assert 0.5 < sums.norm() <= directions.sensitivity(False)
+    assert 0.5 < sums.norm() <= lda_head.sensitivity(False)
 
 
 def test_the_server_noises_the_heads_sums_under_client_level_privacy(bench, monkeypatch):
-    each, seen, solve = bench(dp="client", epsilon=3, dp_noise=4), [], directions.discriminant
-    monkeypatch.setattr(directions, "discriminant", lambda *given: seen.append(given) or solve(*given))
+    each, seen, solve = bench(dp="client", epsilon=3, dp_noise=4), [], lda_head.discriminant
+    monkeypatch.setattr(lda_head, "discriminant", lambda *given: seen.append(given) or solve(*given))
     (noising := Noising(each.federation, each.plan)).solve_head(each.start)
-    stated = noising.account.journal.entries("release")[1]["release"]["noise"] * directions.sensitivity(True)
+    stated = noising.account.journal.entries("release")[1]["release"]["noise"] * lda_head.sensitivity(True)
     assert (float(seen[0][0].std()), seen[0][2]) == pytest.approx((stated, stated), rel=0.12)
 
 

@@ -11,16 +11,16 @@ from scipy import stats
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.messages import Deal, Mask, Masked, SumFeatures, Train, Unmask
-from fedloom.models.layout import zeros
-from fedloom.privacy import masks
+from fedloom.models.flat_params import zeros
 from fedloom.privacy.channel import Refusal, keyrings
-from fedloom.privacy.masker import Masker
+from fedloom.privacy.secagg import masks
+from fedloom.privacy.secagg.masker import Masker
+from fedloom.protocol.messages import Deal, Mask, Masked, SumFeatures, Train, Unmask
+from fedloom.protocol.serialization import from_bytes, to_bytes
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Failure, Gather, Sum
-from fedloom.server.secure import step_of
+from fedloom.server.secagg import step_of
 from fedloom.server.updates import UpdateMean
-from fedloom.wire import from_bytes, to_bytes
 
 UNEQUAL = {"clients": 10, "partition": "quantity:1", "dropout": 0, "batch_size": 8}
 LOST = ["client-02", "client-05", "client-10"]

@@ -11,9 +11,9 @@ import transformers
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.api.memorisation import exposure
-from fedloom.client.guard import Guard
-from fedloom.messages import Meet
+from fedloom.client.private_client import Guard
+from fedloom.protocol.messages import Meet
+from fedloom.training.canaries import exposure
 
 HELD = {
     "a": ["the cat sat on the mat", "a dog", "a dog", "we saw it go by the old mill"],

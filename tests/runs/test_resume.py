@@ -31,7 +31,7 @@ def in_child():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "fedloom.api.training",
+            "fedloom.api.train",
             "transformers.models.bert.modeling_bert",
             "transformers.models.auto.modeling_auto",
             "transformers.models.auto.tokenization_auto",
@@ -189,7 +189,7 @@ def test_an_interrupted_run_can_end_where_it_stands(interrupted, train):
 def test_a_resume_on_another_device_chooses_its_precision_anew(interrupted, monkeypatch):
     config = interrupted().path / "config.toml"
     config.write_text(config.read_text().replace('"cpu"', '"cuda:7"').replace('"fp32"', '"bf16"', 1))
-    monkeypatch.setattr("fedloom.models.machine._timings", lambda _: {"blas": 1, "bf16": 50})
+    monkeypatch.setattr("fedloom.models.device._timings", lambda _: {"blas": 1, "bf16": 50})
     fedloom.resume(config.parent, device="cpu", quiet=True)
     assert '\nprecision = "fp32"' in config.read_text()
 

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from fedloom.messages import Tally, Update
-from fedloom.models.layout import Layout, Slot
+from fedloom.algorithms.server_optimizers import Average
+from fedloom.models.flat_params import Layout, Slot
+from fedloom.protocol.messages import Tally, Update
 from fedloom.server.accumulators import NotFinite, Sum
-from fedloom.server.optimizers import Average
 from fedloom.server.updates import UpdateMean
 
 # One dense weight, then a table of three embeddings of width one.

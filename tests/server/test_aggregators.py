@@ -3,9 +3,9 @@ import pytest
 import scipy.stats
 import torch
 
-from fedloom.messages import Update
-from fedloom.models.layout import Layout, Slot
-from fedloom.server.aggregators import find_aggregator
+from fedloom.algorithms.aggregators import find_aggregator
+from fedloom.models.flat_params import Layout, Slot
+from fedloom.protocol.messages import Update
 from fedloom.server.updates import StoredUpdates
 
 LAYOUT = Layout({"dense": Slot(0, (1,)), "table": Slot(1, (2, 1))}, trained=3, size=3, table=Slot(1, (2, 1)), head=None)

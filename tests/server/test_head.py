@@ -4,7 +4,8 @@ import tiny
 import torch
 from sklearn.linear_model import Ridge
 
-from fedloom.server import federation, ridge
+from fedloom.algorithms import ridge_head
+from fedloom.server import federation
 
 
 def problem(rows, features, seed=0):
@@ -16,7 +17,7 @@ def problem(rows, features, seed=0):
 def solve(x, y):
     ones = np.c_[x, np.ones(len(x))]
     sums = (ones.T @ ones)[np.triu_indices(ones.shape[1])], ones.T @ y, np.array((y**2).sum())
-    return ridge.solve(*map(torch.from_numpy, sums))
+    return ridge_head.solve(*map(torch.from_numpy, sums))
 
 
 @pytest.mark.parametrize(("rows", "features"), [(200, 10), (30, 60)])

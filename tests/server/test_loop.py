@@ -7,11 +7,12 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from fedloom import FedloomError, messages
+from fedloom import FedloomError
 from fedloom.client.client import Client
-from fedloom.messages import Evaluate, Tally, Train
 from fedloom.privacy.channel import Refusal
-from fedloom.wire import from_bytes, to_bytes
+from fedloom.protocol import messages
+from fedloom.protocol.messages import Evaluate, Tally, Train
+from fedloom.protocol.serialization import from_bytes, to_bytes
 
 PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
 PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedloom.plan import Plan
-from fedloom.server.optimizers import open_optimizer
+from fedloom.algorithms.server_optimizers import open_optimizer
+from fedloom.config.plan import Plan
 from fedloom.server.updates import Mean
 
 PLAN = Plan("fedavg", 2, 1.0, 1e-3, "constant", 1, 32, 0.5, 1.0, "size", 100, "loss", None, 0)

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from fedloom.algorithms.label_skew import label_skew
+from fedloom.algorithms.planning import plan_alone, plan_rounds
 from fedloom.config import Config
-from fedloom.defaults import HABITS
-from fedloom.messages import Description
-from fedloom.models.tuning import Shape
-from fedloom.server.planning import plan_alone, plan_rounds
-from fedloom.server.skew import label_skew
+from fedloom.config.task_defaults import HABITS
+from fedloom.models.trainable import Shape
+from fedloom.protocol.messages import Description
 
 ALIKE, SORTED, SMALL = [[900, 900]] * 10, [[600, 0], [0, 600]] * 5, [[10, 10]] * 300
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fedloom.messages import Describe, Evaluate, Mask, SumFeatures, Train
+from fedloom.protocol.messages import Describe, Evaluate, Mask, SumFeatures, Train
 from fedloom.server import traffic
 from fedloom.server.traffic import Downloads
 

@@ -8,11 +8,12 @@ import pytest
 import tiny
 
 import fedloom
-from fedloom.api.sites import attending, convening, joining
-from fedloom.api.sites.site import Site
-from fedloom.client.gate import Gate
-from fedloom.runtimes.sites import line, switchboard
-from fedloom.runtimes.sites.link import Unreachable
+from fedloom.sites.server import session
+from fedloom.sites.site import supervisor, worker
+from fedloom.sites.site.enforcer import Gate
+from fedloom.sites.site.site import Site
+from fedloom.sites.transport import client, server
+from fedloom.sites.transport.flare import Unreachable
 
 
 @pytest.fixture(scope="session")
@@ -88,8 +89,8 @@ class Threads:
             (self.kits / name / "policy.toml").write_text(f"version = 1\n{text}")
 
     def join(self, name, alone=False, **options):
-        own = joining.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
-        self.sites[name] = self.pool.submit(attending.attend, self.kits / name, own, None, alone, False, False)
+        own = supervisor.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
+        self.sites[name] = self.pool.submit(worker.attend, self.kits / name, own, None, alone, False, False)
 
     def serve(self, joining="abc", **options):
         wait(self.reporting)  # or one that is about to end would be taken for a site of this run
@@ -119,14 +120,14 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((Site, "_sit"), (Gate, "answer"), (attending, "write_report")):
+    for owner, name in ((Site, "_sit"), (Gate, "answer"), (worker, "write_report")):
         monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
-    monkeypatch.setattr(convening, "listening", federation.listening)
-    monkeypatch.setattr(attending, "dialled", federation.dialled)
-    for module in (attending, line):
+    monkeypatch.setattr(session, "listening", federation.listening)
+    monkeypatch.setattr(worker, "dialled", federation.dialled)
+    for module in (worker, line):
         monkeypatch.setattr(module, "knock", lambda kit: None)
-    monkeypatch.setattr(switchboard, "HOLD", 0.1)
-    monkeypatch.setattr(line, "_PAUSE", 0.01)
+    monkeypatch.setattr(server, "HOLD", 0.1)
+    monkeypatch.setattr(client, "_PAUSE", 0.01)
     yield federation
     federation.is_closed = True
     federation.pool.shutdown()

@@ -6,9 +6,9 @@ from unittest.mock import patch
 import pytest
 
 import fedloom
-from fedloom.runtimes.sites import kit as kit_module
-from fedloom.runtimes.sites.kit import open_kit
-from fedloom.runtimes.sites.switchboard import Switchboard
+from fedloom.sites.pki import kit as kit_module
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.transport.server import Switchboard
 
 
 def is_admitted(kits, site):

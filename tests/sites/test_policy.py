@@ -4,18 +4,18 @@ from dataclasses import replace
 import pytest
 
 import fedloom
-from fedloom import messages as m
-from fedloom.api.progress import Progress
-from fedloom.api.sites.attending import _job
-from fedloom.api.sites.joining import own_options
-from fedloom.api.sites.site import Site
-from fedloom.client.policy import TEMPLATE, Policy, read_policy
-from fedloom.plan import Plan, Release
+from fedloom.config.plan import Plan, Release
 from fedloom.privacy.channel import Refusal, keyrings
-from fedloom.privacy.masker import Masker
+from fedloom.privacy.secagg.masker import Masker
+from fedloom.protocol import messages as m
+from fedloom.reporting.progress import Progress
 from fedloom.runs.journal import Journal
-from fedloom.runtimes.sites.job import Job
-from fedloom.runtimes.sites.kit import open_kit
+from fedloom.sites.job import Job
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.site.policy import TEMPLATE, Policy, read_policy
+from fedloom.sites.site.site import Site
+from fedloom.sites.site.supervisor import own_options
+from fedloom.sites.site.worker import _job
 
 LABELS = ["fruit", "sport", "tool"]
 PLAN = Plan("fedavg", 1, 1.0, 1e-3, "constant", 1, 32, 0.0, 1.0, "size", 100, "accuracy", None, 0)
@@ -25,7 +25,7 @@ NOISED = {"dp": "sample", "epsilon": 3.0, "val": 0.0}
 @pytest.fixture
 def seat(kits, files, tiny_model, monkeypatch):
     """Site a, under a policy, as a server that asks anything finds it."""
-    monkeypatch.setattr("fedloom.api.sites.site.fingerprint", lambda network: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda network: "same")
     kit = open_kit(kits / "a", is_server=False)
 
     def sit(policy, run="run", keys=None, **options):

@@ -9,9 +9,9 @@ import pytest
 from permissions import modes, open_to_others, umask
 
 import fedloom
-from fedloom.runtimes.sites import runtime
-from fedloom.runtimes.sites.kit import open_kit
-from fedloom.web.report import report_page
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.server import runtime
+from fedloom.web.static_report import report_page
 
 
 def copied_with(kit, mask):

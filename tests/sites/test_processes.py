@@ -17,8 +17,8 @@ import safetensors.torch
 from comparing import difference, flags_of, last_weights
 
 import fedloom
-from fedloom.runtimes.sites.kit import open_kit
-from fedloom.runtimes.sites.link import knock, listening
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.transport.flare import knock, listening
 
 MARKER = "zq7marker"
 

@@ -7,13 +7,13 @@ import torch
 from comparing import difference
 
 import fedloom
-from fedloom import messages as m
-from fedloom import wire
 from fedloom.client.client import Client
-from fedloom.privacy.masker import Masker
-from fedloom.runtimes.sites import parts
-from fedloom.runtimes.sites.kit import open_kit
-from fedloom.runtimes.sites.switchboard import Order, Switchboard
+from fedloom.privacy.secagg.masker import Masker
+from fedloom.protocol import messages as m
+from fedloom.protocol import serialization
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.transport import chunks
+from fedloom.sites.transport.server import Order, Switchboard
 
 FAULTS = {
     1: ("Update", lambda good: b"not a message", "it is not a message"),
@@ -38,10 +38,10 @@ def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
             name != "a"
             or not data
             or round not in FAULTS
-            or type(good := wire.from_bytes(data)).__name__ != FAULTS[round][0]
+            or type(good := serialization.from_bytes(data)).__name__ != FAULTS[round][0]
         ):
             return words, data
-        data = bad if isinstance(bad := FAULTS[round][1](good), bytes) else wire.to_bytes(bad)
+        data = bad if isinstance(bad := FAULTS[round][1](good), bytes) else serialization.to_bytes(bad)
         return words | {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}, data
 
     threads.tamper = spoil
@@ -97,15 +97,17 @@ def test_late_and_repeated_replies_are_ignored(kits, tmp_path):
 
 
 def test_a_site_fetches_only_the_parts_of_the_weights_that_have_changed(monkeypatch):
-    monkeypatch.setattr(parts, "PART", 1024)
+    monkeypatch.setattr(chunks, "PART", 1024)
     weights, fetched, offered = torch.randn(2600), [], {}
-    joiner = parts.Joiner(lambda digest: fetched.append(digest) or bytes(offered[digest]))
+    joiner = chunks.Joiner(lambda digest: fetched.append(digest) or bytes(offered[digest]))
 
     def parts_fetched(request):
         fetched.clear()
-        listing = (cutter := parts.Cutter()).listing(request)
+        listing = (cutter := chunks.Cutter()).listing(request)
         offered.update(cutter.parts)
-        assert wire.to_bytes(joiner.request(json.loads(json.dumps(listing)))) == wire.to_bytes(request)
+        assert serialization.to_bytes(joiner.request(json.loads(json.dumps(listing)))) == serialization.to_bytes(
+            request
+        )
         return len(fetched) - len(listing["rest"])
 
     assert parts_fetched(m.SumFeatures(1, 1.0, weights)) == 11

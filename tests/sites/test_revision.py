@@ -6,8 +6,8 @@ import pytest
 from mock_hub import NAME
 from safetensors.torch import load_file, save_file
 
-from fedloom.api.sites import site
 from fedloom.runs.folder import RunFolder
+from fedloom.sites.site import site
 
 
 @pytest.fixture

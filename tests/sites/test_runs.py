@@ -10,10 +10,10 @@ import transformers
 from comparing import difference, last_weights
 
 import fedloom
-from fedloom.api.sites.convening import Log
 from fedloom.runs.folder import RunFolder
-from fedloom.runtimes.sites.link import Unreachable
-from fedloom.web.overview import overview
+from fedloom.sites.server.session import Log
+from fedloom.sites.transport.flare import Unreachable
+from fedloom.web.views.overview import overview
 
 SAME = {"rounds": 1, "dropout": 0, "embeddings": "frozen"}
 METHODS = [

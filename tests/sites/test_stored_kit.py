@@ -5,13 +5,13 @@ import json
 import pytest
 
 import fedloom
-from fedloom.api.progress import Progress
-from fedloom.api.sites.joining import own_options
-from fedloom.api.sites.site import Site, beginning_of
-from fedloom.client.policy import Policy, read_policy
 from fedloom.privacy.channel import Refusal
+from fedloom.reporting.progress import Progress
 from fedloom.runs.journal import Journal
-from fedloom.runtimes.sites.kit import open_kit
+from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.site.policy import Policy, read_policy
+from fedloom.sites.site.site import Site, beginning_of
+from fedloom.sites.site.supervisor import own_options
 
 POLICY = {
     "version": 1,
@@ -54,7 +54,7 @@ def test_a_request_of_format_1_is_signed(kits, tmp_path):
 
 
 def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("fedloom.api.sites.site.fingerprint", lambda network: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda network: "same")
     options = {"task": "classify", "model": str(tiny_model()), "labels": ["fruit", "tool"], "head_init": "random"}
     job = {"run": "old", "options": options | {"embeddings": "frozen"}, "keys": {"a": "ab" * 32}, "form": "label"}
     job |= {"fingerprint": "same", "fewest": 0}

@@ -15,9 +15,9 @@ import transformers
 from tiny import make_model
 
 import fedloom
-from fedloom.api.wording import size
-from fedloom.runtimes.sites import parts
+from fedloom.reporting.format import size
 from fedloom.server import traffic
+from fedloom.sites.transport import chunks
 
 SAME = {"rounds": 3, "dropout": 0, "embeddings": "frozen", "head_init": "random", "test": 0}
 
@@ -35,7 +35,7 @@ def without_header(message):
 @pytest.fixture
 def moved(threads, monkeypatch):
     """Count the bytes of the tensors that pass the link, when the weights go in several parts."""
-    monkeypatch.setattr(parts, "PART", 16384)
+    monkeypatch.setattr(chunks, "PART", 16384)
     monkeypatch.setattr(traffic, "PART", 16384)
     counts = Counter()
     of_weights = set()
@@ -55,7 +55,7 @@ def moved(threads, monkeypatch):
 
         return threads.listening(kit, counting, hung_up)
 
-    monkeypatch.setattr("fedloom.api.sites.convening.listening", listening)
+    monkeypatch.setattr("fedloom.sites.server.session.listening", listening)
     return counts
 
 

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from fedloom.client.client import Client
-from fedloom.runtimes.sites import line
+from fedloom.sites.transport import client
 
 
 class Plain:
@@ -28,7 +28,7 @@ def wait_for_release():
 
 
 if "SITE" in os.environ:
-    line.PART, update, call, round = 4096, Client._update, line.Line._call, 0
+    client.PART, update, call, round = 4096, Client._update, client.Line._call, 0
 
     def trapped_update(self, request, *rest):
         global round
@@ -44,4 +44,4 @@ if "SITE" in os.environ:
             wait_for_release()
         return call(self, kind, *arguments, **words)
 
-    Client._update, line.Line._call = trapped_update, trapped_call
+    Client._update, client.Line._call = trapped_update, trapped_call

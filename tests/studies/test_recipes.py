@@ -10,10 +10,10 @@ import tiny
 
 import fedloom
 from fedloom.studies import command
-from fedloom.studies.agenda import Agenda
-from fedloom.studies.design import read_design, recipes
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import Namer
+from fedloom.studies.queue import Agenda
+from fedloom.studies.spec import read_design, recipes
 
 RECIPES = {path.stem: path for path in recipes()}
 MODELS = {"sentence-transformers/all-MiniLM-L6-v2": "bert", "google-t5/t5-small": "t5", "distilbert/distilgpt2": "gpt2"}

@@ -15,7 +15,7 @@ import tiny
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
-from fedloom.studies.estimating import Estimate
+from fedloom.studies.estimate import Estimate
 from fedloom.studies.jobs import Namer
 
 MARKUP = "=<b>$x^$|*"
@@ -293,7 +293,7 @@ def test_an_edited_plug_in_makes_new_runs(design, started, tmp_path, monkeypatch
 
 @pytest.mark.parametrize(("threads", "memory", "at_once"), [(1, 1e12, 4), (2, 1e12, 2), (8, 1e12, 1), (1, 1e8, 1)])
 def test_runs_side_by_side_fit_the_cores_and_the_memory(design, started, cli, monkeypatch, threads, memory, at_once):
-    monkeypatch.setattr("fedloom.studies.estimating.usable_cores", lambda: 4)
+    monkeypatch.setattr("fedloom.studies.estimate.usable_cores", lambda: 4)
     monkeypatch.setattr("fedloom.resources.available_memory", lambda: memory)
     monkeypatch.setattr("fedloom.studies.command.carry_out", lambda *_: None)
     path = design(GRID + "clients = [2, 3, 4, 5]")

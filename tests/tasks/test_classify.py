@@ -8,8 +8,8 @@ from scipy.stats import binomtest
 from sklearn import metrics
 
 from fedloom.analysis.summary import difference
-from fedloom.tasks import scores
 from fedloom.tasks.classify import Classify
+from fedloom.tasks.metrics import scores
 
 
 def sample(rows, classes, seed=0, sharpness=1.0):

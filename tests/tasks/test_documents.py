@@ -13,9 +13,9 @@ import torch
 import transformers
 from sklearn import metrics
 
-from fedloom.cli.predictions import write_table
-from fedloom.tasks import ranking
+from fedloom.cli.print_predictions import write_table
 from fedloom.tasks.classify import MultiLabel
+from fedloom.tasks.metrics import curves
 
 
 def stock(run):
@@ -71,14 +71,12 @@ def test_thresholds_are_the_best_on_scikit_learns_curve(seed):
     draw = np.random.default_rng(seed)
     truth = draw.random(400) < 0.15
     odds = np.round(draw.normal(size=400) + 2 * truth - 3, 1)
-    (counted,) = ranking.each_label(
-        ranking.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None]))
-    )
+    (counted,) = curves.each_label(curves.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None])))
     precision, recall, _ = metrics.precision_recall_curve(truth, odds)
     best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
-    assert metrics.f1_score(truth, odds > ranking.threshold(counted, "f1")) == pytest.approx(best)
+    assert metrics.f1_score(truth, odds > curves.threshold(counted, "f1")) == pytest.approx(best)
     for wanted in (0.5, 0.9, 1):
-        said = odds > ranking.threshold(counted, f"recall:{wanted}")
+        said = odds > curves.threshold(counted, f"recall:{wanted}")
         false, true, _ = metrics.roc_curve(truth, odds, drop_intermediate=False)
         assert metrics.recall_score(truth, said) >= wanted
         assert said[~truth].mean() == pytest.approx(false[true >= wanted].min())

@@ -7,13 +7,14 @@ import torch
 from sklearn import metrics
 
 import fedloom
-from fedloom import wire
 from fedloom.client import client
-from fedloom.messages import Evaluate, Malformed, ScaleLosses, Tally, TryScales, payload
+from fedloom.protocol import serialization
+from fedloom.protocol.messages import Evaluate, Malformed, ScaleLosses, Tally, TryScales, payload
 from fedloom.server.accumulators import Sum
-from fedloom.server.vetting import Vetting
-from fedloom.tasks import scores, task
+from fedloom.sites.server.validation import Vetting
+from fedloom.tasks import base
 from fedloom.tasks.classify import Classify
+from fedloom.tasks.metrics import scores
 
 
 def tally_of(labels, rows, seed=0):
@@ -33,7 +34,7 @@ def test_sparse_counts_cross_the_wire_and_add_up_to_scikit_learns():
     for seed in range(3):
         classify, tally, targets, said = tally_of(5000, 20, seed)
         assert payload(tally) <= 20 * (24 + 16 * 5000) + 8
-        received = wire.from_bytes(wire.to_bytes(tally))
+        received = serialization.from_bytes(serialization.to_bytes(tally))
         Vetting(classify, labels=5000).check(Evaluate("test", torch.empty(0), full=True), received, "a")
         total.add(str(seed), received)
         true += targets.tolist()
@@ -85,9 +86,9 @@ def test_no_other_reply_may_be_sparse(bench):
 
 @pytest.mark.parametrize("indices", [[0, 9], [-1, 2], [2, 1], [1, 1]], ids=str)
 def test_sparse_indices_out_of_bounds_or_order_are_no_message(indices):
-    header, tensors = wire.pack(Tally({"confusion": torch.tensor([0, 5, 7]).to_sparse()}))
+    header, tensors = serialization.pack(Tally({"confusion": torch.tensor([0, 5, 7]).to_sparse()}))
     with pytest.raises(ValueError, match="sparse"):
-        wire.unpack(header, tensors | {"0": torch.tensor([indices])})
+        serialization.unpack(header, tensors | {"0": torch.tensor([indices])})
 
 
 def test_a_run_with_many_labels_stores_the_filled_cells(train, tmp_path):
@@ -113,7 +114,7 @@ def test_a_tagger_with_many_tags_stores_no_matrix_of_them(train, piece_model, tm
 @pytest.mark.parametrize("form", ["label", "labels", "spans"])
 def test_scoring_a_few_outputs_at_a_time_changes_nothing(train, job, form, monkeypatch):
     whole = train(**job(form), out="whole", rounds=1)
-    monkeypatch.setattr(task, "SCORES_AT_ONCE", 20)
+    monkeypatch.setattr(base, "SCORES_AT_ONCE", 20)
     monkeypatch.setattr(client, "SCORES_AT_ONCE", 20)
     parts = train(**job(form), out="parts", rounds=1)
     assert tiny.model_bytes(parts) == tiny.model_bytes(whole)

@@ -13,9 +13,9 @@ from seqscore.scoring import compute_scores
 
 import fedloom
 from fedloom.corpus import Corpus, Tagged
-from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.spans import Scheme
+from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.tag import IS_WORD, TAG, Tag
+from fedloom.tasks.tokenization import Encoder
 
 TASK = Tag(Scheme(("LOC", "PER"), has_spans=True))
 TAGS = TASK.scheme.tags

@@ -7,7 +7,7 @@ import uvicorn
 from starlette.testclient import TestClient
 
 import fedloom
-from fedloom.web.gate import TOKEN_HEADER, Gate
+from fedloom.web.access import TOKEN_HEADER, Gate
 from fedloom.web.server import create_app
 
 TOKEN = "right"

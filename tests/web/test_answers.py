@@ -19,9 +19,9 @@ from fedloom.analysis.directions import map_of, similarity
 from fedloom.analysis.updates import RoundUpdates
 from fedloom.corpus import Corpus, Tagged
 from fedloom.runs.folder import RunFolder
-from fedloom.web.attention import most_alike
-from fedloom.web.words import typical_words
-from fedloom.web.workbench import Workbench
+from fedloom.web.model_cache import Workbench
+from fedloom.web.views.attention import most_alike
+from fedloom.web.views.vocabulary import typical_words
 
 
 def unpack(packed, *shape):

@@ -10,7 +10,7 @@ import tiny
 
 import fedloom
 from fedloom.runs.folder import RunFolder
-from fedloom.web.report import report_page
+from fedloom.web.static_report import report_page
 
 LINE = "Jane Roe was admitted with chest pain"
 PATH = "/home/someone/ward-7/notes.csv"

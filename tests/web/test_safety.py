@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from fedloom.web import questions
+from fedloom.web import endpoints
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_an_upload_has_a_limit_stays_in_its_folder_and_replaces_nothing(ask, she
     def upload(name, content):
         return ask.client.post("/_/upload", params={"name": name}, content=content).json()
 
-    monkeypatch.setattr(questions, "UPLOAD_LIMIT", 2000)
+    monkeypatch.setattr(endpoints, "UPLOAD_LIMIT", 2000)
     paths = [upload("my data.csv.gz", content)["path"] for content in (b"one", b"two", b"one")]
     assert paths == [str(shelf / "uploads" / f"my data{end}.csv.gz") for end in ("", "-2", "")]
     assert "may have 2 kB" in upload("large.csv", b"x" * 2001)["refusal"]

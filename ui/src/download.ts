@@ -6,7 +6,7 @@ export function download(name: string, content: Blob): void {
   setTimeout(() => URL.revokeObjectURL(anchor.href), 10_000);
 }
 
-/** As in `api/spreadsheets.py`: a spreadsheet may skip spaces, and characters that draw nothing. */
+/** As in `reporting/spreadsheets.py`: a spreadsheet may skip spaces, and characters that draw nothing. */
 const BEFORE_FORMULA = /^(?=[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800]*?[-=+@＝＋－＠\t\r\n])/u;
 
 export function downloadTable(name: string, table: Table): void {

@@ -7,7 +7,7 @@ from typing import Any
 from fedloom.analysis.flags import Flag
 from fedloom.config import Config, flag
 from fedloom.config.conflicts import CONFLICTS
-from fedloom.config.options import is_plugin
+from fedloom.config.fields import is_plugin
 from fedloom.reasons import DropReason, StopReason
 
 _FAR_ABOVE_DEFAULT = 10  # times; from here on, a learning rate is the first suspect

@@ -11,7 +11,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from fedloom.analysis.profiles import Profile
+from fedloom.analysis.client_stats import Profile
 from fedloom.config import Config
 from fedloom.reasons import DropReason
 

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any
 
 from fedloom.analysis.advice import next_steps
-from fedloom.analysis.attendance import attendance
+from fedloom.analysis.client_stats import profiles_of
 from fedloom.analysis.convergence import converged
 from fedloom.analysis.flags import flag_clients
-from fedloom.analysis.profiles import profiles_of
+from fedloom.analysis.site_status import attendance
 from fedloom.config import Config
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal

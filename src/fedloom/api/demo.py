@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedloom.api.run import Run
-from fedloom.api.training import train
+from fedloom.api.train import train
 from fedloom.errors import FedloomError
-from fedloom.models.machine import cache_folder
+from fedloom.models.device import cache_folder
 from fedloom.runs.files import aside, make_private_folder, writing
 
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "xml")

@@ -3,13 +3,13 @@
 import shutil
 from pathlib import Path
 
-from fedloom.api.adapters import add_missing_base
-from fedloom.api.best_model import Best, has_intact, model_from_checkpoint, personal_model, verify_loads
-from fedloom.api.personal import personal_tune
 from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.models.build import save_adapter, save_model
 from fedloom.runs.files import folder_aside, writing
 from fedloom.runs.folder import RunFolder
+from fedloom.training.adapters import add_missing_base
+from fedloom.training.best_model import Best, has_intact, model_from_checkpoint, personal_model, verify_loads
+from fedloom.training.personalization import personal_tune
 
 
 def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -> Path:

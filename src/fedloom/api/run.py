@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.analysis.summary import summarize
-from fedloom.api.locations import Location
 from fedloom.config import Analyzing, validate
 from fedloom.runs.folder import RunFolder
+from fedloom.runs.locations import Location
 
 
 class Run:
@@ -39,13 +39,13 @@ class Run:
         a dataset is read by the training file's columns.
         `generating` takes `beams`, `max_new_tokens` and the like.
         """
-        from fedloom.api.inference import predict
+        from fedloom.api.predict import predict
 
         return list(predict(self._folder, texts, generating, device, redact))
 
     def evaluate(self, data: object, *, device: str = "auto", quiet: bool = False, **options: Any) -> dict[str, Any]:
         """Score the best model on a file, a frame or a dataset. `options` say how to read it, and how to write."""
-        from fedloom.api.inference import evaluate
+        from fedloom.api.predict import evaluate
 
         return evaluate(self._folder, data, options, device, quiet)
 
@@ -62,6 +62,6 @@ class Run:
         self, *, data: object = None, val: object = None, test: object = None, quiet: bool = False, **options: Any
     ) -> dict[str, Any]:
         """What `fedloom analyze --json` prints. `data`, `val` and `test` are as for `resume`."""
-        from fedloom.api.analysis import analyze
+        from fedloom.api.analyze import analyze
 
         return analyze(self._folder, validate(Analyzing, options), {"data": data, "val": val, "test": test}, quiet)

@@ -5,9 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.dedup.options import Counting
-from fedloom.api.wording import printable
-from fedloom.cli import duplicates, findings, reports
+from fedloom.cli import print_analysis, print_dedup, print_run
 from fedloom.cli.arguments import (
     Data,
     Device,
@@ -21,14 +19,16 @@ from fedloom.cli.arguments import (
     Quiet,
     print_result,
 )
-from fedloom.cli.options import with_flags
+from fedloom.cli.flags import with_flags
 from fedloom.config import Analyzing, Applying, Config, Dealing
+from fedloom.deduplication.options import Counting
+from fedloom.reporting.format import printable
 
 
 def demo(out: Out = None, as_json: Json = False, quiet: Quiet = False) -> None:
     from fedloom.api.demo import run_demo
 
-    print_result(run_demo(out, quiet).summary(), as_json, reports.print_run)
+    print_result(run_demo(out, quiet).summary(), as_json, print_run.print_run)
 
 
 @with_flags(Dealing)
@@ -40,7 +40,7 @@ def inspect(
     **options: Any,
 ) -> None:
     found = fedloom.inspect(data, config=config, save_partition=save_partition, **options)
-    print_result(found, as_json, reports.print_inspection)
+    print_result(found, as_json, print_run.print_inspection)
 
 
 @with_flags(Config)
@@ -48,7 +48,7 @@ def train(
     data: Data = None, config: File = None, out: Out = None, as_json: Json = False, quiet: Quiet = False, **options: Any
 ) -> None:
     print_result(
-        fedloom.train(data, config=config, out=out, quiet=quiet, **options).summary(), as_json, reports.print_run
+        fedloom.train(data, config=config, out=out, quiet=quiet, **options).summary(), as_json, print_run.print_run
     )
 
 
@@ -65,11 +65,11 @@ def resume(
 ) -> None:
     moved = {"data": data, "val": val, "test": test}
     resumed = fedloom.resume(run, rounds=rounds, device=device, workers=workers, quiet=quiet, **moved)
-    print_result(resumed.summary(), as_json, reports.print_run)
+    print_result(resumed.summary(), as_json, print_run.print_run)
 
 
 def show(run: Folder, as_json: Json = False) -> None:
-    print_result(fedloom.Run(run).summary(), as_json, reports.print_run)
+    print_result(fedloom.Run(run).summary(), as_json, print_run.print_run)
 
 
 @with_flags(Analyzing)
@@ -83,7 +83,7 @@ def analyze(
     **options: Any,
 ) -> None:
     found = fedloom.Run(run).analyze(data=data, val=val, test=test, quiet=quiet, **options)
-    print_result(found, as_json, findings.print_analysis)
+    print_result(found, as_json, print_analysis.print_analysis)
 
 
 @with_flags(Applying)
@@ -96,7 +96,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     print_result(
-        fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options), as_json, reports.print_evaluation
+        fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options), as_json, print_run.print_evaluation
     )
 
 
@@ -128,4 +128,4 @@ def dedup(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    print_result(fedloom.dedup(files, out=out, quiet=quiet, **options), as_json, duplicates.print_counts)
+    print_result(fedloom.dedup(files, out=out, quiet=quiet, **options), as_json, print_dedup.print_counts)

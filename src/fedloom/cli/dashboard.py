@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import fedloom
-from fedloom.api.wording import printable
 from fedloom.cli.arguments import Folder, Json, print_result
+from fedloom.reporting.format import printable
 
 
 def ui(
@@ -31,7 +31,7 @@ def report(
     rows: Annotated[bool, typer.Option("--rows", help="Also put in the views that quote rows of data.")] = False,
     as_json: Json = False,
 ) -> None:
-    from fedloom.web.report import write_report
+    from fedloom.web.static_report import write_report
 
     folder = fedloom.Run(run).path
     file = Path(out or f"{folder.resolve().name}.html").absolute()

@@ -33,8 +33,8 @@ def main() -> None:
 
 def _run_and_report(arguments: list[str]) -> int:
     """Run a command, print the cause if it fails, and return the exit code."""
-    from fedloom.api.logs import log_error, logging_to_terminal
     from fedloom.cli.app import run_command
+    from fedloom.reporting.logs import log_error, logging_to_terminal
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.wording import printable
 from fedloom.cli.arguments import Device, Folder, Json
-from fedloom.cli.options import with_flags
+from fedloom.cli.flags import with_flags
 from fedloom.config import Applying, Generating, Reading, validate
 from fedloom.errors import FedloomError, counted
+from fedloom.reporting.format import printable
 from fedloom.runs.folder import RunFolder
 
 
@@ -31,14 +31,14 @@ def predict(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    from fedloom.cli.predictions import print_json, print_lines, write_table, write_table_and_print_json
+    from fedloom.cli.print_predictions import print_json, print_lines, write_table, write_table_and_print_json
 
     trained, generating = fedloom.Run(run), {key: options.pop(key) for key in Generating.model_fields}
     if out and os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     items = _items(trained.path, texts or [], file, validate(Reading, options), lines)
 
-    from fedloom.api import inference  # slow to import, so after all that can refuse the input
+    from fedloom.api import predict as inference
 
     found = inference.predict(RunFolder(trained.path), items, generating, device, redact)
     if out and as_json:
@@ -54,8 +54,8 @@ def predict(
 
 def _items(run: Path, texts: list[str], file: str | None, reading: Reading, lines: bool) -> Sequence[object]:
     """What `predict` was given, as `Run.predict` takes it."""
-    from fedloom.api.prompts import items_of
-    from fedloom.data.unlabelled import read_texts
+    from fedloom.api.predict_inputs import items_of
+    from fedloom.data.load_unlabelled import read_texts
 
     columns = RunFolder(run).manifest()["sources"][0]
     if texts and file:

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.wording import roles
-from fedloom.cli import reports
+from fedloom.cli import print_run
 from fedloom.cli.arguments import File, Json, Out, Quiet, print_result
-from fedloom.cli.layout import grid, paragraph, say
-from fedloom.cli.options import with_flags
+from fedloom.cli.flags import with_flags
+from fedloom.cli.tables import grid, paragraph, say
 from fedloom.config import Config
 from fedloom.errors import counted, listing
-from fedloom.runtimes.sites.job import JOINING
+from fedloom.reporting.format import roles
+from fedloom.sites.job import JOINING
 
 Kit = Annotated[str, typer.Argument(metavar="KIT", help="A folder that `provision` wrote.")]
 
@@ -41,7 +41,7 @@ def serve(
     kit: Kit, config: File = None, out: Out = None, as_json: Json = False, quiet: Quiet = False, **options: Any
 ) -> None:
     print_result(
-        fedloom.serve(kit, config=config, out=out, quiet=quiet, **options).summary(), as_json, reports.print_run
+        fedloom.serve(kit, config=config, out=out, quiet=quiet, **options).summary(), as_json, print_run.print_run
     )
 
 
@@ -62,12 +62,12 @@ def join(
     **options: Any,
 ) -> None:
     if dry_run:
-        from fedloom.api.sites import approval
+        from fedloom.sites.site import dry_run as approval
 
         print_result(approval.dry_run(kit, data, options | {"model": model}), as_json, _print_approval)
     else:
         run = fedloom.join(kit, data, out=out, alone=alone, quiet=quiet, model=model, **options)
-        print_result(run.summary(), as_json, reports.print_run)
+        print_result(run.summary(), as_json, print_run.print_run)
 
 
 def _print_kits(done: dict[str, Any]) -> None:

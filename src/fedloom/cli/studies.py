@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.api.wording import duration
 from fedloom.cli.arguments import Json, Quiet, print_result
-from fedloom.cli.layout import grid, paragraph, say
-from fedloom.cli.options import with_flags
+from fedloom.cli.flags import with_flags
+from fedloom.cli.tables import grid, paragraph, say
 from fedloom.config import Config
 from fedloom.errors import FedloomError, counted
+from fedloom.reporting.format import duration
 
 
 @with_flags(Config, without=("data", "seed", "quorum", "deadline", "grace"))
@@ -45,7 +45,7 @@ def study(
 
 
 def _recipes(only: str | None) -> dict[str, Any]:
-    from fedloom.studies.design import find, read_design, recipes
+    from fedloom.studies.spec import find, read_design, recipes
 
     def entry(path: Path) -> dict[str, Any]:
         design, quick = read_design(path, "paper"), read_design(path, "quick").files

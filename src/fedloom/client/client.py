@@ -10,12 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom import compression, seeds
-from fedloom.client import methods, order
-from fedloom.client.noised import NoisedTrainer, count_units, cut_to, poisson_batches
-from fedloom.client.training import Trainer
+from fedloom import seeds
+from fedloom.algorithms import compression
+from fedloom.algorithms import losses as methods
+from fedloom.algorithms.local_training import Trainer
+from fedloom.client import sampler
+from fedloom.client.dp_sgd import NoisedTrainer, count_units, cut_to, poisson_batches
 from fedloom.config import Split
-from fedloom.messages import (
+from fedloom.config.plan import Plan
+from fedloom.config.plugins import Plugin
+from fedloom.models.optim import rate_at, rule_of
+from fedloom.models.runner import Network
+from fedloom.models.tokens import Indices
+from fedloom.privacy.channel import Refusal
+from fedloom.privacy.psi.party import weights as row_weights
+from fedloom.protocol.messages import (
     Describe,
     Description,
     Evaluate,
@@ -29,16 +38,9 @@ from fedloom.messages import (
     TryScales,
     Update,
 )
-from fedloom.models.network import Network
-from fedloom.models.optimizers import rate_at, rule_of
-from fedloom.models.tokens import Indices
-from fedloom.plan import Plan
-from fedloom.plugins import Plugin
-from fedloom.privacy.channel import Refusal
-from fedloom.privacy.counting import weights as row_weights
-from fedloom.runs.state import StateStore
+from fedloom.runs.client_state import StateStore
+from fedloom.tasks.base import SCORES_AT_ONCE, Examples, Solvable, Task
 from fedloom.tasks.tag import Tag
-from fedloom.tasks.task import SCORES_AT_ONCE, Examples, Solvable, Task
 
 
 @dataclass
@@ -97,8 +99,8 @@ class Client:
         if plan.dp == "sample":
             assert request.release
             return poisson_batches(examples, request.release)
-        laps = order.passes(plan.seed, self.name, len(examples), plan.epochs, request.turn)
-        return [np.concatenate(laps)] if laps and plan.algorithm == "fedsgd" else order.batches(laps, plan.batch_size)
+        laps = sampler.passes(plan.seed, self.name, len(examples), plan.epochs, request.turn)
+        return [np.concatenate(laps)] if laps and plan.algorithm == "fedsgd" else sampler.batches(laps, plan.batch_size)
 
     def _update(self, request: Train, batches: list[Indices], state: dict[str, Tensor]) -> Update:
         plan, examples, method = request.plan, self.examples["train"], self._method(request, state)

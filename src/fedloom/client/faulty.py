@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fedloom import seeds
 from fedloom.client.client import Client
-from fedloom.faults import DroppedOut, Fault
-from fedloom.messages import Train, Update
+from fedloom.config.faults import DroppedOut, Fault
 from fedloom.models.tokens import Indices
+from fedloom.protocol.messages import Train, Update
 
 
 @dataclass

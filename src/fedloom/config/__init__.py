@@ -2,8 +2,8 @@
 
 from fedloom.config.analysis import Analyzing
 from fedloom.config.data import IN_MEMORY, SPLITS, Dealing, Reading, Split, TaskName
+from fedloom.config.fields import Options, Repeated, flag, option_name, validate
 from fedloom.config.machine import Config
-from fedloom.config.options import Options, Repeated, flag, option_name, validate
 from fedloom.config.training import Applying, Generating
 
 __all__ = [

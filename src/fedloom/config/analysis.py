@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from fedloom.config.options import Location, Options, flag, option
+from fedloom.config.fields import Location, Options, flag, option
 
 
 class Analyzing(Options):

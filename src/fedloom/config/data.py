@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import field_validator, model_validator
 
-from fedloom.config.options import Holdout, Location, Locations, Names, Options, Repeated, flag, option
+from fedloom.config.fields import Holdout, Location, Locations, Names, Options, Repeated, flag, option
 
 Split = Literal["train", "val", "test"]
 TaskName = Literal["classify", "tag", "seq2seq", "lm"]

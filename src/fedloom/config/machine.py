@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fedloom.config.options import option
+from fedloom.config.fields import option
 from fedloom.config.sites import Serving
 
 

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from fedloom.config.methods import Unlike
-from fedloom.config.options import option
+from fedloom.config.fields import option
+from fedloom.config.heterogeneity import Unlike
 
 
 class Private(Unlike):

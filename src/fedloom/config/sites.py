@@ -1,6 +1,6 @@
 """The options of a server of real sites. A simulation accepts them, so that one file can serve both."""
 
-from fedloom.config.options import option
+from fedloom.config.fields import option
 from fedloom.config.privacy import Private
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedloom.config.data import Dealing, Reading
-from fedloom.config.options import Location, Names, Options, Plugin, is_plugin, option
+from fedloom.config.fields import Location, Names, Options, Plugin, is_plugin, option
 
 
 class Generating(Options):

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedloom.errors import FedloomError
 from fedloom.models.load import quietly
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 
 _PARTS = {"attentions": "self", "encoder_attentions": "encoder", "decoder_attentions": "decoder"}
 _PARTS["cross_attentions"] = "cross"

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from fedloom.config import Config
-from fedloom.models import hub, tuning
-from fedloom.models.families import family_of
+from fedloom.models import hub, trainable
+from fedloom.models.device import settle
+from fedloom.models.fast.registry import family_of
+from fedloom.models.fast.runner import PackedNetwork
 from fedloom.models.generation import decoding
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.load import load_model, load_settings, quietly
-from fedloom.models.machine import settle
-from fedloom.models.network import Network
-from fedloom.models.packed import PackedNetwork
+from fedloom.models.runner import Network
 
 # `lora` is imported where it is needed, since peft takes seconds to import.
 
@@ -47,7 +47,7 @@ def build_network(
         from fedloom.models import lora
 
         lora.adapt(model, config, head)
-    chosen = tuning.choose(model, config.model_copy(update={"tune": "head"}) if is_trained else config, writes)
+    chosen = trainable.choose(model, config.model_copy(update={"tune": "head"}) if is_trained else config, writes)
     family = None if config.reference else family_of(model, head.kind)
     if family is None:
         return Network(model, tokenizer, chosen, machine)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import transformers
 
+from fedloom.models.device import find_device
 from fedloom.models.load import fetch, load_tokenizer
 from fedloom.models.long_texts import LongTexts
-from fedloom.models.machine import find_device
 
 _TOKENS_AT_ONCE = 4096
 

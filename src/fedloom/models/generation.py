@@ -8,7 +8,7 @@ import transformers
 
 from fedloom.config import Generating
 from fedloom.models.load import quietly, seeded
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Tokens
 
 _TOKEN_IDS = ("bos", "pad", "decoder_start", "forced_bos", "forced_eos")

@@ -15,7 +15,7 @@ from fedloom import seeds
 from fedloom.errors import FedloomError
 from fedloom.models import hub
 from fedloom.models.heads import Head, matching_rows
-from fedloom.models.tuning import last_layer
+from fedloom.models.trainable import last_layer
 
 __all__ = ["Head", "fetch", "load_model", "load_settings", "load_tokenizer", "quietly", "seeded"]
 

@@ -18,7 +18,7 @@ from fedloom import seeds
 from fedloom.config import Config
 from fedloom.errors import FedloomError, listing, suggestion
 from fedloom.models.load import Head, seeded
-from fedloom.models.tuning import head_parts
+from fedloom.models.trainable import head_parts
 
 _TARGETS = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING | {
     "distilbert": ["q_lin", "v_lin"],

@@ -4,8 +4,8 @@ import torch
 
 from fedloom import resources
 from fedloom.config import Config
-from fedloom.models.network import Network
-from fedloom.models.packed import PackedNetwork
+from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Tokens
 
 _ENOUGH = {"cpu": 2048, "cuda": 16384}  # tokens at which matrix products reach their full speed

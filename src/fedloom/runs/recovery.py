@@ -6,9 +6,9 @@ from typing import Any
 
 from fedloom.errors import DamagedFileError
 from fedloom.runs import checkpoints
+from fedloom.runs.client_state import StateStore
 from fedloom.runs.files import damaged
 from fedloom.runs.folder import RunFolder
-from fedloom.runs.state import StateStore
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
-from fedloom.messages import Mask, NotFinite, Request, Train
-from fedloom.models.layout import Layout, zeros
-from fedloom.privacy import summands
+from fedloom.models.flat_params import Layout, zeros
+from fedloom.privacy.secagg import encoding
+from fedloom.protocol.messages import Mask, NotFinite, Request, Train
 from fedloom.reasons import StopReason
-from fedloom.runtimes.group import Group
+from fedloom.runtimes.collectives import Group
 from fedloom.runtimes.local import LocalRuntime, failure_of
 from fedloom.server.accumulators import Accumulator, Failure, Gather, Metered
-from fedloom.server.probe import Probe, Reading
-from fedloom.server.secure import RingSum
+from fedloom.server.diagnostics import Probe, Reading
+from fedloom.server.secagg import RingSum
 from fedloom.server.updates import Contribution, UpdateMean
 
 
@@ -153,7 +153,7 @@ class DistributedRuntime:
             sums = part.sums(has_control=first.control is not None)
         elif isinstance(part, RingSum):
             assert isinstance(first, Mask)
-            sums = part.sums(*summands.sizes_of(first.request, self.layout))
+            sums = part.sums(*encoding.sizes_of(first.request, self.layout))
         for each in sums:
             self.group.add_up(each)
         return part, reports

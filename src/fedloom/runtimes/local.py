@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from fedloom.client.client import Client
-from fedloom.client.guard import Guard
-from fedloom.client.together import can_join, joint_update
-from fedloom.faults import DroppedOut
-from fedloom.messages import NotFinite, Request, Train
+from fedloom.client.fused_fedsgd import can_join, joint_update
+from fedloom.client.private_client import Guard
+from fedloom.config.faults import DroppedOut
 from fedloom.privacy.channel import Refusal
+from fedloom.protocol.messages import NotFinite, Request, Train
 from fedloom.reasons import DropReason
 from fedloom.server.accumulators import Accumulator, Failure
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from fedloom.messages import Malformed, NotFinite, Reply, Request, payload, tensors_of
+from fedloom.protocol.messages import Malformed, NotFinite, Reply, Request, payload, tensors_of
 from fedloom.reasons import DropReason
 
 

@@ -9,21 +9,21 @@ import numpy as np
 from torch import Tensor
 
 from fedloom import seeds
+from fedloom.algorithms import ridge_head
 from fedloom.config import SPLITS, Split
+from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError, listing
-from fedloom.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales
-from fedloom.models.layout import Layout
-from fedloom.plan import Plan
-from fedloom.privacy.masker import survivors_of
-from fedloom.privacy.summands import topic_of
+from fedloom.models.flat_params import Layout
+from fedloom.privacy.secagg.encoding import topic_of
+from fedloom.privacy.secagg.masker import survivors_of
+from fedloom.protocol.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales
 from fedloom.reasons import DropReason, StopReason
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
-from fedloom.server import ridge
 from fedloom.server.accumulators import Accumulator, Failure, Metered, Runtime, Sum
-from fedloom.server.secure import Abandoned, secure_sum, step_of
+from fedloom.server.secagg import Abandoned, secure_sum, step_of
 from fedloom.server.traffic import Downloads
-from fedloom.tasks.task import Scores, Task
+from fedloom.tasks.base import Scores, Task
 
 _PANEL = 256  # clients, at most, that the head is solved from
 _ATTEMPTS = 3
@@ -203,7 +203,7 @@ class Federation:
             return None, {}
         if not (rows := math.ceil(sums.finish()["xx"][-1] - 1e-6)):
             raise FedloomError(f"No row fell into the sample of --head-rows {plan.head_rows}. Raise it.")
-        solution = ridge.solve(**sums.finish())
+        solution = ridge_head.solve(**sums.finish())
         weight, bias = (slot.of(weights) for slot in self.layout.head)
         before = weight.clone(), bias.clone()
         weight.copy_(solution.weight)

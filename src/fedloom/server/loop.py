@@ -9,18 +9,18 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.messages import Train
-from fedloom.models.layout import zeros
-from fedloom.plan import Plan
+from fedloom.algorithms.aggregators import find_aggregator
+from fedloom.algorithms.server_optimizers import Optimizer
+from fedloom.config.plan import Plan
+from fedloom.models.flat_params import zeros
+from fedloom.protocol.messages import Train
 from fedloom.reasons import StopReason
-from fedloom.server.aggregators import find_aggregator
+from fedloom.server.diagnostics import Probe
+from fedloom.server.dp import Noising
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.noising import Noising
-from fedloom.server.optimizers import Optimizer
-from fedloom.server.probe import Probe
 from fedloom.server.traffic import Downloads, Holders
 from fedloom.server.updates import Mean, StoredUpdates, UpdateMean
-from fedloom.tasks.task import Scores
+from fedloom.tasks.base import Scores
 
 
 @dataclass(frozen=True)

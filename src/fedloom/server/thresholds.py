@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from fedloom.config import Config
-from fedloom.messages import Evaluate
+from fedloom.protocol.messages import Evaluate
 from fedloom.server.accumulators import Sum
 from fedloom.server.federation import Federation
-from fedloom.tasks import ranking
+from fedloom.tasks.metrics import curves
 
 
 def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> dict[str, float]:
@@ -18,12 +18,12 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
     federation.ask(judges, dict.fromkeys(judges.holding("val"), Evaluate("val", weights, full=True)), sums)
     counted = sums.finish()["histograms"]
     if head.is_multi_label:
-        cuts = dict(enumerate(ranking.thresholds(counted, goal)))
+        cuts = dict(enumerate(curves.thresholds(counted, goal)))
     else:
         rows = federation.label_counts()
         place = head.labels.index(config.positive) if config.positive else int(rows[1] <= rows[0])
-        histogram = list(ranking.each_label(counted))[place]  # of one of two labels
-        cuts = {place: ranking.threshold(histogram, goal)}
+        histogram = list(curves.each_label(counted))[place]  # of one of two labels
+        cuts = {place: curves.threshold(histogram, goal)}
     assert federation.layout.bias
     for place, cut in cuts.items():
         federation.layout.bias.of(weights)[place] -= cut

@@ -1,7 +1,7 @@
 """Count the bytes that clients would download as real sites.
 
 A site keeps the last weights that it was sent, and fetches only the parts of the next that differ from those
-(runtimes/sites/parts.py). So the count follows which parts each client holds. It takes a site to keep them through an
+(sites/transport/chunks.py). So the count follows which parts each client holds. It takes a site to keep them through an
 interruption, which makes the counts of a resumed run those of an uninterrupted one.
 """
 
@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from fedloom.messages import Request, payload
+from fedloom.protocol.messages import Request, payload
 
 PART = 2**21  # bytes. FLARE's client takes messages of up to twice this
 

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedloom.compression import expand
+from fedloom.algorithms.aggregators import Aggregator, Updates
+from fedloom.algorithms.compression import expand
 from fedloom.errors import PluginError
-from fedloom.messages import NotFinite, Reply, Update
-from fedloom.models.layout import Layout
-from fedloom.models.optimizers import length
+from fedloom.models.flat_params import Layout
+from fedloom.models.optim import length
+from fedloom.protocol.messages import NotFinite, Reply, Update
 from fedloom.runs.files import writing
-from fedloom.server.aggregators import Aggregator, Updates
-from fedloom.server.probe import Probe, Reading, compare
+from fedloom.server.diagnostics import Probe, Reading, compare
 
 _SLICE = 2**21  # floats, over all clients
 

@@ -11,6 +11,6 @@ if __name__ == "__main__":
     with open_private(Path(settings.pop("log")), "ab") as log:
         os.dup2(log.fileno(), 2)
 
-    from fedloom.studies.work import work
+    from fedloom.studies.worker import work
 
     work(**settings)

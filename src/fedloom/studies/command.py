@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from fedloom.api.locations import Location
-from fedloom.api.progress import Progress
-from fedloom.api.wording import duration
 from fedloom.config import Config, validate
 from fedloom.errors import FedloomError, counted
+from fedloom.reporting.format import duration
+from fedloom.reporting.progress import Progress
 from fedloom.runs.config_file import anchored
 from fedloom.runs.files import exclusive, make_private_folder, writing
-from fedloom.studies.agenda import Agenda
-from fedloom.studies.design import RECIPES, Design, Settings, Size, find, read_design
+from fedloom.runs.locations import Location
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import Job, Namer
-from fedloom.studies.lanes import carry_out
+from fedloom.studies.queue import Agenda
+from fedloom.studies.scheduler import carry_out
+from fedloom.studies.spec import RECIPES, Design, Settings, Size, find, read_design
 
 
 def study(
@@ -49,7 +49,7 @@ def study(
     # Flags for the machine change no run's name, so that a study can go on on another.
     agenda = Agenda(design, overrides, Namer(source, frozenset(overrides) & {"device", "threads", "workers"}), folder)
 
-    from fedloom.studies import estimating  # torch takes seconds to import, and mistakes in the file should not wait
+    from fedloom.studies import estimate as estimating
     from fedloom.studies.report import Reporter
 
     progress.say("Checking the runs, and timing this machine.")

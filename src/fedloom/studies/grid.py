@@ -7,7 +7,7 @@ from typing import Any
 
 from fedloom.config import Config, flag, option_name, validate
 from fedloom.errors import FedloomError, listing, suggestion
-from fedloom.studies.design import Design, Settings, Table
+from fedloom.studies.spec import Design, Settings, Table
 
 _NEEDS = {"personal": "personalize", "epsilon": "dp", "exposure": "canaries"}  # the option that a figure comes from
 

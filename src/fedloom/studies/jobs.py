@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 
 from fedloom.config import Config, Generating, Reading, conflicts, flag, validate
-from fedloom.config.options import is_plugin
-from fedloom.defaults import for_privacy
+from fedloom.config.fields import is_plugin
+from fedloom.config.plugins import Plugin
+from fedloom.config.task_defaults import for_privacy
 from fedloom.errors import FedloomError
-from fedloom.plugins import Plugin
 from fedloom.runs.config_file import anchored
-from fedloom.studies.design import Settings
+from fedloom.studies.spec import Settings
 
 # What pooled training has in common with a federation: the rows, the model, the scores and the machine.
 _COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}

@@ -10,10 +10,10 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedloom.api.wording import printable
 from fedloom.config import option_name
-from fedloom.studies.design import Table
-from fedloom.studies.measures import title_of, unit_of
+from fedloom.reporting.format import printable
+from fedloom.studies.metrics import title_of, unit_of
+from fedloom.studies.spec import Table
 from fedloom.studies.tables import Tabled, titles
 
 Rows = list[dict[str, Any]]

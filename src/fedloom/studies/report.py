@@ -4,12 +4,12 @@ import re
 import time
 from typing import Any
 
-from fedloom.api.spreadsheets import write_csv
+from fedloom.reporting.spreadsheets import write_csv
 from fedloom.runs.files import aside, write_json, writing
-from fedloom.studies.agenda import Agenda
 from fedloom.studies.folder import FORMAT
 from fedloom.studies.paths import ShortPaths
 from fedloom.studies.plots import draw, drawable
+from fedloom.studies.queue import Agenda
 from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
 
 _BETWEEN_DRAWINGS = 30  # seconds; a plot can take as long as a short run

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
-from fedloom.api.wording import TITLES
-from fedloom.studies.agenda import Agenda, Line, Trial
-from fedloom.studies.design import Table
+from fedloom.reporting.format import TITLES
 from fedloom.studies.grid import label_of
-from fedloom.studies.measures import MEASURES, Result, title_of, unit_of
+from fedloom.studies.metrics import MEASURES, Result, title_of, unit_of
+from fedloom.studies.queue import Agenda, Line, Trial
+from fedloom.studies.spec import Table
 
 Tabled = dict[str, Any]  # a table, as study.json holds it
 

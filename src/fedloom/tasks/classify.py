@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from fedloom.corpus import Corpus
 from fedloom.models.load import Head
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Collector, Indices, Tokens
-from fedloom.tasks import ranking, scores
-from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.sparse import count_cells
-from fedloom.tasks.task import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.metrics import curves, scores
+from fedloom.tasks.metrics.sparse import count_cells
+from fedloom.tasks.tokenization import Encoder
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ class Classify(Classifier):
         confusion = count_cells(targets * classes + logits.argmax(1), (classes, classes))
         counts = {"loss": self.loss(logits, targets), "confusion": confusion}
         if full:
-            counts["histograms"] = ranking.histograms(logits.softmax(1).logit(), F.one_hot(targets, classes))
+            counts["histograms"] = curves.histograms(logits.softmax(1).logit(), F.one_hot(targets, classes))
         return counts
 
     def scores(self, counts: Counts) -> Scores:
@@ -133,7 +133,7 @@ class Classify(Classifier):
         confusion = counts["confusion"]
         margins = scores.margins(confusion)
         right, rows, _ = margins.sum(1).tolist()
-        details = ranking.by_label(self.labels, margins, counts["histograms"])
+        details = curves.by_label(self.labels, margins, counts["histograms"])
         intervals = {"accuracy": scores.wilson(right, rows), "macro_f1": scores.macro_f1_interval(confusion)}
         details["intervals"] = intervals | details["intervals"]
         if len(self.labels) <= MOST_MATRIX_LABELS:
@@ -188,7 +188,7 @@ class MultiLabel(Classifier):
             "micro_f1": scores.ratio_sums(2 * hits.sum(1).numpy(), (claims.sum(1) + targets.sum(1)).numpy()),
             "margins": torch.stack([hits.sum(0), targets.sum(0), claims.sum(0)]),
         }
-        return counts | ({"histograms": ranking.histograms(logits, targets)} if full else {})
+        return counts | ({"histograms": curves.histograms(logits, targets)} if full else {})
 
     def scores(self, counts: Counts) -> Scores:
         rows = int(counts["micro_f1"][0])
@@ -202,7 +202,7 @@ class MultiLabel(Classifier):
 
     def report(self, counts: Counts) -> Scores:
         found = self.scores(counts)
-        details = ranking.by_label(self.labels, counts["margins"].numpy(), counts["histograms"])
+        details = curves.by_label(self.labels, counts["margins"].numpy(), counts["histograms"])
         intervals = {
             "micro_f1": scores.ratio_interval(counts["micro_f1"]),
             "accuracy": scores.wilson(int(counts["exact"]), found["rows"]),

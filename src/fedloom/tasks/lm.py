@@ -12,12 +12,12 @@ from fedloom.corpus import Chat, Corpus, Form
 from fedloom.errors import FedloomError
 from fedloom.models.generation import generate
 from fedloom.models.load import Head
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Collector
-from fedloom.tasks.chat import rendered, transcripts
-from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.task import Encoded, Examples
-from fedloom.tasks.writing import Writing
+from fedloom.tasks.base import Encoded, Examples
+from fedloom.tasks.chat_template import rendered, transcripts
+from fedloom.tasks.generative import Writing
+from fedloom.tasks.tokenization import Encoder
 
 Line = tuple[int, Sequence[int], Sequence[int]]  # a row, token ids, and the places of those that the loss predicts
 JOINT = "\n"  # between a prompt and its completion

@@ -12,12 +12,12 @@ import numpy as np
 from fedloom.corpus import WORD, Corpus
 from fedloom.models.generation import generate
 from fedloom.models.load import Head
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Collector, Indices, Tokens
-from fedloom.tasks import scores
-from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.task import Counts, Encoded, Examples, Scores
-from fedloom.tasks.writing import Writing
+from fedloom.tasks.base import Counts, Encoded, Examples, Scores
+from fedloom.tasks.generative import Writing
+from fedloom.tasks.metrics import scores
+from fedloom.tasks.tokenization import Encoder
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
 _MOST_UNWRITABLE = 0.05  # of the targets; English ones too have a stray sign now and then

@@ -20,12 +20,12 @@ from torch.nn import functional as F
 from fedloom.corpus import Corpus, Tagged, each_word, word_bounds
 from fedloom.errors import FedloomError
 from fedloom.models.load import Head
-from fedloom.models.network import Network
+from fedloom.models.runner import Network
 from fedloom.models.tokens import Collector, Indices, Tokens
-from fedloom.tasks import scores
-from fedloom.tasks.encoding import Encoder
-from fedloom.tasks.spans import Scheme, matching
-from fedloom.tasks.task import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.metrics import scores
+from fedloom.tasks.metrics.spans import Scheme, matching
+from fedloom.tasks.tokenization import Encoder
 
 TAG, GAP, IS_WORD = range(3)  # the columns of the targets
 _RATIOS = ("f1", "precision", "recall", "accuracy", "any_entity_recall")

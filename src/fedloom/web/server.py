@@ -22,24 +22,24 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from threadpoolctl import threadpool_limits
 
-from fedloom.api.wording import size
 from fedloom.errors import FedloomError
+from fedloom.reporting.format import size
 from fedloom.runs.files import make_private_folder, open_private, writing
-from fedloom.web import questions
+from fedloom.web import endpoints
+from fedloom.web.access import Gate
 from fedloom.web.browser import has_desktop, opened_in_browser
-from fedloom.web.gate import Gate
-from fedloom.web.report import STATIC, report_page
-from fedloom.web.shelf import Shelf
+from fedloom.web.run_store import Shelf
+from fedloom.web.static_report import STATIC, report_page
 
 
 def create_app(runs: Path, gate: Gate) -> Starlette:
     shelf = Shelf(Path(os.path.realpath(runs)))
-    asked = questions.Questions(shelf)
+    asked = endpoints.Questions(shelf)
 
-    def report(run: str) -> questions.Answer:
+    def report(run: str) -> endpoints.Answer:
         return {"page": report_page(shelf.run(str(run)).path, with_rows=False)}
 
-    answerers = {name: getattr(asked, name) for name in questions.NAMES} | {"report": report}
+    answerers = {name: getattr(asked, name) for name in endpoints.NAMES} | {"report": report}
 
     async def ask(request: Request) -> Response:
         try:
@@ -56,8 +56,8 @@ def create_app(runs: Path, gate: Gate) -> Starlette:
                 received = Path(aside, "received")
                 with open_private(received, "xb") as file:
                     async for chunk in request.stream():
-                        if file.tell() + len(chunk) > questions.UPLOAD_LIMIT:
-                            limit = size(questions.UPLOAD_LIMIT)
+                        if file.tell() + len(chunk) > endpoints.UPLOAD_LIMIT:
+                            limit = size(endpoints.UPLOAD_LIMIT)
                             raise FedloomError(f"An upload may have {limit}. Copy larger files into {shelf.uploads}.")
                         file.write(chunk)
                 return _json({"path": str(await run_in_threadpool(shelf.keep_upload, received, name))})

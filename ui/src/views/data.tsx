@@ -36,7 +36,7 @@ function Labels({ scene: { run, chosen, chooseClient } }: { scene: Scene }) {
   );
 }
 
-const MOST_MATRIX_LABELS = 200; // as in `tasks/task.py`: with more tags, a run does not count adjacent ones
+const MOST_MATRIX_LABELS = 200; // as in `tasks/base.py`: with more tags, a run does not count adjacent ones
 const MOST_CONFUSED = 30;
 
 /** The part of a large confusion matrix that holds the commonest mistakes. */

@@ -1,0 +1,182 @@
+"""A client under a privacy policy. It runs the protocols, keeps the account, and refuses what the policy forbids."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedloom.client.client import Client
+from fedloom.client.dp_sgd import count_units
+from fedloom.config import Config
+from fedloom.privacy.channel import Keyring, Refusal
+from fedloom.privacy.dp import lda_head
+from fedloom.privacy.dp.accountant import LEAST_NOISE, USUAL_DELTA, Account
+from fedloom.privacy.dp.noise import add_noise
+from fedloom.privacy.psi import party as counting
+from fedloom.privacy.secagg import encoding, masks
+from fedloom.privacy.secagg.masker import Masker
+from fedloom.protocol.messages import (
+    Deal,
+    Describe,
+    Description,
+    DirectionSums,
+    Evaluate,
+    Letter,
+    Mask,
+    Masked,
+    Meet,
+    Reply,
+    Request,
+    Settle,
+    SumDirections,
+    Summable,
+    Summand,
+    Train,
+    Unmask,
+)
+from fedloom.runs import checkpoints
+from fedloom.runs.files import writing
+from fedloom.runs.journal import Journal
+from fedloom.tasks.base import Examples, Solvable
+
+
+def charge(account: Account, request: Train | SumDirections, limit: str) -> None:
+    """A request that is repeated is charged again."""
+    release = request.release
+    if not release or not (release.noise >= LEAST_NOISE and 0 < release.rate <= 1 and release.steps >= 1):
+        raise Refusal("the request does not say how it is noised")
+    # The head's sums are one release over every row, and a gradient is one draw.
+    if isinstance(request, SumDirections):
+        is_as_charged = (release.rate, release.steps) == (1, 1)
+    else:
+        is_as_charged = (request.plan.dp_clip or 0) > 0 and (request.plan.algorithm != "fedsgd" or release.steps == 1)
+    if not is_as_charged:
+        raise Refusal("the request would spend more than it says")
+    if not account.affords(release):
+        raise Refusal(f"the request would take it past its {limit} of ε = {account.budget:g}")
+    account.charge(release)
+
+
+class Guard:
+    def __init__(
+        self,
+        client: Client,
+        policy: Config,
+        keyring: Keyring,
+        journal: Journal,
+        keys: Sequence[str],
+        counted: Path | None = None,
+    ) -> None:
+        """Under --dedup, `keys` are what the rows match by, and a site keeps the outcome in the file `counted`."""
+        self.name, self.client, self._policy = client.name, client, policy
+        self._masker, self._account = Masker(keyring, journal), None
+        if policy.dp == "sample" and policy.epsilon:
+            self._account = Account(journal, policy.epsilon, policy.delta or USUAL_DELTA)
+        own = client.examples["train"]
+        rows = np.unique(own.owners).tolist()
+        self._party = counting.Party(keyring, [keys[row] for row in rows]) if policy.dedup != "none" else None
+        if policy.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
+            self._train_on(replace(own, weights=counting.weights(np.ones(len(own)))))
+        self._features: Tensor | None = None  # between the two sums of a noised head
+        self._counted, self._is_settled = counted, False
+        if counted and counted.exists():
+            checkpoints.load_into(counted, {"counts": (counts := torch.empty(len(rows), dtype=torch.int64))})
+            self._settle(counts.numpy())
+
+    @property
+    def adds_noise(self) -> bool:
+        return self._account is not None
+
+    def answer(self, request: Request) -> Reply:
+        match request:
+            case Describe():
+                return self._describe()
+            case Evaluate():
+                if self._policy.dp != "none":
+                    raise Refusal("scores on its rows would spend privacy")
+                return self.client.answer(request)
+            case Deal():
+                return self._masker.deal(request)
+            case Mask():
+                return self._mask(request)
+            case Unmask():
+                return self._masker.unmask(request)
+            case Meet() | Settle():
+                return self._count(request)
+        if not isinstance(request, Summable):
+            raise Refusal("the request is not one for a client")
+        if self._policy.secure:
+            raise Refusal("it sends nothing to be summed without masks")
+        return self._summand(request)
+
+    def _describe(self) -> Description:
+        """Under differential privacy the numbers of rows and of groups are taken as public, and nothing else is."""
+        plain = self.client.describe()
+        if self._policy.dp == "none":
+            return plain
+        units = 1 if self._policy.dp == "client" else count_units(self.client.examples["train"])
+        rows = plain.rows["train"]
+        return Description(plain.rows, dict.fromkeys(plain.tokens, 0), [0] * len(plain.labels), rows, None, units)
+
+    def _summand(self, request: Summable) -> Summand:
+        dp = self._policy.dp
+        is_noised = isinstance(request, SumDirections)
+        if request.plan.dp != dp if isinstance(request, Train) else is_noised == (dp == "none"):
+            raise Refusal(f"the request is not one for --dp {dp}")
+        if isinstance(request, Train | SumDirections) and self._account:
+            charge(self._account, request, "budget")
+        reply = self._sum_directions(request) if isinstance(request, SumDirections) else self.client.answer(request)
+        assert isinstance(reply, Summand)
+        return reply
+
+    def _sum_directions(self, request: SumDirections) -> DirectionSums:
+        task, network, examples = self.client.task, self.client.network, self.client.examples["train"]
+        assert isinstance(task, Solvable)
+        rows, features = np.flatnonzero(examples.draws < request.rate), self._features
+        if request.centre is None or features is None:
+            network.bind(request.weights)
+            features = network.infer(examples.tokens, rows)
+        self._features = features if request.centre is None else None
+        units = examples.units[rows] * (self._policy.dp == "sample")
+        shares = torch.from_numpy(1 / np.bincount(units)[units]).to(network.device)
+        targets = task.head_targets(examples.targets_of(rows, network.device))
+        sums = lda_head.sums(features, targets, shares, request.centre)
+        if self._account:
+            add_noise(sums, request.release.noise * lda_head.sensitivity(request.centre is not None))
+        return DirectionSums(sums)
+
+    def _mask(self, request: Mask) -> Masked:
+        pads, deal = self._masker.pads(encoding.topic_of(request.request), request.letters)
+        reply, layout = self._summand(request.request), self.client.network.layout
+        rings = encoding.encode(reply, layout, deal.step, len(deal.members), truncates=self._policy.dp == "client")
+        masks.apply(pads, rings)
+        return Masked(*map(torch.from_numpy, rings))
+
+    def _count(self, request: Meet | Settle) -> Letter | Description:
+        if isinstance(request, Settle) and self._is_settled:  # its first answer was lost
+            return self._describe()
+        if not (party := self._party):
+            raise Refusal("it is not counting duplicates")
+        if isinstance(request, Meet):
+            return Letter(party.answer(counting.Turn(request.session, request.peer, request.step, request.letter)))
+        counts = (party.keeps if self._policy.dedup == "drop" else party.counts)(request.covered).astype(np.int64)
+        if self._counted:
+            with writing(self._counted):
+                checkpoints.save(self._counted, {"counts": torch.from_numpy(counts)}, {})
+        self._settle(counts)
+        return self._describe()
+
+    def _settle(self, counts: np.ndarray) -> None:
+        """For each row, its copies in the federation; under `drop`, 1 if it is kept and otherwise 0."""
+        examples, self._party, self._is_settled = self.client.examples["train"], None, True
+        rows, places = np.unique(examples.owners, return_inverse=True)
+        if self._policy.dedup == "drop":
+            self._train_on(examples.of_rows(rows[counts > 0]))
+        else:
+            self._train_on(replace(examples, weights=counting.weights(counts)[places]))
+
+    def _train_on(self, examples: Examples) -> None:
+        self.client.examples = {**self.client.examples, "train": examples}

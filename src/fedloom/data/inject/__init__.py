@@ -1,0 +1,1 @@
+"""Plant faults, duplicates and canaries in a simulation's data."""

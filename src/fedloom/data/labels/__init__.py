@@ -1,0 +1,1 @@
+"""Read classes, spans, tags and chats from a table's cells."""

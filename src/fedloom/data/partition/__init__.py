@@ -1,0 +1,1 @@
+"""Assign rows to clients and to splits."""

@@ -1,0 +1,1 @@
+"""Turn a file, a folder or a data frame into a table."""

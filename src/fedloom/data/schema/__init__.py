@@ -1,0 +1,1 @@
+"""Infer a table's header, its columns' roles and the task."""

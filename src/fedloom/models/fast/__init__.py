@@ -1,0 +1,1 @@
+"""The fast path: padding-free forward passes of common architectures."""

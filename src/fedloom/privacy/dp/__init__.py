@@ -1,0 +1,1 @@
+"""Differential privacy: the noise, the accountant and the noised head."""

@@ -1,0 +1,1 @@
+"""Count duplicates across parties by private set intersection."""

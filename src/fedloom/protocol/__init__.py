@@ -1,0 +1,1 @@
+"""The messages between the server and a client, and their serialised form."""

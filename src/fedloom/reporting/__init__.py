@@ -1,0 +1,1 @@
+"""Put results and progress into sentences and tables."""

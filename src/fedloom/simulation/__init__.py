@@ -1,0 +1,1 @@
+"""Make simulated clients from files."""

@@ -1,0 +1,177 @@
+"""The server's sitting with its sites: it listens, waits for them, logs their comings and goings, and hands over."""
+
+import math
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedloom.analysis.site_status import attendance
+from fedloom.config import Config
+from fedloom.data.dataset import server_rows
+from fedloom.errors import FedloomError, listing
+from fedloom.models.build import fingerprint
+from fedloom.protocol.messages import Conclude, Description
+from fedloom.reporting.progress import Progress
+from fedloom.runs import checkpoints
+from fedloom.runs.files import PRIVATE_FOLDER, writing
+from fedloom.runs.folder import RunFolder
+from fedloom.runs.journal import Journal, now
+from fedloom.server.accumulators import Gather
+from fedloom.server.federation import Federation, Parties
+from fedloom.server.roles import Roster
+from fedloom.simulation.inputs import Sources, records
+from fedloom.simulation.simulation import Simulation, simulate
+from fedloom.sites.job import Job
+from fedloom.sites.pki.kit import Kit, open_kit
+from fedloom.sites.server.runtime import SitesRuntime
+from fedloom.sites.server.validation import Vetting
+from fedloom.sites.transport.flare import listening
+from fedloom.sites.transport.server import Presence, Switchboard
+from fedloom.training.prepare import plan_run
+from fedloom.training.resume import check_same_model, check_same_rows
+from fedloom.training.trainer import Deliver
+
+_DEADLINE, _GRACE = 3600.0, 60.0  # seconds
+_SENTENCES = {
+    "connected": "{site} is connected.",
+    "disconnected": "{site} is not connected: {why}.",
+    "ignored": "Ignored{source}: {why}.",
+    "waiting": "Waiting, since {why}.",
+    "delivered": "{site} has the model of round {round}.",
+}
+
+
+@dataclass
+class Log:
+    """It keeps what happens until the run has a folder."""
+
+    progress: Progress
+    journal: Journal | None = None
+    _kept: list[dict[str, Any]] = field(default_factory=list)
+    _done: set[str] = field(default_factory=set)
+
+    def tell(self, kind: str, site: str = "", why: str = "", **details: int) -> None:
+        if kind == "delivered":
+            self._done.add(site)
+        if kind in _SENTENCES and (kind == "delivered" or site not in self._done):
+            source = f" from {site}" if site else ""
+            self.progress.say(_SENTENCES[kind].format(site=site, why=why, source=source, **details))
+        self._kept.append({"kind": kind, "time": now(), "site": site, "why": why, **details})
+        while self.journal and self._kept:
+            self.journal.add(**self._kept.pop(0))
+
+    def keep_in(self, folder: RunFolder) -> None:
+        self.journal, earlier, self._kept = Journal(folder.sites_path), self._kept, []
+        self.tell("started")
+        for entry in earlier:
+            self.journal.add(**entry)
+
+
+@dataclass(frozen=True)
+class Sitting:
+    runtime: SitesRuntime
+    log: Log
+
+    def wait_for(self, names: Collection[str], quorum: int, grace: float = 0) -> list[str]:
+        """Those that are connected, once a quorum is. The rest have `grace` seconds more."""
+        said, until = None, 0.0
+        while missing := sorted(set(names).difference(self.runtime.glance())):
+            if len(names) - len(missing) >= quorum and time.monotonic() >= (until := until or time.monotonic() + grace):
+                break
+            if missing != said:
+                self.log.progress.say(f"Waiting for {listing(said := missing)}.")
+        return [name for name in names if name not in missing]
+
+    def federation(self, config: Config, simulation: Simulation, roster: Roster, folder: RunFolder) -> Federation:
+        """Under --dp the sites score nothing, and only the server's own files are scored."""
+        nothing = {split: simulation.dealt.rows_of(split) for split in ("val", "test") if config.dp != "none"}
+        members = Parties(self.runtime, roster.members())
+        federation = simulation.federation(members, nothing | simulation.dealt.server, folder)
+        federation.may_miss, federation.fewest = self.runtime.may_miss, self.runtime.job.fewest
+        return federation
+
+    def deliver(self, conclusion: Conclude, names: Collection[str] = ()) -> None:
+        runtime, names = self.runtime, names or self.runtime.job.keys
+        receipts = Gather(lambda name: self.log.tell("delivered", name, round=conclusion.round))
+        for site in runtime.board.sites.values():  # one that is slow is still worth the wait
+            site.is_overdue = False
+        for name, failure in runtime.exchange(dict.fromkeys(names, conclusion), receipts).items():
+            self.log.progress.say(f"The final model has not reached {name}: {failure.reason}.")
+
+
+@contextmanager
+def sitting(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[Sitting]:
+    board, log, spool = Switchboard(kit.card), Log(progress), kit.path / ".spool"
+    for name in job.keys:  # one that has been removed since its run began never connects
+        board.sites.setdefault(name, Presence())
+    for sentence in kit.cautions():
+        progress.say(sentence)
+    with kit.held(), listening(kit, board.answer, board.hung_up):
+        with writing(spool):
+            shutil.rmtree(spool, ignore_errors=True)
+            spool.mkdir(PRIVATE_FOLDER)
+        progress.say(f"Listening for sites at {kit.address}.")
+        grace = _GRACE if config.grace is None else config.grace
+        try:
+            yield Sitting(SitesRuntime(board, job, spool, log.tell, config.deadline or _DEADLINE, grace), log)
+        finally:
+            shutil.rmtree(spool, ignore_errors=True)
+
+
+def may_miss(config: Config, job: Job) -> int:
+    sites = len(job.keys)
+    return max(sites - max(config.quorum or sites // 2 + 1, job.fewest), 0)
+
+
+def vetting_of(simulation: Simulation, described: Collection[Description] = ()) -> Vetting:
+    most_rows = max((each.rows["train"] for each in described), default=0)
+    return Vetting(simulation.task, simulation.network.layout, len(simulation.dealt.label_names), most_rows)
+
+
+@contextmanager
+def reconvene(
+    folder: RunFolder, sources: Sources, progress: Progress
+) -> Iterator[tuple[Simulation, Federation, Roster, Deliver]]:
+    """The run folder holds all that the sites said of themselves, so a quorum of them is enough to go on."""
+    with _reopened(folder, sources, progress) as (sat, simulation, roster):
+        names = sat.runtime.job.keys
+        sat.wait_for(names, len(names) - sat.runtime.may_miss)
+        yield simulation, sat.federation(sources.config, simulation, roster, folder), roster, sat.deliver
+
+
+def deliver_again(folder: RunFolder, sources: Sources, progress: Progress) -> None:
+    """To the sites that were away when the run ended."""
+    with _reopened(folder, sources, progress) as (sat, simulation, roster):
+        weights, layout, round = simulation.network.weights, simulation.network.layout, folder.manifest()["best_round"]
+        checkpoints.load_into(folder.weights_path(round), layout.named(weights))
+        for label, threshold in (thresholds := folder.results().get("thresholds", {})).items():
+            assert layout.bias
+            layout.bias.of(weights)[simulation.task.head.labels.index(label)] -= math.log(threshold / (1 - threshold))
+        plan, _ = plan_run(sources.config, simulation, sat.federation(sources.config, simulation, roster, folder))
+        lacking = [site["name"] for site in attendance(folder) if not site["has_model"]]
+        sat.wait_for(lacking, 1)
+        sat.deliver(Conclude(weights, round, plan, thresholds), lacking)
+
+
+@contextmanager
+def _reopened(folder: RunFolder, sources: Sources, progress: Progress) -> Iterator[tuple[Sitting, Simulation, Roster]]:
+    manifest, config = folder.manifest(), sources.config
+    served = manifest["served"]
+    if config.data or config.workers > 1:
+        raise FedloomError("The run is on real sites, so --data and --workers have no use. Leave them out.")
+    if (kit := open_kit(served["kit"], is_server=True)).card.federation != served["federation"]:
+        raise FedloomError(f"{kit.path} is now another federation's kit. Give the run's own to `serve`, with --out.")
+    with sitting(kit, config, job := Job.model_validate(served["job"]), progress) as sat:
+        sat.log.keep_in(folder)
+        simulation = simulate(config, server_rows(config, manifest["form"], sources.servers()))
+        check_same_rows(manifest["sources"][1:], records(simulation.dealt))
+        check_same_model(manifest, config, fingerprint(simulation.network))
+        described, counted = (
+            {n: Description(**each) for n, each in served[key].items()} for key in ("described", "counted")
+        )
+        sat.runtime.vetting, sat.runtime.may_miss = vetting_of(simulation), may_miss(config, job)
+        roles = {each["name"]: each["role"] for each in manifest["clients"]}
+        yield sat, simulation, Roster(roles, described, counted)

@@ -1,0 +1,58 @@
+"""A site's own run folder: the final model, and how it does on the site's held-out rows against training alone."""
+
+import shutil
+from dataclasses import replace
+
+from fedloom.algorithms.planning import plan_alone
+from fedloom.protocol.messages import Conclude
+from fedloom.runs.files import aside, writing
+from fedloom.runs.folder import RunFolder
+from fedloom.runs.writer import locked
+from fedloom.server.roles import TRAINS, Roster
+from fedloom.simulation.inputs import describe_reading
+from fedloom.sites.pki.kit import JOURNAL
+from fedloom.sites.site.site import Seat, Site
+from fedloom.training import personalization
+from fedloom.training.baselines import Baseline, train_baseline
+from fedloom.training.forecast.resources import peak_memory_mb
+from fedloom.training.prepare import manifest_of, resolve
+from fedloom.training.trainer import write_model
+
+
+def write_report(site: Site, seat: Seat, conclusion: Conclude, folder: RunFolder, alone: bool) -> None:
+    """It goes on with a report that was cut short."""
+    name, progress, simulation = site.name, site.progress, seat.simulation
+    held, notes = simulation.dealt.clients[name], describe_reading(simulation.dealt.files[0])
+    parties = simulation.parties({name: held})
+    if not len(held["test"]):
+        stand_in = "so it is scored on its validation rows" if len(held["val"]) else "so it has no scores"
+        progress.say(note := f"The run holds no test rows out at this site, {stand_in}.")
+        held, notes = held | {"test": held["val"]}, [*notes, note]
+        simulation = replace(simulation, dealt=replace(simulation.dealt, clients={name: held}))
+    config = resolve(seat.config, simulation, conclusion.plan).model_copy(update={"clients": None, "partition": None})
+    about = {"name": name, "run": seat.job.run, "federation": site.kit.card.federation, "sites": list(seat.job.keys)}
+    manifest = manifest_of(config, simulation, Roster({name: TRAINS}, parties.described))
+    manifest |= {"site": about, "given": sorted(site.options), "notes": notes, "best_round": conclusion.round}
+    with locked(folder) as writer:
+        if not folder.manifest_path.exists() or folder.manifest().get("site") != about:
+            writer.create(config, manifest, None)
+        if (seat.state / JOURNAL).exists():
+            with writing(folder.journal_path), aside(folder.journal_path) as partial:
+                shutil.copyfile(seat.state / JOURNAL, partial)
+        simulation.network.bind(weights := conclusion.weights.clone())
+        write_model(writer, simulation, config)
+        progress.say(f"The final model is in {folder.model}.")
+        training = simulation.parties({name: {split: held[split] for split in ("train", "val")}})
+        federation = simulation.federation(training, {"test": held["test"]}, folder)
+        test, _ = federation.evaluate(weights, federation.judges["test"], "test")
+        thresholds = {"thresholds": conclusion.thresholds} if conclusion.thresholds else {}
+        writer.add_results(best_round=conclusion.round, test=test, clients={name: test}, dropped={}, **thresholds)
+        if config.personalize != "none":
+            personalization.train_all(config, simulation, [name], writer, progress)
+        if alone and test and (examples := training.described[name].examples):
+            progress.say("Training alone, to compare.")
+            plan = plan_alone(config, simulation.habits, conclusion.plan, examples, simulation.network.tuning.shape)
+            baseline, simulation.network.on_work = Baseline(name, federation, plan), progress.advance
+            with progress.working(baseline.work):
+                train_baseline(baseline, config, seat.start, writer, progress)
+        writer.update(status="finished", last_round=-1, peak_memory_mb=peak_memory_mb())

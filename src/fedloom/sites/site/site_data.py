@@ -1,0 +1,18 @@
+"""A site's rows, read and split as those of one client in a simulation."""
+
+from dataclasses import replace
+
+from fedloom.config import Config
+from fedloom.corpus import Form
+from fedloom.data.dataset import Dealt, deal_rows
+from fedloom.data.load import Rows, read_rows
+
+
+def read_own(config: Config, form: Form | None = None) -> Rows:
+    how = config.model_dump(include={"task", "group_column", "split_column", "limit"})
+    return read_rows(config.data[0], config, form=form, **how)
+
+
+def hold(config: Config, rows: Rows, name: str) -> Dealt:
+    named = replace(rows, clients=[name] * len(rows.texts), notes=[])
+    return replace(deal_rows(config, [named], {}), files=[rows])

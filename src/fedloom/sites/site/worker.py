@@ -1,0 +1,105 @@
+"""A site's job process: it answers the server's orders until it is handed the final model."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any, cast
+
+from pydantic import ValidationError
+
+from fedloom.privacy.channel import Refusal
+from fedloom.protocol import serialization
+from fedloom.protocol.messages import Conclude, Declined, Mask, NotFinite, Receipt, Reply, Survey, Train
+from fedloom.reporting.logs import log_error
+from fedloom.reporting.progress import Progress
+from fedloom.runs.files import aside, writing
+from fedloom.runs.folder import RunFolder
+from fedloom.runs.writer import check_vacant
+from fedloom.runtimes.local import failure_of
+from fedloom.simulation.inputs import describe_reading
+from fedloom.sites.job import Job
+from fedloom.sites.pki.kit import POLICY, open_kit
+from fedloom.sites.site.policy import read_policy
+from fedloom.sites.site.report import write_report
+from fedloom.sites.site.site import Site, beginning_of
+from fedloom.sites.transport.client import Line, Withdrawn
+from fedloom.sites.transport.flare import Words, dialled, knock
+
+_CONCLUSION = "conclusion.safetensors"  # it lies in a run's state until the report is written
+
+
+def attend(kit: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool) -> Path:
+    own, progress = open_kit(kit, is_server=False), Progress(quiet)
+    site = Site(own, read_policy(own.path / POLICY), options, progress)
+    for sentence in describe_reading(site.rows) * (not is_restart):
+        progress.say(sentence)
+    for conclusion in sorted(own.path.glob(f"state/*/{_CONCLUSION}")):
+        progress.say(f"The report on the run {conclusion.parent.name} was not finished.")
+        try:
+            return _report(site, conclusion, out, alone)
+        except Refusal as why:
+            progress.say(f"It cannot be finished now, since {why}.")
+    if out:
+        check_vacant(RunFolder(Path(out)))
+    said = None
+    while why_not := knock(own):
+        if why_not != said:
+            progress.say(f"Waiting for the server at {own.address} ({why_not}).")
+        said = why_not
+        time.sleep(0.5)
+    with dialled(own) as call:
+        line = Line(own, call, progress.say)
+        while not (concluded := _carry_out(site, line, line.next_order())):
+            pass
+    return _report(site, concluded, out, alone)
+
+
+def _carry_out(site: Site, line: Line, order: Words) -> Path | None:
+    """Return the file of the conclusion, if that is what the order was."""
+    run, concluded = "", None
+    with line.working(), contextlib.suppress(Withdrawn):
+        reply: Reply
+        try:
+            run = (job := _job(order)).run
+            match request := line.request_of(order):
+                case Survey():
+                    reply = site.survey(job)
+                case Conclude():
+                    concluded, reply = _keep(request, site.seat(job).state), Receipt()
+                case _:
+                    reply = site.seat(job).gate.answer(request)
+            if isinstance(trained := request.request if isinstance(request, Mask) else request, Train):
+                site.progress.say(f"Trained in round {trained.round} of {trained.plan.rounds}.")
+        except Withdrawn:
+            raise
+        except (Refusal, NotFinite) as error:
+            site.progress.say(f"Declined a request, since {error}.")
+            failure = failure_of(error)
+            reply = Declined(cast(Any, failure.code.value), failure.reason)
+        except Exception as error:
+            log_error(error)  # its text may quote a row or a path, so it stays at the site
+            reply = Declined("error", "an error, which the site's administrator can read")
+        line.send(order, run, reply, is_patient=not concluded)
+    return concluded
+
+
+def _job(order: Words) -> Job:
+    try:
+        return Job.model_validate(order.get("job"))
+    except ValidationError:
+        raise Refusal("the job holds something other than settings") from None
+
+
+def _keep(request: Conclude, state: Path) -> Path:
+    with writing(state), aside(state / _CONCLUSION) as partial:
+        partial.write_bytes(serialization.to_bytes(request))
+    return state / _CONCLUSION
+
+
+def _report(site: Site, conclusion: Path, out: str | None, alone: bool) -> Path:
+    seat = site.seat(beginning_of(conclusion.parent).job)
+    request = serialization.from_bytes(conclusion.read_bytes())
+    folder = RunFolder(Path(out) if out else site.kit.path / "runs" / f"{seat.job.run}-round-{request.round}")
+    write_report(site, seat, request, folder, alone)
+    conclusion.unlink()
+    return folder.path

@@ -1,0 +1,1 @@
+"""Carry requests and replies between the server and the sites."""

@@ -1,0 +1,1 @@
+"""Metrics, computed from counts that add up across clients."""

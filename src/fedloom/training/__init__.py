@@ -1,0 +1,1 @@
+"""Prepare, run, resume and fork a training run."""

@@ -1,0 +1,169 @@
+"""Load a run's best model, or a client's personal one."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+
+from fedloom.analysis.summary import best_round
+from fedloom.config import Config, Generating, validate
+from fedloom.config.client_names import find_clients
+from fedloom.config.task_defaults import for_task
+from fedloom.corpus import Corpus
+from fedloom.errors import DamagedFileError, FedloomError, OutOfMemoryError, as_fedloom_error, first_line
+from fedloom.models.build import build_network, fingerprint
+from fedloom.models.load import load_model
+from fedloom.models.runner import Network
+from fedloom.runs import checkpoints
+from fedloom.runs.damage import has_checksums, model_damage
+from fedloom.runs.files import damaged
+from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.tasks.base import Task
+from fedloom.tasks.registry import open_task
+from fedloom.tasks.tokenization import Encoder
+from fedloom.training.personalization import personal_network
+from fedloom.training.resume import check_same_model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Best:
+    config: Config
+    task: Task
+    encoder: Encoder
+    network: Network
+
+    def predict(self, corpus: Corpus) -> list[dict[str, Any]]:
+        found = self.task.predict(self.network, self.encoder, corpus) if corpus.texts else []
+        return [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
+
+
+def personal_model(folder: RunFolder, client: str) -> Best:
+    manifest, personal = folder.manifest(), folder.results().get("personal")
+    config = folder.config().model_copy(update={"device": "cpu", "kernel": "blas", "threads": None})
+    if config.personalize == "none":
+        raise FedloomError(f"{folder.path} has no personal models. Train with --personalize, or leave --client out.")
+    if not personal or folder.status() not in ENDED:
+        raise FedloomError(f"{folder.path} has no personal models yet. Wait, or {folder.resume_command()}.")
+    (name,) = find_clients("--client", [client], personal)
+    try:
+        verify_saved(folder, folder.model)
+    except DamagedFileError as damage:
+        raise damage.with_remedy(folder.rebuild_remedy()) from None
+    task, encoder = open_task(
+        config.model_copy(update={"model": str(folder.model)}), manifest["form"], manifest["labels"]
+    )
+    config, network = personal_network(config, folder, encoder.tokenizer, task)
+    if personal[name]["passes"]:
+        checkpoints.load_into(folder.personal_path(name), network.layout.named(network.weights))
+    return Best(config, task, encoder, network)
+
+
+def best_model(folder: RunFolder, device: str, options: Generating) -> Best:
+    """Load model/ if the run has ended and it is intact, and otherwise the best checkpoint."""
+    if not has_intact(folder, folder.model):
+        return model_from_checkpoint(folder, device, options)
+    config, task, encoder = _open_task(folder, device, options, model=str(folder.model))
+    return Best(config, task, encoder, build_network(config, encoder.tokenizer, task.head, is_trained=True))
+
+
+def model_from_checkpoint(folder: RunFolder, device: str = "cpu", options: Generating | None = None) -> Best:
+    """Build the best model from the pretrained model, the best checkpoint and the run's thresholds."""
+    manifest = folder.manifest()
+    round = best_round(manifest, folder.rounds())
+    if round is None:
+        raise FedloomError(f"{folder.path} has no model yet. Wait for its first round, or {folder.resume_command()}.")
+    path = folder.kept_weights(round)
+    config, task, encoder = _open_task(folder, device, options or Generating())
+    network = build_network(config, encoder.tokenizer, task.head)
+    check_same_model(manifest, config, fingerprint(network))
+    try:
+        checkpoints.load_into(path, network.layout.named(network.weights))
+    except DamagedFileError as damage:
+        raise damage.with_remedy(f"Restore it from a copy, or let {folder.resume_command()} repair the run.") from None
+    if manifest["status"] in ENDED and config.threshold not in (None, "none"):
+        _apply_thresholds(folder, network, task)
+    return Best(config, task, encoder, network)
+
+
+def has_intact(folder: RunFolder, path: Path) -> bool:
+    """Return whether the run has ended and its model/ or adapter/ is intact. If not, a checkpoint must stand in."""
+    if folder.status() not in ENDED:
+        return False
+    try:
+        verify_saved(folder, path)
+    except DamagedFileError as damage:
+        if folder.checkpoints.exists():
+            logger.warning("%s Using the best checkpoint; %s repairs the run.", damage.finding, folder.resume_command())
+        elif path.exists():
+            raise damage.with_remedy(folder.restore_or_retrain()) from None
+        return False
+    return True
+
+
+def verify_saved(folder: RunFolder, path: Path) -> None:
+    """Raise `DamagedFileError` unless the run's model/ or adapter/ matches its checksums, or has none and loads."""
+    damage = model_damage(folder, path)
+    if damage:
+        raise damage
+    if not has_checksums(folder, path):
+        verify_loads(folder, path, is_adapter=path == folder.adapter)
+
+
+def verify_loads(folder: RunFolder, path: Path, *, is_adapter: bool) -> None:
+    """Raise `DamagedFileError` unless the model or adapter of this run that lies at `path` can be loaded."""
+    try:
+        if is_adapter:
+            _load_adapter(path)
+        else:
+            _, task, _ = _open_task(folder, "cpu", Generating(), model=str(path))
+            load_model(str(path), task.head, dtype=torch.bfloat16)
+    except OutOfMemoryError:
+        raise
+    except FedloomError as error:
+        cause = first_line(error.__cause__) if error.__cause__ else "some of its files are missing or do not fit"
+        raise damaged(path, f"it does not load ({cause})") from error
+
+
+def _load_adapter(path: Path) -> None:
+    """Read an adapter's settings, weights and tokenizer. The model that it adapts is not needed for that."""
+    import peft  # it takes seconds to import
+
+    if not (path / "adapter_config.json").is_file():  # peft would take the path for a name on the hub
+        raise FedloomError(f"{path} has no adapter_config.json.")
+    try:
+        peft.PeftConfig.from_pretrained(str(path))
+        safetensors.torch.load_file(path / "adapter_model.safetensors")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, local_files_only=True)
+    except Exception as error:  # each of these libraries raises types of its own
+        raise as_fedloom_error(error) or FedloomError(f"Cannot load the adapter in {path}.") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
+        raise FedloomError(f"The adapter in {path} has no tokenizer.")
+
+
+def _open_task(folder: RunFolder, device: str, options: Generating, **changes: Any) -> tuple[Config, Task, Encoder]:
+    """Return the run's configuration for inference on this device, with its task and its encoder."""
+    manifest = folder.manifest()
+    stored = folder.config()
+    changes |= options.model_dump(include=options.model_fields_set & set(Generating.model_fields))
+    changes |= {"device": device, "precision": stored.base_precision, "kernel": "blas", "threads": None}
+    assert stored.task
+    config = validate(Config, stored.model_dump() | changes)
+    config = for_task(config, stored.task, manifest["form"], manifest["labels"])
+    task, encoder = open_task(config, manifest["form"], manifest["labels"])
+    return config, task, encoder
+
+
+def _apply_thresholds(folder: RunFolder, network: Network, task: Task) -> None:
+    """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
+    if not folder.results_path.exists():
+        raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())
+    assert network.layout.bias
+    bias = network.layout.bias.of(network.weights)
+    for label, probability in folder.results().get("thresholds", {}).items():
+        bias[task.head.labels.index(label)] -= float(torch.tensor(probability, dtype=torch.float64).logit())

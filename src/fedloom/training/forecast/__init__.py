@@ -1,0 +1,1 @@
+"""Forecast the memory and the disk that a run needs."""

@@ -1,0 +1,77 @@
+"""Personal models in a simulation: each client in turn, from the run's exported model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fedloom.algorithms.planning import plan_personal
+from fedloom.client.personalize import personalize
+from fedloom.config import Config
+from fedloom.models import memory
+from fedloom.models.build import build_network
+from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.runner import Network
+from fedloom.reporting.progress import Progress
+from fedloom.runs.folder import RunFolder
+from fedloom.runs.writer import RunWriter
+from fedloom.simulation.simulation import Simulation
+from fedloom.tasks.base import Task
+
+
+def personal_tune(config: Config) -> str:
+    """The part that a client trains for itself, as --tune names it."""
+    if config.personalize == "adapter":
+        return "lora"
+    return "linear:1" if config.personalize == "head" or config.only_solves_head else config.tune
+
+
+def check_personal(config: Config, simulation: Simulation) -> None:
+    """Refuse adapters that cannot be made before the rounds, and not after them."""
+    if config.personalize == "adapter" and config.tune != "lora":
+        from fedloom.models import lora  # peft takes seconds to import
+
+        lora.targets(simulation.network.model, config, simulation.task.head)
+
+
+def personal_network(config: Config, folder: RunFolder, tokenizer: Any, task: Task) -> tuple[Config, Network]:
+    """The exported model with the personal part trainable, and the configuration that says which part that is."""
+    changes: dict[str, Any] = {"model": str(folder.model.absolute()), "scratch": False, "tune": personal_tune(config)}
+    if changes["tune"] == "linear:1" and task.head.labels:  # dropout would drown a solved head's logits
+        changes |= {"head_init": "random", "dropout": 0.0}
+    if task.head.labels:  # and in bf16 its large weights would no longer cancel
+        changes["base_precision"] = "fp32"
+    own = config.model_copy(update=changes)
+    return own, build_network(own, tokenizer, task.head, keeps_head=True)
+
+
+def train_all(
+    config: Config, simulation: Simulation, names: Iterable[str], writer: RunWriter, progress: Progress
+) -> None:
+    folder, task, results = writer.folder, simulation.task, writer.folder.results()
+    if results.get("personal"):
+        return
+    own, network = personal_network(config, folder, simulation.network.tokenizer, task)
+    own = plan_personal(own, simulation.habits, network.tuning.shape)
+    memory.fit(network, own, simulation.examples.tokens)
+    # A loss would undo the thresholds that moved the biases, so they are taken out while a client trains.
+    cuts = torch.tensor([results.get("thresholds", {}).get(label, 0.5) for label in task.head.labels]).double().logit()
+    shared, found = network.weights.clone(), {}
+    for name in names:
+        progress.describe(f"The personal model of {name}")
+        examples, bias = simulation.holding(simulation.dealt.clients[name]), network.layout.bias
+        if isinstance(network, PackedNetwork):
+            network.keeps_frozen = (
+                0 < sum(network.frozen_bytes(each.tokens) for each in examples.values()) <= own.cache_mb * 1e6
+            )
+        network.weights.copy_(shared)
+        if bias:
+            bias.of(network.weights).add_(cuts.to(network.device))
+        passes, test = personalize(network, task, name, examples, own), results["clients"].get(name)
+        if bias:
+            bias.of(network.weights).sub_(cuts.to(network.device))
+        if passes:
+            writer.write_tensors(folder.personal_path(name), network.layout.named(network.weights), {})
+            test = test and task.report(task.tally(network, examples["test"], full=True))
+        found[name] = {"passes": passes, "test": test}
+    writer.add_results(personal=found)

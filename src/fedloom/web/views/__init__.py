@@ -1,0 +1,1 @@
+"""What each view of the dashboard is given."""
