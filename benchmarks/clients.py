@@ -15,17 +15,17 @@ import transformers
 import trials
 
 import fedloom
-from fedloom.config.task_defaults import HABITS
+from fedloom.config.task_defaults import TASK_DEFAULTS
 from fedloom.runs.writer import RunWriter
-from fedloom.server.diagnostics import Probe
-from fedloom.server.updates import UpdateMean
+from fedloom.server.diagnostics import UpdateSketcher
+from fedloom.server.updates import RunningMean
 
 METHODS = ["--algorithm fedavg", "--algorithm scaffold", "--algorithm fedsgd --compress topk --aggregate clip"]
 
 
 def tiny_model(folder):
     """Two layers of width 16, under the default model's vocabulary: half a million weights."""
-    transformers.AutoTokenizer.from_pretrained(HABITS["label"].model).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(TASK_DEFAULTS["label"].model).save_pretrained(folder)
     shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
     transformers.BertModel(transformers.BertConfig(**shape)).save_pretrained(folder)
     return folder
@@ -61,7 +61,7 @@ def diagnostics(data, scratch):
 
         return patch.object(owner, name, call)
 
-    with timed(Probe, "read"), timed(UpdateMean, "figures"), timed(RunWriter, "write_tensors"):
+    with timed(UpdateSketcher, "read"), timed(RunningMean, "figures"), timed(RunWriter, "write_tensors"):
         options = {"algorithm": "fedavg", "rounds": 1, "head_init": "random", "val": 0, "test": 0, "quiet": True}
         run = fedloom.train(data / "sst2" / "train.tsv", out=scratch / "run", **options)
     whole = run.summary()["rounds"][1]["train_seconds"]

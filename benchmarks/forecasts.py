@@ -18,7 +18,7 @@ from clients import tiny_model
 
 import fedloom
 from fedloom.training.forecast import disk, resources
-from fedloom.training.trainer import Execution
+from fedloom.training.trainer import Trainer
 
 SST = {"data": "sst2/dev.tsv", "sample": 150, "clients": 3, "rounds": 2, "algorithm": "fedavg"}
 TINY = {"data": "sst2/dev.tsv", "model": "tiny", "clients": 10, "rounds": 2}
@@ -51,7 +51,7 @@ def measure(options):
     out = Path(options["out"])
     found = {"disk": 0, "workers": 0}
     fsync = os.fsync
-    carry_out = Execution.carry_out
+    run = Trainer.run
 
     def measured_fsync(descriptor):
         """Every file is synced before it replaces another, so the folder is largest at one of these calls."""
@@ -62,11 +62,11 @@ def measure(options):
         run = (execution.config, execution.plan, execution.simulation)
         found["memory_forecast"] = resources.forecast_memory(*run)[0]
         found["disk_forecast"] = disk.forecast_disk(*run).most
-        carry_out(execution)
+        run(execution)
         # A worker keeps the memory that it frees, so its size at the end is its peak.
         found["workers"] = sum(child.memory_info().rss for child in psutil.Process().children())
 
-    with patch.object(os, "fsync", measured_fsync), patch.object(Execution, "carry_out", measured_run):
+    with patch.object(os, "fsync", measured_fsync), patch.object(Trainer, "carry_out", measured_run):
         run = fedloom.train(quiet=True, **options)
     return found | {"memory": run.summary()["peak_memory_mb"] * 1e6 + found["workers"]}
 

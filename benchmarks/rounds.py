@@ -22,7 +22,7 @@ import time
 import torch
 import transformers
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load import read_rows
 
 MODEL = "distilbert/distilbert-base-uncased"
@@ -66,7 +66,7 @@ def peak_flops():
 
 def round_flops(data, rows):
     """The operations in the linear layers of one round on the fast path, forward and backward."""
-    settings, texts = transformers.AutoConfig.from_pretrained(MODEL), read_rows(data, Reading(), limit=rows).texts
+    settings, texts = transformers.AutoConfig.from_pretrained(MODEL), read_rows(data, ReadOptions(), limit=rows).texts
     tokens = sum(map(len, transformers.AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]))
     keys_and_values = 2 * settings.dim**2
     rest = 2 * settings.dim**2 + 2 * settings.dim * settings.hidden_dim  # in the last layer, for first tokens only

@@ -22,9 +22,9 @@ from fedloom.algorithms.server_optimizers import Average
 from fedloom.client.sampler import passes
 from fedloom.models.load import load_model
 from fedloom.runs.folder import RunFolder
-from fedloom.server.loop import Standing, run_rounds
-from fedloom.simulation.inputs import gather
-from fedloom.simulation.simulation import simulate
+from fedloom.server.loop import ServerState, run_rounds
+from fedloom.simulation.inputs import gather_inputs
+from fedloom.simulation.simulation import build_simulation
 
 DISTILBERT, DISTILGPT2 = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 WORKLOADS = {
@@ -40,19 +40,19 @@ ROUND = {"algorithm": "fedavg", "rounds": 1, "head_init": "random", "precision":
 class Workload:
     def __init__(self, folder, task, **options):
         options = ROUND | WORKLOADS[task] | options | {"task": task}
-        self.config, dealt = gather(folder / options.pop("data"), None, options).deal()
-        self.simulation = simulation = simulate(self.config, dealt)
-        self.network, self.federation = simulation.network, simulation.convene(self.config, RunFolder(Path()))[0]
+        self.config, dataset = gather_inputs(folder / options.pop("data"), None, options).load_dataset()
+        self.simulation = simulation = build_simulation(self.config, dataset)
+        self.runner, self.federation = simulation.runner, simulation.build_federation(self.config, RunFolder(Path()))[0]
         described = self.federation.clients.described.values()
-        self.plan, _ = plan_rounds(self.config, simulation.habits, described, self.network.tuning.shape)
-        self.start = self.network.weights.clone()
+        self.plan, _ = plan_rounds(self.config, simulation.task_defaults, described, self.runner.trainable.shape)
+        self.start = self.runner.weights.clone()
         self.stock = load_model(self.config.model, simulation.task.head, dropout=self.config.dropout, new_head=True)
-        self.stock.to(self.network.device).train()
+        self.stock.to(self.runner.device).train()
         self.stock_start = copy.deepcopy(self.stock.state_dict())
 
     def fast_round(self):
         weights = self.start.clone()
-        run_rounds(self.federation, self.plan, weights, Average(self.plan, weights), Standing(0), lambda *_: None)
+        run_rounds(self.federation, self.plan, weights, Average(self.plan, weights), ServerState(0), lambda *_: None)
         return weights
 
     def plain_round(self):
@@ -69,17 +69,17 @@ class Workload:
             for key, parameter in self.stock.named_parameters():
                 total[key] += parameter.detach() * len(examples.targets)
             count += len(examples.targets)
-        return self.network.layout.flatten({key: value / count for key, value in total.items()}, self.network.device)
+        return self.runner.layout.flatten({key: value / count for key, value in total.items()}, self.runner.device)
 
     def padded(self, examples, rows):
-        tokens, targets = examples.tokens.take(rows), examples.targets_of(rows, self.network.device).long()
-        inputs, task = self.network.padded(tokens), self.config.task
+        tokens, targets = examples.tokens.take(rows), examples.targets_of(rows, self.runner.device).long()
+        inputs, task = self.runner.padded(tokens), self.config.task
         if task == "classify":
             return inputs | {"labels": targets}
         if task == "lm":  # the stock loss shifts the labels, so a row needs its last token too
             ends = np.cumsum(tokens.lengths)
             ids = np.insert(tokens.ids, ends, targets.cpu().numpy()[np.cumsum(tokens.outputs) - 1])
-            inputs = self.network.padded(replace(tokens, ids=ids, types=np.zeros_like(ids), lengths=tokens.lengths + 1))
+            inputs = self.runner.padded(replace(tokens, ids=ids, types=np.zeros_like(ids), lengths=tokens.lengths + 1))
         side = tokens if tokens.answers is None else tokens.answers
         labels = targets.new_full((len(rows), int(side.lengths.max()) + (task == "lm")), -100)
         places = np.repeat(np.arange(len(rows)), side.outputs), side.reads + (task == "lm")

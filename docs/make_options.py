@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from fedloom.config import Analyzing, Config, flag
+from fedloom.config import AnalysisOptions, Config, flag
 from fedloom.config.conflicts import CONFLICTS
 from fedloom.config.fields import explanation, metavar, section_of
 
@@ -22,7 +22,7 @@ the first, and those of the machine. The last group is for `analyze` alone.
 
 def page():
     lines = [INTRODUCTION]
-    options = [(schema, key) for schema in (Config, Analyzing) for key in schema.model_fields]
+    options = [(schema, key) for schema in (Config, AnalysisOptions) for key in schema.model_fields]
     for section, group in groupby(options, lambda option: section_of(*option)):
         lines += [f"## {section}\n", "| Flag | Meaning |", "|---|---|"]
         for schema, key in group:

@@ -97,10 +97,10 @@ def interrupted(train, monkeypatch, tmp_path):
     def run(*data, **options):
         commit = RunWriter.commit
 
-        def stop_in_round_2(self, standing, *rest):
-            if standing["round"] == 2:
+        def stop_in_round_2(self, state, *rest):
+            if state["round"] == 2:
                 raise KeyboardInterrupt
-            commit(self, standing, *rest)
+            commit(self, state, *rest)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(RunWriter, "commit", stop_in_round_2)
@@ -161,7 +161,7 @@ def started(monkeypatch):
         work(**{key: value for key, value in settings.items() if key != "log"})
         yield SimpleNamespace(poll=lambda: 0, returncode=0)
 
-    monkeypatch.setattr("fedloom.studies.scheduler.child", child)
+    monkeypatch.setattr("fedloom.studies.scheduler.child_process", child)
     return jobs
 
 

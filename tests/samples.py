@@ -117,8 +117,8 @@ def make_model(kind, folder):
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     more = {} if "t5" in kind else {"max_position_embeddings": 130, "initializer_range": 0.1}
     settings = transformers.AutoConfig.for_model(kind, **ids, **more, **SHAPES.get(kind, tiny.SHAPE))
-    writes = "Seq2SeqLM" if settings.is_encoder_decoder else "CausalLM"
+    is_generative = "Seq2SeqLM" if settings.is_encoder_decoder else "CausalLM"
     torch.manual_seed(1)
-    auto = "AutoModel" if kind in ("bert", "distilbert", "roberta", "electra") else f"AutoModelFor{writes}"
+    auto = "AutoModel" if kind in ("bert", "distilbert", "roberta", "electra") else f"AutoModelFor{is_generative}"
     getattr(transformers, auto).from_config(settings).save_pretrained(folder)
     return folder

@@ -3,7 +3,7 @@ import tiny
 import torch
 
 from fedloom.algorithms.compression import expand, keep_largest, quantise
-from fedloom.protocol.messages import Update, payload
+from fedloom.protocol.messages import Update, payload_bytes
 from fedloom.protocol.serialization import from_bytes, to_bytes
 
 
@@ -17,7 +17,7 @@ def test_tiny_values_survive_in_fewer_bytes(kind, ratio, step):
     values[:256], values[300] = 0, 50
     sent = from_bytes(to_bytes(quantise(update_of(values), kind)))
     errors = (expand(sent, 10_000).values - values).abs()
-    assert payload(sent) == pytest.approx(4 * 10_000 / ratio, rel=0.02)
+    assert payload_bytes(sent) == pytest.approx(4 * 10_000 / ratio, rel=0.02)
     assert errors[:256].max() == 0
     assert errors[512:].max() <= 1.001 * step * values[512:].abs().max()
 

@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 import fedloom
-from fedloom.config.task_defaults import HABITS
+from fedloom.config.task_defaults import TASK_DEFAULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -36,7 +36,9 @@ def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, 
         sentences = (f"word{at} O\nfruit{at % 3} B-{tags[at % 3]}\n\n" for at in range(30))
         Path(f"{name}.conll").write_text("".join(sentences))
     for form, name in {"label": None, "spans": "notes.conll", "target": "mail.jsonl", "chat": "chats.jsonl"}.items():
-        (default := Path(HABITS[form].model)).parent.mkdir()  # a folder of the default model's name takes its place
+        (
+            default := Path(TASK_DEFAULTS[form].model)
+        ).parent.mkdir()  # a folder of the default model's name takes its place
         default.symlink_to(job(form)["model"] if name else tiny_model())
         if name:
             Path(name).symlink_to(job(form)["data"])

@@ -6,12 +6,14 @@ import torch
 
 from fedloom import FedloomError
 from fedloom.protocol.messages import Train
-from fedloom.simulation.inputs import gather
+from fedloom.simulation.inputs import gather_inputs
 
 
 def corpora(data, fault):
     """The rows as they are, with the fault in client 2, and that client's training rows."""
-    clean, spoilt = (gather(data, None, {"clients": 3, "fault": given}).deal()[1] for given in ([], f"2:{fault}"))
+    clean, spoilt = (
+        gather_inputs(data, None, {"clients": 3, "fault": given}).load_dataset()[1] for given in ([], f"2:{fault}")
+    )
     return clean.corpus, spoilt.corpus, set(clean.clients["client-2"]["train"].tolist())
 
 
@@ -77,7 +79,7 @@ def test_a_client_drops_out_of_its_share_of_the_rounds(bench):
 )
 def test_a_fault_that_cannot_be_planted_says_why(job, fault, said):
     with pytest.raises(FedloomError, match=said):
-        gather(job("text")["data"], None, {"fault": fault}).deal()
+        gather_inputs(job("text")["data"], None, {"fault": fault}).load_dataset()
 
 
 def test_a_round_that_every_client_drops_out_of_is_empty(bench):

@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 
 import fedloom
 from fedloom.cli.main import COMMANDS
-from fedloom.web.access import TOKEN_HEADER, Gate
+from fedloom.web.access import TOKEN_HEADER, AccessControl
 from fedloom.web.server import create_app
 
 
@@ -64,7 +64,7 @@ def test_no_command_writes_anything_that_others_can_read(cli, home, tmp_path, to
 
 
 def test_the_dashboard_writes_nothing_that_others_can_read(home, topics):
-    app = create_app(home / "runs", Gate("127.0.0.1", "right"))
+    app = create_app(home / "runs", AccessControl("127.0.0.1", "right"))
     client = TestClient(app, base_url="http://localhost", headers={TOKEN_HEADER: "right"})
     path = client.post("/_/upload", params={"name": "a.csv"}, content=topics.read_bytes()).json()["path"]
     values = {"data": [path], "label": "absent"}

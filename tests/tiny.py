@@ -18,11 +18,11 @@ from fedloom.algorithms.server_optimizers import open_optimizer
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
-from fedloom.server.dp_budget import calibrated
-from fedloom.server.loop import Standing, run_rounds
-from fedloom.server.updates import UpdateMean
-from fedloom.simulation.inputs import gather
-from fedloom.simulation.simulation import simulate
+from fedloom.server.dp_budget import calibrate_noise
+from fedloom.server.loop import ServerState, run_rounds
+from fedloom.server.updates import RunningMean
+from fedloom.simulation.inputs import gather_inputs
+from fedloom.simulation.simulation import build_simulation
 
 TOPICS = {label: [f"{label}{n}" for n in range(6)] for label in ("fruit", "sport", "tool")}
 FILLER = [f"word{n}" for n in range(150)]
@@ -94,16 +94,16 @@ class Bench:
     """A federation in memory, for tests that reach between the server and its clients."""
 
     def __init__(self, data, **options):
-        self.config, self.dealt = gather(data, None, options).deal()
+        self.config, self.dataset = gather_inputs(data, None, options).load_dataset()
         self._folder = tempfile.TemporaryDirectory()
-        self.simulation = simulate(self.config, self.dealt)
-        self.network, self.layout = self.simulation.network, self.simulation.network.layout
-        self.federation = self.simulation.convene(self.config, RunFolder(Path(self._folder.name)))[0]
+        self.simulation = build_simulation(self.config, self.dataset)
+        self.runner, self.layout = self.simulation.runner, self.simulation.runner.layout
+        self.federation = self.simulation.build_federation(self.config, RunFolder(Path(self._folder.name)))[0]
         self.clients = self.federation.clients.runtime.clients
         described = self.federation.clients.described.values()
-        self.plan, _ = plan_rounds(self.config, self.simulation.habits, described, self.network.tuning.shape)
-        self.plan = calibrated(self.plan, described, self.layout)
-        self.start = self.network.weights.clone()
+        self.plan, _ = plan_rounds(self.config, self.simulation.task_defaults, described, self.runner.trainable.shape)
+        self.plan = calibrate_noise(self.plan, described, self.layout)
+        self.start = self.runner.weights.clone()
         self.records = []
 
     def route_through(self, wrap):
@@ -111,11 +111,13 @@ class Bench:
         parties = self.federation.clients
         wrapped = replace(parties, runtime=wrap(parties.runtime))
         self.federation.clients = wrapped
-        self.federation.judges = {split: wrapped if p is parties else p for split, p in self.federation.judges.items()}
+        self.federation.evaluators = {
+            split: wrapped if p is parties else p for split, p in self.federation.evaluators.items()
+        }
 
     def first_update(self):
         """The mean of the clients' updates in round 1, written out in full."""
-        weights, updates = self.start.clone(), UpdateMean(self.layout, zeros(self.layout.trained, self.network.device))
+        weights, updates = self.start.clone(), RunningMean(self.layout, zeros(self.layout.trained, self.runner.device))
         requests = dict.fromkeys(self.clients, Train(1, 0, self.plan, weights))
         assert self.federation.clients.runtime.exchange(requests, updates) == {}
         assert torch.equal(weights, self.start)
@@ -127,6 +129,11 @@ class Bench:
         weights = self.start.clone()
         optimizer = open_optimizer(self.plan, weights[: self.layout.trained])
         self.ending = run_rounds(
-            self.federation, self.plan, weights, optimizer, Standing(), lambda _, done: self.records.append(done.record)
+            self.federation,
+            self.plan,
+            weights,
+            optimizer,
+            ServerState(),
+            lambda _, done: self.records.append(done.record),
         )
         return weights

@@ -88,7 +88,7 @@ def as_os_error(error: BaseException) -> OSError | None:
     return OSError(number, os.strerror(number))
 
 
-def listing(names: Iterable[object], most: int = 8) -> str:
+def quoted_list(names: Iterable[object], most: int = 8) -> str:
     """Quote the first few names for a message."""
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""

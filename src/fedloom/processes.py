@@ -12,7 +12,7 @@ from typing import Any
 
 
 @contextmanager
-def child(module: str, settings: object, environment: Mapping[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
+def child_process(module: str, settings: object, environment: Mapping[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a module that finds what this process finds. It is killed on leaving, if it has not ended."""
     environment = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     command = [sys.executable, "-P", "-m", module]
@@ -43,7 +43,7 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fate(code: int) -> str:
+def describe_exit(code: int) -> str:
     """How a process ended, from its return code."""
     if code == -signal.SIGKILL:
         return "was killed, as happens when memory runs out"

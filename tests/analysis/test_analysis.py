@@ -79,11 +79,11 @@ def test_the_slope_replays_the_best_round(train, bench, cli):
     assert tiny.relative_error(sizes @ updates / sizes.sum(), end - start) < 1e-4
 
     def loss(weights, rows):
-        each.network.bind(weights)
-        return task.scores(task.tally(each.network, each.simulation.examples.of_rows(rows), full=False))["loss"]
+        each.runner.bind(weights)
+        return task.scores(task.metric_counts(each.runner, each.simulation.examples.of_rows(rows), full=False))["loss"]
 
-    test, models = each.dealt.rows_of("test"), [start + update for update in updates]
-    x = np.array([loss(own, held["train"]) for own, held in zip(models, each.dealt.clients.values(), strict=True)])
+    test, models = each.dataset.rows_of("test"), [start + update for update in updates]
+    x = np.array([loss(own, held["train"]) for own, held in zip(models, each.dataset.clients.values(), strict=True)])
     y = np.array([loss(own, test) - loss(start, test) for own in models])
     code, out, _ = cli("analyze", run.path, "--slope", "--json")
     assert (code, json.loads(out)["slope"]["replayed"]) == (0, True)

@@ -12,7 +12,7 @@ from tiny import contents
 import fedloom
 from fedloom import FedloomError
 from fedloom.client.client import Client
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 
 FAULTY_PLUGINS = """
 import itertools, os, sys
@@ -178,14 +178,14 @@ def memory_for(monkeypatch):
     """Make a forward pass over more than so many tokens ask torch for more memory than any machine has."""
 
     def limit(most_tokens):
-        features = Network.features
+        features = ModelRunner.features
 
         def limited(self, tokens, rows):
             if tokens.sizes[rows].sum() > most_tokens:
                 torch.empty(2**60, dtype=torch.uint8)
             return features(self, tokens, rows)
 
-        monkeypatch.setattr(Network, "features", limited)
+        monkeypatch.setattr(ModelRunner, "features", limited)
 
     return limit
 

@@ -86,7 +86,7 @@ def test_the_disk_forecast_holds_for_many_labels(measured, tmp_path, labels):
 def test_the_bound_is_rounded_up(bench, tmp_path, monkeypatch, most, words):
     each = bench()
     monkeypatch.setattr(costs, "forecast_disk", lambda *_: DiskForecast(0, most))
-    assert f"up to {words} of disk" in costs.check_room(each.config, each.plan, each.simulation, tmp_path)[0]
+    assert f"up to {words} of disk" in costs.check_resources(each.config, each.plan, each.simulation, tmp_path)[0]
 
 
 def test_the_memory_forecast_counts_the_vectors_of_baselines_and_of_a_server_optimiser(bench):
@@ -110,5 +110,5 @@ def test_the_memory_forecast_counts_every_worker(bench):
 def test_a_run_warns_when_its_container_has_too_little_memory(bench, tmp_path, monkeypatch, available, warnings):
     each = bench()
     monkeypatch.setattr(resources, "available_memory", lambda: available)
-    said = " ".join(costs.check_room(each.config, each.plan, each.simulation, tmp_path))
+    said = " ".join(costs.check_resources(each.config, each.plan, each.simulation, tmp_path))
     assert re.findall(r"Only (.*) of memory is free", said) == warnings

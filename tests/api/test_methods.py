@@ -9,9 +9,9 @@ import tiny
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.algorithms.planning import plan_alone
+from fedloom.algorithms.planning import plan_baseline
 from fedloom.config import conflicts
-from fedloom.training.forecast.resources import check_room
+from fedloom.training.forecast.resources import check_resources
 
 BUNDLES = [
     {"algorithm": "scaffold", "server_optimizer": "adam", "fraction": 0.5, "selection": "size", "tune": "last:1"},
@@ -194,16 +194,16 @@ def test_weight_decay_is_refused_wherever_a_noised_client_takes_steps(local_step
 
 def test_a_baseline_from_scratch_does_not_give_adam_the_rate_of_sgd(bench):
     each = bench(scratch=True, optimizer="sgd", lr=0.1)
-    alone = plan_alone(each.config, each.simulation.habits, each.plan, 100, each.network.tuning.shape)
+    alone = plan_baseline(each.config, each.simulation.task_defaults, each.plan, 100, each.runner.trainable.shape)
     assert (alone.optimizer, alone.lr) == ("adamw", pytest.approx(0.1 / 25))
 
 
 def test_disk_is_needed_only_for_the_state_of_clients_that_get_a_turn(bench, tmp_path, monkeypatch):
     each = bench(clients=100, fraction=0.01, rounds=2, compress="topk")
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10 * 4 * each.layout.size))
-    assert check_room(each.config, each.plan, each.simulation, tmp_path)
+    assert check_resources(each.config, each.plan, each.simulation, tmp_path)
     with pytest.raises(FedloomError, match="Free some space"):
-        check_room(each.config, replace(each.plan, rounds=20), each.simulation, tmp_path)
+        check_resources(each.config, replace(each.plan, rounds=20), each.simulation, tmp_path)
 
 
 class Doubled:

@@ -8,13 +8,13 @@ import transformers
 from safetensors.torch import load_file
 
 from fedloom import FedloomError
-from fedloom.simulation.inputs import gather
+from fedloom.simulation.inputs import gather_inputs
 
 OPTIONS = {"client_column": "site", "test": 0.25, "val": 0.2, "batch_size": 8, "dropout": 0}
 
 
 @pytest.fixture(scope="module")
-def rivals():
+def pending_baselines():
     """Two sites that use each other's names for two of the labels, so no one model can serve both."""
     frame, swap = pd.DataFrame(tiny.make_rows(400), columns=["text", "label"]), {"fruit": "sport", "sport": "fruit"}
     frame["site"] = ["north", "south/../x"] * 200
@@ -23,7 +23,7 @@ def rivals():
 
 
 def accuracy(model, folder, frame, client):
-    rows = frame.iloc[gather(frame, None, OPTIONS).deal()[1].clients[client]["test"]]
+    rows = frame.iloc[gather_inputs(frame, None, OPTIONS).load_dataset()[1].clients[client]["test"]]
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(list(rows["text"]), padding=True, return_tensors="pt")
     said = [model.config.id2label[place] for place in model(**inputs).logits.argmax(1).tolist()]
     return (rows["label"] == said).mean()
@@ -31,8 +31,10 @@ def accuracy(model, folder, frame, client):
 
 @pytest.mark.parametrize(("method", "rate"), [("finetune", 3e-4), ("head", 0.1), ("adapter", 3e-3)])
 @pytest.mark.grid(every=2)
-def test_personal_models_win_where_clients_disagree_and_export_as_scored(train, rivals, tmp_path, cli, method, rate):
-    run = train(rivals, personalize=method, personal_lr=rate, personal_epochs=8, **OPTIONS)
+def test_personal_models_win_where_clients_disagree_and_export_as_scored(
+    train, pending_baselines, tmp_path, cli, method, rate
+):
+    run = train(pending_baselines, personalize=method, personal_lr=rate, personal_epochs=8, **OPTIONS)
     personal = run.summary()["personal"]
     scores = [client["personal"]["accuracy"] for client in personal["clients"]]
     assert personal["mean"]["personal"]["accuracy"] == pytest.approx(sum(scores) / 2)
@@ -42,7 +44,7 @@ def test_personal_models_win_where_clients_disagree_and_export_as_scored(train, 
 
     folder = run.export(tmp_path / "south", client="south/../x")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
-    assert accuracy(model, folder, rivals, "south/../x") == pytest.approx(scores[1])
+    assert accuracy(model, folder, pending_baselines, "south/../x") == pytest.approx(scores[1])
     shared = tiny.saved_weights(run)
     moved = {
         name for name, own in load_file(folder / "model.safetensors").items() if not torch.equal(own, shared[name])
@@ -51,7 +53,7 @@ def test_personal_models_win_where_clients_disagree_and_export_as_scored(train, 
     if method == "adapter":
         folder = run.export(tmp_path / "adapter", client="north", adapter=True)
         model = peft.AutoPeftModelForSequenceClassification.from_pretrained(folder)
-        assert accuracy(model, folder, rivals, "north") == pytest.approx(scores[0])
+        assert accuracy(model, folder, pending_baselines, "north") == pytest.approx(scores[0])
 
 
 def test_a_client_that_only_loses_keeps_the_shared_model(train, tmp_path):

@@ -90,9 +90,9 @@ def test_only_under_ffa_are_the_merged_weights_the_mean_of_the_clients(bench, jo
     each = bench(**job(form), **options, rounds=1, head_init="random", weight_decay=0.5)
 
     def merged(weights):
-        each.network.bind(weights)
+        each.runner.bind(weights)
         return torch.cat(
-            [value.flatten().double() for value in lora.merged_weights(each.network.model, torch.float32).values()]
+            [value.flatten().double() for value in lora.merged_weights(each.runner.model, torch.float32).values()]
         )
 
     total, weight = 0, 0

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import fedloom
-from fedloom.config import Dealing
-from fedloom.data.dataset import deal
+from fedloom.config import DataOptions
+from fedloom.data.dataset import load_dataset
 from fedloom.deduplication import pool
 
 
@@ -122,9 +122,9 @@ def test_rows_are_held_out_as_train_holds_them_out(group_column):
             [(f"a note, number {n}", "xy"[n % 2], f"{name}{n // 2}") for n in range(40)],
             ("text", "label", "patient"),
         )
-    dealt = deal(Dealing(data=names, **options), names, {})
+    dataset = load_dataset(DataOptions(data=names, **options), names, {})
     texts = {
-        name: {split: set(dealt.keys(rows)) for split, rows in held.items()} for name, held in dealt.clients.items()
+        name: {split: set(dataset.keys(rows)) for split, rows in held.items()} for name, held in dataset.clients.items()
     }
     expected = [
         sorted(int(text.split()[-1]) + 1 for text in texts[own]["test"] & texts[other]["train"])

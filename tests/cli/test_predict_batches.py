@@ -10,7 +10,7 @@ import tiny
 
 from fedloom.api import predict as inference
 from fedloom.errors import FedloomError
-from fedloom.training.best_model import Best
+from fedloom.training.best_model import TrainedModel
 
 TEXTS = [text for text, _ in tiny.make_rows(23, seed=5)]
 
@@ -40,7 +40,7 @@ def test_batches_keep_the_rows_and_their_order(run, cli, tmp_path):
 
 @pytest.mark.parametrize("flags", [[], ["--json"], ["--out", "out.csv"], ["--json", "--out", "out.csv"]], ids=str)
 def test_written_predictions_are_not_kept(run, cli, flags, monkeypatch, tmp_path):
-    predict = Best.predict
+    predict = TrainedModel.predict
     made = []
     alive = []
 
@@ -50,7 +50,7 @@ def test_written_predictions_are_not_kept(run, cli, flags, monkeypatch, tmp_path
         made.extend(map(weakref.ref, found))
         return found
 
-    monkeypatch.setattr(Best, "predict", watching)
+    monkeypatch.setattr(TrainedModel, "predict", watching)
     monkeypatch.chdir(tmp_path)
     assert cli("predict", run.path, *TEXTS, *flags)[0] == 0
     assert len(alive) == 5
@@ -58,14 +58,14 @@ def test_written_predictions_are_not_kept(run, cli, flags, monkeypatch, tmp_path
 
 
 def test_a_failure_in_a_later_batch_leaves_no_file_and_prints_no_json(run, cli, monkeypatch, tmp_path):
-    predict = Best.predict
+    predict = TrainedModel.predict
 
     def failing(self, corpus):
         if corpus.texts[0] != TEXTS[0]:
             raise FedloomError("The second batch failed.")
         return predict(self, corpus)
 
-    monkeypatch.setattr(Best, "predict", failing)
+    monkeypatch.setattr(TrainedModel, "predict", failing)
     (tmp_path / "out").mkdir()
     code, printed, errors = cli("predict", run.path, *TEXTS, "--json", out=tmp_path / "out" / "out.csv")
     assert code != 0

@@ -13,13 +13,13 @@ PLAIN = {"dropout": 0, "head_init": "random", "batch_size": 20, "val": 0, "test"
 
 def by_torch(each, name, make_optimizer, extra=lambda weights: 0, turn=0):
     """A client's change in an ordinary loop over the stock model, with `extra(weights)` added to each loss."""
-    network, examples, weights = each.network, each.clients[name].examples["train"], each.start.clone().requires_grad_()
+    runner, examples, weights = each.runner, each.clients[name].examples["train"], each.start.clone().requires_grad_()
     optimizer = make_optimizer([weights])
     for rows in sampler.batches(sampler.passes(0, name, len(examples), 1, turn), 20):
-        inputs = network.padded(examples.tokens.take(rows)) | {"labels": examples.targets_of(rows, "cpu")}
+        inputs = runner.padded(examples.tokens.take(rows)) | {"labels": examples.targets_of(rows, "cpu")}
         optimizer.zero_grad()
         (
-            torch.func.functional_call(network.model, each.layout.named(weights), (), inputs).loss + extra(weights)
+            torch.func.functional_call(runner.model, each.layout.named(weights), (), inputs).loss + extra(weights)
         ).backward()
         optimizer.step()
     return weights.detach() - each.start

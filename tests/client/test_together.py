@@ -9,9 +9,9 @@ from comparing import difference
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.algorithms.local_training import Trainer
+from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.protocol.messages import Train
-from fedloom.server.updates import UpdateMean
+from fedloom.server.updates import RunningMean
 
 SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "clients": 4, "partition": "quantity:1"}
 
@@ -19,8 +19,8 @@ SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "c
 @pytest.fixture
 def passes(monkeypatch):
     """The number of rows in each gradient that is taken."""
-    seen, gradient = [], Trainer.gradient
-    monkeypatch.setattr(Trainer, "gradient", lambda self, rows: seen.append(len(rows)) or gradient(self, rows))
+    seen, gradient = [], LocalTrainer.gradient
+    monkeypatch.setattr(LocalTrainer, "gradient", lambda self, rows: seen.append(len(rows)) or gradient(self, rows))
     return seen
 
 
@@ -55,7 +55,7 @@ def test_it_computes_at_the_weights_that_the_request_carries(bench):
     each = bench(algorithm="fedsgd", head_init="random", dropout=0, skip_diagnostics=True)
     moved, found = each.start + 0.01, []
     for plan in (each.plan, replace(each.plan, skip_diagnostics=False)):
-        mean = UpdateMean(each.layout, torch.empty(each.layout.trained))
+        mean = RunningMean(each.layout, torch.empty(each.layout.trained))
         each.federation.clients.runtime.exchange(dict.fromkeys(each.clients, Train(1, 0, plan, moved)), mean)
         found.append(mean.finish().values)
     assert tiny.relative_error(*found) < 1e-5

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load import read_rows
 
 
@@ -26,8 +26,8 @@ def load(save):
     """Read what `save` takes, or a path or a frame, with the reading flags and the options of `read_rows` mixed."""
 
     def load(content, **options):
-        flags = {key: options.pop(key) for key in list(options) if key in Reading.model_fields}
+        flags = {key: options.pop(key) for key in list(options) if key in ReadOptions.model_fields}
         source = save(content) if isinstance(content, str | bytes | list) else content
-        return read_rows(source, Reading(**flags), **options)
+        return read_rows(source, ReadOptions(**flags), **options)
 
     return load

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.corpus import Chat
 from fedloom.data.load_unlabelled import read_texts
 
@@ -57,7 +57,7 @@ def test_chats_that_teach_nothing_are_counted(load):
 
 
 def test_a_chat_to_predict_on_needs_no_reply(save):
-    corpus = read_texts(save([{"messages": [ASK]}]), Reading(), prefer={"text": ["messages"]})
+    corpus = read_texts(save([{"messages": [ASK]}]), ReadOptions(), prefer={"text": ["messages"]})
     assert (corpus.texts, corpus.answers) == (["Hi, you"], [Chat([ASK])])
 
 

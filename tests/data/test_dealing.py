@@ -3,7 +3,7 @@ import pytest
 import tiny
 
 from fedloom import FedloomError
-from fedloom.config import Dealing
+from fedloom.config import DataOptions
 from fedloom.data import dataset
 
 HEADER = ("text", "label", "site", "patient", "fold")
@@ -19,22 +19,25 @@ def table(tmp_path):
 
 
 def deal(data, **options):
-    config = Dealing(data=data, **options)
+    config = DataOptions(data=data, **options)
     files = {split: path for split in ("val", "test") if isinstance(path := getattr(config, split), str)}
-    return dataset.deal(config, config.data, files)
+    return dataset.load_dataset(config, config.data, files)
 
 
-def places(dealt):
+def places(dataset):
     return {
-        int(row): (name, split) for name, held in dealt.clients.items() for split, rows in held.items() for row in rows
+        int(row): (name, split)
+        for name, held in dataset.clients.items()
+        for split, rows in held.items()
+        for row in rows
     }
 
 
 @pytest.mark.parametrize("partition", ["iid", "blocks", "dirichlet:0.3"])
 def test_every_row_is_dealt_once_and_its_split_ignores_the_partition(table, partition):
-    dealt, pooled = deal(table, clients=7, partition=partition), deal(table, clients=1)
-    assert sorted(np.concatenate([dealt.rows_of(split) for split in ("train", "val", "test")])) == list(range(300))
-    assert np.array_equal(dealt.rows_of("test"), pooled.rows_of("test"))
+    dataset, pooled = deal(table, clients=7, partition=partition), deal(table, clients=1)
+    assert sorted(np.concatenate([dataset.rows_of(split) for split in ("train", "val", "test")])) == list(range(300))
+    assert np.array_equal(dataset.rows_of("test"), pooled.rows_of("test"))
 
 
 @pytest.mark.parametrize("partition", ["iid", "blocks", "dirichlet:0.3"])
@@ -50,8 +53,8 @@ def test_columns_can_name_the_clients_and_the_splits(table):
 
 
 def test_rows_marked_for_a_split_that_is_off_are_not_trained_on(table):
-    dealt = deal(table, split_column="fold", test=0)
-    assert [len(dealt.rows_of(split)) for split in ("train", "val", "test")] == [180, 60, 0]
+    dataset = deal(table, split_column="fold", test=0)
+    assert [len(dataset.rows_of(split)) for split in ("train", "val", "test")] == [180, 60, 0]
 
 
 def test_files_are_clients_that_may_hold_one_class_and_spell_it_their_own_way(tmp_path):
@@ -59,9 +62,9 @@ def test_files_are_clients_that_may_hold_one_class_and_spell_it_their_own_way(tm
         tmp_path / "north.csv", [(f"one {n}", label) for n, label in enumerate(["Yes"] * 9 + ["no"] * 9)]
     )
     south = tiny.write_csv(tmp_path / "south.csv", [("yes", f"two {n}") for n in range(5)], ("Label", "Text"))
-    dealt = deal([north, south], val=0, test=0)
-    assert (list(dealt.clients), dealt.label_names) == (["north", "south"], ["Yes", "no"])
-    assert dealt.labels[dealt.clients["south"]["train"]].tolist() == [0] * 5
+    dataset = deal([north, south], val=0, test=0)
+    assert (list(dataset.clients), dataset.label_names) == (["north", "south"], ["Yes", "no"])
+    assert dataset.labels[dataset.clients["south"]["train"]].tolist() == [0] * 5
 
 
 def test_files_with_one_stem_are_told_apart_and_one_file_twice_is_refused(tmp_path):
@@ -73,21 +76,21 @@ def test_files_with_one_stem_are_told_apart_and_one_file_twice_is_refused(tmp_pa
 
 def test_val_and_test_files_belong_to_the_server(table, tmp_path):
     other = tiny.write_csv(tmp_path / "dev.csv", [("note number 1", "B"), ("a new note", "a")])
-    dealt = deal(table, val=other, test=0, limit=100)
-    assert [len(held["val"]) for held in dealt.clients.values()] == [0] * 10
-    assert [(dealt.texts[row], dealt.labels[row]) for row in dealt.rows_of("val")] == [
+    dataset = deal(table, val=other, test=0, limit=100)
+    assert [len(held["val"]) for held in dataset.clients.values()] == [0] * 10
+    assert [(dataset.texts[row], dataset.labels[row]) for row in dataset.rows_of("val")] == [
         ("note number 1", 1),
         ("a new note", 0),
     ]
-    assert (len(dealt.rows_of("train")), dealt.overlap("val", "train")) == (100, 1)
+    assert (len(dataset.rows_of("train")), dataset.overlap("val", "train")) == (100, 1)
 
 
 def test_a_sample_comes_from_all_over_a_sorted_file_whatever_the_seed(tmp_path):
     data = tiny.write_csv(tmp_path / "sorted.csv", [(f"review {n}", ["bad", "good"][n // 500]) for n in range(1000)])
-    dealt = deal(data, sample=100)
-    numbers = [int(text.split()[1]) for text in dealt.texts]
-    assert numbers == sorted(set(numbers)) and len(numbers) == 100 and 35 < sum(dealt.labels) < 65
-    assert deal(data, sample=100, seed=1).texts == dealt.texts
+    dataset = deal(data, sample=100)
+    numbers = [int(text.split()[1]) for text in dataset.texts]
+    assert numbers == sorted(set(numbers)) and len(numbers) == 100 and 35 < sum(dataset.labels) < 65
+    assert deal(data, sample=100, seed=1).texts == dataset.texts
     assert len(deal(data, sample=5000).texts) == 1000
 
 
@@ -107,5 +110,5 @@ def test_a_title_above_the_training_file_costs_a_test_file_no_rows(tmp_path):
     rows = tiny.make_rows(50)
     titled, plain = (tiny.write_csv(tmp_path / name, rows) for name in ("titled.csv", "plain.csv"))
     titled.write_text("Survey of 2020\nNot for release\n" + titled.read_text())
-    dealt = deal(titled, header_row=3, val=titled, test=plain)
-    assert [len(dealt.rows_of(split)) for split in ("train", "val", "test")] == [50, 50, 50]
+    dataset = deal(titled, header_row=3, val=titled, test=plain)
+    assert [len(dataset.rows_of(split)) for split in ("train", "val", "test")] == [50, 50, 50]

@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
@@ -238,11 +238,11 @@ def test_a_path_is_not_a_glob(read):
 def test_a_path_that_is_no_file(read, tmp_path):
     read(saved())
     with pytest.raises(FedloomError, match=r"There is no file .*row\.csv\. Did you mean .*rows\.csv"):
-        read_rows(tmp_path / "row.csv", Reading())
+        read_rows(tmp_path / "row.csv", ReadOptions())
     with pytest.raises(FedloomError, match="There is no file"):
-        read_rows(tmp_path / "*.csv", Reading())
+        read_rows(tmp_path / "*.csv", ReadOptions())
     with pytest.raises(FedloomError, match="is a folder of files that each hold many rows"):
-        read_rows(tmp_path, Reading())
+        read_rows(tmp_path, ReadOptions())
 
 
 def test_a_row_with_no_text_is_not_the_header_that_pandas_writes(read):

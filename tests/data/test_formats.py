@@ -12,7 +12,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.data.readers import limits
 from fedloom.errors import FedloomError
@@ -66,7 +66,7 @@ WAYS = {
 def test_every_format_gives_the_same_rows_to_train_and_to_predict_on(load, save, way):
     rows = load(WAYS[way])
     assert (rows.form, list(zip(rows.texts, rows.answers, strict=True)), rows.skipped) == ("label", PAIRS, {})
-    assert read_texts(save(WAYS[way]).read_bytes(), Reading(), prefer=rows.columns).texts == rows.texts
+    assert read_texts(save(WAYS[way]).read_bytes(), ReadOptions(), prefer=rows.columns).texts == rows.texts
 
 
 def test_rows_as_json_arrays(load):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fedloom.config import Dealing
-from fedloom.data.dataset import corpus_of, deal, fingerprint, obstacle
+from fedloom.config import DataOptions
+from fedloom.data.dataset import corpus_of, fingerprint, load_dataset, why_untrainable
 from fedloom.errors import FedloomError
 
 NORTH = "Ann\tB-PERSON\nLee\tI-PERSON\nin\tO\nMay\tB-DATE\n\nIt\tO\nrains\tO\n"
@@ -16,19 +16,19 @@ def labelled(*sets):
 
 
 @pytest.fixture
-def dealt(save):
-    def dealt(files, test_file=None, **options):
-        config = Dealing(**{"val": 0, "test": 0} | options)
+def dataset(save):
+    def dataset(files, test_file=None, **options):
+        config = DataOptions(**{"val": 0, "test": 0} | options)
         server = {"test": save(test_file, "test")} if test_file else {}
-        result = deal(config, [save(content, name) for name, content in files.items()], server)
-        return result, obstacle(config, result)
+        result = load_dataset(config, [save(content, name) for name, content in files.items()], server)
+        return result, why_untrainable(config, result)
 
-    return dealt
+    return dataset
 
 
-def test_clients_rename_their_types_and_name_those_they_never_marked(dealt):
+def test_clients_rename_their_types_and_name_those_they_never_marked(dataset):
     maps = {"tag_map": ["north:PERSON=PER,DATE=O", "loc=PLACE"], "unannotated": "north:place"}
-    both, problem = dealt({"north": NORTH, "south": SOUTH}, SOUTH, **maps)
+    both, problem = dataset({"north": NORTH, "south": SOUTH}, SOUTH, **maps)
     assert (both.task, both.form, both.label_names, problem) == ("tag", "spans", ["PER", "PLACE"], None)
     tags = [" ".join(answer.tags) for answer in both.corpus.answers]
     assert tags == ["B-PER I-PER O O", "O O", *["B-PER O B-PLACE", "B-PER O"] * 2]
@@ -52,28 +52,28 @@ def test_clients_rename_their_types_and_name_those_they_never_marked(dealt):
         ({"task": "lm", "tag_map": "PER=X"}, "--tag-map has no use here"),
     ],
 )
-def test_a_faulty_map_is_named(dealt, options, message):
+def test_a_faulty_map_is_named(dataset, options, message):
     with pytest.raises(FedloomError, match=message):
-        dealt({"north": NORTH, "south": SOUTH}, **options)
+        dataset({"north": NORTH, "south": SOUTH}, **options)
 
 
-def test_an_entity_type_that_training_lacks_is_refused(dealt):
+def test_an_entity_type_that_training_lacks_is_refused(dataset):
     with pytest.raises(FedloomError, match="'PERSON', 'DATE', but the training data has only 'LOC', 'PER'"):
-        dealt({"south": SOUTH}, NORTH)
+        dataset({"south": SOUTH}, NORTH)
 
 
-def test_one_file_of_several_labels_makes_all_so_and_unseen_labels_count_as_misses(dealt):
+def test_one_file_of_several_labels_makes_all_so_and_unseen_labels_count_as_misses(dataset):
     files = {"north": labelled(["A"], []), "south": labelled(["a", "b"], ["a"])}
-    both, _ = dealt(files, labelled(["c"], ["b"]))
+    both, _ = dataset(files, labelled(["c"], ["b"]))
     assert (both.form, both.label_names) == ("labels", ["a", "b", "c"])
     assert both.corpus.answers == [("a",), (), ("a", "b"), ("a",), ("c",), ("b",)]
     assert (both.labels.tolist(), both.label_counts(np.arange(6)).tolist()) == ([0, 3, 1, 0, 2, 1], [3, 2, 1])
     assert "'c', which no training row has" in both.server_files["test"].notes[-1]
 
 
-def test_files_of_different_kinds_are_refused(dealt):
+def test_files_of_different_kinds_are_refused(dataset):
     with pytest.raises(FedloomError, match=r"north holds entities, but .*south holds several labels"):
-        dealt({"north": NORTH, "south": labelled(["a", "b"])})
+        dataset({"north": NORTH, "south": labelled(["a", "b"])})
 
 
 def test_scoring_applies_everyone_s_map_and_reports_what_the_model_cannot_know(load):
@@ -95,18 +95,18 @@ def test_scoring_applies_everyone_s_map_and_reports_what_the_model_cannot_know(l
         (SOUTH, {"test": 0.999}, "No entity is left to train on"),
     ],
 )
-def test_why_nothing_can_be_trained(dealt, content, options, problem):
-    assert problem in dealt({"data": content}, **options)[1]
+def test_why_nothing_can_be_trained(dataset, content, options, problem):
+    assert problem in dataset({"data": content}, **options)[1]
 
 
-def test_unlabelled_rows_have_one_stratum(dealt):
-    text, problem = dealt({"data": "One line\nAnd another\n"})
+def test_unlabelled_rows_have_one_stratum(dataset):
+    text, problem = dataset({"data": "One line\nAnd another\n"})
     assert (text.label_names, text.labels.tolist(), text.corpus.answers, problem) == ([], [0, 0], [None, None], None)
 
 
-def test_rows_that_share_a_text_but_not_a_pair_are_no_repeats(dealt):
+def test_rows_that_share_a_text_but_not_a_pair_are_no_repeats(dataset):
     rows = [{"text": "The same", "claim": f"claim {at}", "label": at % 2} for at in range(60)]
-    pairs, _ = dealt({"data": rows}, pair="claim", test=0.5)
+    pairs, _ = dataset({"data": rows}, pair="claim", test=0.5)
     assert 15 < len(pairs.rows_of("test")) < 45
     assert (pairs.overlap("test", "train"), pairs.corpus.pairs[59]) == (0, "claim 59")
 

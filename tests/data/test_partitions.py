@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fedloom
 from fedloom import FedloomError
 from fedloom.data.partition.strategies import PARTITIONS, parse
-from fedloom.simulation.inputs import gather
+from fedloom.simulation.inputs import gather_inputs
 
 LABELS = np.repeat(np.arange(200), 500)
 
@@ -21,8 +21,8 @@ def counts(spec, clients=10, labels=LABELS, seed=0):
 
 
 def dealt_rows(data, **options):
-    dealt = gather(data, None, options).deal()[1]
-    return {name: sorted(np.concatenate(list(own.values())).tolist()) for name, own in dealt.clients.items()}
+    dataset = gather_inputs(data, None, options).load_dataset()[1]
+    return {name: sorted(np.concatenate(list(own.values())).tolist()) for name, own in dataset.clients.items()}
 
 
 @settings(derandomize=True, deadline=None)
@@ -40,16 +40,16 @@ def test_blocks_are_equal_runs_in_file_order():
 
 
 def test_iid_deals_equal_numbers_of_mixed_rows():
-    dealt = counts("iid")
-    assert dealt.sum(1).tolist() == [10_000] * 10
-    assert dealt.std() == pytest.approx(np.sqrt(500 * 0.1 * 0.9), rel=0.1)
+    dataset = counts("iid")
+    assert dataset.sum(1).tolist() == [10_000] * 10
+    assert dataset.std() == pytest.approx(np.sqrt(500 * 0.1 * 0.9), rel=0.1)
 
 
 @pytest.mark.parametrize("alpha", [0.001, 0.1, 1, 30])
 def test_dirichlet_shares_have_the_distributions_variance(alpha):
-    dealt = counts(f"dirichlet:{alpha}")
-    assert dealt.sum(0).tolist() == [500] * 200
-    assert (dealt / 500).var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.15)
+    dataset = counts(f"dirichlet:{alpha}")
+    assert dataset.sum(0).tolist() == [500] * 200
+    assert (dataset / 500).var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -77,10 +77,10 @@ def test_a_bad_partition_is_named(spec):
 
 @pytest.mark.parametrize("shards", [10, 40, 200])
 def test_shards_are_equal_and_hold_neighbouring_labels(shards):
-    dealt = counts(f"shards:{shards}", labels=np.random.default_rng(1).permutation(LABELS))
-    assert dealt.sum(1).tolist() == [10_000] * 10
-    assert set(dealt.ravel()) == {0, 500}
-    holders = dealt.argmax(0).reshape(shards, -1)
+    dataset = counts(f"shards:{shards}", labels=np.random.default_rng(1).permutation(LABELS))
+    assert dataset.sum(1).tolist() == [10_000] * 10
+    assert set(dataset.ravel()) == {0, 500}
+    holders = dataset.argmax(0).reshape(shards, -1)
     assert (holders == holders[:, :1]).all()
     assert holders[:, 0].tolist() != sorted(holders[:, 0])
 
@@ -88,19 +88,19 @@ def test_shards_are_equal_and_hold_neighbouring_labels(shards):
 @pytest.mark.parametrize("alpha", [0.1, 3])
 def test_quantity_skews_sizes_above_a_least_and_not_labels(alpha):
     labels = np.arange(2000) % 2
-    dealt = np.concatenate([counts(f"quantity:{alpha},50", labels=labels, seed=seed) for seed in range(200)])
-    sizes = dealt.sum(1)
+    dataset = np.concatenate([counts(f"quantity:{alpha},50", labels=labels, seed=seed) for seed in range(200)])
+    sizes = dataset.sum(1)
     assert sizes.min() >= 50
     assert ((sizes - 50) / 1500).var() == pytest.approx(0.1 * 0.9 / (10 * alpha + 1), rel=0.15)
-    assert (dealt[:, 0] / sizes).std() < 0.07
+    assert (dataset[:, 0] / sizes).std() < 0.07
 
 
 def test_per_class_makes_its_own_number_of_clients_and_deals_each_class_evenly():
     labels = np.repeat([0, 1, 2], [500, 301, 200])
     clients = parse("per-class:30").clients(labels)
     assert clients == 12  # ⌈1001 ÷ 90⌉
-    dealt = counts("per-class:30", clients, labels)
-    assert np.ptp(dealt, axis=0).max() == np.ptp(dealt.sum(1)) == 1
+    dataset = counts("per-class:30", clients, labels)
+    assert np.ptp(dataset, axis=0).max() == np.ptp(dataset.sum(1)) == 1
 
 
 def test_ratios_give_the_sizes():

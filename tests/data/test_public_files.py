@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.vocabulary import count_names
 from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
@@ -88,7 +88,7 @@ def test_every_file_has_a_test():
 
 @pytest.mark.parametrize(("name", "text", "rows", "classes", "some"), CLASSIFIED)
 def test_rows_and_labels(name, text, rows, classes, some):
-    read = read_rows(DATA / name, Reading())
+    read = read_rows(DATA / name, ReadOptions())
     counts = Counter(read.answers)
     assert (read.form, read.text_columns, len(read.texts), len(counts)) == ("label", [text], rows, classes)
     assert some.items() <= counts.items()
@@ -97,7 +97,7 @@ def test_rows_and_labels(name, text, rows, classes, some):
 
 @pytest.mark.parametrize(("name", "rows", "types", "totals"), TAGGED)
 def test_sentences_and_types(name, rows, types, totals):
-    read = read_rows(DATA / name, Reading())
+    read = read_rows(DATA / name, ReadOptions())
     counts = count_names(read.form, read.answers)
     assert (read.task, len(read.texts), sorted(counts), read.skipped) == ("tag", rows, types.split(), {})
     words = sum(len(tagged.tags) for tagged in read.answers)
@@ -107,30 +107,30 @@ def test_sentences_and_types(name, rows, types, totals):
 
 @pytest.mark.parametrize(("name", "form", "rows", "text", "target"), UNLABELLED)
 def test_texts_to_write(name, form, rows, text, target):
-    read = read_rows(DATA / name, Reading())
+    read = read_rows(DATA / name, ReadOptions())
     assert (read.form, len(read.texts), read.skipped) == (form, rows, {})
     assert read.columns == {"text": text, "pair": None, "label": None, "target": target}
 
 
 def test_cooking_questions_have_several_labels():
-    rows = read_rows(DATA / "wild/cooking_fasttext.txt", Reading())
+    rows = read_rows(DATA / "wild/cooking_fasttext.txt", ReadOptions())
     assert (rows.form, len(rows.texts), len(count_names(rows.form, rows.answers))) == ("labels", 1500, 540)
     assert sum(len(labels) > 1 for labels in rows.answers) == 1107
 
 
 def test_natural_clients_and_other_units():
-    speeches = read_rows(DATA / "shakespeare_plays/speeches.jsonl", Reading(), client_column="speaker")
+    speeches = read_rows(DATA / "shakespeare_plays/speeches.jsonl", ReadOptions(), client_column="speaker")
     assert (speeches.form, len(set(speeches.clients))) == ("text", 299)
-    assert len(set(read_rows(DATA / "aeslc/train.jsonl", Reading(), client_column="mailbox").clients)) == 143
-    assert len(read_rows(DATA / "sonnets/sonnets.txt", Reading(format="lines")).texts) == 2155
-    headlines = read_rows(DATA / "ag_news/test.csv", Reading(target=2))
+    assert len(set(read_rows(DATA / "aeslc/train.jsonl", ReadOptions(), client_column="mailbox").clients)) == 143
+    assert len(read_rows(DATA / "sonnets/sonnets.txt", ReadOptions(format="lines")).texts) == 2155
+    headlines = read_rows(DATA / "ag_news/test.csv", ReadOptions(target=2))
     assert (headlines.form, headlines.text_columns, len(headlines.texts)) == ("target", ["3"], 7600)
 
 
 def test_poetry_has_several_columns_that_could_be_the_label():
     with pytest.raises(FedloomError, match=r"--label.*--task lm"):
-        read_rows(DATA / "poetry/poems.csv", Reading())
-    rows = read_rows(DATA / "poetry/poems.csv", Reading(label="age"), client_column="author")
+        read_rows(DATA / "poetry/poems.csv", ReadOptions())
+    rows = read_rows(DATA / "poetry/poems.csv", ReadOptions(label="age"), client_column="author")
     assert (len(rows.texts), set(rows.answers), len(set(rows.clients))) == (573, {"Renaissance", "Modern"}, 67)
-    poems = read_rows(DATA / "poetry/poems.csv", Reading(), task="lm")
+    poems = read_rows(DATA / "poetry/poems.csv", ReadOptions(), task="lm")
     assert (poems.text_columns, len(poems.texts)) == (["content"], 573)

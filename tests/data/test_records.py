@@ -6,7 +6,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
@@ -80,29 +80,29 @@ def test_an_object_is_not_text(read):
 def test_a_frame():
     texts = pd.array(["NA", None, "c", "d"], dtype="string")
     frame = pd.DataFrame({"text": texts, "label": [1.0, 0.0, float("nan"), 0.0], "site": [7, 7, 8, 8]}, [9, 9, 3, 1])
-    rows = read_rows(frame, Reading(), client_column="site")
+    rows = read_rows(frame, ReadOptions(), client_column="site")
     assert (rows.texts, rows.answers, rows.clients) == (["NA", "d"], ["1", "0"], ["7", "8"])
     assert (rows.source, rows.name, rows.skipped) == ("the data frame", "data", {"no text": 1, "no label": 1})
 
 
 def test_a_frame_with_no_names_and_a_categorical_label():
     frame = pd.DataFrame([("It works well", "good"), ("It broke at once", None), ("Worth the money", "good")])
-    rows = read_rows(frame.astype({1: "category"}), Reading())
-    again = read_rows(frame, Reading(text=rows.text_columns, label=rows.label_column))
+    rows = read_rows(frame.astype({1: "category"}), ReadOptions())
+    again = read_rows(frame, ReadOptions(text=rows.text_columns, label=rows.label_column))
     assert rows.texts == again.texts == ["It works well", "Worth the money"]
 
 
 def test_a_dataset_s_classes_go_by_name():
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
     data = datasets.Dataset.from_dict({"text": ["a", "b", "c", "d"], "label": [1, -1, 0, 0]}, features)
-    rows = read_rows(data.select([2, 1, 0]).with_format("numpy"), Reading())
+    rows = read_rows(data.select([2, 1, 0]).with_format("numpy"), ReadOptions())
     assert (rows.texts, rows.answers, rows.skipped) == (["c", "a"], ["bad", "good"], {"no label": 1})
     with pytest.raises(FedloomError, match=r"splits 'train', 'test'.*dataset\['train'\]"):
-        read_rows(datasets.DatasetDict(train=data, test=data), Reading())
+        read_rows(datasets.DatasetDict(train=data, test=data), ReadOptions())
 
 
 def test_other_objects_are_refused():
     with pytest.raises(FedloomError, match=r"type list\. Give a path"):
-        read_rows(RECORDS, Reading())
+        read_rows(RECORDS, ReadOptions())
     with pytest.raises(FedloomError, match="no rows"):
-        read_rows(pd.DataFrame(), Reading())
+        read_rows(pd.DataFrame(), ReadOptions())

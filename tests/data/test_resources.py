@@ -8,7 +8,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from fedloom import resources
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.data.readers.database import open_database
 from fedloom.errors import FedloomError
@@ -50,7 +50,7 @@ def test_too_little_memory_is_named_and_the_file_is_not_read_as_plain_text(table
 def test_too_little_memory_is_named_for_input_to_predict_on(table, monkeypatch):
     monkeypatch.setattr(resources, "available_memory", lambda: 100_000)
     with pytest.raises(FedloomError, match=r"^Memory ran out .* needed\.$"):
-        read_texts(table, Reading())
+        read_texts(table, ReadOptions())
 
 
 def test_duckdb_does_not_spill_to_the_working_directory(tmp_path, monkeypatch):

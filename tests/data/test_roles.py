@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError
 
@@ -88,7 +88,7 @@ def test_a_pair_is_read_for_training_and_for_predicting(load, save):
     rows = load(content, pair="claim")
     assert (rows.texts, rows.pairs, rows.skipped) == (LONG[:3], SHORT[:3], {"no pair": 1})
     assert rows.columns == {"text": ["premise"], "pair": "claim", "label": "label", "target": None}
-    corpus = read_texts(save(content), Reading(), prefer=rows.columns)
+    corpus = read_texts(save(content), ReadOptions(), prefer=rows.columns)
     assert (corpus.texts, corpus.pairs, corpus.answers) == (LONG, [*SHORT[:3], ""], [None] * 4)
 
 

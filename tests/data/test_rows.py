@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.normalize import label_key
 from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
@@ -19,7 +19,7 @@ def read(tmp_path):
         rows = [*([columns] if header else []), *zip(*columns.values(), strict=True)]
         path = tmp_path / "rows.tsv"
         path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows), encoding="utf-8")
-        return read_rows(path, Reading(**(flags or {})), **options)
+        return read_rows(path, ReadOptions(**(flags or {})), **options)
 
     return read
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError
 
@@ -11,7 +11,7 @@ LABELLED = "".join(f"{text},{label}\n" for text, label in zip(TEXTS, ["bad", "go
 
 
 def read(content, prefer=(), lines=False, **flags):
-    return read_texts(content.encode(), Reading(**flags), prefer={"text": prefer}, lines=lines).texts
+    return read_texts(content.encode(), ReadOptions(**flags), prefer={"text": prefer}, lines=lines).texts
 
 
 @pytest.mark.parametrize(
@@ -73,4 +73,4 @@ def test_a_training_column_s_number_is_not_trusted_where_it_holds_no_text():
 
 def test_a_flag_makes_it_a_table(tmp_path):
     (tmp_path / "new.txt").write_text(LABELLED)
-    assert read_texts(tmp_path / "new.txt", Reading(text=1)).texts == read(LABELLED, header_row=0) == TEXTS
+    assert read_texts(tmp_path / "new.txt", ReadOptions(text=1)).texts == read(LABELLED, header_row=0) == TEXTS

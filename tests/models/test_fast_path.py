@@ -6,7 +6,7 @@ import tiny
 import torch
 
 from fedloom.models.fast import cpu_kernels
-from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.fast.runner import FastModelRunner
 
 FAMILIES = ["bert", "distilbert", "roberta"]
 ROUNDS = {
@@ -18,8 +18,8 @@ ROUNDS = {
 
 def error_against_reference(bench, **options):
     fast, reference = bench(dropout=0, **options), bench(dropout=0, **options, reference=True)
-    assert isinstance(fast.network, PackedNetwork)
-    assert not isinstance(reference.network, PackedNetwork)
+    assert isinstance(fast.runner, FastModelRunner)
+    assert not isinstance(reference.runner, FastModelRunner)
     return tiny.relative_error(fast.first_update(), reference.first_update())
 
 
@@ -75,7 +75,7 @@ def test_frozen_layers_run_once_unless_they_do_not_fit(bench):
         for rounds in (1, 3):
             each = bench(tune="last:1", rounds=rounds, cache_mb=cache_mb)
             seen = calls[cache_mb, rounds] = []
-            each.network.family.layers[0].mix_norm.register_forward_hook(lambda *_, seen=seen: seen.append(1))
+            each.runner.family.layers[0].mix_norm.register_forward_hook(lambda *_, seen=seen: seen.append(1))
             weights[cache_mb] = each.run() - each.start
     assert len(calls[100, 1]) == len(calls[100, 3]) == 6  # three clients' train and val rows
     assert len(calls[0, 3]) > len(calls[0, 1]) > 6
@@ -133,11 +133,11 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 def test_dropout_shakes_the_outputs_as_much_as_in_the_stock_model(bench, tiny_model, kind):
     def noise(reference):
         each = bench(model=tiny_model(kind), dropout=0.2, head_init="random", reference=reference)
-        network, tokens = each.network, each.simulation.examples.tokens
+        runner, tokens = each.runner, each.simulation.examples.tokens
         rows = np.tile(np.arange(len(tokens)), 20)
-        with network.training(seed=0):
-            shaken = network.infer(tokens, rows)
-        return float((shaken - network.infer(tokens, rows)).square().mean())
+        with runner.training(seed=0):
+            shaken = runner.infer(tokens, rows)
+        return float((shaken - runner.infer(tokens, rows)).square().mean())
 
     assert noise(False) == pytest.approx(noise(True), rel=0.04)
 

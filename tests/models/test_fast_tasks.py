@@ -7,7 +7,7 @@ import torch
 
 from fedloom.models import memory
 from fedloom.models.fast import attention, cpu_kernels
-from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.fast.runner import FastModelRunner
 
 CASES = [
     *[("spans", kind) for kind in ("bert", "distilbert", "roberta")],
@@ -31,8 +31,8 @@ GRADIENT = {"algorithm": "fedsgd", "epochs": 1, "dropout": 0, "head_init": "rand
 
 def error_against_reference(bench, **options):
     fast, reference = bench(**options), bench(**options, reference=True)
-    assert isinstance(fast.network, PackedNetwork)
-    assert not isinstance(reference.network, PackedNetwork)
+    assert isinstance(fast.runner, FastModelRunner)
+    assert not isinstance(reference.runner, FastModelRunner)
     return tiny.relative_error(fast.first_update(), reference.first_update())
 
 
@@ -53,7 +53,7 @@ def test_gradient_equals_the_reference_when_texts_outgrow_a_window(bench, job, f
 @pytest.mark.parametrize("form", ["label", "spans"])
 def test_cached_frozen_layers_equal_the_reference_in_windows(bench, job, form, tune):
     options = job(form) | GRADIENT | {"max_length": 12, "tune": tune} | ({"windows": 3} if form == "label" else {})
-    assert bench(**options).network.keeps_frozen
+    assert bench(**options).runner.caches_frozen
     assert error_against_reference(bench, **options) < 1e-5
 
 
@@ -68,7 +68,7 @@ def test_each_kernel_takes_gpt2s_transposed_weights(bench, job, kernel):
 def test_nothing_of_an_earlier_gradient_is_left_in_the_next(bench, job, form, kind, precision):
     each = bench(**job(form, kind), **GRADIENT, precision=precision, limit=20, micro_batch=64)
     first = each.first_update()
-    each.network.gradient.fill_(torch.nan)
+    each.runner.gradient.fill_(torch.nan)
     assert torch.equal(each.first_update(), first)
 
 
@@ -88,7 +88,7 @@ def test_attention_under_a_dropout_that_drops_nothing_equals_the_fused_one(bench
 @pytest.mark.parametrize("form", ["text", "target"])
 def test_logits_in_chunks_add_up_to_the_whole(bench, job, form):
     whole, chunked = (bench(**job(form), **GRADIENT) for _ in range(2))
-    chunked.network.outputs_at_once = 7
+    chunked.runner.logits_chunk_size = 7
     assert 0 < tiny.relative_error(chunked.first_update(), whole.first_update()) < 1e-5
     first, second = (
         each.federation.evaluate(each.start, each.federation.clients, "val")[0] for each in (whole, chunked)
@@ -117,13 +117,13 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient_under_dropout(benc
 def test_a_pass_shrinks_to_fit_memory_and_then_checkpoints(bench, job, monkeypatch):
     roomy = bench(**job("text"), **GRADIENT)
     longest = int(roomy.simulation.examples.tokens.lengths.max())
-    row, weights = longest * memory.token_bytes(roomy.network, longest, False), 24 * roomy.layout.trained
-    assert (roomy.network.tokens_at_once, roomy.network.recomputes) == (2048, False)
-    for rows, recomputes in [(4, False), (1, True)]:
+    row, weights = longest * memory.token_bytes(roomy.runner, longest, False), 24 * roomy.layout.trained
+    assert (roomy.runner.micro_batch_tokens, roomy.runner.gradient_checkpointing) == (2048, False)
+    for rows, gradient_checkpointing in [(4, False), (1, True)]:
         monkeypatch.setattr(memory, "free_bytes", lambda device, rows=rows: weights + rows * row)
         tight = bench(**job("text"), **GRADIENT)
-        assert tight.network.tokens_at_once < rows * longest * (3 if recomputes else 1)
-        assert tight.network.recomputes == recomputes
+        assert tight.runner.micro_batch_tokens < rows * longest * (3 if gradient_checkpointing else 1)
+        assert tight.runner.gradient_checkpointing == gradient_checkpointing
         assert tiny.relative_error(tight.first_update(), roomy.first_update()) < 1e-5
 
 
@@ -132,8 +132,8 @@ def test_a_pass_shrinks_to_fit_memory_and_then_checkpoints(bench, job, monkeypat
 def test_a_bf16_base_halves_the_frozen_matrices_and_stays_near_fp32(bench, job, form, kind, reference):
     options = job(form, kind) | GRADIENT | {"tune": "lora", "reference": reference, "limit": 20}
     exact, halved = bench(**options), bench(**options, base_precision="bf16", precision="auto")
-    assert halved.network.model.get_input_embeddings().weight.dtype == torch.bfloat16
-    assert {parameter.dtype for parameter in halved.network.parameters.values()} == {torch.float32}
+    assert halved.runner.model.get_input_embeddings().weight.dtype == torch.bfloat16
+    assert {parameter.dtype for parameter in halved.runner.parameters.values()} == {torch.float32}
     halved.start = exact.start
     assert 1e-4 < tiny.relative_error(halved.first_update(), exact.first_update()) < 0.1
 
@@ -144,13 +144,11 @@ def test_a_bf16_base_halves_the_frozen_matrices_and_stays_near_fp32(bench, job, 
 def test_dropout_shakes_the_logits_as_much_as_in_the_stock_model(bench, job, form, kind):
     def noise(reference):
         each = bench(**job(form, kind), dropout=0.2, head_init="random", reference=reference)
-        network, tokens = each.network, each.simulation.examples.tokens
+        runner, tokens = each.runner, each.simulation.examples.tokens
         rows = np.tile(np.arange(len(tokens)), 6)
-        with network.training(seed=0):
-            shaken = network.infer(tokens, rows, lambda features, _: network.logits(features))
-        return float(
-            (shaken - network.infer(tokens, rows, lambda features, _: network.logits(features))).square().mean()
-        )
+        with runner.training(seed=0):
+            shaken = runner.infer(tokens, rows, lambda features, _: runner.logits(features))
+        return float((shaken - runner.infer(tokens, rows, lambda features, _: runner.logits(features))).square().mean())
 
     assert noise(False) == pytest.approx(noise(True), rel=0.05)
 

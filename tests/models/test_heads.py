@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
-from fedloom.simulation.simulation import simulate
-from fedloom.training.resume import deal_here
+from fedloom.simulation.simulation import build_simulation
+from fedloom.training.resume import reload_dataset_for_analysis
 
 TEXTS = [text for text, _ in tiny.make_rows(20, seed=5)]
 
@@ -94,5 +94,5 @@ def test_a_run_from_before_the_option_starts_with_a_new_head_as_it_did(trained, 
     folder = RunFolder(run.path)
     expected = load_file(folder.weights_path(0))["classifier.weight"].clone()
     folder.config_path.write_text(re.sub(r"new_head = .*\n", "", folder.config_path.read_text()))
-    settings, dealt = deal_here(folder)
-    assert torch.equal(simulate(settings, dealt).network.tuning.last.weight, expected)
+    settings, dataset = reload_dataset_for_analysis(folder)
+    assert torch.equal(build_simulation(settings, dataset).runner.trainable.last.weight, expected)

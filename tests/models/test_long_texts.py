@@ -20,7 +20,7 @@ from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.tasks.tag import Tag
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 SIZE = LONG + 5000
 PROSE = " ".join(text for text, _ in tiny.make_rows(3000))[:SIZE]
@@ -94,7 +94,7 @@ def sizes(monkeypatch):
 def test_segments_give_the_tokens_of_the_whole_text(kind, name, sizes):
     tokenizer = tokenizer_of(kind)
     assert len(TEXTS[name]) > LONG
-    (found,) = Encoder(tokenizer, 64).pieces([TEXTS[name]], ends=True)
+    (found,) = TextTokenizer(tokenizer, 64).tokenize([TEXTS[name]], ends=True)
     longest = max(sizes)
     whole = tokenizer(TEXTS[name], return_offsets_mapping=True)
     assert list(found.ids) == whole["input_ids"]
@@ -149,10 +149,10 @@ TASKS = {
 @pytest.mark.parametrize("form", TASKS)
 def test_each_task_gets_the_same_examples_from_segments(form, sizes, monkeypatch):
     tokenizer = samples.make_tokenizer("llama" if form == "chat" else "bert")
-    found = TASKS[form].encode(Encoder(tokenizer, 64, counts_all=True), corpus_of(form))
+    found = TASKS[form].encode(TextTokenizer(tokenizer, 64, counts_all=True), corpus_of(form))
     assert max(sizes) < LONG / 2
     monkeypatch.setattr(long_texts, "LONG", 2**30)
-    expected = TASKS[form].encode(Encoder(tokenizer, 64), corpus_of(form))
+    expected = TASKS[form].encode(TextTokenizer(tokenizer, 64), corpus_of(form))
     assert max(sizes) > LONG
     for name in ("ids", "types", "lengths", "outputs", "reads"):
         np.testing.assert_array_equal(getattr(found.examples.tokens, name), getattr(expected.examples.tokens, name))
@@ -163,7 +163,7 @@ def test_each_task_gets_the_same_examples_from_segments(form, sizes, monkeypatch
 
 def test_only_the_start_of_a_text_that_is_cut_is_tokenised(sizes, tiny_model):
     tokenizer = tokenizer_of("wordpiece")
-    encoded = Classify(("a",)).encode(Encoder(tokenizer, 64), Corpus([PROSE * 20], ["a"]))
+    encoded = Classify(("a",)).encode(TextTokenizer(tokenizer, 64), Corpus([PROSE * 20], ["a"]))
     vectors = embed(str(tiny_model()), [PROSE * 20, PROSE[:2000]], "cpu", "--embedder")
     assert sum(sizes) < 2 * LONG
     assert list(encoded.examples.tokens.ids) == tokenizer(PROSE, truncation=True, max_length=64)["input_ids"]

@@ -16,7 +16,7 @@ from fedloom.corpus import Corpus
 from fedloom.models import device, optim
 from fedloom.models.load import Head, load_model, load_tokenizer
 from fedloom.tasks.classify import Classify
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 
 @pytest.mark.parametrize("kind", ["electra", "mpnet", "albert", "deberta-v2"])
@@ -52,11 +52,11 @@ def test_only_what_is_tuned_moves(train, tiny_model, tune, moving):
 
 def test_buffers_are_never_sent_or_averaged(bench):
     each = bench(weight_decay=5)
-    before = {name: buffer.clone() for name, buffer in each.network.model.named_buffers()}
+    before = {name: buffer.clone() for name, buffer in each.runner.model.named_buffers()}
     assert before["bert.embeddings.position_ids"].dtype == torch.int64
     each.run()
     assert not before.keys() & each.layout.slots.keys()
-    for name, buffer in each.network.model.named_buffers():
+    for name, buffer in each.runner.model.named_buffers():
         assert buffer.dtype == before[name].dtype
         assert torch.equal(buffer, before[name])
 
@@ -117,15 +117,15 @@ def test_texts_are_cut_at_the_models_limit(train, tiny_model, tmp_path, kind, li
 def test_tokens_are_cut_inside_the_special_tokens(tiny_model):
     tokenizer, _ = load_tokenizer(str(tiny_model()), None)
     corpus = Corpus(["fruit0", "fruit1 fruit2 fruit3 fruit4", ""], "aaa")
-    encoded = Classify(("a",)).encode(Encoder(tokenizer, 4), corpus)
+    encoded = Classify(("a",)).encode(TextTokenizer(tokenizer, 4), corpus)
     tokens, uncut = encoded.examples.tokens, encoded.lengths
     assert uncut.tolist() == [3, 6, 2]
     assert tokens.take(np.array([2, 1])).ids.tolist() == [0, 2, 0, 5, 6, 2]
 
 
 def test_the_linear_schedule_rises_and_falls():
-    assert [optim.rate_at(2, "linear", done) for done in (0.05, 0.1, 0.55, 1)] == pytest.approx([1, 2, 1, 0])
-    assert optim.rate_at(2, "constant", 0.9) == 2
+    assert [optim.lr_at(2, "linear", done) for done in (0.05, 0.1, 0.55, 1)] == pytest.approx([1, 2, 1, 0])
+    assert optim.lr_at(2, "constant", 0.9) == 2
 
 
 @pytest.mark.parametrize(("bf16", "precision"), [(0.2, "bf16"), (0.9, "fp32"), (50, "fp32")])
@@ -133,9 +133,9 @@ def test_the_trial_runs_once_and_its_winner_is_taken(monkeypatch, tmp_path, bf16
     races = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(
-        machine, "_race", lambda *_: races.append(1) or {"blas": 2, "onednn": 1, "mixed": 3, "bf16": bf16}
+        device, "_race", lambda *_: races.append(1) or {"blas": 2, "onednn": 1, "mixed": 3, "bf16": bf16}
     )
-    chosen = [device.settle(Config(device="cpu", threads=1)) for _ in range(2)]
+    chosen = [device.configure_machine(Config(device="cpu", threads=1)) for _ in range(2)]
     assert chosen == [device.Machine(torch.device("cpu"), 1, precision, "onednn")] * 2
     assert len(races) == 1
 
@@ -168,5 +168,5 @@ def test_a_trained_head_is_the_one_that_predicts(train, topics):
 
 
 def test_a_head_that_is_only_solved_reads_only_its_sample(bench):
-    assert not bench(tune="head").network.keeps_frozen
-    assert bench(tune="head", head_init="random").network.keeps_frozen
+    assert not bench(tune="head").runner.caches_frozen
+    assert bench(tune="head", head_init="random").runner.caches_frozen

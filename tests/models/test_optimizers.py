@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from fedloom.models.optim import Rule
+from fedloom.models.optim import FlatOptimizer
 
 STOCK = {
-    Rule("sgd"): lambda weights: torch.optim.SGD(weights),
-    Rule("sgd", momentum=0.8): lambda weights: torch.optim.SGD(weights, momentum=0.8),
-    Rule("adam"): torch.optim.Adam,
-    Rule("adamw", decay=0.3): lambda weights: torch.optim.AdamW(weights, weight_decay=0.3),
-    Rule("adagrad"): torch.optim.Adagrad,
+    FlatOptimizer("sgd"): lambda weights: torch.optim.SGD(weights),
+    FlatOptimizer("sgd", momentum=0.8): lambda weights: torch.optim.SGD(weights, momentum=0.8),
+    FlatOptimizer("adam"): torch.optim.Adam,
+    FlatOptimizer("adamw", decay=0.3): lambda weights: torch.optim.AdamW(weights, weight_decay=0.3),
+    FlatOptimizer("adagrad"): torch.optim.Adagrad,
 }
 
 
@@ -27,8 +27,8 @@ def test_each_rule_matches_torch(rule):
 
 def test_yogi_worked_by_hand():
     weights, moments = torch.zeros(2), [torch.zeros(2), torch.zeros(2)]
-    Rule("yogi").step(weights, torch.tensor([100.0, 100.0]), moments, 0, 1.0)
-    Rule("yogi").step(weights, torch.tensor([2.0, 200.0]), moments, 1, 1.0)
+    FlatOptimizer("yogi").step(weights, torch.tensor([100.0, 100.0]), moments, 0, 1.0)
+    FlatOptimizer("yogi").step(weights, torch.tensor([2.0, 200.0]), moments, 1, 1.0)
     # v is 10 after the first step. Then 2² is below it and 200² above, so it moves by a thousandth of each.
     assert moments[1].tolist() == pytest.approx([10 - 0.004, 10 + 40])
     expected = [-1 - m / 0.19 / (v / 0.001999) ** 0.5 for m, v in [(9.2, 9.996), (29, 50)]]
@@ -37,6 +37,6 @@ def test_yogi_worked_by_hand():
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "adagrad", "yogi"])
 def test_the_first_step_needs_no_state(name):
-    rule, gradient, weights = Rule(name, momentum=0.9), torch.tensor([3.0, -1e-8, 1e-10, 0.0]), torch.zeros(4)
+    rule, gradient, weights = FlatOptimizer(name, momentum=0.9), torch.tensor([3.0, -1e-8, 1e-10, 0.0]), torch.zeros(4)
     rule.step(weights, gradient.clone(), [torch.zeros(4) for _ in range(rule.moments)], 0, 0.1)
     assert torch.allclose(rule.first_step(gradient, 0.1), weights)

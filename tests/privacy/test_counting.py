@@ -11,7 +11,7 @@ import pytest
 from fedloom.privacy.channel import Keyring, Refusal, keyrings
 from fedloom.privacy.psi import ecdh, kkrt
 from fedloom.privacy.psi import party as counting
-from fedloom.privacy.psi.party import STEPS, Party, Turn, weights
+from fedloom.privacy.psi.party import STEPS, Party, Turn, duplicate_weights
 from fedloom.privacy.psi.relay import relay, schedule
 
 WORDS = ["café", "cafe\u0301", "naïve", "Ελλάδα", "東京", "مرحبا", "🙂", "\ud83d", "\0", "", " ", "long " * 300]
@@ -103,7 +103,7 @@ def test_the_sizes_of_a_pair_choose_its_protocol(monkeypatch):
     spy(kkrt, kkrt.intersect)
     spy(ecdh, ecdh.intersect)
     federation = Federation({"a": numbered(range(9)), "b": numbered(range(5, 30)), "c": numbered(range(2, 3000))})
-    assert Counter(used) == {diffie_hellman: 2, kkrt: 4}
+    assert Counter(used) == {ecdh: 2, kkrt: 4}
     assert federation.counts() == federation.plain_counts()
 
 
@@ -234,4 +234,4 @@ def test_disjoint_pairs_take_each_step_in_one_exchange():
 
 
 def test_weights_are_fedrws():
-    assert weights([1, 2, 9]) == pytest.approx([1.442693, 0.910238, 0.434294], abs=1e-6)
+    assert duplicate_weights([1, 2, 9]) == pytest.approx([1.442693, 0.910238, 0.434294], abs=1e-6)

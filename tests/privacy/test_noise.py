@@ -17,11 +17,11 @@ from fedloom.client import dp_sgd
 from fedloom.config.plan import Release
 from fedloom.privacy.channel import Refusal
 from fedloom.privacy.dp import lda_head, noise
-from fedloom.privacy.dp.accountant import Account, epsilon_of, least_noise
+from fedloom.privacy.dp.accountant import PrivacyAccountant, epsilon_of, smallest_noise_multiplier
 from fedloom.protocol.messages import Describe, Evaluate, SumDirections, SumFeatures, Train
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
-from fedloom.server.dp import Noising
+from fedloom.server.dp import DPServer
 
 SAMPLE = {"dp": "sample", "epsilon": 3, "labels": "fruit,sport,tool"}
 STEPS = SAMPLE | {"head_init": "random", "dp_noise": 4, "dp_clip": 0.5, "epochs": 0.5}
@@ -55,7 +55,7 @@ def test_epsilon_is_that_of_dp_accounting(releases, delta):
 
 
 def test_the_noise_is_the_least_that_the_budget_allows():
-    found = least_noise(lambda noise: [Release(noise, 0.2, 10)], 3, 1e-5)
+    found = smallest_noise_multiplier(lambda noise: [Release(noise, 0.2, 10)], 3, 1e-5)
     assert 2.94 < theirs([Release(found, 0.2, 10)], 1e-5) <= 3
 
 
@@ -96,7 +96,7 @@ def test_the_gradient_is_that_of_a_plain_loop_which_clips_each_unit(
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(each.config.model, num_labels=3).eval()
     model.load_state_dict(each.layout.named(each.start), strict=False)
-    tokenizer, expected, norms = each.network.tokenizer, torch.zeros_like(each.start), []
+    tokenizer, expected, norms = each.runner.tokenizer, torch.zeros_like(each.start), []
     for patient in {row[2] for row in rows}:
         own, gradient = [row for row in rows if row[2] == patient], torch.zeros_like(each.start)
         model.zero_grad()
@@ -145,7 +145,7 @@ def test_under_client_level_privacy_an_update_is_clipped_and_says_nothing_of_its
 
 def test_a_round_that_draws_no_client_is_noised_all_the_same(bench):
     each = bench(dp="client", epsilon=3, dp_noise=4, dp_clip=0.01, fraction=0.5, head_init="random", tune="full")
-    mean = Noising(each.federation, each.plan).noised(None, 0, each.start)
+    mean = DPServer(each.federation, each.plan).noised(None, 0, each.start)
     assert float(mean.values.std()) == pytest.approx(4 * 0.01 / 1.5, rel=0.03)
 
 
@@ -178,15 +178,15 @@ def test_all_rows_of_a_client_or_a_group_move_the_heads_sums_as_one(bench, tmp_p
 def test_the_server_noises_the_heads_sums_under_client_level_privacy(bench, monkeypatch):
     each, seen, solve = bench(dp="client", epsilon=3, dp_noise=4), [], lda_head.discriminant
     monkeypatch.setattr(lda_head, "discriminant", lambda *given: seen.append(given) or solve(*given))
-    (noising := Noising(each.federation, each.plan)).solve_head(each.start)
+    (noising := DPServer(each.federation, each.plan)).solve_head(each.start)
     stated = noising.account.journal.entries("release")[1]["release"]["noise"] * lda_head.sensitivity(True)
     assert (float(seen[0][0].std()), seen[0][2]) == pytest.approx((stated, stated), rel=0.12)
 
 
 def test_clients_are_drawn_apart_at_the_rate_that_is_charged(bench, monkeypatch):
     each = bench(dp="client", epsilon=3, dp_noise=4, clients=10, fraction=0.3, head_init="random")
-    monkeypatch.setattr(Account, "charge", lambda _, release: None)
-    noising = Noising(each.federation, each.plan)
+    monkeypatch.setattr(PrivacyAccountant, "charge", lambda _, release: None)
+    noising = DPServer(each.federation, each.plan)
     sizes = np.array([len(noising.begin(1)) for _ in range(3000)])
     assert (noising.release.rate, sizes.mean(), sizes.var()) == pytest.approx((0.3, 3, 2.1), rel=0.15)
 
@@ -299,5 +299,5 @@ def test_rows_that_are_marked_for_validation_are_not_scored(bench, tmp_path):
     rows = [(*row, ("train", "val", "test")[at % 3]) for at, row in enumerate(tiny.make_rows(60))]
     data = tiny.write_csv(tmp_path / "rows.csv", rows, ("text", "label", "split"))
     each = bench(data, label="label", split_column="split", val=None, **STEPS)
-    assert not each.federation.judges["val"].holding("val")
-    assert len(each.dealt.rows_of("train")) == 20
+    assert not each.federation.evaluators["val"].holding("val")
+    assert len(each.dataset.rows_of("train")) == 20

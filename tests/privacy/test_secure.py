@@ -15,12 +15,12 @@ from fedloom.models.flat_params import zeros
 from fedloom.privacy.channel import Refusal, keyrings
 from fedloom.privacy.secagg import masks
 from fedloom.privacy.secagg.masker import Masker
-from fedloom.protocol.messages import Deal, Mask, Masked, SumFeatures, Train, Unmask
+from fedloom.protocol.messages import Mask, Masked, ShareKeys, SumFeatures, Train, Unmask
 from fedloom.protocol.serialization import from_bytes, to_bytes
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Failure, Gather, Sum
-from fedloom.server.secagg import step_of
-from fedloom.server.updates import UpdateMean
+from fedloom.server.secagg import fixed_point_step
+from fedloom.server.updates import RunningMean
 
 UNEQUAL = {"clients": 10, "partition": "quantity:1", "dropout": 0, "batch_size": 8}
 LOST = ["client-02", "client-05", "client-10"]
@@ -48,20 +48,22 @@ def wired(bench, *loss):
 
 
 def mean_of(bench, names):
-    updates = UpdateMean(bench.layout, zeros(bench.layout.trained, bench.network.device))
+    updates = RunningMean(bench.layout, zeros(bench.layout.trained, bench.runner.device))
     summed = bench.federation.total(bench.plan, dict.fromkeys(names, Train(1, 0, bench.plan, bench.start)), updates)
     return summed, updates.finish(), sum(each.weight for each in updates.records.values())
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedsgd"])
-@pytest.mark.parametrize("step", [(), Deal, Mask, Unmask])
+@pytest.mark.parametrize("step", [(), ShareKeys, Mask, Unmask])
 def test_the_sum_is_the_plain_one_to_the_step_though_three_of_ten_drop_out(bench, algorithm, step):
     secure = wired(bench(secure=True, algorithm=algorithm, epochs=1, **UNEQUAL), step, LOST)
     summed, found, weight = mean_of(secure, secure.clients)
     # A client that leaves after it has sent its part stays in the sum.
-    assert summed == [name for name in secure.clients if name not in LOST or step not in (Deal, Mask)]
+    assert summed == [name for name in secure.clients if name not in LOST or step not in (ShareKeys, Mask)]
     _, expected, plain_weight = mean_of(bench(algorithm=algorithm, epochs=1, **UNEQUAL), summed)
-    rounding = len(summed) * step_of(secure.plan, secure.federation.clients.described.values(), 10) / 2 / weight
+    rounding = (
+        len(summed) * fixed_point_step(secure.plan, secure.federation.clients.described.values(), 10) / 2 / weight
+    )
     assert (found.values - expected.values).abs().max() <= rounding < expected.values.abs().max() / 1000
     assert (weight, found.loss) == pytest.approx((plain_weight, expected.loss))
     assert found.shrink == pytest.approx(expected.shrink, abs=1e-8)
@@ -99,7 +101,7 @@ def test_a_single_masked_update_is_uniform(bench, monkeypatch):
     assert chance() < 1e-7
 
 
-@pytest.mark.parametrize("step", [Deal, Mask, Unmask])
+@pytest.mark.parametrize("step", [ShareKeys, Mask, Unmask])
 @pytest.mark.parametrize("losses", [5, 10])
 def test_below_the_threshold_the_round_is_given_up_and_the_model_kept(bench, step, losses):
     secure = bench(secure=True, head_init="random", rounds=1, **UNEQUAL)
@@ -121,7 +123,7 @@ NAMES = list("abcde")
 def dealt(folder, **for_b):
     """A new masker, as after a crash, and its letters."""
     maskers = {name: Masker(ring, Journal(folder / name)) for name, ring in keyrings(NAMES).items()}
-    deal = Deal("round 1", NAMES, 1e-6)
+    deal = ShareKeys("round 1", NAMES, 1e-6)
     shares = {name: maskers[name].deal(replace(deal, **for_b) if name == "b" else deal) for name in NAMES}
     return maskers["a"], {peer: shares[peer].letters["a"] for peer in NAMES[1:]}
 

@@ -11,8 +11,8 @@ import transformers
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.client.private_client import Guard
-from fedloom.protocol.messages import Meet
+from fedloom.client.private_client import PrivateClient
+from fedloom.protocol.messages import PsiStep
 from fedloom.training.canaries import exposure
 
 HELD = {
@@ -33,12 +33,12 @@ def parties(tmp_path, bench, job):
 @pytest.mark.parametrize("options", [{}, {"micro_batch": 16}, {"reference": True, "micro_batch": 16}])
 def test_the_loss_is_the_weighted_mean_of_each_rows_mean(parties, options):
     each = parties(dedup="reweight", **options)
-    each.network.outputs_at_once = 5 if options else each.network.outputs_at_once
+    each.runner.logits_chunk_size = 5 if options else each.runner.logits_chunk_size
     model = transformers.AutoModelForCausalLM.from_pretrained(each.config.model).eval()
     losses, weights = [], [1 / (math.log(count + 1) + 1e-6) for counts in COUNTS.values() for count in counts]
-    end = [each.network.tokenizer.eos_token_id]
+    end = [each.runner.tokenizer.eos_token_id]
     for text in (text for rows in HELD.values() for text in rows):
-        ids = torch.tensor([each.network.tokenizer(text).input_ids + end])
+        ids = torch.tensor([each.runner.tokenizer(text).input_ids + end])
         losses.append(model(ids, labels=ids).loss)
     (sum(weight * loss for weight, loss in zip(weights, losses, strict=True)) / sum(weights)).backward()
     expected = torch.zeros_like(each.start)
@@ -50,19 +50,19 @@ def test_the_loss_is_the_weighted_mean_of_each_rows_mean(parties, options):
 
 def test_dropping_keeps_one_copy_in_the_whole_federation(parties):
     each = parties(dedup="drop")
-    kept = [each.dealt.texts[row] for own in each.clients.values() for row in own.client.examples["train"].owners]
+    kept = [each.dataset.texts[row] for own in each.clients.values() for row in own.client.examples["train"].owners]
     assert sorted(" ".join(text.lower().split()) for text in kept) == sorted({*HELD["a"], "so it is", "it is not"})
 
 
 def absent(monkeypatch, name):
-    answer = Guard.answer
+    answer = PrivateClient.answer
 
     def without_one(self, request):
-        if self.name == name and isinstance(request, Meet):
+        if self.name == name and isinstance(request, PsiStep):
             raise ConnectionError
         return answer(self, request)
 
-    monkeypatch.setattr(Guard, "answer", without_one)
+    monkeypatch.setattr(PrivateClient, "answer", without_one)
 
 
 def test_a_client_that_drops_out_of_the_count_weighs_each_row_as_one_copy(parties, monkeypatch):
@@ -82,7 +82,7 @@ def test_it_is_named_and_stays_out_of_the_count_on_a_resume(interrupted, monkeyp
 
 
 def test_duplicates_are_planted_at_the_rate_and_in_training_rows_alone(bench):
-    plain, planted = (bench(duplicates=rate).simulation.dealt for rate in (0, 0.3))
+    plain, planted = (bench(duplicates=rate).simulation.dataset for rate in (0, 0.3))
     before, after = (Counter(each.texts[row] for row in each.rows_of("train")) for each in (plain, planted))
     assert (after.keys(), after.total()) == (before.keys(), round(1.3 * before.total()))
     assert all(np.array_equal(plain.rows_of(split), planted.rows_of(split)) for split in ("val", "test"))

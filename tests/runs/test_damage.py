@@ -52,9 +52,9 @@ def stopped_after(train, monkeypatch, tmp_path):
     def run(last_round, **options):
         commit = RunWriter.commit
 
-        def commit_and_stop(self, standing, *rest):
-            commit(self, standing, *rest)
-            if standing["round"] == last_round:
+        def commit_and_stop(self, state, *rest):
+            commit(self, state, *rest)
+            if state["round"] == last_round:
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

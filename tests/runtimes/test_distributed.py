@@ -35,9 +35,9 @@ def test_the_largest_clients_are_dealt_first_and_each_to_the_least_loaded_worker
 def test_two_workers_train_what_one_does(train, topics, method):
     frame = pandas.read_csv(topics)  # which no worker could read for itself
     others = psutil.Process().children()
-    alone, spread = (train(frame, out=f"w{n}", workers=n, **EXACT | method) for n in (1, 2))
-    assert difference(alone, spread) < 1e-5
-    one, two = alone.summary(), spread.summary()
+    alone, runtime_factory = (train(frame, out=f"w{n}", workers=n, **EXACT | method) for n in (1, 2))
+    assert difference(alone, runtime_factory) < 1e-5
+    one, two = alone.summary(), runtime_factory.summary()
     assert one["status"] == two["status"] == "finished"
     for key in ("bytes_up", "bytes_down", "dropped"):
         assert [each[key] for each in one["rounds"]] == [each[key] for each in two["rounds"]]
@@ -50,8 +50,8 @@ def test_two_workers_train_what_one_does(train, topics, method):
 @pytest.mark.parametrize("form", ["target", "spans", "chat"])
 def test_every_task_runs_on_more_workers_than_it_needs(train, job, form):
     options = job(form) | {"clients": 2, "rounds": 1, "dropout": 0, "algorithm": "fedsgd", "optimizer": "sgd"}
-    alone, spread = (train(out=f"w{n}", workers=n, **options) for n in (1, 3))
-    assert difference(alone, spread) < 1e-5
+    alone, runtime_factory = (train(out=f"w{n}", workers=n, **options) for n in (1, 3))
+    assert difference(alone, runtime_factory) < 1e-5
 
 
 def test_noise_and_its_account_work_across_workers(train, topics):

@@ -2,19 +2,25 @@ import pytest
 import torch
 
 from fedloom.algorithms.server_optimizers import Average
-from fedloom.models.flat_params import Layout, Slot
-from fedloom.protocol.messages import Tally, Update
+from fedloom.models.flat_params import ParamLayout, ParamSlice
+from fedloom.protocol.messages import MetricCounts, Update
 from fedloom.server.accumulators import NotFinite, Sum
-from fedloom.server.updates import UpdateMean
+from fedloom.server.updates import RunningMean
 
 # One dense weight, then a table of three embeddings of width one.
-LAYOUT = Layout({"dense": Slot(0, (1,)), "table": Slot(1, (3, 1))}, trained=4, size=4, table=Slot(1, (3, 1)), head=None)
+LAYOUT = ParamLayout(
+    {"dense": ParamSlice(0, (1,)), "table": ParamSlice(1, (3, 1))},
+    trained=4,
+    size=4,
+    table=ParamSlice(1, (3, 1)),
+    head=None,
+)
 SMALL = Update(torch.tensor([4.0, 8.0]), torch.tensor([2]), shrink=-0.4, weight=1, loss=2.0, count=1)
 LARGE = Update(torch.tensor([-4.0, 4.0, 0.0, 4.0]), None, shrink=0.0, weight=3, loss=3.0, count=3)
 
 
 def mean_of(**updates):
-    accumulator = UpdateMean(LAYOUT, torch.empty(4))
+    accumulator = RunningMean(LAYOUT, torch.empty(4))
     for name, update in updates.items():
         accumulator.add(name, update)
     return accumulator
@@ -45,9 +51,9 @@ def test_an_update_that_is_not_finite_leaves_no_trace(bad):
 
 
 def test_sums_keep_integers_and_gather_records():
-    first, second = (Sum(record=lambda tally: int(tally.counts["rows"])) for _ in range(2))
-    first.add("a", Tally({"rows": torch.tensor(2**53 + 1)}))
-    second.add("b", Tally({"rows": torch.tensor(2)}))
+    first, second = (Sum(record=lambda metric_counts: int(metric_counts.counts["rows"])) for _ in range(2))
+    first.add("a", MetricCounts({"rows": torch.tensor(2**53 + 1)}))
+    second.add("b", MetricCounts({"rows": torch.tensor(2)}))
     first.merge(second)
     assert first.finish()["rows"].item() == 2**53 + 3
     assert first.records == {"a": 2**53 + 1, "b": 2}

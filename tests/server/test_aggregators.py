@@ -4,11 +4,17 @@ import scipy.stats
 import torch
 
 from fedloom.algorithms.aggregators import find_aggregator
-from fedloom.models.flat_params import Layout, Slot
+from fedloom.models.flat_params import ParamLayout, ParamSlice
 from fedloom.protocol.messages import Update
 from fedloom.server.updates import StoredUpdates
 
-LAYOUT = Layout({"dense": Slot(0, (1,)), "table": Slot(1, (2, 1))}, trained=3, size=3, table=Slot(1, (2, 1)), head=None)
+LAYOUT = ParamLayout(
+    {"dense": ParamSlice(0, (1,)), "table": ParamSlice(1, (2, 1))},
+    trained=3,
+    size=3,
+    table=ParamSlice(1, (2, 1)),
+    head=None,
+)
 
 
 def stored(spec, folder, rows, weights=None, layout=LAYOUT):
@@ -25,7 +31,7 @@ def stored(spec, folder, rows, weights=None, layout=LAYOUT):
 def test_slices_from_disk_give_numpys_and_scipys_result(tmp_path, monkeypatch, spec, clients):
     monkeypatch.setattr("fedloom.server.updates._SLICE", 64)
     rows = np.random.default_rng(0).normal(size=(clients, 101)).astype(np.float32)
-    layout = Layout({"all": Slot(0, (101,))}, 101, 101, None, None)
+    layout = ParamLayout({"all": ParamSlice(0, (101,))}, 101, 101, None, None)
     found = stored(spec, tmp_path, dict(zip("abcdefghij", rows, strict=False)), layout=layout).finish().values
     assert np.allclose(found, np.median(rows, 0) if spec == "median" else scipy.stats.trim_mean(rows, 0.2), atol=1e-6)
     assert not list(tmp_path.iterdir())

@@ -67,7 +67,7 @@ def test_with_tune_head_the_first_solution_is_the_whole_run(train):
 
 def test_the_head_takes_no_gradients(bench):
     each = bench()
-    assert not each.network.tuning.last.weight.requires_grad
+    assert not each.runner.trainable.last.weight.requires_grad
     assert not [name for name in each.layout.slots if "pooler" in name]
     assert min(slot.start for slot in each.layout.head) >= each.layout.trained == len(each.first_update())
 

@@ -11,13 +11,13 @@ from fedloom import FedloomError
 from fedloom.client.client import Client
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import messages
-from fedloom.protocol.messages import Evaluate, Tally, Train
+from fedloom.protocol.messages import Evaluate, MetricCounts, Train
 from fedloom.protocol.serialization import from_bytes, to_bytes
 
-PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.Deal, messages.Shares}
+PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.ShareKeys, messages.KeyShares}
 PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}
-COUNTING = {messages.Meet, messages.Letter, messages.Settle}
-OF_SITES = {messages.Survey, messages.Findings, messages.Conclude, messages.Receipt, messages.Declined}
+COUNTING = {messages.PsiStep, messages.EncryptedMessage, messages.ApplyDedup}
+OF_SITES = {messages.GetSiteInfo, messages.SiteInfo, messages.DeliverModel, messages.Ack, messages.Declined}
 
 
 class ThroughBytes:
@@ -52,12 +52,12 @@ def tamper(monkeypatch, change):
     "options", [{"algorithm": "fedavg"}, {"algorithm": "fedsgd", "epochs": 0.005}, {"reference": True}]
 )
 def test_messages_that_pass_through_bytes_give_the_same_model(bench, options):
-    from fedloom.server.federation import meet
+    from fedloom.server.federation import describe_clients
 
     direct, wired = bench(**options), bench(**options)
     wired.route_through(ThroughBytes)
     runtime = wired.federation.clients.runtime
-    assert meet(runtime, wired.clients).described == direct.federation.clients.described
+    assert describe_clients(runtime, wired.clients).described == direct.federation.clients.described
     ours, theirs = direct.run(), wired.run()
     assert torch.equal(ours, theirs)
     assert [record["val"] for record in direct.records] == [record["val"] for record in wired.records]
@@ -74,7 +74,7 @@ def test_the_messages_of_privacy_pass_through_bytes_too(bench):
         each.run()
         kinds |= each.federation.clients.runtime.kinds
     assert kinds >= PRIVATE
-    counting = [messages.Meet("s", "a", 0, b""), messages.Letter(b"\0\xff"), messages.Settle(["a"])]
+    counting = [messages.PsiStep("s", "a", 0, b""), messages.EncryptedMessage(b"\0\xff"), messages.ApplyDedup(["a"])]
     assert [from_bytes(to_bytes(message)) for message in counting] == counting
     assert set(map(type, counting)) == COUNTING
 
@@ -92,12 +92,12 @@ def test_the_order_of_replies_changes_nothing_beyond_rounding(bench, algorithm):
 @pytest.mark.parametrize(("clients", "partition"), [(7, "iid"), (3, "blocks"), (10, "dirichlet:0.05")])
 def test_a_fedsgd_round_over_all_rows_gives_the_same_model_under_any_partition(bench, head_init, clients, partition):
     options = {"algorithm": "fedsgd", "rounds": 1, "epochs": 1, "dropout": 0, "head_init": head_init, "head_rows": 120}
-    pooled, dealt = bench(clients=1, **options), bench(clients=clients, partition=partition, **options)
-    first, second, trained = dealt.run() - dealt.start, pooled.run() - pooled.start, dealt.layout.trained
-    assert tiny.relative_error(dealt.first_update(), pooled.first_update()) < 1e-5
+    pooled, dataset = bench(clients=1, **options), bench(clients=clients, partition=partition, **options)
+    first, second, trained = dataset.run() - dataset.start, pooled.run() - pooled.start, dataset.layout.trained
+    assert tiny.relative_error(dataset.first_update(), pooled.first_update()) < 1e-5
     # Adam's first step is the gradient's sign, which magnifies the rounding in gradients near zero.
     assert tiny.relative_error(first[:trained], second[:trained]) < 1e-2
-    assert tiny.relative_error(dealt.start + first, pooled.start + second) < 1e-3
+    assert tiny.relative_error(dataset.start + first, pooled.start + second) < 1e-3
 
 
 @pytest.mark.parametrize("weighting", ["size", "uniform"])
@@ -188,7 +188,7 @@ def script_validation(monkeypatch, right_of_ten):
             return reply
         right = next(script)
         confusion = torch.tensor([[right, 10 - right, 0], [0] * 3, [0] * 3]).to_sparse()
-        return Tally({"loss": torch.tensor(1.0), "confusion": confusion})
+        return MetricCounts({"loss": torch.tensor(1.0), "confusion": confusion})
 
     tamper(monkeypatch, scripted)
 

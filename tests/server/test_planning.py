@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from fedloom.algorithms.label_skew import label_skew
-from fedloom.algorithms.planning import plan_alone, plan_rounds
+from fedloom.algorithms.planning import plan_baseline, plan_rounds
 from fedloom.config import Config
-from fedloom.config.task_defaults import HABITS
-from fedloom.models.trainable import Shape
+from fedloom.config.task_defaults import TASK_DEFAULTS
+from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
 ALIKE, SORTED, SMALL = [[900, 900]] * 10, [[600, 0], [0, 600]] * 5, [[10, 10]] * 300
@@ -13,7 +13,7 @@ ALIKE, SORTED, SMALL = [[900, 900]] * 10, [[600, 0], [0, 600]] * 5, [[10, 10]] *
 
 def plan(counts, **options):
     clients = [Description({"train": sum(labels)}, {}, labels, sum(labels)) for labels in counts]
-    return plan_rounds(Config(**options), HABITS["label"], clients, Shape(384, 6))
+    return plan_rounds(Config(**options), TASK_DEFAULTS["label"], clients, ModelShape(384, 6))
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,12 @@ def test_fedsgd_takes_more_rounds_and_not_more_passes(options):
 def test_the_pooled_model_is_not_handicapped_by_the_federations_settings():
     options = {"algorithm": "fedavg", "lr": 9.0, "batch_size": 1, "fraction": 0.5, "patience": 1}
     for rounds, passes in [(1, 3), (16, 8)]:
-        pooled = plan_alone(
-            Config(**options), HABITS["label"], plan(ALIKE, rounds=rounds, **options)[0], 3200, Shape(384, 6)
+        pooled = plan_baseline(
+            Config(**options),
+            TASK_DEFAULTS["label"],
+            plan(ALIKE, rounds=rounds, **options)[0],
+            3200,
+            ModelShape(384, 6),
         )
         assert (pooled.rounds, pooled.epochs * 3200, pooled.patience) == (100 * passes, 32, None)
         assert pooled.lr < 1e-3
@@ -70,4 +74,4 @@ def test_patience_gets_validations_to_count():
 def test_fedsgd_takes_a_higher_rate_with_more_labels(labels, rate):
     clients = [Description({"train": labels}, {}, [1] * labels, labels)]
     config = Config(algorithm="fedsgd", task="classify", head_rows=100, best_by="loss")
-    assert plan_rounds(config, HABITS["label"], clients, Shape(384, 6))[0].lr == rate
+    assert plan_rounds(config, TASK_DEFAULTS["label"], clients, ModelShape(384, 6))[0].lr == rate

@@ -10,7 +10,7 @@ import tiny
 import fedloom
 from fedloom.sites.server import session
 from fedloom.sites.site import supervisor, worker
-from fedloom.sites.site.enforcer import Gate
+from fedloom.sites.site.enforcer import PolicyEnforcer
 from fedloom.sites.site.site import Site
 from fedloom.sites.transport import client, server
 from fedloom.sites.transport.flare import Unreachable
@@ -66,7 +66,7 @@ class Threads:
             self.answer = None
 
     @contextlib.contextmanager
-    def dialled(self, kit):
+    def connect(self, kit):
         name = kit.card.name
 
         def call(words, data):
@@ -90,7 +90,7 @@ class Threads:
 
     def join(self, name, alone=False, **options):
         own = supervisor.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
-        self.sites[name] = self.pool.submit(worker.attend, self.kits / name, own, None, alone, False, False)
+        self.sites[name] = self.pool.submit(worker.run_site, self.kits / name, own, None, alone, False, False)
 
     def serve(self, joining="abc", **options):
         wait(self.reporting)  # or one that is about to end would be taken for a site of this run
@@ -120,12 +120,12 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((Site, "_sit"), (Gate, "answer"), (worker, "write_report")):
+    for owner, name in ((Site, "_sit"), (PolicyEnforcer, "answer"), (worker, "write_report")):
         monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
     monkeypatch.setattr(session, "listening", federation.listening)
-    monkeypatch.setattr(worker, "dialled", federation.dialled)
-    for module in (worker, line):
-        monkeypatch.setattr(module, "knock", lambda kit: None)
+    monkeypatch.setattr(worker, "connect", federation.connect)
+    for module in (worker, client):
+        monkeypatch.setattr(module, "probe_tls", lambda kit: None)
     monkeypatch.setattr(server, "HOLD", 0.1)
     monkeypatch.setattr(client, "_PAUSE", 0.01)
     yield federation

@@ -8,11 +8,11 @@ import pytest
 import fedloom
 from fedloom.sites.pki import kit as kit_module
 from fedloom.sites.pki.kit import open_kit
-from fedloom.sites.transport.server import Switchboard
+from fedloom.sites.transport.server import RpcServer
 
 
 def is_admitted(kits, site):
-    board = Switchboard(open_kit(kits / "server", is_server=True).card)
+    board = RpcServer(open_kit(kits / "server", is_server=True).card)
     card = open_kit(site, is_server=False).card
     words, _ = board.answer(card.sites[card.name].identity, "line", {"version": fedloom.__version__}, b"")
     return not words.get("is_unknown")

@@ -25,7 +25,7 @@ NOISED = {"dp": "sample", "epsilon": 3.0, "val": 0.0}
 @pytest.fixture
 def seat(kits, files, tiny_model, monkeypatch):
     """Site a, under a policy, as a server that asks anything finds it."""
-    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda network: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
     kit = open_kit(kits / "a", is_server=False)
 
     def sit(policy, run="run", keys=None, **options):
@@ -88,7 +88,7 @@ def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
         (m.Train(1, 0, replace(PLAN, algorithm="os:system"), weights), "names code"),
         (m.SumFeatures(0, 1.0, weights), "`head_sums`"),
         (m.Evaluate("train", weights), "`label_counts`"),
-        (m.Deal("round 1: Train", ["a", "b", "c", "d"], 1.0), "4 sites in a sum"),
+        (m.ShareKeys("round 1: Train", ["a", "b", "c", "d"], 1.0), "4 sites in a sum"),
     ]:
         with pytest.raises(Refusal, match=reason):
             answer(request)
@@ -118,21 +118,21 @@ def test_a_run_that_the_total_cannot_pay_for_is_refused_before_it_spends_anythin
 def test_under_a_total_the_servers_seed_does_not_move_the_splits(seat):
     def held_out(policy, seed):
         own = seat(policy, run=f"run-{len(policy)}-{seed}", seed=seed, test=0.5, **NOISED)
-        return own.simulation.dealt.clients["a"]["test"].tolist()
+        return own.simulation.dataset.clients["a"]["test"].tolist()
 
     assert held_out({}, 0) != held_out({}, 1) != held_out({"epsilon": 8.0}, 1) == held_out({"epsilon": 8.0}, 0)
 
 
 def test_no_sum_of_fewer_sites_than_one_demands_can_be_unmasked(tmp_path):
     maskers = {name: Masker(ring, Journal(tmp_path / name)) for name, ring in keyrings("abcde").items()}
-    shares = {name: each.deal(m.Deal("sum", list("abcde"), 1.0, fewest=5)) for name, each in maskers.items()}
+    shares = {name: each.deal(m.ShareKeys("sum", list("abcde"), 1.0, fewest=5)) for name, each in maskers.items()}
     letters = {name: {peer: shares[peer].letters[name] for peer in maskers if peer != name} for name in maskers}
     with pytest.raises(Refusal, match="only 4 of 5"):
         maskers["a"].pads("sum", {peer: letters["a"][peer] for peer in "bcd"})
     maskers["b"].pads("sum", letters["b"])
     with pytest.raises(Refusal, match="only 4 of 5"):
         maskers["b"].unmask(m.Unmask("sum", list("abcd")))
-    maskers["c"].deal(m.Deal("sum", list("abcde"), 1.0))  # told of a lower threshold than its peers
+    maskers["c"].deal(m.ShareKeys("sum", list("abcde"), 1.0))  # told of a lower threshold than its peers
     with pytest.raises(Refusal, match="not the one that"):
         maskers["c"].pads("sum", letters["c"])
 

@@ -18,7 +18,7 @@ from comparing import difference, flags_of, last_weights
 
 import fedloom
 from fedloom.sites.pki.kit import open_kit
-from fedloom.sites.transport.flare import knock, listening
+from fedloom.sites.transport.flare import listening, probe_tls
 
 MARKER = "zq7marker"
 
@@ -68,8 +68,8 @@ def test_one_process_two_workers_and_three_sites_give_one_model(start, kits, fil
     sites = [start(name, "--threads", "1") for name in files]
     options = {"rounds": 1, "dropout": 0, "lr": 1e-3, "secure": True, "dedup": "reweight", "embeddings": "frozen"}
     served = fedloom.serve(kits / "server", out=tmp_path / "served", **quick | options)
-    local, spread = (train(list(files.values()), out=f"w{n}", workers=n, **options) for n in (1, 2))
-    assert max(difference(local, served), difference(local, spread)) < 1e-5
+    local, runtime_factory = (train(list(files.values()), out=f"w{n}", workers=n, **options) for n in (1, 2))
+    assert max(difference(local, served), difference(local, runtime_factory)) < 1e-5
     for site, scored in zip(sites, served.summary()["clients"], strict=True):
         assert json.loads(site.communicate(timeout=60)[0])["test"] == scored["test"]
 
@@ -150,9 +150,9 @@ def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path)
 
     address = "127.0.0.1", server.card.port
     with listening(server, lambda *call: ({}, b""), lambda line: None):
-        until(lambda: not knock(open_kit(kits / "a", is_server=False)))
+        until(lambda: not probe_tls(open_kit(kits / "a", is_server=False)))
         with pytest.raises(fedloom.FedloomError, match="not of the federation that made"):
-            knock(stranger)
+            probe_tls(stranger)
         assert [is_answered(kit) for kit in (kits / "a", stranger.path, None)] == [True, False, False]
     (stranger.path / "root.crt").write_bytes((server.path / "root.crt").read_bytes())
     with pytest.raises(fedloom.FedloomError, match="not of one kit"):

@@ -13,17 +13,17 @@ from fedloom.protocol import messages as m
 from fedloom.protocol import serialization
 from fedloom.sites.pki.kit import open_kit
 from fedloom.sites.transport import chunks
-from fedloom.sites.transport.server import Order, Switchboard
+from fedloom.sites.transport.server import Order, RpcServer
 
 FAULTS = {
     1: ("Update", lambda good: b"not a message", "it is not a message"),
-    2: ("Update", lambda good: m.Receipt(), "it is no Update"),
+    2: ("Update", lambda good: m.Ack(), "it is no Update"),
     3: ("Update", lambda good: replace(good, values=good.values[1:]), "does not fit"),
     4: ("Update", lambda good: replace(good, weight=-good.weight), "does not fit"),
     5: ("Update", lambda good: replace(good, count="many"), "does not fit"),
     6: ("Update", lambda good: replace(good, token_ids=torch.tensor([10**6])), "does not fit"),
     7: ("Update", lambda good: bytes(2**21 - 1), "an oversized reply"),
-    8: ("Tally", lambda good: m.Tally({"loss": torch.zeros(2)}), "does not fit"),
+    8: ("Tally", lambda good: m.MetricCounts({"loss": torch.zeros(2)}), "does not fit"),
 }
 
 
@@ -82,7 +82,7 @@ def test_a_secure_sum_is_tried_again_when_a_site_has_lost_its_masks(threads, tra
 
 def test_late_and_repeated_replies_are_ignored(kits, tmp_path):
     card = open_kit(kits / "server", is_server=True).card
-    board, order = Switchboard(card), Order({}, 100, tmp_path / "reply")
+    board, order = RpcServer(card), Order({}, 100, tmp_path / "reply")
 
     def put(ticket, data, site="a"):
         words = {"call": "put", "version": fedloom.__version__, "ticket": ticket, "offset": 0, "size": len(data)}
@@ -99,11 +99,11 @@ def test_late_and_repeated_replies_are_ignored(kits, tmp_path):
 def test_a_site_fetches_only_the_parts_of_the_weights_that_have_changed(monkeypatch):
     monkeypatch.setattr(chunks, "PART", 1024)
     weights, fetched, offered = torch.randn(2600), [], {}
-    joiner = chunks.Joiner(lambda digest: fetched.append(digest) or bytes(offered[digest]))
+    joiner = chunks.Assembler(lambda digest: fetched.append(digest) or bytes(offered[digest]))
 
     def parts_fetched(request):
         fetched.clear()
-        listing = (cutter := chunks.Cutter()).listing(request)
+        listing = (cutter := chunks.Chunker()).listing(request)
         offered.update(cutter.parts)
         assert serialization.to_bytes(joiner.request(json.loads(json.dumps(listing)))) == serialization.to_bytes(
             request

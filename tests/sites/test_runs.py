@@ -220,10 +220,10 @@ def test_an_interrupted_server_goes_on_under_the_same_command_without_counting_d
 
     options, commit = SAME | {"rounds": 2, "dedup": "reweight", "secure": True}, RunWriter.commit
 
-    def stop_in_round_2(self, standing, *rest):
-        if standing["round"] == 2:
+    def stop_in_round_2(self, state, *rest):
+        if state["round"] == 2:
             raise KeyboardInterrupt
-        commit(self, standing, *rest)
+        commit(self, state, *rest)
 
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

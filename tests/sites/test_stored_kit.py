@@ -10,7 +10,7 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.journal import Journal
 from fedloom.sites.pki.kit import open_kit
 from fedloom.sites.site.policy import Policy, read_policy
-from fedloom.sites.site.site import Site, beginning_of
+from fedloom.sites.site.site import Site, read_run_record
 from fedloom.sites.site.supervisor import own_options
 
 POLICY = {
@@ -54,7 +54,7 @@ def test_a_request_of_format_1_is_signed(kits, tmp_path):
 
 
 def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda network: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
     options = {"task": "classify", "model": str(tiny_model()), "labels": ["fruit", "tool"], "head_init": "random"}
     job = {"run": "old", "options": options | {"embeddings": "frozen"}, "keys": {"a": "ab" * 32}, "form": "label"}
     job |= {"fingerprint": "same", "fewest": 0}
@@ -65,7 +65,7 @@ def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits,
         (file := tmp_path / "rows.csv").write_text("text,label\n" + rows, encoding="utf-8")
         own = own_options(file, {"threads": 1, "precision": "fp32", "kernel": "blas"})
         site = Site(open_kit(kits / "a", is_server=False), Policy(), own, Progress(quiet=True))
-        return site.seat(beginning_of(state).job)
+        return site.seat(read_run_record(state).job)
 
     assert seat(ROWS).config.labels == ["fruit", "tool"]
     with pytest.raises(Refusal, match="rows have changed"):
@@ -77,6 +77,6 @@ def test_a_record_of_a_run_that_cannot_be_read_is_named(kits, text, said):
     for path in (kits / "a/job.json", kits / "server/last-run.json"):
         path.write_text(text)
     with pytest.raises(fedloom.FedloomError, match=f"job.json .*{said}"):
-        beginning_of(kits / "a")
+        read_run_record(kits / "a")
     with pytest.raises(fedloom.FedloomError, match=f"last-run.json .*{said}"):
         fedloom.serve(kits / "server", quiet=True)

@@ -15,7 +15,7 @@ import transformers
 from tiny import make_model
 
 import fedloom
-from fedloom.reporting.format import size
+from fedloom.reporting.format import format_bytes
 from fedloom.server import traffic
 from fedloom.sites.transport import chunks
 
@@ -72,7 +72,10 @@ def test_a_simulation_reports_exactly_the_tensors_that_sites_move(threads, moved
     served = threads.serve(**SAME | method)
     simulated = train(list(threads.files.values()), **SAME | method)
     assert reported(simulated) == reported(served) == moved
-    assert f"receiving {size(moved['down'])} and sending {size(moved['up'])}" in cli("show", simulated.path)[1]
+    assert (
+        f"receiving {format_bytes(moved['down'])} and sending {format_bytes(moved['up'])}"
+        in cli("show", simulated.path)[1]
+    )
 
 
 def test_a_client_that_is_away_downloads_nothing(train):

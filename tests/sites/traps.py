@@ -28,7 +28,7 @@ def wait_for_release():
 
 
 if "SITE" in os.environ:
-    client.PART, update, call, round = 4096, Client._update, client.Line._call, 0
+    client.PART, update, call, round = 4096, Client._update, client.RpcClient._call, 0
 
     def trapped_update(self, request, *rest):
         global round
@@ -44,4 +44,4 @@ if "SITE" in os.environ:
             wait_for_release()
         return call(self, kind, *arguments, **words)
 
-    Client._update, client.Line._call = trapped_update, trapped_call
+    Client._update, client.RpcClient._call = trapped_update, trapped_call

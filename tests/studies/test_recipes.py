@@ -12,8 +12,8 @@ import fedloom
 from fedloom.studies import command
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import Namer
-from fedloom.studies.queue import Agenda
-from fedloom.studies.spec import read_design, recipes
+from fedloom.studies.queue import JobQueue
+from fedloom.studies.spec import read_spec, recipes
 
 RECIPES = {path.stem: path for path in recipes()}
 MODELS = {"sentence-transformers/all-MiniLM-L6-v2": "bert", "google-t5/t5-small": "t5", "distilbert/distilgpt2": "gpt2"}
@@ -40,7 +40,7 @@ def write(path, count):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, request):
     folder, is_all = tmp_path_factory.mktemp("recipes"), request.config.getoption("--all")
-    for name in {name for path in RECIPES.values() for name in read_design(path, "paper").files}:
+    for name in {name for path in RECIPES.values() for name in read_spec(path, "paper").files}:
         larger = {"sst2/train": 1600, "trial": 700} if is_all else {}  # for the largest min_rows, and the most shards
         write(folder / name, next((count for start, count in larger.items() if name.startswith(start)), 100))
     return folder
@@ -48,7 +48,7 @@ def data(tmp_path_factory, request):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_paper_size_is_sound_and_has_the_default_beside_the_published_method(data, tmp_path, name):
-    agenda = Agenda(read_design(RECIPES[name], "paper"), {}, Namer(data), StudyFolder(tmp_path))
+    agenda = JobQueue(read_spec(RECIPES[name], "paper"), {}, Namer(data), StudyFolder(tmp_path))
     methods = [line.row.labels["Method"] for line in agenda.tables[0]]
     assert "fedloom's default" in methods and len(set(methods)) > 1
 
@@ -57,7 +57,7 @@ def test_the_paper_size_is_sound_and_has_the_default_beside_the_published_method
 def test_the_quick_size_runs(data, started, piece_model, quick, tmp_path, monkeypatch, request, name):
     def thinned(path, size):
         """Without --all, most axes keep only their first value, and the counts are small."""
-        design = read_design(path, size)
+        design = read_spec(path, size)
         for table in design.table:
             for at, grid in enumerate([] if request.config.getoption("--all") else table.grid):
                 cut = {key: value[:1] for key, value in grid.items() if isinstance(value, list) and key not in WHOLE}
@@ -65,7 +65,7 @@ def test_the_quick_size_runs(data, started, piece_model, quick, tmp_path, monkey
             table.count[:] = [each.model_copy(update={"parties": [2], "rows": [20]}) for each in table.count]
         return design
 
-    monkeypatch.setattr(command, "read_design", thinned)
+    monkeypatch.setattr(command, "read_spec", thinned)
     monkeypatch.chdir(tmp_path)
     for model, kind in MODELS.items():  # a folder of a model's name takes its place
         Path(model).parent.mkdir()

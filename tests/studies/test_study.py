@@ -295,7 +295,7 @@ def test_an_edited_plug_in_makes_new_runs(design, started, tmp_path, monkeypatch
 def test_runs_side_by_side_fit_the_cores_and_the_memory(design, started, cli, monkeypatch, threads, memory, at_once):
     monkeypatch.setattr("fedloom.studies.estimate.usable_cores", lambda: 4)
     monkeypatch.setattr("fedloom.resources.available_memory", lambda: memory)
-    monkeypatch.setattr("fedloom.studies.command.carry_out", lambda *_: None)
+    monkeypatch.setattr("fedloom.studies.command.run", lambda *_: None)
     path = design(GRID + "clients = [2, 3, 4, 5]")
     assert f"with {at_once} at a time" in cli("study", path, "--threads", threads, "--out", path.parent / "out")[2]
 

@@ -9,9 +9,9 @@ from sklearn import metrics
 import fedloom
 from fedloom.client import client
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Evaluate, Malformed, ScaleLosses, Tally, TryScales, payload
+from fedloom.protocol.messages import Evaluate, Malformed, MetricCounts, ScaleLosses, TryScales, payload_bytes
 from fedloom.server.accumulators import Sum
-from fedloom.sites.server.validation import Vetting
+from fedloom.sites.server.validation import ReplyValidator
 from fedloom.tasks import base
 from fedloom.tasks.classify import Classify
 from fedloom.tasks.metrics import scores
@@ -24,7 +24,7 @@ def tally_of(labels, rows, seed=0):
     logits[np.arange(rows), targets] += 3
     classify = Classify(tuple(map(str, range(labels))))
     counts = classify.count(torch.from_numpy(logits), torch.from_numpy(targets), full=True)
-    return classify, Tally(counts), targets, logits.argmax(1)
+    return classify, MetricCounts(counts), targets, logits.argmax(1)
 
 
 def test_sparse_counts_cross_the_wire_and_add_up_to_scikit_learns():
@@ -32,10 +32,10 @@ def test_sparse_counts_cross_the_wire_and_add_up_to_scikit_learns():
     true = []
     predicted = []
     for seed in range(3):
-        classify, tally, targets, said = tally_of(5000, 20, seed)
-        assert payload(tally) <= 20 * (24 + 16 * 5000) + 8
-        received = serialization.from_bytes(serialization.to_bytes(tally))
-        Vetting(classify, labels=5000).check(Evaluate("test", torch.empty(0), full=True), received, "a")
+        classify, metric_counts, targets, said = tally_of(5000, 20, seed)
+        assert payload_bytes(metric_counts) <= 20 * (24 + 16 * 5000) + 8
+        received = serialization.from_bytes(serialization.to_bytes(metric_counts))
+        ReplyValidator(classify, labels=5000).check(Evaluate("test", torch.empty(0), full=True), received, "a")
         total.add(str(seed), received)
         true += targets.tolist()
         predicted += said.tolist()
@@ -50,12 +50,12 @@ def test_sparse_counts_cross_the_wire_and_add_up_to_scikit_learns():
 def test_the_interval_of_macro_f1_is_a_bootstrap_of_scikit_learns(monkeypatch):
     monkeypatch.setattr(scores, "_RESAMPLES", 50)
     monkeypatch.setattr(scores, "_CELLS_AT_ONCE", 300)
-    _, tally, targets, said = tally_of(30, 60)
+    _, metric_counts, targets, said = tally_of(30, 60)
     cells, rows = np.unique(np.column_stack([targets, said]), axis=0, return_counts=True)
     samples = np.random.default_rng(0).multinomial(60, rows / 60, 50)
     resampled = [metrics.f1_score(*cells.repeat(sample, 0).T, average="macro") for sample in samples]
     expected = np.quantile(resampled, [0.025, 0.975])
-    assert scores.macro_f1_interval(tally.counts["confusion"]) == pytest.approx(expected)
+    assert scores.macro_f1_interval(metric_counts.counts["confusion"]) == pytest.approx(expected)
 
 
 SPOILED = {
@@ -69,24 +69,24 @@ SPOILED = {
 @pytest.mark.parametrize("name", ["confusion", "histograms"])
 @pytest.mark.parametrize("fault", SPOILED)
 def test_a_sites_unsound_sparse_counts_are_refused(name, fault):
-    classify, tally, _, _ = tally_of(3, 20)
-    spoiled = Tally(tally.counts | {name: SPOILED[fault](tally.counts[name])})
+    classify, metric_counts, _, _ = tally_of(3, 20)
+    spoiled = MetricCounts(metric_counts.counts | {name: SPOILED[fault](metric_counts.counts[name])})
     with pytest.raises(Malformed):
-        Vetting(classify, labels=3).check(Evaluate("test", torch.empty(0), full=True), spoiled, "a")
+        ReplyValidator(classify, labels=3).check(Evaluate("test", torch.empty(0), full=True), spoiled, "a")
 
 
 def test_no_other_reply_may_be_sparse(bench):
-    vetting = Vetting(layout=bench().layout)
+    validator = ReplyValidator(layout=bench().layout)
     request = TryScales(0, 1.0, torch.empty(0), [1.0, 2.0], 0.1)
     losses = torch.ones(2, dtype=torch.float64)
-    vetting.check(request, ScaleLosses(losses), "a")
+    validator.check(request, ScaleLosses(losses), "a")
     with pytest.raises(Malformed):
-        vetting.check(request, ScaleLosses(losses.to_sparse()), "a")
+        validator.check(request, ScaleLosses(losses.to_sparse()), "a")
 
 
 @pytest.mark.parametrize("indices", [[0, 9], [-1, 2], [2, 1], [1, 1]], ids=str)
 def test_sparse_indices_out_of_bounds_or_order_are_no_message(indices):
-    header, tensors = serialization.pack(Tally({"confusion": torch.tensor([0, 5, 7]).to_sparse()}))
+    header, tensors = serialization.pack(MetricCounts({"confusion": torch.tensor([0, 5, 7]).to_sparse()}))
     with pytest.raises(ValueError, match="sparse"):
         serialization.unpack(header, tensors | {"0": torch.tensor([indices])})
 

@@ -15,7 +15,7 @@ import fedloom
 from fedloom.corpus import Corpus, Tagged
 from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.tag import IS_WORD, TAG, Tag
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 TASK = Tag(Scheme(("LOC", "PER"), has_spans=True))
 TAGS = TASK.scheme.tags
@@ -32,7 +32,7 @@ def corpus(sentences, unannotated=frozenset()):
 
 
 def encode(sentences, max_length=128, kind="bert", task=TASK, **more):
-    return task.encode(Encoder(samples.make_tokenizer(kind), max_length), corpus(sentences, **more)).examples
+    return task.encode(TextTokenizer(samples.make_tokenizer(kind), max_length), corpus(sentences, **more)).examples
 
 
 def pieces_read(examples, kind="bert"):

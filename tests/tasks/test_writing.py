@@ -17,7 +17,7 @@ from fedloom.protocol.messages import Train
 from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.seq2seq import ROUGES, Seq2Seq, rouge
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 
 def turns(*contents):
@@ -30,7 +30,7 @@ def stock(run, form):
 
 
 def predicted(form, text, answer, tokenizer, max_length=500):
-    examples = LanguageModel(form).encode(Encoder(tokenizer, max_length), Corpus([text], [answer])).examples
+    examples = LanguageModel(form).encode(TextTokenizer(tokenizer, max_length), Corpus([text], [answer])).examples
     return tokenizer.decode(examples.targets.tolist()), examples
 
 
@@ -66,9 +66,9 @@ def test_a_call_is_written_out_for_a_template_that_would_drop_it():
 
 def test_a_note_says_when_the_template_leaves_the_tools_out():
     tokenizer, corpus = samples.make_tokenizer("llama"), Corpus([""], [Chat(turns("we", "met"), [{"function": {}}])])
-    assert "list of tools" in LanguageModel("chat").encode(Encoder(tokenizer, 500), corpus).notes[0]
+    assert "list of tools" in LanguageModel("chat").encode(TextTokenizer(tokenizer, 500), corpus).notes[0]
     tokenizer.chat_template = "{{ tools | tojson }}" + samples.TEMPLATE
-    assert LanguageModel("chat").encode(Encoder(tokenizer, 500), corpus).notes == []
+    assert LanguageModel("chat").encode(TextTokenizer(tokenizer, 500), corpus).notes == []
 
 
 @pytest.mark.parametrize("call", [{"name": "find", "arguments": "{}"}, {"function": {"name": "find"}}])
@@ -80,7 +80,7 @@ def test_a_conversation_from_python_is_read_as_one_from_a_file(call):
 
 
 def test_a_note_says_when_the_model_cannot_write_the_targets_letters():
-    encoder = Encoder(samples.make_tokenizer("bert"), 500)
+    encoder = TextTokenizer(samples.make_tokenizer("bert"), 500)
     known, unknown = (Seq2Seq(0, 50).encode(encoder, Corpus(["we"] * 2, ["met", word])).notes for word in ("to", "año"))
     assert (known, unknown[0][:18]) == ([], "50% of the targets")
 

@@ -7,7 +7,7 @@ import uvicorn
 from starlette.testclient import TestClient
 
 import fedloom
-from fedloom.web.access import TOKEN_HEADER, Gate
+from fedloom.web.access import TOKEN_HEADER, AccessControl
 from fedloom.web.server import create_app
 
 TOKEN = "right"
@@ -22,7 +22,7 @@ def shelf(tmp_path, trained):
 
 @pytest.fixture
 def ask(shelf):
-    app = create_app(shelf, Gate("127.0.0.1", TOKEN))
+    app = create_app(shelf, AccessControl("127.0.0.1", TOKEN))
     client = TestClient(app, base_url="http://localhost", headers={TOKEN_HEADER: TOKEN})
 
     def ask(question, **arguments):
@@ -55,7 +55,7 @@ def page(browser, shelf):
     """On a server of its own. A console error, a dialog or a request to anywhere else fails the test."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, faults = f"http://127.0.0.1:{listener.getsockname()[1]}/", []
-        server = uvicorn.Server(uvicorn.Config(create_app(shelf, Gate("127.0.0.1", TOKEN)), log_config=None))
+        server = uvicorn.Server(uvicorn.Config(create_app(shelf, AccessControl("127.0.0.1", TOKEN)), log_config=None))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 800})

@@ -19,7 +19,7 @@ from fedloom.analysis.directions import map_of, similarity
 from fedloom.analysis.updates import RoundUpdates
 from fedloom.corpus import Corpus, Tagged
 from fedloom.runs.folder import RunFolder
-from fedloom.web.model_cache import Workbench
+from fedloom.web.model_cache import ModelCache
 from fedloom.web.views.attention import most_alike
 from fedloom.web.views.vocabulary import typical_words
 
@@ -61,10 +61,10 @@ def test_attention_is_the_models_own_and_follows_from_its_queries_and_keys(ask, 
 
 def test_a_lone_clients_model_is_the_next_global_one(shelve, topics):
     run = shelve("run", topics, clients=1, limit=40, val=0, algorithm="fedavg", head_init="random", lr=1e-2)
-    own, title = Workbench(folder := RunFolder(run.path)).model_of("client-1")
+    own, title = ModelCache(folder := RunFolder(run.path)).model_of("client-1")
     assert title == "The model of round 1 at client-1, after its own steps"
     for name, expected in load_file(folder.weights_path(2)).items():
-        torch.testing.assert_close(own.network.model.get_parameter(name).data, expected)
+        torch.testing.assert_close(own.runner.model.get_parameter(name).data, expected)
 
 
 @pytest.mark.parametrize("seed", range(5))

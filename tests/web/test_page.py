@@ -59,8 +59,10 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     expect(card(page, "Preview")).to_contain_text("200 rows for the task classify, across 10 clients")
     page.get_by_label("Clients", exact=True).fill("4")
     expect(card(page, "Preview")).to_contain_text("across 4 clients")
-    dealt = fedloom.inspect(shelf / "uploads" / "topics.csv", clients=4, model=quick["model"])["clients"]
-    assert [bar["value"][0] for bar in drawn(page, "Labels by client")["tool"]] == [c["labels"]["tool"] for c in dealt]
+    dataset = fedloom.inspect(shelf / "uploads" / "topics.csv", clients=4, model=quick["model"])["clients"]
+    assert [bar["value"][0] for bar in drawn(page, "Labels by client")["tool"]] == [
+        c["labels"]["tool"] for c in dataset
+    ]
 
     for summary in page.locator("summary").all():
         summary.click()

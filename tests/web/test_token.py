@@ -16,13 +16,13 @@ import uvicorn
 from starlette.testclient import TestClient
 
 from fedloom.web import endpoints
-from fedloom.web.access import TOKEN_HEADER, Gate
+from fedloom.web.access import TOKEN_HEADER, AccessControl
 from fedloom.web.server import create_app, serve
 
 
 @pytest.mark.parametrize(("host", "name"), [("127.0.0.1", "localhost"), ("0.0.0.0", "192.0.2.1")])
 def test_no_request_is_answered_without_the_token(shelf, host, name):
-    client = TestClient(create_app(shelf, Gate(host, "right")), base_url=f"http://{name}")
+    client = TestClient(create_app(shelf, AccessControl(host, "right")), base_url=f"http://{name}")
     for route in [*endpoints.NAMES, "report", "upload?name=a.csv"]:
         for offered in (None, b"", b"wrong", b"righ", "é".encode()):
             headers = {} if offered is None else {TOKEN_HEADER: offered}

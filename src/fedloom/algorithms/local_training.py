@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.losses import Loss, weighted
-from fedloom.models.fast.runner import PackedNetwork
-from fedloom.models.optim import Rule
-from fedloom.models.runner import Network
+from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.optim import FlatOptimizer
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.tasks.base import Examples
 
@@ -27,10 +27,10 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class LocalTrainer:
     """Starts from the weights that `network` is bound to, and leaves them as they are."""
 
-    network: Network
+    runner: ModelRunner
     examples: Examples
     loss: Loss
     correct: Callable[[Tensor, Tensor, Tensor], None] | None = None  # a method's `gradient` hook
@@ -39,27 +39,27 @@ class Trainer:
         """The gradient of the mean loss over the rows' outputs."""
         with self._own_tokens(rows) as (token_ids, size):
             loss = self._backward(rows, size)
-        return Change(self.network.gradient[:size], token_ids, 0.0, float(loss))
+        return Change(self.runner.gradient[:size], token_ids, 0.0, float(loss))
 
-    def steps(self, batches: list[Indices], rates: list[float], rule: Rule) -> Change:
+    def steps(self, batches: list[Indices], rates: list[float], rule: FlatOptimizer) -> Change:
         """The change after a step on each batch, from a new optimiser."""
-        network = self.network
-        if len(batches) == 1 and isinstance(network, PackedNetwork) and not self.correct:
+        runner = self.runner
+        if len(batches) == 1 and isinstance(runner, FastModelRunner) and not self.correct:
             only = self.gradient(batches[0])
             return Change(rule.first_step(only.values, rates[0]), only.token_ids, -rates[0] * rule.decay, only.loss)
-        start, working, layout = network.weights, network.working, network.layout
+        start, working, layout = runner.weights, runner.working, runner.layout
         with self._own_tokens(np.concatenate(batches)) as (token_ids, size):
             dense = size if token_ids is None or layout.table is None else layout.table.start
             working[:dense], working[layout.trained :] = start[:dense], start[layout.trained :]
-            network.bind(working)
+            runner.bind(working)
             step, kept, losses = self._stepper(rule, size), 1.0, []
             for done, (rows, rate) in enumerate(zip(batches, rates, strict=True)):
                 losses.append(self._backward(rows, size))
                 if self.correct:
-                    self.correct(network.gradient, working[:size], start[:size])
+                    self.correct(runner.gradient, working[:size], start[:size])
                 step(done, rate)
                 kept *= 1 - rate * rule.decay
-            network.bind(start)
+            runner.bind(start)
         # Embeddings that the client never used have only decayed, to `kept` times what they were.
         working[:dense].sub_(start[:dense], alpha=kept)
         if layout.table and token_ids is not None:
@@ -68,15 +68,15 @@ class Trainer:
 
     def _own_tokens(self, rows: Indices) -> AbstractContextManager[tuple[Tensor | None, int]]:
         if self.correct:  # it may move embeddings that the rows do not use
-            return nullcontext((None, self.network.layout.trained))
-        return self.network.own_tokens(self.examples.tokens, rows)
+            return nullcontext((None, self.runner.layout.trained))
+        return self.runner.used_embeddings(self.examples.tokens, rows)
 
-    def _stepper(self, rule: Rule, size: int) -> Callable[[int, float], None]:
-        network = self.network
-        if isinstance(network, PackedNetwork) or rule.name != "adamw":
-            moments = [moment[:size].zero_() for moment in network.moments[: rule.moments]]
-            return lambda done, rate: rule.step(network.working[:size], network.gradient[:size], moments, done, rate)
-        trained = [parameter for parameter in network.parameters.values() if parameter.requires_grad]
+    def _stepper(self, rule: FlatOptimizer, size: int) -> Callable[[int, float], None]:
+        runner = self.runner
+        if isinstance(runner, FastModelRunner) or rule.name != "adamw":
+            moments = [moment[:size].zero_() for moment in runner.moments[: rule.moments]]
+            return lambda done, rate: rule.step(runner.working[:size], runner.gradient[:size], moments, done, rate)
+        trained = [parameter for parameter in runner.parameters.values() if parameter.requires_grad]
         stock = torch.optim.AdamW(trained, weight_decay=rule.decay)
 
         def step(done: int, rate: float) -> None:
@@ -87,26 +87,26 @@ class Trainer:
 
     def _backward(self, rows: Indices, size: int) -> Tensor:
         """Fill the network's gradient with that of the mean loss, and return that mean times the outputs."""
-        return self.network.within_memory(lambda: self._accumulate_gradient(rows, size))
+        return self.runner.within_memory(lambda: self._accumulate_gradient(rows, size))
 
     def _accumulate_gradient(self, rows: Indices, size: int) -> Tensor:
         """Start the gradient from zero, and add that of each micro-batch."""
-        network, tokens, weight = self.network, self.examples.tokens, self.examples.weight_of(rows)
-        total = torch.zeros((), dtype=torch.float64, device=network.device)
-        with network.new_gradient(size):
-            for part in network.micro_batches(tokens, rows):
+        runner, tokens, weight = self.runner, self.examples.tokens, self.examples.weight_of(rows)
+        total = torch.zeros((), dtype=torch.float64, device=runner.device)
+        with runner.new_gradient(size):
+            for part in runner.micro_batches(tokens, rows):
                 self._add_pass(part, 1 / weight, total)
         return total * (int(tokens.outputs[rows].sum()) / weight)
 
     def _add_pass(self, rows: Indices, share: float, total: Tensor) -> None:
         """Add one micro-batch's loss to `total`, and that share of its gradient to the network's."""
-        network, tokens, size = self.network, self.examples.tokens, self.network.outputs_at_once
-        features, targets = network.features(tokens, rows), self.examples.targets_of(rows, network.device)
+        runner, tokens, size = self.runner, self.examples.tokens, self.runner.logits_chunk_size
+        features, targets = runner.features(tokens, rows), self.examples.targets_of(rows, runner.device)
         # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
         chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(size)]
         weights = np.repeat(self.examples.output_weights[rows], tokens.outputs[rows])
         for at, (chunk, own) in enumerate(zip(chunks, targets.split(size), strict=True)):
-            loss = weighted(self.loss, network.logits(chunk), own, weights[at * size : (at + 1) * size])
+            loss = weighted(self.loss, runner.logits(chunk), own, weights[at * size : (at + 1) * size])
             (loss * share).backward()
             total += loss.detach()
         if inward := [chunk.grad for chunk in chunks if chunk.grad is not None]:

@@ -16,9 +16,9 @@ from fedloom.config import Config
 from fedloom.config.fields import is_plugin
 from fedloom.config.plan import Plan
 from fedloom.config.plugins import Plugin
-from fedloom.config.task_defaults import Habits
+from fedloom.config.task_defaults import TaskDefaults
 from fedloom.errors import FedloomError
-from fedloom.models.trainable import Shape
+from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
 _PASSES = 3
@@ -31,7 +31,9 @@ _OPTIMIZER_RATES = {"sgd": 25.0, "adagrad": 2.0}  # times Adam's
 _LORA_RATE = 8  # times that of the whole model
 
 
-def plan_rounds(config: Config, habits: Habits, clients: Collection[Description], shape: Shape) -> tuple[Plan, str]:
+def plan_rounds(
+    config: Config, task_defaults: TaskDefaults, clients: Collection[Description], shape: ModelShape
+) -> tuple[Plan, str]:
     """The plan, and the reason for its algorithm."""
     counts = np.array([client.labels for client in clients if client.examples])
     sizes = np.array([client.examples for client in clients])
@@ -41,7 +43,7 @@ def plan_rounds(config: Config, habits: Habits, clients: Collection[Description]
         rounds = usual if config.rounds is None else config.rounds
         epochs, eval_every, schedule = 1.0, math.ceil(rounds / 10), "constant"
     else:
-        usual = min(max(round(_PASSES * int(sizes.sum()) // habits.gradient_rows, -1), 30), 200)
+        usual = min(max(round(_PASSES * int(sizes.sum()) // task_defaults.gradient_rows, -1), 30), 200)
         usual = usual if config.dp == "none" else _NOISED_ROUNDS
         rounds = usual if config.rounds is None else config.rounds
         epochs = 1.0 if config.dp == "client" else min(_PASSES / max(rounds, 1) / config.fraction, 1.0)
@@ -51,7 +53,7 @@ def plan_rounds(config: Config, habits: Habits, clients: Collection[Description]
     elif not rounds:
         reason = "as asked"
     # Nothing averages a lone client's steps, so they are as short as those of ordinary fine-tuning.
-    usual_rate = habits.rates["fedsgd" if algorithm == "fedsgd" else "pooled" if len(sizes) == 1 else "fedavg"]
+    usual_rate = task_defaults.rates["fedsgd" if algorithm == "fedsgd" else "pooled" if len(sizes) == 1 else "fedavg"]
     if algorithm == "fedsgd" and config.task == "classify":  # with two labels, one step can swing every logit alike
         usual_rate *= math.sqrt(min(counts.shape[1], _ENOUGH_LABELS) / 2)
     rate = _rate(config, usual_rate, shape, config.optimizer)
@@ -73,10 +75,10 @@ def check_plugins(config: Config) -> None:
             )
 
 
-def plan_alone(config: Config, habits: Habits, federated: Plan, rows: int, shape: Shape) -> Plan:
+def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, rows: int, shape: ModelShape) -> Plan:
     """Ordinary fine-tuning by one party: FedSGD with one batch a round keeps Adam's state from start to end."""
     passes = max(_PASSES, math.ceil(round(federated.rounds * federated.epochs * federated.fraction, 6)))
-    steps, rate = math.ceil(rows / 32), _rate(config, habits.rates["pooled"], shape)
+    steps, rate = math.ceil(rows / 32), _rate(config, task_defaults.rates["pooled"], shape)
     if config.scratch:  # a rate for fine-tuning would hardly move it
         rate = max(rate, federated.lr / _OPTIMIZER_RATES.get(federated.optimizer, 1))
     plain: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
@@ -94,10 +96,10 @@ def plan_alone(config: Config, habits: Habits, federated: Plan, rows: int, shape
     )
 
 
-def plan_personal(config: Config, habits: Habits, shape: Shape) -> Config:
+def plan_personal(config: Config, task_defaults: TaskDefaults, shape: ModelShape) -> Config:
     """`config.tune` is the personal part. A head's passes cost next to nothing, since the layers below run once."""
     usual = {"personal_epochs": 20 if config.tune == "linear:1" else _PASSES}
-    rate = {"personal_lr": _rate(config, habits.rates["pooled"] / 2, shape)}
+    rate = {"personal_lr": _rate(config, task_defaults.rates["pooled"] / 2, shape)}
     return config.model_copy(update={key: getattr(config, key) or value for key, value in (usual | rate).items()})
 
 
@@ -135,7 +137,7 @@ def _algorithm(config: Config, counts: np.ndarray, sizes: np.ndarray) -> tuple[s
     return "fedavg", f"since the clients' label mixes are alike (skew {skew:.2f}) and they hold many rows"
 
 
-def _rate(config: Config, usual: float, shape: Shape, optimizer: str = "adamw") -> float:
+def _rate(config: Config, usual: float, shape: ModelShape, optimizer: str = "adamw") -> float:
     """Larger models take smaller steps."""
     scale = _OPTIMIZER_RATES.get(optimizer, 1)
     if config.tune in ("head", "linear:1") and config.task not in ("seq2seq", "lm"):

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
-from fedloom.models.optim import in_pieces, length, rate_at, rule_of, yogi
-from fedloom.server.updates import Mean
+from fedloom.models.optim import in_chunks, l2_norm, lr_at, optimizer_for, yogi
+from fedloom.server.updates import MeanUpdate
 
 _LONGEST_GRADIENT = 1.0
 _BETA2 = 0.99  # Reddi et al.'s
 
 
-class Optimizer(Protocol):
+class ServerOptimizer(Protocol):
     state: dict[str, Tensor]  # what a checkpoint must keep
 
-    def step(self, weights: Tensor, mean: Mean, round: int) -> None:
+    def step(self, weights: Tensor, mean: MeanUpdate, round: int) -> None:
         """Change the trained weights in place."""
 
 
@@ -27,7 +27,7 @@ class Average:
     def __init__(self, plan: Plan, weights: Tensor) -> None:
         self.state: dict[str, Tensor] = {}
 
-    def step(self, weights: Tensor, mean: Mean, round: int) -> None:
+    def step(self, weights: Tensor, mean: MeanUpdate, round: int) -> None:
         weights.add_(mean.values.add_(weights, alpha=mean.shrink))
 
 
@@ -43,12 +43,12 @@ class FedOpt:
         if plan.server_epsilon:
             self.state["second"] = torch.full_like(weights, plan.server_epsilon**2)
 
-    def step(self, weights: Tensor, mean: Mean, round: int) -> None:
+    def step(self, weights: Tensor, mean: MeanUpdate, round: int) -> None:
         plan, name, beta1 = self.plan, self.plan.server_optimizer, self.plan.server_momentum or 0.0
         assert plan.server_lr and plan.server_schedule
-        rate = rate_at(plan.server_lr, plan.server_schedule, (round - 0.5) / plan.rounds)
+        rate = lr_at(plan.server_lr, plan.server_schedule, (round - 0.5) / plan.rounds)
         moments = (self.state[key] for key in ("first", "second") if key in self.state)
-        for x, delta, m, *rest in in_pieces(weights, mean.values.add_(weights, alpha=mean.shrink), *moments):
+        for x, delta, m, *rest in in_chunks(weights, mean.values.add_(weights, alpha=mean.shrink), *moments):
             if name == "sgd":
                 x.add_(m.mul_(beta1).add_(delta), alpha=rate)
                 continue
@@ -68,15 +68,15 @@ class Descent:
     """FedSGD: clip the clients' mean gradient and take one step, as pooled training does with a large batch."""
 
     def __init__(self, plan: Plan, weights: Tensor) -> None:
-        self.plan, self.rule = plan, rule_of(plan)
+        self.plan, self.rule = plan, optimizer_for(plan)
         self.moments = ("first", "second")[: self.rule.moments]
         self.state = {name: zeros(len(weights), weights.device) for name in self.moments} | {"steps": torch.tensor(0)}
 
-    def step(self, weights: Tensor, mean: Mean, round: int) -> None:
+    def step(self, weights: Tensor, mean: MeanUpdate, round: int) -> None:
         plan, gradient, state = self.plan, mean.values, self.state
-        if (norm := length(gradient)) > _LONGEST_GRADIENT:
+        if (norm := l2_norm(gradient)) > _LONGEST_GRADIENT:
             gradient.mul_(_LONGEST_GRADIENT / norm)
-        rate = rate_at(plan.lr, plan.schedule, (round - 0.5) / plan.rounds)
+        rate = lr_at(plan.lr, plan.schedule, (round - 0.5) / plan.rounds)
         self.rule.step(weights, gradient, [state[name] for name in self.moments], int(state["steps"]), rate)
         state["steps"] += 1
 
@@ -87,10 +87,10 @@ def state_vectors(plan: Plan) -> int:
     return sum(tensor.dim() == 1 for tensor in state.values())
 
 
-def open_optimizer(plan: Plan, weights: Tensor) -> Optimizer:
+def open_optimizer(plan: Plan, weights: Tensor) -> ServerOptimizer:
     """`weights` are those that train. SCAFFOLD's control variate is kept with the optimiser's state."""
     kind = Descent if plan.algorithm == "fedsgd" else FedOpt if plan.server_optimizer else Average
-    optimizer: Optimizer = kind(plan, weights)
+    optimizer: ServerOptimizer = kind(plan, weights)
     if plan.algorithm == "scaffold":
         optimizer.state["control"] = zeros(len(weights), weights.device)
     return optimizer

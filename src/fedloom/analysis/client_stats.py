@@ -14,7 +14,7 @@ UPDATE_FIGURES = ("train_loss", "norm", "share", "cosine")  # in a client's reco
 
 
 @dataclass(frozen=True)
-class Profile:
+class ClientStats:
     name: str
     rows: int  # for training
     labels: dict[str, int]
@@ -31,7 +31,7 @@ class Profile:
         return {"label_distance": self.label_distance, "updates": updates}
 
 
-def profiles_of(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[str, Any]]) -> list[Profile]:
+def client_stats(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[str, Any]]) -> list[ClientStats]:
     """For each client of run.json."""
     counts = np.array([list(client["train_labels"].values()) for client in clients], np.int64)
     counts *= np.array([[client["role"] == "trains"] for client in clients])
@@ -39,7 +39,7 @@ def profiles_of(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[s
     overall, profiles = dict(zip(clients[0]["train_labels"], shares, strict=True)), {}
     for client, distance in zip(clients, excess_distances(counts).clip(0).tolist(), strict=True):
         name = client["name"]
-        profiles[name] = Profile(name, client["train_rows"], client["train_labels"], overall, distance)
+        profiles[name] = ClientStats(name, client["train_rows"], client["train_labels"], overall, distance)
     for record in rounds:
         for name, own in record["clients"].items():
             if "count" in own:

@@ -11,7 +11,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from fedloom.analysis.client_stats import Profile
+from fedloom.analysis.client_stats import ClientStats
 from fedloom.config import Config
 from fedloom.reasons import DropReason
 
@@ -38,7 +38,7 @@ class Signs:
     agreement: float
 
 
-def flag_clients(profiles: Sequence[Profile], config: Config, outputs: int) -> list[list[Flag]]:
+def flag_clients(profiles: Sequence[ClientStats], config: Config, outputs: int) -> list[list[Flag]]:
     """`outputs` is the number of the head's labels or tags, and 0 for a model that writes."""
     trained = [profile for profile in profiles if profile.turns]
     signs = np.array([_signs(profile, config) for profile in trained]).reshape(-1, 4)
@@ -50,7 +50,7 @@ def flag_clients(profiles: Sequence[Profile], config: Config, outputs: int) -> l
     return [[*found.get(profile.name, ()), *_on_its_own(profile)] for profile in profiles]
 
 
-def _signs(profile: Profile, config: Config) -> list[float]:
+def _signs(profile: ClientStats, config: Config) -> list[float]:
     turns = profile.turns
     # Under a head that has just been solved, the loss is free of the swings that it takes in training.
     losses = [fit["head_loss"] for fit in profile.fits] or [turn["train_loss"] for turn in turns]
@@ -77,7 +77,7 @@ def _medians_of_the_others(signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return found
 
 
-def _against_the_others(profile: Profile, own: Signs, usual: Signs, outputs: int) -> Iterator[Flag]:
+def _against_the_others(profile: ClientStats, own: Signs, usual: Signs, outputs: int) -> Iterator[Flag]:
     if own.size > _OVERSIZED * usual.size > 0:
         yield Flag("harmful", "size", f"its updates are {own.size / usual.size:.0f} times as large as its rows explain")
     excess, luck = own.loss - usual.loss, 3 / math.sqrt(profile.rows)
@@ -100,7 +100,7 @@ def _against_the_others(profile: Profile, own: Signs, usual: Signs, outputs: int
         yield from [Flag("different", "direction", pull)] * is_steady
 
 
-def _on_its_own(profile: Profile) -> Iterator[Flag]:
+def _on_its_own(profile: ClientStats) -> Iterator[Flag]:
     if times := profile.failures[DropReason.UPDATE_NOT_FINITE]:
         yield Flag("harmful", "size", f"its update was not finite in {times} of the rounds")
     missed, asked = profile.failures.total() - times, profile.failures.total() + len(profile.turns)

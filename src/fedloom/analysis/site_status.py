@@ -7,7 +7,7 @@ from fedloom.runs.journal import Journal
 from fedloom.runs.records import delivered_round
 
 
-def attendance(folder: RunFolder) -> list[dict[str, Any]]:
+def site_status(folder: RunFolder) -> list[dict[str, Any]]:
     """None is connected to a run that is not running, whatever the log last said."""
     manifest, is_running = folder.manifest(), folder.status() == "running"
     blank = {"connected": False, "since": None, "has_model": False, "ignored": 0}

@@ -5,10 +5,10 @@ from collections import Counter
 from typing import Any
 
 from fedloom.analysis.advice import next_steps
-from fedloom.analysis.client_stats import profiles_of
+from fedloom.analysis.client_stats import client_stats
 from fedloom.analysis.convergence import converged
 from fedloom.analysis.flags import flag_clients
-from fedloom.analysis.site_status import attendance
+from fedloom.analysis.site_status import site_status
 from fedloom.config import Config
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
@@ -28,7 +28,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     best = best_round(manifest, rounds)
     tested = results if results.get("best_round") == best else {}  # a run that was extended may have found a better
     at_best: dict[str, Any] = next((record["clients"] for record in rounds if record["round"] == best), {})
-    profiles = profiles_of(manifest["clients"], rounds)
+    profiles = client_stats(manifest["clients"], rounds)
     flags = flag_clients(profiles, config, len(manifest.get("tags") or manifest["labels"]))
     clients = [
         client
@@ -74,7 +74,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     summary |= {key: tested[key] for key in ("thresholds", "unseen", "canaries") if key in tested}
     if config.is_private:
         summary["privacy"] = _privacy(folder, config, manifest, rounds)
-    summary |= {"sites": attendance(folder)} if "served" in manifest else {}
+    summary |= {"sites": site_status(folder)} if "served" in manifest else {}
     summary |= {"site": manifest["site"]} if "site" in manifest else {}
     if tested.get("personal"):
         summary["personal"] = _personal(config.personalize, tested["personal"], tested["clients"])

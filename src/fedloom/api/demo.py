@@ -11,7 +11,7 @@ from fedloom.api.run import Run
 from fedloom.api.train import train
 from fedloom.errors import FedloomError
 from fedloom.models.device import cache_folder
-from fedloom.runs.files import aside, make_private_folder, writing
+from fedloom.runs.files import atomic_write, make_private_folder, wrap_io_errors
 
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "xml")
 
@@ -34,8 +34,8 @@ def docstrings() -> Iterator[dict[str, str]]:
 
 def run_demo(out: str | None, quiet: bool) -> Run:
     data = cache_folder() / f"python-{platform.python_version()}" / "docstrings.jsonl"  # kept, so that a demo resumes
-    with writing(data):
+    with wrap_io_errors(data):
         make_private_folder(data.parent)
-        with aside(data) as partial:
+        with atomic_write(data) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in docstrings()))
     return train(data, out=out, quiet=quiet, clients=5, rounds=2, max_length=32)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.models.build import save_adapter, save_model
-from fedloom.runs.files import folder_aside, writing
+from fedloom.runs.files import atomic_folder, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.training.adapters import add_missing_base
-from fedloom.training.best_model import Best, has_intact, model_from_checkpoint, personal_model, verify_loads
+from fedloom.training.best_model import TrainedModel, has_intact, model_from_checkpoint, personal_model, verify_loads
 from fedloom.training.personalization import personal_tune
 
 
@@ -18,7 +18,7 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
         _check_has_adapter(folder, client)
     target = target.resolve()
     saved = folder.adapter if adapter else folder.model
-    with writing(target):
+    with wrap_io_errors(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FedloomError(f"{target} already exists and is not an empty folder. Export to a new one.")
     best = None
@@ -26,9 +26,9 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
         best = personal_model(folder, str(client))
     elif not has_intact(folder, saved):
         best = model_from_checkpoint(folder)
-    with writing(target):
+    with wrap_io_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with folder_aside(target, shared=True) as partial:
+        with atomic_folder(target, shared=True) as partial:
             if best:
                 _save(best, partial, adapter)
             else:
@@ -54,11 +54,11 @@ def _check_has_adapter(folder: RunFolder, client: str | None) -> None:
         raise FedloomError(f"{folder.path} was not trained with {needed}, so it has no adapter. Leave --adapter out.")
 
 
-def _save(best: Best, folder: Path, adapter: bool) -> None:
+def _save(best: TrainedModel, folder: Path, adapter: bool) -> None:
     if adapter:
-        save_adapter(best.network, best.config, best.task.head, folder)
+        save_adapter(best.runner, best.config, best.task.head, folder)
     else:
-        save_model(best.network, best.config, folder)
+        save_model(best.runner, best.config, folder)
 
 
 def _copy_files(source: Path, target: Path) -> None:

@@ -12,68 +12,68 @@ import numpy as np
 from fedloom.algorithms.label_skew import label_skew
 from fedloom.config import SPLITS, Config
 from fedloom.corpus import Corpus
-from fedloom.data.dataset import Dealt, obstacle
+from fedloom.data.dataset import FederatedDataset, why_untrainable
 from fedloom.data.partition import assignment
 from fedloom.data.partition.splits import count_words, text_key
 from fedloom.errors import FedloomError
-from fedloom.runs.files import write_json, writing
+from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.locations import Location
-from fedloom.simulation.inputs import cautions, gather, records
+from fedloom.simulation.inputs import data_warnings, gather_inputs, source_records
 
 
 def inspect(
     data: object = None, *, config: Location | None = None, save_partition: Location | None = None, **options: Any
 ) -> dict[str, Any]:
     """What `fedloom inspect --json` prints. The other arguments are those of `train`."""
-    sources = gather(data, config, options)
-    settings, dealt = sources.deal()
+    sources = gather_inputs(data, config, options)
+    settings, dataset = sources.load_dataset()
     if save_partition is not None:
-        _save_partition(Path(save_partition), dealt)
-    found = describe_deal(settings, dealt)
+        _save_partition(Path(save_partition), dataset)
+    found = describe_dataset(settings, dataset)
     is_asked = bool(sources.config.model or settings.max_length)
-    return found | {"tokens": _tokens(settings, dealt, found["notes"], is_asked)}
+    return found | {"tokens": _tokens(settings, dataset, found["notes"], is_asked)}
 
 
-def describe_deal(settings: Config, dealt: Dealt) -> dict[str, Any]:
+def describe_dataset(settings: Config, dataset: FederatedDataset) -> dict[str, Any]:
     """All that needs no tokenizer."""
-    count = sum(len(rows.texts) for rows in dealt.files)
-    notes = [note for rows in dealt.all_files for note in rows.notes]
-    notes += filter(None, [*cautions(settings, dealt, dealt), obstacle(settings, dealt)])
+    count = sum(len(rows.texts) for rows in dataset.files)
+    notes = [note for rows in dataset.all_files for note in rows.notes]
+    notes += filter(None, [*data_warnings(settings, dataset, dataset), why_untrainable(settings, dataset)])
 
     def mix(rows: np.ndarray) -> dict[str, int]:
-        return dict(zip(dealt.label_names, dealt.label_counts(rows).tolist(), strict=True))
+        return dict(zip(dataset.label_names, dataset.label_counts(rows).tolist(), strict=True))
 
     clients = []
-    for name, held in dealt.clients.items():
+    for name, held in dataset.clients.items():
         rows = np.concatenate(list(held.values()))
         sizes = {f"{split}_rows": len(own) for split, own in held.items()}
         clients.append({"name": name, "rows": len(rows), **sizes, "labels": mix(rows)})
-        if (clusters := dealt.owners.clusters) is not None:
+        if (clusters := dataset.owners.clusters) is not None:
             clients[-1]["clusters"] = np.bincount(clusters[rows], minlength=clusters.max() + 1).tolist()
     return {
-        "task": dealt.task,
-        "form": dealt.form,
+        "task": dataset.task,
+        "form": dataset.form,
         "rows": count,
         "labels": mix(np.arange(count)),
-        "skipped": dict(sum((Counter(rows.skipped) for rows in dealt.files), Counter())),
-        "sources": records(dealt),
-        "splits": {split: len(dealt.rows_of(split)) for split in SPLITS},
-        "words": _spread(np.fromiter(map(count_words, dealt.texts[:count]), np.int64)),
-        "repeats": _repeats(dealt, count),
+        "skipped": dict(sum((Counter(rows.skipped) for rows in dataset.files), Counter())),
+        "sources": source_records(dataset),
+        "splits": {split: len(dataset.rows_of(split)) for split in SPLITS},
+        "words": _spread(np.fromiter(map(count_words, dataset.texts[:count]), np.int64)),
+        "repeats": _repeats(dataset, count),
         "clients": clients,
-        "label_skew": label_skew(np.array([list(mix(held["train"]).values()) for held in dealt.clients.values()])),
-        "left_out": dealt.left_out,
+        "label_skew": label_skew(np.array([list(mix(held["train"]).values()) for held in dataset.clients.values()])),
+        "left_out": dataset.left_out,
         "notes": notes,
     }
 
 
-def _save_partition(path: Path, dealt: Dealt) -> None:
-    if assignment.named(dealt.files):
+def _save_partition(path: Path, dataset: FederatedDataset) -> None:
+    if assignment.assign_by_name(dataset.files):
         raise FedloomError("--save-partition is for one file that is dealt, and here the data names its clients.")
     if os.path.lexists(path):
         raise FedloomError(f"{path} already exists. Give --save-partition a new name.")
-    with writing(path):
-        write_json(path, assignment.record(dealt.owners, dealt.files[0]), indent=None)
+    with wrap_io_errors(path):
+        write_json(path, assignment.partition_record(dataset.owners, dataset.files[0]), indent=None)
 
 
 def _spread(lengths: np.ndarray) -> dict[str, int]:
@@ -81,33 +81,35 @@ def _spread(lengths: np.ndarray) -> dict[str, int]:
     return dict(zip(("min", "median", "p95", "max"), places.tolist(), strict=True))
 
 
-def _tokens(config: Config, dealt: Dealt, notes: list[str], is_asked: bool) -> dict[str, int] | None:
+def _tokens(config: Config, dataset: FederatedDataset, notes: list[str], is_asked: bool) -> dict[str, int] | None:
     from fedloom.tasks.registry import open_task  # slow to import, so after all that can refuse the file
 
-    count, corpus = sum(len(rows.texts) for rows in dealt.files), dealt.corpus
+    count, corpus = sum(len(rows.texts) for rows in dataset.files), dataset.corpus
     try:
-        task, encoder = open_task(config, dealt.form, dealt.label_names, dealt.gaps)
+        task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.gaps)
     except FedloomError as error:
         if is_asked:
             raise
         notes.append(f"Tokens were not counted. {error}")  # all else can be told with no network
         return None
     encoded = task.encode(
-        replace(encoder, counts_all=True),
+        replace(text_tokenizer, counts_all=True),
         Corpus(corpus.texts[:count], corpus.answers[:count], corpus.pairs and corpus.pairs[:count]),
     )
     notes += encoded.notes
-    return _spread(encoded.lengths) | {"max_length": encoder.max_length, "truncated_rows": encoded.cut_rows}
+    return _spread(encoded.lengths) | {"max_length": text_tokenizer.max_length, "truncated_rows": encoded.cut_rows}
 
 
-def _repeats(dealt: Dealt, count: int) -> dict[str, int]:
+def _repeats(dataset: FederatedDataset, count: int) -> dict[str, int]:
     """Rows that repeat an earlier text, texts with more than one label, and texts that several clients hold."""
     seen: dict[str, int] = {}
-    whole = map("\0".join, zip(dealt.texts, dealt.corpus.pairs, strict=True)) if dealt.corpus.pairs else dealt.texts
+    whole = (
+        map("\0".join, zip(dataset.texts, dataset.corpus.pairs, strict=True)) if dataset.corpus.pairs else dataset.texts
+    )
     texts = np.fromiter((seen.setdefault(text_key(text), len(seen)) for text in islice(whole, count)), np.int64)
-    strata = int(dealt.labels.max()) + 1
-    labelled = np.unique(texts * strata + dealt.labels[:count]) // strata
-    held = [np.unique(texts[np.concatenate(list(splits.values()))]) for splits in dealt.clients.values()]
+    strata = int(dataset.labels.max()) + 1
+    labelled = np.unique(texts * strata + dataset.labels[:count]) // strata
+    held = [np.unique(texts[np.concatenate(list(splits.values()))]) for splits in dataset.clients.values()]
     return {
         "rows": count - len(seen),
         "texts_with_several_labels": int((np.bincount(labelled) > 1).sum()),

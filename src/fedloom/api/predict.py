@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom import seeds
 from fedloom.api.predict_inputs import as_corpus, items_of
-from fedloom.config import Applying, Generating, Reading, validate
+from fedloom.config import GenerationOptions, PredictOptions, ReadOptions, validate
 from fedloom.config.fields import Schema
 from fedloom.corpus import Corpus
 from fedloom.data.dataset import corpus_of
@@ -19,7 +19,7 @@ from fedloom.simulation.inputs import describe_reading
 from fedloom.tasks.base import SCORES_AT_ONCE
 from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.seq2seq import Seq2Seq
-from fedloom.training.best_model import Best, best_model
+from fedloom.training.best_model import TrainedModel, best_model
 
 _BATCH_ROWS = 4096
 _BATCH_CHARACTERS = 2**22
@@ -35,15 +35,15 @@ def predict(
             f"--redact replaces the spans that a tagger finds, and {folder.path} finds none. Leave it out."
         )
     if hasattr(texts, "columns") or hasattr(texts, "column_names"):  # iterating over a frame gives its columns' names
-        texts = items_of(read_texts(texts, Reading(), prefer=manifest["sources"][0]))
+        texts = items_of(read_texts(texts, ReadOptions(), prefer=manifest["sources"][0]))
     items = [texts] if isinstance(texts, str) else list(texts)
     corpus = as_corpus(items, manifest["form"], has_pair=bool(manifest["sources"][0].get("pair")))
-    best = best_model(folder, device, _over_the_runs(Generating, folder, options))
+    best = best_model(folder, device, _over_the_runs(GenerationOptions, folder, options))
     found = _predictions(best, corpus)
     return map(_redacted, found) if redact else found
 
 
-def _predictions(best: Best, corpus: Corpus) -> Iterator[dict[str, Any]]:
+def _predictions(best: TrainedModel, corpus: Corpus) -> Iterator[dict[str, Any]]:
     task = best.task
     most_rows = min(SCORES_AT_ONCE // max(len(task.head.labels), 1), _BATCH_ROWS)
     for rows in _batches(corpus, most_rows):
@@ -70,7 +70,7 @@ def _batches(corpus: Corpus, most_rows: int) -> Iterator[range]:
 def _over_the_runs(schema: type[Schema], folder: RunFolder, options: Mapping[str, Any]) -> Schema:
     """Options for writing that are not given stay as the run had them."""
     given = {key: value for key, value in options.items() if value is not None}
-    kept = folder.config().model_dump(include=set(Generating.model_fields))
+    kept = folder.config().model_dump(include=set(GenerationOptions.model_fields))
     if str(given.get("beams")) == "1":
         del kept["length_penalty"]
     return validate(schema, kept | given)
@@ -96,20 +96,20 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
     manifest, config, progress = folder.manifest(), folder.config(), Progress(quiet)
     if manifest["form"] == "text" and config.format in ("lines", "paragraphs") and not options.get("format"):
         options = {**options, "format": config.format}  # what a row is, which decides the perplexity
-    given = _over_the_runs(Applying, folder, options)
+    given = _over_the_runs(PredictOptions, folder, options)
     rows = read_rows(data, given, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
     remedy = "Correct or remove those rows, or check --label."
     corpus = corpus_of(rows, manifest["labels"], "the model", remedy, config.tag_map)
     best = best_model(folder, device, given)
-    encoded = best.task.encode(best.encoder, corpus)
+    encoded = best.task.encode(best.text_tokenizer, corpus)
     for sentence in [*describe_reading(rows), *encoded.notes]:
         progress.say(sentence)
     if not len(encoded.examples):
         raise FedloomError(f"The model finds nothing to predict in {rows.source}. Check it with `fedloom inspect`.")
-    best.network.on_work = progress.advance
+    best.runner.on_work = progress.advance
     progress.describe("Scoring")
     with progress.working(int(encoded.examples.tokens.sizes.sum())):
-        counts = best.task.tally(best.network, encoded.examples, full=True)
+        counts = best.task.metric_counts(best.runner, encoded.examples, full=True)
     if not counts["loss"].isfinite().all():
         raise FedloomError(f"The model of {folder.path} gives numbers that are not finite. Train with a lower --lr.")
     about = {"run": str(folder.path), "task": config.task, "labels": manifest["labels"]}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.analysis.summary import summarize
-from fedloom.config import Analyzing, validate
+from fedloom.config import AnalysisOptions, validate
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
 
@@ -64,4 +64,6 @@ class Run:
         """What `fedloom analyze --json` prints. `data`, `val` and `test` are as for `resume`."""
         from fedloom.api.analyze import analyze
 
-        return analyze(self._folder, validate(Analyzing, options), {"data": data, "val": val, "test": test}, quiet)
+        return analyze(
+            self._folder, validate(AnalysisOptions, options), {"data": data, "val": val, "test": test}, quiet
+        )

@@ -29,11 +29,11 @@ def provision(
     With `request`, a site makes its own keys in `out`, and a request that the coordinator passes to `sign`.
     """
     require_flare()
-    from fedloom.sites.pki.provision import Changes, carry_out
+    from fedloom.sites.pki.provision import Changes, provision_kits
 
     files = [Path(each) for each in ([sign] if isinstance(sign, str | os.PathLike) else sign)]
     changes = Changes(server, _names(sites), _names(add), _names(remove), _names(renew), files, request, days)
-    return carry_out(Path(out).absolute(), changes)
+    return provision_kits(Path(out).absolute(), changes)
 
 
 def serve(

@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedloom.analysis.site_status import attendance
+from fedloom.analysis.site_status import site_status
 from fedloom.analysis.summary import summarize
 from fedloom.api.run import Run
 from fedloom.config import Config
-from fedloom.data.dataset import obstacle
+from fedloom.data.dataset import why_untrainable
 from fedloom.data.partition import assignment
 from fedloom.errors import FedloomError
 from fedloom.reasons import StopReason
@@ -17,19 +17,19 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.locations import Location, new_folder
 from fedloom.runs.writer import check_vacant, locked
-from fedloom.server.dp import Noising
-from fedloom.simulation.inputs import Sources, cautions, describe_reading, gather
-from fedloom.simulation.simulation import Spread, in_use, simulate
+from fedloom.server.dp import DPServer
+from fedloom.simulation.inputs import Inputs, data_warnings, describe_reading, gather_inputs
+from fedloom.simulation.simulation import RuntimeFactory, build_simulation, rows_in_use
 from fedloom.sites.pki.kit import require_flare
-from fedloom.training.forecast.resources import check_room
-from fedloom.training.fork import settle_fork
+from fedloom.training.forecast.resources import check_resources
+from fedloom.training.fork import resolve_fork
 from fedloom.training.prepare import check_model, check_splits, manifest_of, plan_run, resolve
 from fedloom.training.privacy_checks import check_privacy, describe_privacy
 from fedloom.training.repair import repair_ended_run
-from fedloom.training.resume import deal_again, reopen
-from fedloom.training.setup_notes import describe
-from fedloom.training.trainer import Execution
-from fedloom.training.workers.launch import crew, dismiss_launched, serve_first_worker
+from fedloom.training.resume import reload_dataset, reopen
+from fedloom.training.setup_notes import describe_setup
+from fedloom.training.trainer import Trainer
+from fedloom.training.workers.launch import dismiss_launched, launch_workers, serve_first_worker
 
 
 def train(
@@ -46,46 +46,50 @@ def train(
     flags of `fedloom train`, with underscores; they override those in the TOML file `config`.
     """
     serve_first_worker()
-    sources = gather(data, config, options)
+    sources = gather_inputs(data, config, options)
     if out is not None:
         check_vacant(RunFolder(Path(out)))
-    with crew(sources.config) as (shared, spread):
-        return _train(replace(sources, config=shared), sources.config.model_fields_set, out, Progress(quiet), spread)
+    with launch_workers(sources.config) as (shared, runtime_factory):
+        return _train(
+            replace(sources, config=shared), sources.config.model_fields_set, out, Progress(quiet), runtime_factory
+        )
 
 
-def _train(sources: Sources, given: set[str], out: Location | None, progress: Progress, spread: Spread | None) -> Run:
-    settings, dealt = sources.deal()
-    if why_not := obstacle(settings, dealt):
+def _train(
+    sources: Inputs, given: set[str], out: Location | None, progress: Progress, runtime_factory: RuntimeFactory | None
+) -> Run:
+    settings, dataset = sources.load_dataset()
+    if why_not := why_untrainable(settings, dataset):
         raise FedloomError(why_not)
-    reading = [sentence for rows in dealt.all_files for sentence in describe_reading(rows)]
+    reading = [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
     for sentence in reading:
         progress.say(sentence)
 
-    folder = RunFolder(Path(out) if out is not None else new_folder(dealt.files[0].name))
-    simulation = simulate(settings, dealt)
-    settings, forking = settle_fork(settings, simulation)
+    folder = RunFolder(Path(out) if out is not None else new_folder(dataset.files[0].name))
+    simulation = build_simulation(settings, dataset)
+    settings, forking = resolve_fork(settings, simulation)
     check_model(settings, simulation)
-    federation, roster = simulation.convene(settings, folder, spread=spread)
-    used = in_use(dealt, roster.roles)
+    federation, roster = simulation.build_federation(settings, folder, runtime_factory=runtime_factory)
+    used = rows_in_use(dataset, roster.roles)
     check_splits(sources.config, used)
     plan, reason = plan_run(settings, simulation, federation)
     check_privacy(settings, plan, simulation, federation)
     notes = [
-        *describe(settings, simulation, federation, roster, plan, reason),
+        *describe_setup(settings, simulation, federation, roster, plan, reason),
         *forking,
         *describe_privacy(settings, plan, simulation, federation, roster),
-        *cautions(settings, dealt, used),
-        *federation.head_cautions(plan, dealt.label_names),
+        *data_warnings(settings, dataset, used),
+        *federation.head_warnings(plan, dataset.label_names),
     ]
-    for sentence in [*notes, *check_room(settings, plan, simulation, folder.path)]:
+    for sentence in [*notes, *check_resources(settings, plan, simulation, folder.path)]:
         progress.say(sentence)
     resolved = resolve(settings, simulation, plan)
     with locked(folder) as writer:
-        partition = assignment.record(dealt.owners, dealt.files[0]) if resolved.partition else None
+        partition = assignment.partition_record(dataset.owners, dataset.files[0]) if resolved.partition else None
         asked = {"given": sorted(given), "notes": reading + notes}
         writer.create(resolved, manifest_of(resolved, simulation, roster) | asked, partition)
         progress.say(f"Writing to {folder.path}.")
-        Execution(resolved, plan, simulation, federation, roster, writer, progress).carry_out()
+        Trainer(resolved, plan, simulation, federation, roster, writer, progress).run()
     return Run(folder.path)
 
 
@@ -115,12 +119,12 @@ def resume(
             changes["threads"] = max(stored.threads * stored.workers // workers, 1)
         if device not in (None, stored.device):  # what was fastest there may be slowest here
             changes |= {"precision": "auto", "kernel": "auto", "micro_batch": "auto", "checkpointing": "auto"}
-        sources = gather(data, folder.config_path, changes)
+        sources = gather_inputs(data, folder.config_path, changes)
         settings = sources.config
         has_no_rounds_left = manifest["status"] in ENDED and settings.rounds == stored.rounds
         if has_no_rounds_left and repair_ended_run(writer):
             dismiss_launched()
-            if "served" in manifest and any(not site["has_model"] for site in attendance(folder)):
+            if "served" in manifest and any(not site["has_model"] for site in site_status(folder)):
                 require_flare()
                 from fedloom.sites.server.session import deliver_again
 
@@ -134,24 +138,24 @@ def resume(
         deliver = None
         if "served" in manifest:
             require_flare()
-            from fedloom.sites.server.session import reconvene
+            from fedloom.sites.server.session import reopen_session
 
-            simulation, federation, roster, deliver = stack.enter_context(reconvene(folder, sources, progress))
+            simulation, federation, roster, deliver = stack.enter_context(reopen_session(folder, sources, progress))
         else:
-            shared, spread = stack.enter_context(crew(settings))
-            settings, dealt = deal_again(folder, replace(sources, config=shared))
-            simulation, federation, roster = reopen(folder, settings, dealt, spread)
+            shared, runtime_factory = stack.enter_context(launch_workers(settings))
+            settings, dataset = reload_dataset(folder, replace(sources, config=shared))
+            simulation, federation, roster = reopen(folder, settings, dataset, runtime_factory)
         plan, _ = plan_run(settings, simulation, federation)
         spent = federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
         if spent and manifest["status"] in ENDED and not has_no_rounds_left:
-            _check_budget(Noising(federation, plan))
+            _check_budget(DPServer(federation, plan))
         progress.say(f"Resuming {folder.path} at round {min(folder.last_round() + 1, plan.rounds)} of {plan.rounds}.")
         resolved = resolve(settings, simulation, plan)
-        Execution(resolved, plan, simulation, federation, roster, writer, progress, deliver).carry_out()
+        Trainer(resolved, plan, simulation, federation, roster, writer, progress, deliver).run()
     return Run(folder.path)
 
 
-def _check_budget(noising: Noising) -> None:
+def _check_budget(noising: DPServer) -> None:
     if not noising.account.affords(noising.release):
         spent = f"ε = {noising.account.spent:.3g} of {noising.account.budget:g}"
         raise FedloomError(f"The run has spent {spent}, which leaves too little for a round. Train again with more.")

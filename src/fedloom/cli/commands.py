@@ -20,8 +20,8 @@ from fedloom.cli.arguments import (
     print_result,
 )
 from fedloom.cli.flags import with_flags
-from fedloom.config import Analyzing, Applying, Config, Dealing
-from fedloom.deduplication.options import Counting
+from fedloom.config import AnalysisOptions, Config, DataOptions, PredictOptions
+from fedloom.deduplication.options import DedupOptions
 from fedloom.reporting.format import printable
 
 
@@ -31,7 +31,7 @@ def demo(out: Out = None, as_json: Json = False, quiet: Quiet = False) -> None:
     print_result(run_demo(out, quiet).summary(), as_json, print_run.print_run)
 
 
-@with_flags(Dealing)
+@with_flags(DataOptions)
 def inspect(
     data: Data = None,
     config: File = None,
@@ -72,7 +72,7 @@ def show(run: Folder, as_json: Json = False) -> None:
     print_result(fedloom.Run(run).summary(), as_json, print_run.print_run)
 
 
-@with_flags(Analyzing)
+@with_flags(AnalysisOptions)
 def analyze(
     run: Folder,
     data: MovedData = None,
@@ -86,7 +86,7 @@ def analyze(
     print_result(found, as_json, print_analysis.print_analysis)
 
 
-@with_flags(Applying)
+@with_flags(PredictOptions)
 def evaluate(
     run: Folder,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A labelled file.")],
@@ -118,7 +118,7 @@ def export(
     )
 
 
-@with_flags(Counting)
+@with_flags(DedupOptions)
 def dedup(
     files: Annotated[list[str], typer.Argument(metavar="FILE", help="Two or more: one for each party.")],
     out: Annotated[

@@ -11,13 +11,13 @@ import typer
 import fedloom
 from fedloom.cli.arguments import Device, Folder, Json
 from fedloom.cli.flags import with_flags
-from fedloom.config import Applying, Generating, Reading, validate
+from fedloom.config import GenerationOptions, PredictOptions, ReadOptions, validate
 from fedloom.errors import FedloomError, counted
 from fedloom.reporting.format import printable
 from fedloom.runs.folder import RunFolder
 
 
-@with_flags(Applying, without=("label", "label_separator", "target"))
+@with_flags(PredictOptions, without=("label", "label_separator", "target"))
 def predict(
     run: Folder,
     texts: Annotated[list[str] | None, typer.Argument(metavar="TEXT", help="With none, standard input.")] = None,
@@ -33,10 +33,10 @@ def predict(
 ) -> None:
     from fedloom.cli.print_predictions import print_json, print_lines, write_table, write_table_and_print_json
 
-    trained, generating = fedloom.Run(run), {key: options.pop(key) for key in Generating.model_fields}
+    trained, generating = fedloom.Run(run), {key: options.pop(key) for key in GenerationOptions.model_fields}
     if out and os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
-    items = _items(trained.path, texts or [], file, validate(Reading, options), lines)
+    items = _items(trained.path, texts or [], file, validate(ReadOptions, options), lines)
 
     from fedloom.api import predict as inference
 
@@ -52,7 +52,7 @@ def predict(
         print_lines(found, redacted=redact)
 
 
-def _items(run: Path, texts: list[str], file: str | None, reading: Reading, lines: bool) -> Sequence[object]:
+def _items(run: Path, texts: list[str], file: str | None, reading: ReadOptions, lines: bool) -> Sequence[object]:
     """What `predict` was given, as `Run.predict` takes it."""
     from fedloom.api.predict_inputs import items_of
     from fedloom.data.load_unlabelled import read_texts

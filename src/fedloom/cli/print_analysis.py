@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.cli.tables import grid, paragraph, say, table
 from fedloom.reporting import summary_text
-from fedloom.reporting.format import TITLES, figure, score_names, size
+from fedloom.reporting.format import TITLES, format_bytes, format_number, score_names
 
 _MOST_FLAGS = 8
 _MOST_COLUMNS = 12
@@ -28,14 +28,17 @@ def print_personal(personal: Mapping[str, Any]) -> None:
     rows += [(each["name"], each["passes"], each) for each in personal["clients"] if each["global"]]
     grid(
         [f"Own test rows: {TITLES[name]}", "Shared model", "Personal model", "Passes"],
-        [(who, *(figure(name, own[key][name]) for key in ("global", "personal")), passes) for who, passes, own in rows],
+        [
+            (who, *(format_number(name, own[key][name]) for key in ("global", "personal")), passes)
+            for who, passes, own in rows
+        ],
     )
 
 
 def print_analysis(found: Mapping[str, Any]) -> None:
     for key, verb in (("converged", "came within half a point of its best"), ("reached", "reached the target")):
         if at := found.get(key):
-            sent = f"{size(at['bytes_down'])} went to the clients and {size(at['bytes_up'])} came back"
+            sent = f"{format_bytes(at['bytes_down'])} went to the clients and {format_bytes(at['bytes_up'])} came back"
             say(f"The validation {at['score']} {verb} in round {at['round']}, by when {sent}.")
         elif key in found:
             say("No validated round reached the target." if key == "reached" else "No round has been validated.")

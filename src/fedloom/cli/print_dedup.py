@@ -3,8 +3,8 @@
 from typing import Any
 
 from fedloom.cli.tables import paragraph, say, table
-from fedloom.errors import counted, listing
-from fedloom.reporting.format import size
+from fedloom.errors import counted, quoted_list
+from fedloom.reporting.format import format_bytes
 
 
 def print_counts(result: dict[str, Any]) -> None:
@@ -13,15 +13,19 @@ def print_counts(result: dict[str, Any]) -> None:
     if len(covered) == len(parties):
         say(f"The counts cover all {len(parties):,} parties.")
     else:
-        say(f"The counts cover only {len(covered):,} of the {len(parties):,} parties: {listing(covered) or 'none'}.")
+        say(
+            f"The counts cover only {len(covered):,} of the {len(parties):,} parties: {quoted_list(covered) or 'none'}."
+        )
     if lost := [party["name"] for party in parties if party["counts"] is None]:
-        say(f"These dropped out, and have no counts: {listing(lost)}. If memory ran out, lower --workers or --limit.")
+        say(
+            f"These dropped out, and have no counts: {quoted_list(lost)}. If memory ran out, lower --workers or --limit."
+        )
     titles = {"name": "Party", "rows": "Rows", "repeated_rows": "With a copy", "shared_rows": "With a copy elsewhere"}
     table({title: [party[key] for party in finished] for key, title in titles.items()})
     paragraph(
         [
             *_leaks(finished, result["held_out_by"]),
-            f"It took {result['seconds']:.1f} s, and the relay carried {size(result['bytes'])}.",
+            f"It took {result['seconds']:.1f} s, and the relay carried {format_bytes(result['bytes'])}.",
             f"Wrote the counts and weights of each row to {result['out']}, in a file for each party.",
         ]
     )
@@ -35,7 +39,7 @@ def _leaks(parties: list[dict[str, Any]], held_out_by: str) -> list[str]:
         ]
     return [
         f"{party['name']} has {counted(len(rows), 'test row')} that another party trains on, which flatters the "
-        f"score: row{'s' * (len(rows) > 1)} {listing(rows)}."
+        f"score: row{'s' * (len(rows) > 1)} {quoted_list(rows)}."
         for party in parties
         if (rows := party["leaked_rows"])
     ] or ["No test row is among another party's training rows."]

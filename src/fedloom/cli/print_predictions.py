@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from fedloom.reporting.format import printable
 from fedloom.reporting.spreadsheets import write_csv
-from fedloom.runs.files import writing
+from fedloom.runs.files import wrap_io_errors
 
 Predictions = Iterable[dict[str, Any]]
 
@@ -46,7 +46,7 @@ def write_table(path: Path, predictions: Predictions) -> None:
 
 def write_table_and_print_json(path: Path, run: Path, predictions: Predictions) -> None:
     """The JSON waits on the table's disk, so that nothing is printed unless the table has been written."""
-    with writing(path):
+    with wrap_io_errors(path):
         waiting = tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent)  # noqa: SIM115 - closed below
     with waiting:
         write_table(path, _written_as_json(run, predictions, waiting))

@@ -9,7 +9,7 @@ from fedloom.cli import print_analysis
 from fedloom.cli.tables import MOST_ROWS, grid, paragraph, say, table
 from fedloom.errors import counted
 from fedloom.reporting import summary_text
-from fedloom.reporting.format import TITLES, figure, points, roles, score_names, shown
+from fedloom.reporting.format import TITLES, format_number, format_score, points, roles, score_names
 from fedloom.runs.damage import model_damage, results_damage
 from fedloom.runs.folder import ENDED, RunFolder
 
@@ -29,7 +29,10 @@ def _mix(labels: Mapping[str, int]) -> str:
 
 def _scores(test: Mapping[str, Any], labels: Sequence[str]) -> None:
     bounds, names = test["intervals"], [name for name in score_names(test) if test[name] is not None]
-    rows = [(_title(n), shown(test, n), " to ".join(figure(n, end) for end in bounds.get(n, ()))) for n in names]
+    rows = [
+        (_title(n), format_score(test, n), " to ".join(format_number(n, end) for end in bounds.get(n, ())))
+        for n in names
+    ]
     grid([f"On {counted(test['rows'], 'test row')}", "Score", "95% interval"], rows)
     classes = dict(test.get("classes", {}))
     if len(classes) > MOST_ROWS:
@@ -38,7 +41,7 @@ def _scores(test: Mapping[str, Any], labels: Sequence[str]) -> None:
     columns |= {key.title(): [each.get(key, "") for each in classes.values()] for key in ("rows", "spans")}
     table(
         columns
-        | {key.title(): [shown(each, key) for each in classes.values()] for key in ("precision", "recall", "f1")}
+        | {key.title(): [format_score(each, key) for each in classes.values()] for key in ("precision", "recall", "f1")}
     )
     if "confusion" in test and len(labels) <= 6:
         grid(
@@ -98,12 +101,12 @@ def print_run(run: dict[str, Any]) -> None:
             "Training loss": ["-" if each["train_loss"] is None else f"{each['train_loss']:.3f}" for each in checked],
         }
         | {"ε": [f"{each['epsilon']:.3g}" if "epsilon" in each else "" for each in checked]}
-        | {f"Validation {TITLES[name]}": [shown(each["val"], name) for each in checked] for name in names}
+        | {f"Validation {TITLES[name]}": [format_score(each["val"], name) for each in checked] for name in names}
     )
     if test:
         _scores(test, run["labels"])
     name = score_names(test)[0] if test else "accuracy"
-    own = {f"{_title(name)} on own rows": [shown(each["test"], name) for each in clients]}
+    own = {f"{_title(name)} on own rows": [format_score(each["test"], name) for each in clients]}
     role = {"Role": [each["role"].replace("_", " ") * (each["role"] != "trains") for each in clients]}
     sites = run.get("sites", ()) if run["status"] == "running" else ()
     links = {"Connected": ["yes" if each["connected"] else "no" for each in sites]} if sites else {}
@@ -112,7 +115,7 @@ def print_run(run: dict[str, Any]) -> None:
     columns = {"Client": [each["name"] for each in alone]}
     views = [("", "all test rows", "Gain by joining"), ("own_", "own rows", "Gain there")]
     for key, rows, gain in [("", "own rows", "Gain by joining")] if "site" in run else views:
-        columns[f"Alone, on {rows}"] = [shown(each[f"{key}test"], name) for each in alone]
+        columns[f"Alone, on {rows}"] = [format_score(each[f"{key}test"], name) for each in alone]
         changes = (each[f"{key}gain"] for each in alone)
         columns[gain] = [f"{points(name, change[name]):+.1f}" if change else "-" for change in changes]
     table(columns)

@@ -12,7 +12,7 @@ from fedloom.cli.arguments import File, Json, Out, Quiet, print_result
 from fedloom.cli.flags import with_flags
 from fedloom.cli.tables import grid, paragraph, say
 from fedloom.config import Config
-from fedloom.errors import counted, listing
+from fedloom.errors import counted, quoted_list
 from fedloom.reporting.format import roles
 from fedloom.sites.job import JOINING
 
@@ -76,7 +76,7 @@ def _print_kits(done: dict[str, Any]) -> None:
         say("Put the files that come back into the same folder.")
         return
     kits = Path(done["kits"])
-    say(f"The federation in {kits} has the sites {listing(done['sites'], 20)}, and its server at {done['server']}.")
+    say(f"The federation in {kits} has the sites {quoted_list(done['sites'], 20)}, and its server at {done['server']}.")
     for name in done["added"]:
         say(f"Send {kits / name} to {name}, by a way that no one else can read or change.")
     for name in done["renewed"]:
@@ -90,14 +90,16 @@ def _print_kits(done: dict[str, Any]) -> None:
 def _print_approval(found: dict[str, Any]) -> None:
     policy, columns = found["policy"], roles(found["columns"])
     say(f"The site {found['site']!r} would connect to {found['server']}, and to nothing else.")
-    say(f"Its peers, whose letters the server carries: {listing(found['peers'], 20) or 'none'}.")
+    say(f"Its peers, whose letters the server carries: {quoted_list(found['peers'], 20) or 'none'}.")
     held = f"It holds {counted(found['rows'], 'row')} for the task {found['task']} in {found['source']}"
     say(f"{held}: {columns}." if columns else f"{held}.")
     grid(["Label", "Count"], list(found["labels"].items()))
     paragraph(["What would leave it:", *(f"- {each['what']}: {each['when']}." for each in found["leaves"])])
     limits = {key: policy[key] for key in ("models", "tasks")}
-    demands = [f"It takes only the {key} {listing(names, 20)}." for key, names in limits.items() if names is not None]
-    demands += [f"It runs no code from the server, and of its own plugins {listing(policy['plugins']) or 'none'}."]
+    demands = [
+        f"It takes only the {key} {quoted_list(names, 20)}." for key, names in limits.items() if names is not None
+    ]
+    demands += [f"It runs no code from the server, and of its own plugins {quoted_list(policy['plugins']) or 'none'}."]
     demands += [f"It demands {policy['min_sites']} sites."] * (policy["min_sites"] > 1)
     if policy["epsilon"]:
         demands += [f"It has spent ε = {found['epsilon_spent']:.3g} of its total of {policy['epsilon']:g}."]

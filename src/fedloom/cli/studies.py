@@ -13,7 +13,7 @@ from fedloom.cli.flags import with_flags
 from fedloom.cli.tables import grid, paragraph, say
 from fedloom.config import Config
 from fedloom.errors import FedloomError, counted
-from fedloom.reporting.format import duration
+from fedloom.reporting.format import format_duration
 
 
 @with_flags(Config, without=("data", "seed", "quorum", "deadline", "grace"))
@@ -45,10 +45,10 @@ def study(
 
 
 def _recipes(only: str | None) -> dict[str, Any]:
-    from fedloom.studies.spec import find, read_design, recipes
+    from fedloom.studies.spec import find, read_spec, recipes
 
     def entry(path: Path) -> dict[str, Any]:
-        design, quick = read_design(path, "paper"), read_design(path, "quick").files
+        design, quick = read_spec(path, "paper"), read_spec(path, "quick").files
         files = {name: source + " (for --size paper)" * (name not in quick) for name, source in design.files.items()}
         return {"name": path.stem, "title": design.title, "files": files | quick, "path": str(path)}
 
@@ -68,7 +68,7 @@ def _print_recipes(found: dict[str, Any]) -> None:
 
 
 def _print_estimate(found: dict[str, Any]) -> None:
-    say(f"{counted(found['jobs'] - found['done'], 'job')} to do, in roughly {duration(found['seconds'])}.")
+    say(f"{counted(found['jobs'] - found['done'], 'job')} to do, in roughly {format_duration(found['seconds'])}.")
 
 
 def _print_study(found: dict[str, Any]) -> None:

@@ -13,27 +13,27 @@ from torch import Tensor
 from fedloom import seeds
 from fedloom.algorithms import compression
 from fedloom.algorithms import losses as methods
-from fedloom.algorithms.local_training import Trainer
+from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.client import sampler
-from fedloom.client.dp_sgd import NoisedTrainer, count_units, cut_to, poisson_batches
+from fedloom.client.dp_sgd import DPSGDTrainer, clip_by_norm, count_units, poisson_batches
 from fedloom.config import Split
 from fedloom.config.plan import Plan
 from fedloom.config.plugins import Plugin
-from fedloom.models.optim import rate_at, rule_of
-from fedloom.models.runner import Network
+from fedloom.models.optim import lr_at, optimizer_for
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
-from fedloom.privacy.psi.party import weights as row_weights
+from fedloom.privacy.psi.party import duplicate_weights as row_weights
 from fedloom.protocol.messages import (
     Describe,
     Description,
     Evaluate,
     FeatureSums,
+    MetricCounts,
     Reply,
     Request,
     ScaleLosses,
     SumFeatures,
-    Tally,
     Train,
     TryScales,
     Update,
@@ -48,7 +48,7 @@ class Client:
     name: str
     examples: Mapping[Split, Examples]
     task: Task
-    network: Network
+    runner: ModelRunner
     store: StateStore | None = None
     # A round's features, between the two steps of solving the head.
     _sampled: tuple[int, Tensor] | None = field(default=None, init=False)
@@ -58,7 +58,7 @@ class Client:
             return self.describe()
         if not isinstance(request, Train | SumFeatures | TryScales | Evaluate):
             raise Refusal("it was not set up for privacy")
-        self.network.bind(request.weights)
+        self.runner.bind(request.weights)
         match request:
             case Train():
                 return self._train(request)
@@ -67,7 +67,9 @@ class Client:
             case TryScales():
                 return self._try_scales(request)
             case Evaluate():
-                return Tally(self.task.tally(self.network, self.examples[request.split], full=request.full))
+                return MetricCounts(
+                    self.task.metric_counts(self.runner, self.examples[request.split], full=request.full)
+                )
 
     def describe(self) -> Description:
         return Description(
@@ -80,11 +82,11 @@ class Client:
         )
 
     def _train(self, request: Train) -> Update:
-        plan, network = request.plan, self.network
+        plan, runner = request.plan, self.runner
         state = {}
         if plan.keeps_state:
             assert self.store
-            state = {"kept": network.private[0].zero_()}  # a control variate, or what top-k owes
+            state = {"kept": runner.private[0].zero_()}  # a control variate, or what top-k owes
             self.store.load(request.turn, state)
         if batches := self.batches(request):
             update = self._compressed(self._clipped(self._update(request, batches, state), plan), plan, state)
@@ -109,23 +111,29 @@ class Client:
             loss = methods.adjusted(loss, self.task.label_counts(examples), request.label_shares, plan.logit_adjust)
         if hasattr(method, "loss"):
             loss = methods.wrapped(loss, method.loss)
-        tools, rows = (self.network, examples, loss, getattr(method, "gradient", None)), np.concatenate(batches)
-        trainer, count, weight = Trainer(*tools), int(examples.tokens.outputs[rows].sum()), examples.weight_of(rows)
+        tools, rows = (self.runner, examples, loss, getattr(method, "gradient", None)), np.concatenate(batches)
+        trainer, count, weight = (
+            LocalTrainer(*tools),
+            int(examples.tokens.outputs[rows].sum()),
+            examples.weight_of(rows),
+        )
         if is_noised := plan.dp == "sample":  # how many units were drawn is secret
             assert request.release and plan.dp_clip
-            trainer = NoisedTrainer(*tools, release=request.release, clip=plan.dp_clip)
+            trainer = DPSGDTrainer(*tools, release=request.release, clip=plan.dp_clip)
             count = math.ceil(weight := request.release.steps * request.release.rate * count_units(examples))
-        dropout = self.network.training(seeds.derive(plan.seed, "dropout", request.round, self.name))
+        dropout = self.runner.training(seeds.derive(plan.seed, "dropout", request.round, self.name))
         with nullcontext() if is_noised else dropout:
             if plan.algorithm == "fedsgd":
                 change = trainer.gradient(rows)
             else:
                 done = [(request.round - 1 + (step + 0.5) / len(batches)) / plan.rounds for step in range(len(batches))]
-                rates = [rate_at(plan.lr, plan.schedule, share) for share in done]
+                rates = [lr_at(plan.lr, plan.schedule, share) for share in done]
                 if hasattr(method, "loss"):  # a fault in a plug-in's loss may show only in the backward pass
-                    change = Plugin("--algorithm", plan.algorithm).call(trainer.steps, batches, rates, rule_of(plan))
+                    change = Plugin("--algorithm", plan.algorithm).call(
+                        trainer.steps, batches, rates, optimizer_for(plan)
+                    )
                 else:
-                    change = trainer.steps(batches, rates, rule_of(plan))
+                    change = trainer.steps(batches, rates, optimizer_for(plan))
         is_sized = plan.weighting == "size"
         update = Update(change.values, change.token_ids, change.shrink, weight if is_sized else 1, change.loss, count)
         if isinstance(method, methods.Scaffold):
@@ -141,7 +149,7 @@ class Client:
                 return methods.FedProx(request.plan.mu or 0.0)
             case "scaffold":
                 assert request.control is not None
-                return methods.Scaffold(request.control.to(self.network.device), *self.network.private)
+                return methods.Scaffold(request.control.to(self.runner.device), *self.runner.private)
             case spec:
                 return methods.from_plugin(Plugin("--algorithm", spec))
 
@@ -150,11 +158,13 @@ class Client:
         if plan.dp != "client":
             return update
         assert plan.dp_clip
-        return Update(cut_to(update.values, plan.dp_clip), update.token_ids, shrink=0.0, weight=1, loss=0.0, count=1)
+        return Update(
+            clip_by_norm(update.values, plan.dp_clip), update.token_ids, shrink=0.0, weight=1, loss=0.0, count=1
+        )
 
     def _compressed(self, update: Update, plan: Plan, state: dict[str, Tensor]) -> Update:
         if plan.compress.startswith("topk"):
-            owed = self.network.layout.add_into(state["kept"], update.values, update.token_ids)
+            owed = self.runner.layout.add_into(state["kept"], update.values, update.token_ids)
             return compression.keep_largest(update, owed, plan.compress)
         return update if plan.compress == "none" else compression.quantise(update, plan.compress)
 
@@ -166,8 +176,8 @@ class Client:
         examples = self.examples["train"]
         rows = np.flatnonzero(examples.draws < request.rate)
         if isinstance(request, SumFeatures) or not self._sampled or self._sampled[0] != request.round:
-            self._sampled = request.round, self.network.infer(examples.tokens, rows)
-        targets = examples.targets_of(rows, self.network.device)
+            self._sampled = request.round, self.runner.infer(examples.tokens, rows)
+        targets = examples.targets_of(rows, self.runner.device)
         weights = np.ones(len(rows)) if examples.weights is None else examples.weights[rows] / row_weights(1)
         return self._sampled[1], targets, weights.repeat(examples.tokens.outputs[rows])
 
@@ -192,7 +202,7 @@ class Client:
             chunk = slice(start, start + size)
             # The head was fitted to these rows. Taking each row's own pull out of its fitted value estimates what the
             # head would say had the row been left out, and so keeps the scale from growing without bound.
-            fitted = self.network.logits(features[chunk]).double()
+            fitted = self.runner.logits(features[chunk]).double()
             unseen = (fitted - request.leverage * self.task.head_targets(targets[chunk])) / (1 - request.leverage)
             for place, scale in enumerate(request.scales):
                 losses[place] += methods.weighted(self.task.loss, unseen * scale, targets[chunk], weights[chunk])

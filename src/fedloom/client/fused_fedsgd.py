@@ -5,35 +5,35 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedloom import seeds
-from fedloom.algorithms.local_training import Trainer
+from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.client.client import Client
-from fedloom.models.fast.runner import PackedNetwork
-from fedloom.models.flat_params import Layout
+from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.flat_params import ParamLayout
 from fedloom.models.tokens import Indices, Tokens
 from fedloom.protocol.messages import JointUpdate, Train
 from fedloom.tasks.base import Examples
 
 
-def can_join(client: Client) -> bool:
+def can_fuse(client: Client) -> bool:
     """Not one with a planted fault, nor one that keeps its own frozen layers' outputs."""
-    return type(client) is Client and isinstance(client.network, PackedNetwork) and not client.network.keeps_frozen
+    return type(client) is Client and isinstance(client.runner, FastModelRunner) and not client.runner.caches_frozen
 
 
-def joint_update(asked: Sequence[tuple[Client, Train]]) -> JointUpdate | None:
+def fused_update(asked: Sequence[tuple[Client, Train]]) -> JointUpdate | None:
     """None if no client has a row to train on."""
     (first, request), parts = asked[0], []
     for client, own in asked:
         parts += [(client.examples["train"], rows) for rows in client.batches(own)]
     if not parts:
         return None
-    plan, network = request.plan, first.network
+    plan, runner = request.plan, first.runner
     examples = _joined(parts, is_sized=plan.weighting == "size")
     rows = np.arange(len(examples))
-    network.bind(request.weights)
-    with network.training(seeds.derive(plan.seed, "joint dropout", request.round, first.name)):
-        change = Trainer(network, examples, first.task.loss).gradient(rows)
+    runner.bind(request.weights)
+    with runner.training(seeds.derive(plan.seed, "joint dropout", request.round, first.name)):
+        change = LocalTrainer(runner, examples, first.task.loss).gradient(rows)
     weight, count = examples.weight_of(rows), int(examples.tokens.outputs.sum())
-    sent = sum(_bytes(network.layout, own.tokens, rows) for own, rows in parts)
+    sent = sum(_bytes(runner.layout, own.tokens, rows) for own, rows in parts)
     return JointUpdate(change.values, change.token_ids, 0.0, weight, change.loss, count, bytes=sent)
 
 
@@ -46,7 +46,7 @@ def _joined(parts: Sequence[tuple[Examples, Indices]], *, is_sized: bool) -> Exa
     return Examples(tokens, targets, np.arange(len(tokens)), np.zeros(len(tokens)), weights=weights)
 
 
-def _bytes(layout: Layout, tokens: Tokens, rows: Indices) -> int:
+def _bytes(layout: ParamLayout, tokens: Tokens, rows: Indices) -> int:
     """Of one client's gradient, with the ids of the embeddings that it covers."""
     if layout.table is None:
         return 4 * layout.trained

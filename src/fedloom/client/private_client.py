@@ -13,24 +13,24 @@ from fedloom.client.dp_sgd import count_units
 from fedloom.config import Config
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.dp import lda_head
-from fedloom.privacy.dp.accountant import LEAST_NOISE, USUAL_DELTA, Account
+from fedloom.privacy.dp.accountant import DEFAULT_DELTA, MIN_NOISE_MULTIPLIER, PrivacyAccountant
 from fedloom.privacy.dp.noise import add_noise
 from fedloom.privacy.psi import party as counting
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.privacy.secagg.masker import Masker
 from fedloom.protocol.messages import (
-    Deal,
+    ApplyDedup,
     Describe,
     Description,
     DirectionSums,
+    EncryptedMessage,
     Evaluate,
-    Letter,
     Mask,
     Masked,
-    Meet,
+    PsiStep,
     Reply,
     Request,
-    Settle,
+    ShareKeys,
     SumDirections,
     Summable,
     Summand,
@@ -38,15 +38,15 @@ from fedloom.protocol.messages import (
     Unmask,
 )
 from fedloom.runs import checkpoints
-from fedloom.runs.files import writing
+from fedloom.runs.files import wrap_io_errors
 from fedloom.runs.journal import Journal
 from fedloom.tasks.base import Examples, Solvable
 
 
-def charge(account: Account, request: Train | SumDirections, limit: str) -> None:
+def charge(account: PrivacyAccountant, request: Train | SumDirections, limit: str) -> None:
     """A request that is repeated is charged again."""
     release = request.release
-    if not release or not (release.noise >= LEAST_NOISE and 0 < release.rate <= 1 and release.steps >= 1):
+    if not release or not (release.noise >= MIN_NOISE_MULTIPLIER and 0 < release.rate <= 1 and release.steps >= 1):
         raise Refusal("the request does not say how it is noised")
     # The head's sums are one release over every row, and a gradient is one draw.
     if isinstance(request, SumDirections):
@@ -60,7 +60,7 @@ def charge(account: Account, request: Train | SumDirections, limit: str) -> None
     account.charge(release)
 
 
-class Guard:
+class PrivateClient:
     def __init__(
         self,
         client: Client,
@@ -74,12 +74,12 @@ class Guard:
         self.name, self.client, self._policy = client.name, client, policy
         self._masker, self._account = Masker(keyring, journal), None
         if policy.dp == "sample" and policy.epsilon:
-            self._account = Account(journal, policy.epsilon, policy.delta or USUAL_DELTA)
+            self._account = PrivacyAccountant(journal, policy.epsilon, policy.delta or DEFAULT_DELTA)
         own = client.examples["train"]
         rows = np.unique(own.owners).tolist()
         self._party = counting.Party(keyring, [keys[row] for row in rows]) if policy.dedup != "none" else None
         if policy.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
-            self._train_on(replace(own, weights=counting.weights(np.ones(len(own)))))
+            self._train_on(replace(own, weights=counting.duplicate_weights(np.ones(len(own)))))
         self._features: Tensor | None = None  # between the two sums of a noised head
         self._counted, self._is_settled = counted, False
         if counted and counted.exists():
@@ -98,13 +98,13 @@ class Guard:
                 if self._policy.dp != "none":
                     raise Refusal("scores on its rows would spend privacy")
                 return self.client.answer(request)
-            case Deal():
+            case ShareKeys():
                 return self._masker.deal(request)
             case Mask():
                 return self._mask(request)
             case Unmask():
                 return self._masker.unmask(request)
-            case Meet() | Settle():
+            case PsiStep() | ApplyDedup():
                 return self._count(request)
         if not isinstance(request, Summable):
             raise Refusal("the request is not one for a client")
@@ -133,16 +133,16 @@ class Guard:
         return reply
 
     def _sum_directions(self, request: SumDirections) -> DirectionSums:
-        task, network, examples = self.client.task, self.client.network, self.client.examples["train"]
+        task, runner, examples = self.client.task, self.client.runner, self.client.examples["train"]
         assert isinstance(task, Solvable)
         rows, features = np.flatnonzero(examples.draws < request.rate), self._features
         if request.centre is None or features is None:
-            network.bind(request.weights)
-            features = network.infer(examples.tokens, rows)
+            runner.bind(request.weights)
+            features = runner.infer(examples.tokens, rows)
         self._features = features if request.centre is None else None
         units = examples.units[rows] * (self._policy.dp == "sample")
-        shares = torch.from_numpy(1 / np.bincount(units)[units]).to(network.device)
-        targets = task.head_targets(examples.targets_of(rows, network.device))
+        shares = torch.from_numpy(1 / np.bincount(units)[units]).to(runner.device)
+        targets = task.head_targets(examples.targets_of(rows, runner.device))
         sums = lda_head.sums(features, targets, shares, request.centre)
         if self._account:
             add_noise(sums, request.release.noise * lda_head.sensitivity(request.centre is not None))
@@ -150,21 +150,23 @@ class Guard:
 
     def _mask(self, request: Mask) -> Masked:
         pads, deal = self._masker.pads(encoding.topic_of(request.request), request.letters)
-        reply, layout = self._summand(request.request), self.client.network.layout
+        reply, layout = self._summand(request.request), self.client.runner.layout
         rings = encoding.encode(reply, layout, deal.step, len(deal.members), truncates=self._policy.dp == "client")
         masks.apply(pads, rings)
         return Masked(*map(torch.from_numpy, rings))
 
-    def _count(self, request: Meet | Settle) -> Letter | Description:
-        if isinstance(request, Settle) and self._is_settled:  # its first answer was lost
+    def _count(self, request: PsiStep | ApplyDedup) -> EncryptedMessage | Description:
+        if isinstance(request, ApplyDedup) and self._is_settled:  # its first answer was lost
             return self._describe()
         if not (party := self._party):
             raise Refusal("it is not counting duplicates")
-        if isinstance(request, Meet):
-            return Letter(party.answer(counting.Turn(request.session, request.peer, request.step, request.letter)))
+        if isinstance(request, PsiStep):
+            return EncryptedMessage(
+                party.answer(counting.Turn(request.session, request.peer, request.step, request.letter))
+            )
         counts = (party.keeps if self._policy.dedup == "drop" else party.counts)(request.covered).astype(np.int64)
         if self._counted:
-            with writing(self._counted):
+            with wrap_io_errors(self._counted):
                 checkpoints.save(self._counted, {"counts": torch.from_numpy(counts)}, {})
         self._settle(counts)
         return self._describe()
@@ -176,7 +178,7 @@ class Guard:
         if self._policy.dedup == "drop":
             self._train_on(examples.of_rows(rows[counts > 0]))
         else:
-            self._train_on(replace(examples, weights=counting.weights(counts)[places]))
+            self._train_on(replace(examples, weights=counting.duplicate_weights(counts)[places]))
 
     def _train_on(self, examples: Examples) -> None:
         self.client.examples = {**self.client.examples, "train": examples}

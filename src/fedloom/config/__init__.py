@@ -1,21 +1,21 @@
 """The one schema behind the TOML file, the flags, the Python keywords and the reference page."""
 
-from fedloom.config.analysis import Analyzing
-from fedloom.config.data import IN_MEMORY, SPLITS, Dealing, Reading, Split, TaskName
+from fedloom.config.analysis import AnalysisOptions
+from fedloom.config.data import IN_MEMORY, SPLITS, DataOptions, ReadOptions, Split, TaskName
 from fedloom.config.fields import Options, Repeated, flag, option_name, validate
 from fedloom.config.machine import Config
-from fedloom.config.training import Applying, Generating
+from fedloom.config.training import GenerationOptions, PredictOptions
 
 __all__ = [
     "IN_MEMORY",
     "SPLITS",
-    "Analyzing",
-    "Applying",
+    "AnalysisOptions",
     "Config",
-    "Dealing",
-    "Generating",
+    "DataOptions",
+    "GenerationOptions",
     "Options",
-    "Reading",
+    "PredictOptions",
+    "ReadOptions",
     "Repeated",
     "Split",
     "TaskName",

@@ -7,7 +7,7 @@ from pydantic import model_validator
 from fedloom.config.fields import Location, Options, flag, option
 
 
-class Analyzing(Options):
+class AnalysisOptions(Options):
     """Analysing a run"""
 
     round: int | None = option(None, "N", "The round whose updates are shown. Default: the best.", ge=1)

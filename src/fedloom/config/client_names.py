@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.errors import FedloomError, quoted_list, suggestion
 
 
 def find_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -> list[str]:
@@ -15,7 +15,7 @@ def find_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -
     for each in wanted:
         if each not in clients and each.lstrip("0") not in numbered:
             raise FedloomError(
-                f"{option} names the client {each!r}, but the clients are {listing(clients)}."
+                f"{option} names the client {each!r}, but the clients are {quoted_list(clients)}."
                 + (suggestion(each, clients) or " Name one of these.")
             )
         names.append(each if each in clients else numbered[each.lstrip("0")])

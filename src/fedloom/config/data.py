@@ -14,7 +14,7 @@ SPLITS: tuple[Split, ...] = get_args(Split)
 IN_MEMORY = "<memory>"  # stands in a stored configuration for a frame or a dataset
 
 
-class Reading(Options):
+class ReadOptions(Options):
     """Reading a file"""
 
     format: Literal["table", "json", "conll", "fasttext", "lines", "paragraphs", "files"] | None = option(
@@ -41,7 +41,7 @@ class Reading(Options):
     )
 
 
-class Dealing(Reading):
+class DataOptions(ReadOptions):
     """Clients and hold-outs"""
 
     data: Locations = option([], "DATA", "The training file. Several files are one client each.")

@@ -31,7 +31,7 @@ class Fault:
         return _KINDS[self.kind][2].format(self.amount)
 
 
-def parse(entries: Iterable[str], clients: Collection[str]) -> list[Fault]:
+def parse_faults(entries: Iterable[str], clients: Collection[str]) -> list[Fault]:
     faults = []
     for entry in entries:
         named, _, what = entry.rpartition(":")

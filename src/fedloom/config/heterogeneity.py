@@ -6,13 +6,13 @@ from typing import Literal
 from pydantic import field_validator
 
 from fedloom.config.fields import Names, Plugin, is_plugin, option
-from fedloom.config.training import Training
+from fedloom.config.training import TrainingOptions
 
 OptimizerName = Literal["adamw", "adam", "sgd", "adagrad", "yogi"]
 _SHARE = r"0?\.\d*[1-9]\d*"
 
 
-class Optimizing(Training):
+class OptimizerOptions(TrainingOptions):
     """Optimisers"""
 
     optimizer: OptimizerName = option(
@@ -38,7 +38,7 @@ class Optimizing(Training):
     )
 
 
-class Unlike(Optimizing):
+class HeterogeneityOptions(OptimizerOptions):
     """Clients that differ"""
 
     selection: Literal["uniform", "size"] = option(

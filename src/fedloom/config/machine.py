@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from fedloom.config.fields import option
-from fedloom.config.sites import Serving
+from fedloom.config.sites import SiteOptions
 
 
-class Config(Serving):
+class Config(SiteOptions):
     """The machine"""
 
     device: str = option("auto", "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU where there is one.")

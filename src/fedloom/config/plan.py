@@ -70,6 +70,6 @@ class Plan:
         """Return how many of this many clients are selected for a round."""
         return max(1, int(self.fraction * clients + 0.5))
 
-    def checks(self, round: int) -> bool:
+    def is_eval_round(self, round: int) -> bool:
         """Whether the head is solved and the model validated after this round."""
         return round % self.eval_every == 0 or round == self.rounds

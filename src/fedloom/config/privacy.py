@@ -3,10 +3,10 @@
 from typing import Literal
 
 from fedloom.config.fields import option
-from fedloom.config.heterogeneity import Unlike
+from fedloom.config.heterogeneity import HeterogeneityOptions
 
 
-class Private(Unlike):
+class PrivacyOptions(HeterogeneityOptions):
     """Privacy"""
 
     dedup: Literal["none", "drop", "reweight"] = option(

@@ -1,10 +1,10 @@
 """The options of a server of real sites. A simulation accepts them, so that one file can serve both."""
 
 from fedloom.config.fields import option
-from fedloom.config.privacy import Private
+from fedloom.config.privacy import PrivacyOptions
 
 
-class Serving(Private):
+class SiteOptions(PrivacyOptions):
     """Sites"""
 
     quorum: int | None = option(

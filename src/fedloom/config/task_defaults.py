@@ -5,29 +5,31 @@ docs/methods.md says how the numbers were chosen.
 
 from dataclasses import dataclass, replace
 
-from fedloom.config import Config, Generating, TaskName, conflicts, flag
+from fedloom.config import Config, GenerationOptions, TaskName, conflicts, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError, suggestion
 
 
 @dataclass(frozen=True)
-class Habits:
+class TaskDefaults:
     model: str
-    choosers: tuple[str, ...]  # the validation scores that may choose the best round; the first does by default
+    selection_metrics: tuple[
+        str, ...
+    ]  # the validation scores that may choose the best round; the first does by default
     rates: dict[str, float]  # by algorithm, for 6 layers of width 384
     gradient_rows: int  # what a FedSGD round aims to cover
     head_init: str = "random"
     head_rows: int = 4000
 
 
-_CLASSIFY = Habits(
+_CLASSIFY = TaskDefaults(
     "sentence-transformers/all-MiniLM-L6-v2",
     ("accuracy", "macro_f1", "loss"),
     {"fedavg": 2e-4, "fedsgd": 1.5e-4, "pooled": 1e-4},
     gradient_rows=512,
     head_init="solved",
 )
-_TAG = Habits(
+_TAG = TaskDefaults(
     "distilbert/distilbert-base-uncased",
     ("f1", "accuracy", "any_entity_recall", "loss"),
     {"fedavg": 3e-4, "fedsgd": 3e-4, "pooled": 2e-4},
@@ -35,14 +37,14 @@ _TAG = Habits(
     head_init="solved",
     head_rows=1000,
 )
-_SEQ2SEQ = Habits("google-t5/t5-small", ("loss",), {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4}, 128)
-_LM = Habits("distilbert/distilgpt2", ("loss",), {"fedavg": 3e-4, "fedsgd": 6e-4, "pooled": 3e-4}, 128)
-HABITS: dict[Form, Habits] = {
+_SEQ2SEQ = TaskDefaults("google-t5/t5-small", ("loss",), {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4}, 128)
+_LM = TaskDefaults("distilbert/distilgpt2", ("loss",), {"fedavg": 3e-4, "fedsgd": 6e-4, "pooled": 3e-4}, 128)
+TASK_DEFAULTS: dict[Form, TaskDefaults] = {
     "label": _CLASSIFY,
     # Until thresholds are set, a rare label is never predicted, and F1 says little.
-    "labels": replace(_CLASSIFY, choosers=("loss", "micro_f1", "macro_f1", "accuracy")),
+    "labels": replace(_CLASSIFY, selection_metrics=("loss", "micro_f1", "macro_f1", "accuracy")),
     "spans": _TAG,
-    "words": replace(_TAG, choosers=("accuracy", "f1", "loss")),
+    "words": replace(_TAG, selection_metrics=("accuracy", "f1", "loss")),
     "target": _SEQ2SEQ,
     "text": _LM,
     "completion": _LM,
@@ -52,12 +54,12 @@ _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "threshold", "positive"), ("classify",)),
     "new_head": ("classify", "tag"),
     **dict.fromkeys(("prefix", "max_target_length"), ("seq2seq",)),
-    **dict.fromkeys((*Generating.model_fields, "canaries"), ("seq2seq", "lm")),
+    **dict.fromkeys((*GenerationOptions.model_fields, "canaries"), ("seq2seq", "lm")),
 }
 _NOISED_HEAD_ROWS = 50_000  # the noise is the same however many rows share it
 
 
-def for_privacy(config: Config) -> Config:
+def with_privacy_defaults(config: Config) -> Config:
     """Other defaults for --dp. Noise goes on every value that trains, so few should."""
     if config.dp == "none":
         return config
@@ -66,9 +68,9 @@ def for_privacy(config: Config) -> Config:
     return config.model_copy(update={key: usual[key] for key in usual.keys() - config.model_fields_set})
 
 
-def for_task(config: Config, task: TaskName, form: Form, labels: list[str]) -> Config:
+def with_task_defaults(config: Config, task: TaskName, form: Form, labels: list[str]) -> Config:
     """The configuration with this task's defaults. Options that cannot apply are refused, and never ignored."""
-    habits = HABITS[form]
+    task_defaults = TASK_DEFAULTS[form]
     given = {key for key, field in Config.model_fields.items() if getattr(config, key) != field.default}
     for key in sorted(given):
         if task not in _USED_BY.get(key, (task,)):
@@ -77,10 +79,10 @@ def for_task(config: Config, task: TaskName, form: Form, labels: list[str]) -> C
             )
         if key.startswith("lora_") and config.tune != "lora" and config.personalize != "adapter":
             raise FedloomError(f"{flag(key)} is for LoRA. Add --tune lora, or leave it out.")
-    if (best_by := config.best_by or habits.choosers[0]) not in habits.choosers:
+    if (best_by := config.best_by or task_defaults.selection_metrics[0]) not in task_defaults.selection_metrics:
         raise FedloomError(
-            f"--best-by cannot be {best_by!r} for this task: give {' or '.join(habits.choosers)}."
-            + suggestion(best_by, habits.choosers)
+            f"--best-by cannot be {best_by!r} for this task: give {' or '.join(task_defaults.selection_metrics)}."
+            + suggestion(best_by, task_defaults.selection_metrics)
         )
     if config.logit_adjust and form != "label":
         raise FedloomError("--logit-adjust needs one label for each row, to count a client's mix by. Leave it out.")
@@ -93,9 +95,9 @@ def for_task(config: Config, task: TaskName, form: Form, labels: list[str]) -> C
     _check_threshold(config, form, labels)
 
     can_solve = can_noise_head and not (config.scratch or config.new_head or config.unannotated or config.is_robust)
-    head_init = ("solved" if config.tune == "head" else habits.head_init) if can_solve else "random"
-    chosen = {"task": task, "model": habits.model, "best_by": best_by, "head_init": head_init}
-    chosen_numbers = {"head_rows": habits.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS}
+    head_init = ("solved" if config.tune == "head" else task_defaults.head_init) if can_solve else "random"
+    chosen = {"task": task, "model": task_defaults.model, "best_by": best_by, "head_init": head_init}
+    chosen_numbers = {"head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS}
     threshold = {"threshold": "f1"} if form == "labels" and config.val != 0 else {}
     filled = {key: getattr(config, key) or value for key, value in (chosen | chosen_numbers | threshold).items()}
     conflicts.check(config := config.model_copy(update=filled))

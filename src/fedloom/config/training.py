@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedloom.config.data import Dealing, Reading
+from fedloom.config.data import DataOptions, ReadOptions
 from fedloom.config.fields import Location, Names, Options, Plugin, is_plugin, option
 
 
-class Generating(Options):
+class GenerationOptions(Options):
     """Writing text"""
 
     beams: int = option(1, "N", "The width of the beam search; 1 is greedy.", ge=1, le=64)
@@ -26,11 +26,11 @@ class Generating(Options):
         return self
 
 
-class Applying(Generating, Reading):
+class PredictOptions(GenerationOptions, ReadOptions):
     """The options of `evaluate` and `predict`."""
 
 
-class Training(Generating, Dealing):
+class TrainingOptions(GenerationOptions, DataOptions):
     """Training"""
 
     algorithm: Plugin = option(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedloom.config import SPLITS, Dealing, TaskName, faults, flag
+from fedloom.config import SPLITS, DataOptions, TaskName, faults, flag
 from fedloom.config.faults import Fault
 from fedloom.corpus import Chat, Corpus, Form, Tagged
 from fedloom.data.inject.corruption import corrupt
@@ -19,7 +19,7 @@ from fedloom.data.labels import vocabulary
 from fedloom.data.labels.tag_map import EVERYONE
 from fedloom.data.load import Rows, read_rows
 from fedloom.data.partition import assignment
-from fedloom.data.partition.assignment import Embed, Owners
+from fedloom.data.partition.assignment import Assignment, Embed
 from fedloom.data.partition.splits import TRAIN, hold_out, text_key
 from fedloom.errors import FedloomError
 
@@ -37,7 +37,7 @@ _UNKNOWN_LABELS = "Correct or remove those rows, or name every label in --labels
 
 
 @dataclass(frozen=True)
-class Dealt:
+class FederatedDataset:
     """Rows are numbered through the training files, and then through the server's own."""
 
     files: list[Rows]
@@ -50,7 +50,7 @@ class Dealt:
     labels: np.ndarray  # each row's stratum: the place of its rarest label in `label_names`, or one past the end
     clients: dict[str, dict[str, np.ndarray]]  # the row numbers of each split; clients with no rows are not here
     server: dict[str, np.ndarray]
-    owners: Owners
+    owners: Assignment
     faults: list[Fault]  # those of labels and text are in `corpus` already
     groups: list[str] | None  # each row's --group-column value; empty for the server's rows
 
@@ -88,17 +88,17 @@ class Dealt:
         return np.array([counts[name] for name in self.label_names], np.int64)
 
 
-def deal(
-    config: Dealing, sources: Sequence[object], server_sources: Mapping[str, object], embed: Embed | None = None
-) -> Dealt:
+def load_dataset(
+    config: DataOptions, sources: Sequence[object], server_sources: Mapping[str, object], embed: Embed | None = None
+) -> FederatedDataset:
     """`server_sources` holds what --val and --test name, where they are not shares."""
     assignment.check(config)
-    return deal_rows(config, _training_files(config, sources), server_sources, embed)
+    return partition_rows(config, _training_files(config, sources), server_sources, embed)
 
 
-def deal_rows(
-    config: Dealing, files: list[Rows], server_sources: Mapping[str, object], embed: Embed | None = None
-) -> Dealt:
+def partition_rows(
+    config: DataOptions, files: list[Rows], server_sources: Mapping[str, object], embed: Embed | None = None
+) -> FederatedDataset:
     task, form = files[0].task, files[0].form
     _refuse_idle_options(config, files[0])
     # Lines above the training file's header say nothing of another file, where the header is found by its names.
@@ -118,11 +118,11 @@ def deal_rows(
         whole = list(_whole_texts(texts, pairs, range(count)))
         splits = hold_out(whole, groups, config.seed, config.share("val"), config.share("test"))
 
-    named = assignment.named(files)
+    named = assignment.assign_by_name(files)
     learnable = (splits == TRAIN).tolist() if given else [True] * count
     label_names, answers = _shared_labels(config, everything, named, learnable)
     labels = vocabulary.strata(form, answers, label_names, count)
-    held = named or assignment.dealt(config, files[0], labels[:count], label_names, embed)
+    held = named or assignment.assign_by_partition(config, files[0], labels[:count], label_names, embed)
     assignment.refuse_idle_clusters(config, held)
     names, places = held.names, held.places
     if unannotated := tag_maps.parse_unannotated(config.unannotated, label_names):
@@ -135,19 +135,19 @@ def deal_rows(
         for name, rows in zip(names, by_client, strict=True)
     }
     corpus = Corpus(texts, answers, pairs)
-    if planted := faults.parse(config.fault, names):
+    if planted := faults.parse_faults(config.fault, names):
         training = {name: own["train"] for name, own in parted.items()}
         corpus = corrupt(corpus, form, label_names, training, planted, config.seed)
         labels = vocabulary.strata(form, corpus.answers, label_names, count)
     server = _numbered(server_files, count)
     clients = {name: own for name, own in parted.items() if any(map(len, own.values()))}
     groups = groups and groups + [""] * (len(texts) - len(groups))
-    return Dealt(
+    return FederatedDataset(
         files, server_files, task, form, label_names, texts, corpus, labels, clients, server, held, planted, groups
     )
 
 
-def server_rows(config: Dealing, form: Form, server_sources: Mapping[str, object]) -> Dealt:
+def load_server_dataset(config: DataOptions, form: Form, server_sources: Mapping[str, object]) -> FederatedDataset:
     """What the server of real sites holds: no client's row, and any files of --val and --test."""
     assert config.task
     files = {split: read_rows(source, config, form=form) for split, source in server_sources.items()}
@@ -155,9 +155,11 @@ def server_rows(config: Dealing, form: Form, server_sources: Mapping[str, object
     parts = [corpus_of(rows, config.labels, known, _UNKNOWN_LABELS, config.tag_map) for rows in files.values()]
     texts, answers = [text for each in parts for text in each.texts], [row for each in parts for row in each.answers]
     corpus = Corpus(texts, answers, _joined(rows.pairs for rows in files.values()))
-    labels, nobody = vocabulary.strata(form, answers, config.labels, len(texts)), Owners([], np.empty(0, np.int64))
+    labels, nobody = vocabulary.strata(form, answers, config.labels, len(texts)), Assignment([], np.empty(0, np.int64))
     server = _numbered(files, 0)
-    return Dealt([], files, config.task, form, config.labels, texts, corpus, labels, {}, server, nobody, [], None)
+    return FederatedDataset(
+        [], files, config.task, form, config.labels, texts, corpus, labels, {}, server, nobody, [], None
+    )
 
 
 def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_map: Sequence[str] = ()) -> Corpus:
@@ -168,11 +170,11 @@ def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, t
     return Corpus(rows.texts, answers, rows.pairs)
 
 
-def obstacle(config: Dealing, dealt: Dealt) -> str | None:
+def why_untrainable(config: DataOptions, dataset: FederatedDataset) -> str | None:
     """Why nothing can be trained on these rows, if nothing can."""
-    files, training = dealt.files, dealt.rows_of("train")
-    least = {"label": 2, "words": 2, "labels": 1, "spans": 1}.get(dealt.form, 0)
-    present = np.flatnonzero(dealt.label_counts(np.arange(sum(len(rows.texts) for rows in files))))
+    files, training = dataset.files, dataset.rows_of("train")
+    least = {"label": 2, "words": 2, "labels": 1, "spans": 1}.get(dataset.form, 0)
+    present = np.flatnonzero(dataset.label_counts(np.arange(sum(len(rows.texts) for rows in files))))
     if len(present) < least:
         where = f"the first {config.limit:,} rows of " if config.limit else ""
         where = f"a sample of {config.sample:,} from " + where if config.sample else where
@@ -186,14 +188,14 @@ def obstacle(config: Dealing, dealt: Dealt) -> str | None:
         else:
             remedy = "Add rows that have one, or check --label"
         if not len(present):
-            kind = "an entity" if dealt.form == "spans" else "a label"
+            kind = "an entity" if dataset.form == "spans" else "a label"
             return f"In {where}, no row has {kind}, so there is nothing to learn. {remedy}."
         holder = f"column {files[0].label_column!r} holds" if files[0].label_column else "there is"
-        only = dealt.label_names[present[0]]
+        only = dataset.label_names[present[0]]
         return f"In {where}, {holder} only one class, {only!r}, and a classifier needs two. {remedy}."
     remedy = "Mark more rows as train" if config.split_column else "Add rows, or use --val 0 --test 0"
-    if np.count_nonzero(dealt.label_counts(training)) < least:
-        lack = {"spans": "No entity is", "labels": "No label is"}.get(dealt.form, "Fewer than two classes are")
+    if np.count_nonzero(dataset.label_counts(training)) < least:
+        lack = {"spans": "No entity is", "labels": "No label is"}.get(dataset.form, "Fewer than two classes are")
         return f"{lack} left to train on once rows are held out. {remedy}."
     return None if len(training) else f"No row is left to train on once rows are held out. {remedy}."
 
@@ -215,7 +217,7 @@ def fingerprint(rows: Rows) -> str:
 
 
 def _shared_labels(
-    config: Dealing, files: list[Rows], named: Owners | None, learnable: list[bool]
+    config: DataOptions, files: list[Rows], named: Assignment | None, learnable: list[bool]
 ) -> tuple[list[str], list[Any]]:
     """The label list, and the answers of all files in its spelling. The server's files come last."""
     form, renames = files[0].form, tag_maps.parse_renames(config.tag_map)
@@ -251,7 +253,7 @@ def _shared_labels(
     return list(names), list(chain(*conformed))
 
 
-def _training_files(config: Dealing, sources: Sequence[object]) -> list[Rows]:
+def _training_files(config: DataOptions, sources: Sequence[object]) -> list[Rows]:
     if not sources:
         raise FedloomError("There is no training data. Name a file, or set `data` in the configuration.")
     options = config.model_dump(include={"task", "client_column", "group_column", "split_column", "limit", "sample"})
@@ -271,7 +273,7 @@ def _training_files(config: Dealing, sources: Sequence[object]) -> list[Rows]:
     return files
 
 
-def _refuse_idle_options(config: Dealing, rows: Rows) -> None:
+def _refuse_idle_options(config: DataOptions, rows: Rows) -> None:
     uses = {"labels": vocabulary.NAMES_IN, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
     for key, forms in uses.items():
         if getattr(config, key) and rows.form not in forms:
@@ -296,7 +298,7 @@ def _joined(columns: Iterable[list[str] | None]) -> list[str] | None:
     return list(chain.from_iterable(column or () for column in columns)) or None
 
 
-def _given_splits(config: Dealing, given: list[str], server_files: Mapping[str, Rows]) -> np.ndarray:
+def _given_splits(config: DataOptions, given: list[str], server_files: Mapping[str, Rows]) -> np.ndarray:
     """A split that is turned off leaves its rows unused (-1): they were never meant to be trained on."""
     if "train" not in given:
         raise FedloomError(f"--split-column {config.split_column!r} marks no row as train. Mark some.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom import seeds
-from fedloom.config import Reading, TaskName, flag
+from fedloom.config import ReadOptions, TaskName, flag
 from fedloom.corpus import Form
 from fedloom.data.labels.chats import read_chats
 from fedloom.data.labels.classes import class_notes, read_classes, read_indicators
@@ -58,7 +58,7 @@ class Rows:
 
 def read_rows(
     source: object,
-    reading: Reading,
+    reading: ReadOptions,
     *,
     task: TaskName | None = None,
     form: Form | None = None,

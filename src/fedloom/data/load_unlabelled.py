@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.corpus import Corpus
 from fedloom.data.labels.chats import chat_columns, read_chats
 from fedloom.data.readers import limits
@@ -24,7 +24,7 @@ _SEPARATOR = re.compile(f"[{SEPARATORS}]")
 
 
 def read_texts(
-    source: object, reading: Reading, *, prefer: Mapping[str, Any] | None = None, lines: bool = False
+    source: object, reading: ReadOptions, *, prefer: Mapping[str, Any] | None = None, lines: bool = False
 ) -> Corpus:
     """One text for each row of a table, the empty ones too, or else for each line. Bytes are standard input."""
     prefer = prefer or {}
@@ -38,7 +38,7 @@ def read_texts(
         return _corpus(checked(opened, wanted), reading, prefer) if opened.positions else Corpus([], [])
 
 
-def _corpus(columns: Columns, reading: Reading, prefer: Mapping[str, Any]) -> Corpus:
+def _corpus(columns: Columns, reading: ReadOptions, prefer: Mapping[str, Any]) -> Corpus:
     pair = [] if reading.pair is None else [resolve(columns, reading.pair, "--pair")]
     if not pair and prefer.get("pair"):
         pair = recall_job(columns, "pair", prefer["pair"], ())
@@ -60,7 +60,7 @@ def _corpus(columns: Columns, reading: Reading, prefer: Mapping[str, Any]) -> Co
     return Corpus(texts, [None] * len(texts), join_columns(columns, pair) if pair else None)
 
 
-def _columns(document: Document, reading: Reading, prefer: Sequence[str]) -> Columns | None:
+def _columns(document: Document, reading: ReadOptions, prefer: Sequence[str]) -> Columns | None:
     wanted = [*reading.text, *prefer]
     names = {name_key(name) for name in wanted if not name.isdecimal()}
 
@@ -86,7 +86,7 @@ def _columns(document: Document, reading: Reading, prefer: Sequence[str]) -> Col
     return _undeclared_table(document, reading, prefer) if any(has_columns) else None
 
 
-def _undeclared_table(document: Document, reading: Reading, prefer: Sequence[str]) -> Columns | None:
+def _undeclared_table(document: Document, reading: ReadOptions, prefer: Sequence[str]) -> Columns | None:
     """A table that neither a flag nor its first line announces. Prose with a comma in every line is not one."""
     lines = [line for line in map(str.strip, document.text[:1_000_000].split("\n")) if line]
     # Prose has no tabs, and puts a space after its commas.

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from fedloom.config import validate
-from fedloom.deduplication.options import Counting
+from fedloom.deduplication.options import DedupOptions
 from fedloom.deduplication.pool import Hosts
-from fedloom.errors import FedloomError, counted, listing, suggestion
+from fedloom.errors import FedloomError, counted, quoted_list, suggestion
 from fedloom.privacy.channel import keyrings
 from fedloom.privacy.psi.party import Turn
 from fedloom.privacy.psi.primitives import WORD
@@ -20,7 +20,7 @@ from fedloom.privacy.psi.relay import relay
 from fedloom.processes import usable_cores
 from fedloom.reporting.format import roles
 from fedloom.reporting.progress import Progress
-from fedloom.runs.files import PRIVATE_FOLDER, make_private_folder, writing
+from fedloom.runs.files import PRIVATE_FOLDER, make_private_folder, wrap_io_errors
 from fedloom.runs.locations import Location, new_folder
 
 # With less of both, the counting is over before another process has started.
@@ -56,12 +56,12 @@ def dedup(*data: object, out: Location | None = None, quiet: bool = False, **opt
     }
 
 
-def _settings(options: Mapping[str, Any]) -> Counting:
-    if unknown := options.keys() - Counting.model_fields.keys():
+def _settings(options: Mapping[str, Any]) -> DedupOptions:
+    if unknown := options.keys() - DedupOptions.model_fields.keys():
         key = min(unknown)
-        remedy = suggestion(key, Counting.model_fields) or " `fedloom dedup --help` lists the options."
+        remedy = suggestion(key, DedupOptions.model_fields) or " `fedloom dedup --help` lists the options."
         raise FedloomError(f"dedup has no option {key!r}.{remedy}")
-    return validate(Counting, options)
+    return validate(DedupOptions, options)
 
 
 def _sources(data: Sequence[object]) -> dict[str, object]:
@@ -107,7 +107,7 @@ def _folder(out: Location | None) -> Iterator[Path]:
     folder = new_folder("counts") if out is None else Path(out).expanduser()
     made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
-        with writing(folder):
+        with wrap_io_errors(folder):
             if not made and (not folder.is_dir() or any(folder.iterdir())):
                 raise FedloomError(f"{folder} already exists, and is not an empty folder. Give --out a new name.")
             make_private_folder(folder.parent)
@@ -120,14 +120,16 @@ def _folder(out: Location | None) -> Iterator[Path]:
         raise
 
 
-def _read(hosts: Hosts, sources: Mapping[str, object], settings: Counting, progress: Progress) -> dict[str, Any]:
+def _read(hosts: Hosts, sources: Mapping[str, object], settings: DedupOptions, progress: Progress) -> dict[str, Any]:
     rings = keyrings(sources)
     pinned = {party: bytes(ring.secret.public_key).hex() for party, ring in rings.items()}
     request = {"options": settings.model_dump(exclude_unset=True), "pinned": pinned}
     files = {party: source if isinstance(source, str) else None for party, source in sources.items()}
     replies = hosts.ask({party: (request | {"file": files[party]}, bytes(rings[party].secret)) for party in sources})
     if lost := [files[party] for party in sources if party not in replies]:
-        raise FedloomError(f"A process died as it read {listing(lost)}. If memory ran out, lower --workers or --limit.")
+        raise FedloomError(
+            f"A process died as it read {quoted_list(lost)}. If memory ran out, lower --workers or --limit."
+        )
     parties: dict[str, dict[str, Any]] = {party: replies[party][0] | _NOTHING_FOUND for party in sources}
     is_ambiguous = len({found["name"].casefold() for found in parties.values()}) < len(parties)
     first = next(iter(parties.values()))

@@ -4,11 +4,11 @@ from typing import Self
 
 from pydantic import model_validator
 
-from fedloom.config import Reading, TaskName
+from fedloom.config import ReadOptions, TaskName
 from fedloom.config.fields import option
 
 
-class Counting(Reading):
+class DedupOptions(ReadOptions):
     """Counting duplicates"""
 
     task: TaskName | None = option(

@@ -12,17 +12,17 @@ from fedloom.corpus import Corpus
 from fedloom.data.load import Rows, read_rows
 from fedloom.data.partition.row_keys import row_keys
 from fedloom.data.partition.splits import TEST, TRAIN, hold_out
-from fedloom.deduplication.options import Counting
+from fedloom.deduplication.options import DedupOptions
 from fedloom.privacy.channel import Keyring
-from fedloom.privacy.psi.party import Party, weights
+from fedloom.privacy.psi.party import Party, duplicate_weights
 from fedloom.reporting.spreadsheets import as_text
-from fedloom.runs.files import aside, writing
+from fedloom.runs.files import atomic_write, wrap_io_errors
 
 _BATCH = 4096  # lines
 
 
 class Holder:
-    def __init__(self, source: object, options: Counting, keyring: Keyring) -> None:
+    def __init__(self, source: object, options: DedupOptions, keyring: Keyring) -> None:
         reading = options.model_dump(include={"task", "limit", "group_column", "split_column"})
         self._rows = rows = read_rows(source, options, **reading)
         self._name, self._splits = keyring.name, _splits(rows, options)
@@ -41,7 +41,7 @@ class Holder:
         columns: dict[str, Iterable[str]] = {
             "row": map(str, range(1, len(counts) + 1)),
             "count": _printed(counts),
-            "weight": _printed(weights(counts)),
+            "weight": _printed(duplicate_weights(counts)),
         }
         leaked = np.zeros(len(counts), np.bool_)
         if self._splits is not None:
@@ -60,7 +60,7 @@ class Holder:
         }
 
 
-def _splits(rows: Rows, options: Counting) -> np.ndarray | None:
+def _splits(rows: Rows, options: DedupOptions) -> np.ndarray | None:
     """None where rows are held out by their text: all copies then fall into one split, whoever holds them."""
     if rows.splits:
         return np.array(list(map(SPLITS.index, rows.splits)), np.int8)
@@ -82,6 +82,10 @@ def _cells(texts: Iterable[str]) -> Iterable[str]:
 def _write(path: Path, columns: dict[str, Iterable[str]]) -> None:
     """CSV, several times as fast as the csv module writes it. The byte-order mark makes Excel read it as UTF-8."""
     lines = map(",".join, chain([columns], zip(*columns.values(), strict=True)))
-    with writing(path), aside(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+    with (
+        wrap_io_errors(path),
+        atomic_write(path) as partial,
+        partial.open("w", encoding="utf-8-sig", newline="") as file,
+    ):
         while batch := list(islice(lines, _BATCH)):
             file.write("\r\n".join(batch) + "\r\n")

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from nacl.public import PrivateKey, PublicKey
 
-from fedloom.deduplication.options import Counting
+from fedloom.deduplication.options import DedupOptions
 from fedloom.deduplication.party import Holder
 from fedloom.errors import FedloomError
 from fedloom.privacy.channel import Keyring, Refusal
@@ -50,7 +50,7 @@ class Host:
             found, counts = self._holders.pop(name).finish(request["covered"], Path(request["path"]))
             return found, counts.astype(WORD).tobytes()
         pinned = {peer: PublicKey(bytes.fromhex(key)) for peer, key in request["pinned"].items()}
-        source, options = self._objects.get(name, request["file"]), Counting.model_validate(request["options"])
+        source, options = self._objects.get(name, request["file"]), DedupOptions.model_validate(request["options"])
         self._holders[name] = Holder(source, options, Keyring(name, PrivateKey(letter), pinned))
         return self._holders[name].describe(), b""
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedloom.errors import FedloomError
 from fedloom.models.load import quietly
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 
 _PARTS = {"attentions": "self", "encoder_attentions": "encoder", "decoder_attentions": "decoder"}
 _PARTS["cross_attentions"] = "cross"
@@ -44,15 +44,15 @@ class _Products(TorchFunctionMode):
 
 
 @torch.no_grad()
-def attention_maps(network: Network, inputs: Mapping[str, list[int]]) -> dict[str, list[Attention]]:
+def attention_maps(runner: ModelRunner, inputs: Mapping[str, list[int]]) -> dict[str, list[Attention]]:
     """Each layer's, by part: self; or encoder, decoder and cross."""
-    model, tensors = network.model, {key: torch.tensor([ids], device=network.device) for key, ids in inputs.items()}
+    model, tensors = runner.model, {key: torch.tensor([ids], device=runner.device) for key, ids in inputs.items()}
     with quietly():
         for part in model.modules():  # T5's two stacks have settings of their own
             if hasattr(part, "set_attn_implementation"):
                 part.set_attn_implementation("eager")
     noted: list[Attention] = []
-    with network.exactly(), network.precision(), _Products(noted):
+    with runner.exactly(), runner.precision(), _Products(noted):
         outputs = model(**tensors, output_attentions=True)
 
     def explained(weights: Tensor) -> Attention:

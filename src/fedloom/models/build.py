@@ -9,23 +9,23 @@ import torch
 
 from fedloom.config import Config
 from fedloom.models import hub, trainable
-from fedloom.models.device import settle
+from fedloom.models.device import configure_machine
 from fedloom.models.fast.registry import family_of
-from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.generation import decoding
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.load import load_model, load_settings, quietly
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 
 # `lora` is imported where it is needed, since peft takes seconds to import.
 
 
-def build_network(
+def build_runner(
     config: Config, tokenizer: Any, head: Head, *, is_trained: bool = False, keeps_head: bool = False
-) -> Network:
+) -> ModelRunner:
     """With `is_trained` the model is one that a run has saved: it keeps its head, and nothing of it will train."""
-    machine, writes = settle(config), not head.labels
-    is_halved = config.base_precision == "bf16" and (writes or not is_trained)
+    machine, is_generative = configure_machine(config), not head.labels
+    bf16_weights = config.base_precision == "bf16" and (is_generative or not is_trained)
     if config.solves_head or is_trained or keeps_head:
         new_head = False
     else:
@@ -39,57 +39,59 @@ def build_network(
         scratch=config.scratch and not is_trained,
         dropout=config.dropout,
         new_head=new_head,
-        dtype=torch.bfloat16 if is_halved else torch.float32,
+        dtype=torch.bfloat16 if bf16_weights else torch.float32,
     )
-    if writes:
+    if is_generative:
         model.generation_config = decoding(model, tokenizer, config)
     if config.tune == "lora" and not is_trained:
         from fedloom.models import lora
 
         lora.adapt(model, config, head)
-    chosen = trainable.choose(model, config.model_copy(update={"tune": "head"}) if is_trained else config, writes)
+    chosen = trainable.choose_trainable(
+        model, config.model_copy(update={"tune": "head"}) if is_trained else config, is_generative
+    )
     family = None if config.reference else family_of(model, head.kind)
     if family is None:
-        return Network(model, tokenizer, chosen, machine)
-    return PackedNetwork(model, tokenizer, chosen, machine, family)
+        return ModelRunner(model, tokenizer, chosen, machine)
+    return FastModelRunner(model, tokenizer, chosen, machine, family)
 
 
-def fingerprint(network: Network, saved: Container[str] | None = None) -> str:
+def fingerprint(runner: ModelRunner, saved: Container[str] | None = None) -> str:
     """A digest of what a checkpoint leaves out and so relies on: the vocabulary, the shapes and the frozen weights.
 
     `saved` names the weights that the checkpoint holds, if it is another run's.
     """
-    digest = hashlib.sha256(repr(sorted(network.tokenizer.get_vocab().items())).encode())
-    for name, parameter in sorted(network.model.named_parameters()):
+    digest = hashlib.sha256(repr(sorted(runner.tokenizer.get_vocab().items())).encode())
+    for name, parameter in sorted(runner.model.named_parameters()):
         digest.update(f"{name}{tuple(parameter.shape)}".encode())
-        if name not in (network.layout.slots if saved is None else saved):
+        if name not in (runner.layout.slots if saved is None else saved):
             digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
 
 
-def save_model(network: Network, config: Config, folder: Path) -> None:
+def save_model(runner: ModelRunner, config: Config, folder: Path) -> None:
     """Write the model with its present weights, and any adapters merged in."""
     state = None
     if config.tune == "lora":
         from fedloom.models import lora
 
-        state = lora.merged_weights(network.model, _saved_dtype(network))
-    _save_weights(network, state, folder)
-    _save_tokenizer(network, config, folder)
+        state = lora.merged_weights(runner.model, _saved_dtype(runner))
+    _save_weights(runner, state, folder)
+    _save_tokenizer(runner, config, folder)
 
 
-def save_adapter(network: Network, config: Config, head: Head, folder: Path) -> None:
+def save_adapter(runner: ModelRunner, config: Config, head: Head, folder: Path) -> None:
     """Write the adapters and the head in peft's format, beside the base model that they go on."""
     from fedloom.models import lora
 
     revision = None if hub.Source(config.model).is_folder else config.revision
     with quietly():
-        lora.save_adapter(network.model, config.model, revision, head, folder)
-    save_base(network, folder)
-    _save_tokenizer(network, config, folder)
+        lora.save_adapter(runner.model, config.model, revision, head, folder)
+    save_base(runner, folder)
+    _save_tokenizer(runner, config, folder)
 
 
-def save_base(network: Network, folder: Path) -> None:
+def save_base(runner: ModelRunner, folder: Path) -> None:
     """Write a LoRA network's base model into its adapter's folder, so that transformers loads that by its path.
 
     transformers reads the labels from config.json, and expects the base weights in any folder that has that file.
@@ -97,7 +99,7 @@ def save_base(network: Network, folder: Path) -> None:
     """
     from fedloom.models import lora
 
-    _save_weights(network, lora.base_weights(network.model), folder)
+    _save_weights(runner, lora.base_weights(runner.model), folder)
 
 
 def has_base(folder: Path) -> bool:
@@ -105,23 +107,23 @@ def has_base(folder: Path) -> bool:
     return any(folder.glob("model*.safetensors"))
 
 
-def _saved_dtype(network: Network) -> torch.dtype:
+def _saved_dtype(runner: ModelRunner) -> torch.dtype:
     # In bf16 a solved head's large weights would no longer cancel, so only a model that writes stays halved.
-    if network.is_halved and network.tuning.writes:
+    if runner.bf16_weights and runner.trainable.is_generative:
         return torch.bfloat16
     return torch.float32
 
 
-def _save_weights(network: Network, state: dict[str, torch.Tensor] | None, folder: Path) -> None:
+def _save_weights(runner: ModelRunner, state: dict[str, torch.Tensor] | None, folder: Path) -> None:
     """Write `state`, or else the model's own weights, with the config and any generation settings."""
-    model = network.model
+    model = runner.model
     with quietly():
         model.save_pretrained(folder, state_dict=state)
-        model.config.dtype = _saved_dtype(network)
+        model.config.dtype = _saved_dtype(runner)
         model.config.save_pretrained(folder)
 
 
-def _save_tokenizer(network: Network, config: Config, folder: Path) -> None:
-    network.tokenizer.model_max_length = config.max_length  # so that it cuts texts where training did
+def _save_tokenizer(runner: ModelRunner, config: Config, folder: Path) -> None:
+    runner.tokenizer.model_max_length = config.max_length  # so that it cuts texts where training did
     with quietly():
-        network.tokenizer.save_pretrained(folder)
+        runner.tokenizer.save_pretrained(folder)

@@ -32,7 +32,7 @@ class Machine:
         return {"device": str(self.device), "threads": self.threads, "precision": self.precision, "kernel": self.kernel}
 
 
-def settle(config: Config) -> Machine:
+def configure_machine(config: Config) -> Machine:
     """Resolve each `auto`, and set torch's thread count and the allocator."""
     device = find_device(config.device)
     if device.type == "cpu":

@@ -12,7 +12,7 @@ _ALIGN = 16  # floats in a cache line
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParamSlice:
     start: int
     shape: tuple[int, ...]
 
@@ -25,19 +25,19 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParamLayout:
     """The order is: trained parameters, with the embedding table last among them, then a solved head.
 
     So the weights that a client trains are a prefix of the vector even when it cuts the table down to its own tokens.
     Frozen parameters and buffers have no place here, and so are never sent or averaged.
     """
 
-    slots: dict[str, Slot]
+    slots: dict[str, ParamSlice]
     trained: int  # the length of the prefix that takes gradients
     size: int
-    table: Slot | None  # the word embeddings, if they train
-    head: tuple[Slot, Slot] | None  # the last layer's weight and bias, if they are solved
-    bias: Slot | None = None  # a new head's last bias, which thresholds move
+    table: ParamSlice | None  # the word embeddings, if they train
+    head: tuple[ParamSlice, ParamSlice] | None  # the last layer's weight and bias, if they are solved
+    bias: ParamSlice | None = None  # a new head's last bias, which thresholds move
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         return {name: slot.of(flat) for name, slot in self.slots.items()}
@@ -58,15 +58,15 @@ class Layout:
         return flat
 
 
-def arrange(shapes: Mapping[str, tuple[int, ...]], table: str | None, head: tuple[str, str] | None) -> Layout:
+def arrange(shapes: Mapping[str, tuple[int, ...]], table: str | None, head: tuple[str, str] | None) -> ParamLayout:
     solved = head or ()
     slots, stop, trained = {}, 0, 0
     for name in sorted(shapes, key=lambda name: (name in solved, name == table)):
-        slots[name] = Slot(-(-stop // _ALIGN) * _ALIGN, shapes[name])
+        slots[name] = ParamSlice(-(-stop // _ALIGN) * _ALIGN, shapes[name])
         stop = slots[name].stop
         if name not in solved:
             trained = stop
-    return Layout(slots, trained, stop, slots[table] if table else None, head and (slots[head[0]], slots[head[1]]))
+    return ParamLayout(slots, trained, stop, slots[table] if table else None, head and (slots[head[0]], slots[head[1]]))
 
 
 def zeros(size: int, device: torch.device) -> Tensor:

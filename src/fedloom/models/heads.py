@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fedloom.config import Config
-from fedloom.errors import listing
+from fedloom.errors import quoted_list
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def describe_trained_head(settings: Any, head: Head, config: Config) -> list[str
     if not stored or not head.labels or config.scratch or config.fork:
         return []
     if matching_rows(settings, head) is None:
-        return [f"The model's trained head is for other labels, {listing(stored)}, so the run makes a new one."]
+        return [f"The model's trained head is for other labels, {quoted_list(stored)}, so the run makes a new one."]
     if config.solves_head:
         return [
             "The model's trained head is replaced by one that is solved from these rows. "

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fedloom import seeds
 from fedloom.config import Config
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.errors import FedloomError, quoted_list, suggestion
 from fedloom.models.load import Head, seeded
 from fedloom.models.trainable import head_parts
 
@@ -41,7 +41,7 @@ def targets(model: Any, config: Config, head: Head) -> dict[str, nn.Module]:
     for target in known if wanted == ["all-linear"] else wanted:
         if not (found := [name for name in layers if f".{name}".endswith(f".{target}")]):
             raise FedloomError(
-                f"--lora-targets names {target!r}, but the linear layers of {config.model} are {listing(known, 20)}."
+                f"--lora-targets names {target!r}, but the linear layers of {config.model} are {quoted_list(known, 20)}."
                 + (suggestion(target, known) or " Give some of those, or all-linear.")
             )
         chosen += found

@@ -17,23 +17,23 @@ _WARM_UP = 0.1
 _CACHED = 2**18  # floats that stay in a CPU's cache from one operation to the next
 
 
-def rate_at(peak: float, schedule: str, progress: float) -> float:
+def lr_at(peak: float, schedule: str, progress: float) -> float:
     """The learning rate when this share of the run is done."""
     return peak if schedule == "constant" else peak * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
 
 
-def in_pieces(*flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def in_chunks(*flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The same stretch of each vector in turn, so that temporaries are small."""
     return zip(*(flat.split(_CACHED) if flat.is_cpu else [flat] for flat in flats), strict=True)
 
 
-def length(flat: Tensor) -> float:
+def l2_norm(flat: Tensor) -> float:
     """The L2 norm. In pieces, since one fp32 sum over tens of millions of squares loses digits."""
     return float(torch.stack([part @ part for part in flat.split(2**18)]).double().sum().sqrt())
 
 
 @dataclass(frozen=True)
-class Rule:
+class FlatOptimizer:
     name: str
     momentum: float = 0.0  # SGD's
     decay: float = 0.0  # AdamW's
@@ -56,7 +56,7 @@ class Rule:
             switches = {"fused": True, "amsgrad": False, "maximize": False}
             adamw([weights], [gradient], [moments[0]], [moments[1]], [], steps, **settings, **switches)  # type: ignore[arg-type]
             return
-        for w, g, first, *rest in in_pieces(weights, gradient, *moments):
+        for w, g, first, *rest in in_chunks(weights, gradient, *moments):
             if self.name == "sgd":
                 w.sub_(first.mul_(self.momentum).add_(g), alpha=rate)
             elif self.name == "adagrad":
@@ -72,13 +72,13 @@ class Rule:
         if self.name == "sgd":
             return gradient.mul_(-rate)
         nothing = gradient.new_zeros(())
-        for (part,) in in_pieces(gradient):
+        for (part,) in in_chunks(gradient):
             torch.addcdiv(nothing, part, part.abs().add_(self._epsilon), value=-rate, out=part)
         return gradient
 
 
-def rule_of(plan: Plan) -> Rule:
-    return Rule(plan.optimizer, plan.momentum or 0.0, plan.weight_decay if plan.optimizer == "adamw" else 0.0)
+def optimizer_for(plan: Plan) -> FlatOptimizer:
+    return FlatOptimizer(plan.optimizer, plan.momentum or 0.0, plan.weight_decay if plan.optimizer == "adamw" else 0.0)
 
 
 def yogi(second: Tensor, square: Tensor, beta: float) -> Tensor:

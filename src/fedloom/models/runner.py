@@ -16,7 +16,7 @@ from fedloom.models.device import Machine
 from fedloom.models.flat_params import zeros
 from fedloom.models.load import seeded
 from fedloom.models.tokens import Indices, Tokens, runs, starts_of
-from fedloom.models.trainable import Tuning
+from fedloom.models.trainable import TrainableParams
 
 TRAINING_COST = 3  # a forward and a backward pass, counted in forward passes
 _FEWEST_OUTPUTS = 64  # whose logits are computed together
@@ -25,16 +25,19 @@ Result = TypeVar("Result")
 logger = logging.getLogger(__name__)
 
 
-class Network:
+class ModelRunner:
     """A model whose parameters are views of a flat vector, so that changing its weights copies nothing."""
 
-    def __init__(self, model: Any, tokenizer: Any, tuning: Tuning, machine: Machine) -> None:
-        self.model, self.tokenizer, self.tuning, self.machine = model.eval(), tokenizer, tuning, machine
-        self.layout, self.device = tuning.layout, machine.device
+    def __init__(self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine) -> None:
+        self.model, self.tokenizer, self.trainable, self.machine = model.eval(), tokenizer, trainable, machine
+        self.layout, self.device = trainable.layout, machine.device
         self.on_work: Callable[[int], None] = lambda tokens: None  # told the cost of each pass, for a progress bar
         self.exact = False  # run in fp32, unless the frozen weights are stored in bf16
-        self.tokens_at_once, self.recomputes = 2048, False  # `memory.fit` sets the size of a pass, and checkpointing
-        self.outputs_at_once = 2**62  # whose logits are computed together
+        self.micro_batch_tokens, self.gradient_checkpointing = (
+            2048,
+            False,
+        )  # `memory.fit` sets the size of a pass, and checkpointing
+        self.logits_chunk_size = 2**62  # whose logits are computed together
         self.parameters = {name: model.get_parameter(name) for name in self.layout.slots}
         self.weights = self.layout.flatten(self.parameters, torch.device("cpu")).to(self.device)
         self._point_at(self.weights)
@@ -42,11 +45,14 @@ class Network:
         for tensor in [*model.parameters(), *model.buffers()]:
             if not any(tensor is parameter for parameter in self.parameters.values()):
                 tensor.data = tensor.data.to(self.device, copy=True)
-        self.is_halved = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
+        self.bf16_weights = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
 
     def options(self) -> dict[str, object]:
         """The options that pin what was chosen for this machine."""
-        passes = {"micro_batch": self.tokens_at_once, "checkpointing": "on" if self.recomputes else "off"}
+        passes = {
+            "micro_batch": self.micro_batch_tokens,
+            "checkpointing": "on" if self.gradient_checkpointing else "off",
+        }
         return self.machine.options() | passes
 
     def bind(self, weights: Tensor) -> None:
@@ -93,7 +99,7 @@ class Network:
     def training(self, seed: int) -> Iterator[None]:
         """Turn dropout on, drawing from this seed."""
         try:
-            for module in self.tuning.dropping:
+            for module in self.trainable.dropping:
                 module.training = True
             with seeded(self.device, seed):
                 yield
@@ -101,7 +107,7 @@ class Network:
             self.model.eval()
 
     @contextmanager
-    def own_tokens(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
+    def used_embeddings(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
         """Yield the ids of the embeddings that train on these rows (None for all), and the gradient's length."""
         yield None, self.layout.trained
 
@@ -114,25 +120,25 @@ class Network:
             try:
                 return work()
             except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error) or self.tokens_at_once == 1:
+                if not is_out_of_memory(error) or self.micro_batch_tokens == 1:
                     raise
             # The error's traceback held the failed pass's tensors until here.
             gc.collect()
             torch.cuda.empty_cache()
-            self.tokens_at_once //= 2
-            self.outputs_at_once = max(self.outputs_at_once // 2, _FEWEST_OUTPUTS)
-            logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.tokens_at_once)
+            self.micro_batch_tokens //= 2
+            self.logits_chunk_size = max(self.logits_chunk_size // 2, _FEWEST_OUTPUTS)
+            logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.micro_batch_tokens)
 
     def micro_batches(self, tokens: Tokens, rows: Indices) -> Iterator[Indices]:
         """The rows, longest first, in runs that fit the budget of tokens."""
         rows = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
         while len(rows):
-            count = max(1, self._rows_that_fit(tokens.sizes[rows[: self.tokens_at_once]]))
+            count = max(1, self._rows_that_fit(tokens.sizes[rows[: self.micro_batch_tokens]]))
             yield rows[:count]
             rows = rows[count:]
 
     def _rows_that_fit(self, sizes: Indices) -> int:
-        return self.tokens_at_once // int(sizes[0])
+        return self.micro_batch_tokens // int(sizes[0])
 
     def features(self, tokens: Tokens, rows: Indices) -> Tensor:
         """What `logits` takes, for each output of one micro-batch. Under a new head, it enters the last layer."""
@@ -146,7 +152,7 @@ class Network:
         return features
 
     def logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = features if self.tuning.writes else self.tuning.last(features)
+        logits: Tensor = features if self.trainable.is_generative else self.trainable.last(features)
         return logits
 
     def infer(
@@ -169,7 +175,7 @@ class Network:
         order = np.argsort(-tokens.sizes[rows], kind="stable")
         counts = tokens.outputs[rows]
         goals, done = runs(starts_of(counts)[order], counts[order]), 0
-        found = None if len(rows) else torch.empty(0, self.tuning.last.in_features, device=self.device)
+        found = None if len(rows) else torch.empty(0, self.trainable.last.in_features, device=self.device)
         with self.exactly(exact):
             for features, places in self.feature_batches(tokens, rows[order]):
                 made = then(features, places)
@@ -184,15 +190,15 @@ class Network:
         remaining = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
 
         def next_batch() -> tuple[Indices, Tensor]:
-            batch = next(self.micro_batches(tokens, remaining[: self.tokens_at_once]))
+            batch = next(self.micro_batches(tokens, remaining[: self.micro_batch_tokens]))
             return batch, self.features(tokens, batch)
 
         while len(remaining):
             batch, features = self.within_memory(next_batch)
             remaining = remaining[len(batch) :]
             places = tokens.output_places(batch)
-            for start in range(0, len(places), self.outputs_at_once):
-                chunk = slice(start, start + self.outputs_at_once)
+            for start in range(0, len(places), self.logits_chunk_size):
+                chunk = slice(start, start + self.logits_chunk_size)
                 yield features[chunk], places[chunk]
 
     @contextmanager
@@ -220,11 +226,11 @@ class Network:
         if sequences.answers is not None:
             inputs["decoder_input_ids"], sequences = self.padded(sequences.answers)["input_ids"], sequences.answers
         with self.precision():
-            if self.tuning.writes:  # a stock model may do more to its logits than multiply
+            if self.trainable.is_generative:  # a stock model may do more to its logits than multiply
                 found: Tensor = self.model(**inputs, use_cache=False).logits
             else:
                 seen: list[Tensor] = []
-                with self.tuning.last.register_forward_pre_hook(lambda _, entering: seen.append(entering[0])):
+                with self.trainable.last.register_forward_pre_hook(lambda _, entering: seen.append(entering[0])):
                     self.model(**inputs)
                 found = seen[0]
         if sequences.reads is None:
@@ -233,7 +239,7 @@ class Network:
         return found.flatten(0, 1).index_select(0, self._tensor(owners * found.shape[1] + sequences.reads))
 
     def precision(self) -> AbstractContextManager[object]:
-        is_rough = self.is_halved or (self.machine.precision == "bf16" and not self.exact)
+        is_rough = self.bf16_weights or (self.machine.precision == "bf16" and not self.exact)
         return torch.autocast(self.device.type, torch.bfloat16, is_rough)
 
     def _tensor(self, indices: np.ndarray) -> Tensor:

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fedloom.config import Config
 from fedloom.errors import FedloomError
-from fedloom.models.flat_params import Layout, arrange
+from fedloom.models.flat_params import ParamLayout, arrange
 
 # Without rotary positions, a key's bias adds the same to all of a query's scores, and softmax ignores it. Its gradient
 # is rounding alone, which Adam would scale up to full steps.
@@ -17,17 +17,17 @@ _IDLE_KEY_BIASES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert",
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     width: int
     depth: int  # layers, of the encoder where there is a decoder too
 
 
 @dataclass(frozen=True)
-class Tuning:
-    shape: Shape
-    layout: Layout
+class TrainableParams:
+    shape: ModelShape
+    layout: ParamLayout
     last: nn.Linear  # the layer that gives the logits
-    writes: bool  # whether those are over the vocabulary, and not over a new head's labels
+    is_generative: bool  # whether those are over the vocabulary, and not over a new head's labels
     frozen_layers: int | None  # how many layers above the frozen embeddings are frozen too; None when all trains
     dropping: list[nn.Module]  # the modules that are in training mode during a step
 
@@ -46,18 +46,20 @@ def head_parts(model: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in model.named_children() if part is not body} | poolers
 
 
-def choose(model: Any, config: Config, writes: bool) -> Tuning:
+def choose_trainable(model: Any, config: Config, is_generative: bool) -> TrainableParams:
     """Freeze what `tune` leaves out, and lay out the rest. Under LoRA the adapters must be in the model already."""
-    if not (last := model.get_output_embeddings() if writes else last_layer(model)):
+    if not (last := model.get_output_embeddings() if is_generative else last_layer(model)):
         raise FedloomError(
             f"A {model.config.model_type} model has no encoder's classification head. "
             "Give --model an encoder, such as BERT or RoBERTa."
         )
-    body, head = (model, {}) if writes else (model.base_model, head_parts(model))
-    depth, solves_head = getattr(model.config, "num_hidden_layers", 0), config.solves_head and not writes
+    body, head = (model, {}) if is_generative else (model.base_model, head_parts(model))
+    depth, solves_head = getattr(model.config, "num_hidden_layers", 0), config.solves_head and not is_generative
     frozen_layers: int | None
     if config.tune.startswith("linear:"):
-        frozen_layers, layers, linears = _trained_linears(model, body, depth, config.tune, last if writes else None)
+        frozen_layers, layers, linears = _trained_linears(
+            model, body, depth, config.tune, last if is_generative else None
+        )
     else:
         (frozen_layers, layers), linears = _trained_layers(model, body, depth, config.tune), None
 
@@ -76,7 +78,7 @@ def choose(model: Any, config: Config, writes: bool) -> Tuning:
         for name, parameter in model.named_parameters():
             parameter.requires_grad = parameter in chosen and (parameter.requires_grad or "pooler" in name)
     if config.embeddings == "frozen":  # the gradient of a vocabulary's output layer names the tokens too
-        for part in (model.get_input_embeddings(), *[last] * writes):
+        for part in (model.get_input_embeddings(), *[last] * is_generative):
             part.requires_grad_(False)
     for name, parameter in model.named_parameters():  # under a bf16 base, only frozen matrices stay halved
         if parameter.requires_grad or parameter.dim() < 2 or "lora_" in name:
@@ -93,15 +95,17 @@ def choose(model: Any, config: Config, writes: bool) -> Tuning:
     is_sparse = names.get(table) in shapes and table is not last.weight
     solved = (names[last.weight], names[last.bias]) if solves_head else None
     layout = arrange(shapes, names.get(table) if is_sparse else None, solved)
-    layout = layout if writes else replace(layout, bias=layout.slots[names[last.bias]])
+    layout = layout if is_generative else replace(layout, bias=layout.slots[names[last.bias]])
     if solves_head:
         last.requires_grad_(False)
 
     # A solved head has large weights that cancel, and dropout before it would drown the logits in noise. Batch
     # normalisation would carry one client's statistics to the next in its buffers.
     dropping = [part for whole in [*layers, *([] if solves_head else head.values())] for part in whole.modules()]
-    shape = Shape(getattr(model.config, "hidden_size", last.in_features), depth)
-    return Tuning(shape, layout, last, writes, frozen_layers, [p for p in dropping if not hasattr(p, "running_mean")])
+    shape = ModelShape(getattr(model.config, "hidden_size", last.in_features), depth)
+    return TrainableParams(
+        shape, layout, last, is_generative, frozen_layers, [p for p in dropping if not hasattr(p, "running_mean")]
+    )
 
 
 def _without_the_middle_third(gradient: Tensor) -> Tensor:

@@ -117,7 +117,7 @@ class ScaleLosses:
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Asks for a `Tally`."""
+    """Asks for a `MetricCounts`."""
 
     kind: ClassVar[str] = "Evaluate"
 
@@ -127,7 +127,7 @@ class Evaluate:
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricCounts:
     kind: ClassVar[str] = "Tally"
 
     counts: dict[str, Tensor]  # numerators and denominators, which the task turns into scores once they are summed
@@ -158,8 +158,8 @@ Summand = Update | FeatureSums | ScaleLosses | DirectionSums
 
 
 @dataclass(frozen=True)
-class Deal:
-    """Begins a secure sum, and asks for `Shares` of new secrets."""
+class ShareKeys:
+    """Begins a secure sum, and asks for `KeyShares` of new secrets."""
 
     kind: ClassVar[str] = "Deal"
 
@@ -170,7 +170,7 @@ class Deal:
 
 
 @dataclass(frozen=True)
-class Shares:
+class KeyShares:
     kind: ClassVar[str] = "Shares"
 
     public_key: bytes
@@ -215,8 +215,8 @@ class Unmasking:
 
 
 @dataclass(frozen=True)
-class Meet:
-    """Asks for the next `Letter` to a peer, with whom the client counts duplicates."""
+class PsiStep:
+    """Asks for the next `EncryptedMessage` to a peer, with whom the client counts duplicates."""
 
     kind: ClassVar[str] = "Meet"
 
@@ -227,14 +227,14 @@ class Meet:
 
 
 @dataclass(frozen=True)
-class Letter:
+class EncryptedMessage:
     kind: ClassVar[str] = "Letter"
 
     sealed: bytes
 
 
 @dataclass(frozen=True)
-class Settle:
+class ApplyDedup:
     """Asks the client to drop or to weight its repeated rows, and for its new `Description`."""
 
     kind: ClassVar[str] = "Settle"
@@ -243,14 +243,14 @@ class Settle:
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Asks a site for its `Findings`, from which the task and the labels are settled."""
+class GetSiteInfo:
+    """Asks a site for its `SiteInfo`, from which the task and the labels are settled."""
 
     kind: ClassVar[str] = "Survey"
 
 
 @dataclass(frozen=True)
-class Findings:
+class SiteInfo:
     kind: ClassVar[str] = "Findings"
 
     form: str  # of its rows, as corpus.py names them
@@ -262,8 +262,8 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Conclude:
-    """Hands a site the run's model, and asks for a `Receipt`."""
+class DeliverModel:
+    """Hands a site the run's model, and asks for a `Ack`."""
 
     kind: ClassVar[str] = "Conclude"
 
@@ -274,7 +274,7 @@ class Conclude:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class Ack:
     """The site has the model on its disk."""
 
     kind: ClassVar[str] = "Receipt"
@@ -306,8 +306,10 @@ class Malformed(Exception):
     """A reply is not one that its request can have."""
 
 
-Request = Describe | Summable | Evaluate | Deal | Mask | Unmask | Meet | Settle | Survey | Conclude
-Reply = Description | Summand | Tally | Shares | Masked | Unmasking | Letter | Findings | Receipt | Declined
+Request = Describe | Summable | Evaluate | ShareKeys | Mask | Unmask | PsiStep | ApplyDedup | GetSiteInfo | DeliverModel
+Reply = (
+    Description | Summand | MetricCounts | KeyShares | Masked | Unmasking | EncryptedMessage | SiteInfo | Ack | Declined
+)
 
 
 def tensors_of(message: Request | Reply) -> dict[str, Tensor]:
@@ -320,7 +322,7 @@ def tensors_of(message: Request | Reply) -> dict[str, Tensor]:
     return found
 
 
-def payload(part: object) -> int:
+def payload_bytes(part: object) -> int:
     """The bytes of a message's tensors and letters, beside which its other fields are a rounding error."""
     if isinstance(part, JointUpdate):
         return part.bytes
@@ -329,4 +331,6 @@ def payload(part: object) -> int:
         return filled.indices().nbytes + filled.values().nbytes
     if isinstance(part, Tensor | bytes):
         return part.nbytes if isinstance(part, Tensor) else len(part)
-    return sum(map(payload, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values()))
+    return sum(
+        map(payload_bytes, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values())
+    )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fedloom.errors import listing
+from fedloom.errors import quoted_list
 
 # A task's headline score is the first of these that it has.
 TITLES = {
@@ -33,14 +33,14 @@ def score_names(scores: Mapping[str, Any]) -> list[str]:
     return [name for name in TITLES if name in scores and name not in repeats]
 
 
-def figure(name: str, value: float | None) -> str:
+def format_number(name: str, value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.1%}" if name != "perplexity" else f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
 
 
-def shown(scores: Mapping[str, Any] | None, name: str) -> str:
-    return figure(name, scores[name] if scores else None)
+def format_score(scores: Mapping[str, Any] | None, name: str) -> str:
+    return format_number(name, scores[name] if scores else None)
 
 
 def points(name: str, change: float) -> float:
@@ -50,14 +50,14 @@ def points(name: str, change: float) -> float:
 
 def headline(scores: Mapping[str, Any]) -> str:
     name = score_names(scores)[0]
-    return f"{TITLES[name]} {figure(name, scores[name])}"
+    return f"{TITLES[name]} {format_number(name, scores[name])}"
 
 
 def roles(columns: Mapping[str, Any]) -> str:
     """Which columns were read as what; nothing for a format that has none."""
     named = {"text": "text", "pair": "second text", "label": "labels", "target": "targets"}
     found = {role: [value] if isinstance(value := columns.get(key), str) else value for key, role in named.items()}
-    return ", ".join(f"{role} in {listing(names)}" for role, names in found.items() if names)
+    return ", ".join(f"{role} in {quoted_list(names)}" for role, names in found.items() if names)
 
 
 def printable(text: str) -> str:
@@ -65,7 +65,7 @@ def printable(text: str) -> str:
     return re.sub("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     if seconds < 5400:
@@ -73,7 +73,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:,.0f} days"
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     """A number of bytes."""
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from fedloom.reporting.format import duration, printable
+from fedloom.reporting.format import format_duration, printable
 
 logger = logging.getLogger(__name__)
 
@@ -60,4 +60,4 @@ class Progress:
         if not 0 < self._done < self._total:
             return ""
         seconds = (time.monotonic() - self._started) * (self._total / self._done - 1)
-        return f"about {duration(seconds)} left" if seconds >= 5 else ""
+        return f"about {format_duration(seconds)} left" if seconds >= 5 else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import regex
 
-from fedloom.runs.files import aside, writing
+from fedloom.runs.files import atomic_write, wrap_io_errors
 
 # A spreadsheet may skip spaces, control characters and others that draw nothing, such as the blank Braille pattern.
 _FORMULA = regex.compile(r"[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800]*?[-=+@＝＋－＠\t\r\n]")
@@ -26,7 +26,11 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, object]], titles: Sequence
 
     The columns are the first row's keys, or `titles` if there is no row. The byte-order mark makes Excel read UTF-8.
     """
-    with writing(path), aside(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+    with (
+        wrap_io_errors(path),
+        atomic_write(path) as partial,
+        partial.open("w", encoding="utf-8-sig", newline="") as file,
+    ):
         rows = iter(rows)
         first = next(rows, None)
         if first is not None:

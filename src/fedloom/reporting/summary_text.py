@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fedloom.errors import counted, listing
-from fedloom.reporting.format import duration, headline, points, score_names, shown, size
+from fedloom.errors import counted, quoted_list
+from fedloom.reporting.format import format_bytes, format_duration, format_score, headline, points, score_names
 from fedloom.runs.folder import ENDED
 
 
@@ -19,22 +19,25 @@ def effort(run: Mapping[str, Any]) -> str:
             f"This is the report of the site {site['name']!r} on the run {site['run']}. None of it has left the site."
         )
     rounds = run["rounds"]
-    done, spent = counted(max(len(rounds) - 1, 0), "round"), duration(sum(each["train_seconds"] for each in rounds))
-    memory = f" and {size(run['peak_memory_mb'] * 1e6)} of memory" if run["peak_memory_mb"] else ""
+    done, spent = (
+        counted(max(len(rounds) - 1, 0), "round"),
+        format_duration(sum(each["train_seconds"] for each in rounds)),
+    )
+    memory = f" and {format_bytes(run['peak_memory_mb'] * 1e6)} of memory" if run["peak_memory_mb"] else ""
     drawn = sum(each["updates"]["rounds"] > 0 for each in run["clients"])  # none, where privacy hides them
     trainers = counted(drawn or sum(each["role"] == "trains" for each in run["clients"]), "client")
-    down = size(sum(each["bytes_down"] for each in rounds) + run["final_bytes_down"])
-    up = size(sum(each["bytes_up"] for each in rounds))
+    down = format_bytes(sum(each["bytes_down"] for each in rounds) + run["final_bytes_down"])
+    up = format_bytes(sum(each["bytes_up"] for each in rounds))
     return f"{trainers} trained for {done}, in {spent}{memory}, receiving {down} and sending {up}."
 
 
 def absences(run: Mapping[str, Any]) -> Iterator[str]:
     if run["left_out"]:
-        yield f"Left out, since no row fell to them: {listing(run['left_out'])}."
+        yield f"Left out, since no row fell to them: {quoted_list(run['left_out'])}."
     if run["status"] in ENDED and (lacking := [each["name"] for each in run.get("sites", ()) if not each["has_model"]]):
-        yield f"The final model has not reached {listing(lacking)}. `fedloom resume` hands it over."
+        yield f"The final model has not reached {quoted_list(lacking)}. `fedloom resume` hands it over."
     if drops := [entry for each in run["rounds"] for entry in each["dropped"].items()]:
-        yield f"Dropped from a round: {listing(dict(drops))} (the last time, {drops[-1][1]})."
+        yield f"Dropped from a round: {quoted_list(dict(drops))} (the last time, {drops[-1][1]})."
 
 
 def quality(run: Mapping[str, Any]) -> Iterator[str]:
@@ -95,7 +98,7 @@ def comparison(run: Mapping[str, Any]) -> Iterator[str]:
         effect = f"{'cost' if cost >= 0 else 'gained'} {abs(cost):.1f} points"
         noise = "within noise" if low <= 0 <= high else "more than noise"
         yield (
-            f"Pooling all the data gets {shown(baselines['pooled'], name)}, so federation {effect}. That is {noise} "
+            f"Pooling all the data gets {format_score(baselines['pooled'], name)}, so federation {effect}. That is {noise} "
             f"(95% interval of the cost: {low:+.1f} to {high:+.1f})."
         )
         if high < 0:
@@ -104,10 +107,10 @@ def comparison(run: Mapping[str, Any]) -> Iterator[str]:
         share = baselines["recovered"]["loss" if name == "perplexity" else name]
         unit = " in log perplexity" if name == "perplexity" else ""
         gain = "Pooling gains nothing" if share is None else f"Federation recovers {share:.0%} of pooling's gain{unit}"
-        yield f"The untouched model gets {shown(untouched, name)}. {gain}."
+        yield f"The untouched model gets {format_score(untouched, name)}. {gain}."
     statuses = {"pooled": baselines["pooled_status"]} | {each["name"]: each["status"] for each in baselines["alone"]}
     if diverged := [who for who, status in statuses.items() if status == "diverged"]:
-        yield f"The baseline of {listing(diverged)} diverged, so its score is too low. Try a lower --baseline-lr."
+        yield f"The baseline of {quoted_list(diverged)} diverged, so its score is too low. Try a lower --baseline-lr."
     if gains := [points(name, each["gain"][name]) for each in baselines["alone"] if each["gain"]]:
         if "site" in run:
             yield _joining(baselines["alone"][0], name)
@@ -121,7 +124,7 @@ def _joining(alone: Mapping[str, Any], name: str) -> str:
     gain = points(name, alone["gain"][name])
     low, high = sorted(points(name, end) for end in alone["gain"]["intervals"].get(name, (0, 0)))
     return (
-        f"Training alone gets {shown(alone['test'], name)} on the same rows, so by joining the site "
+        f"Training alone gets {format_score(alone['test'], name)} on the same rows, so by joining the site "
         f"{'gained' if gain >= 0 else 'lost'} {abs(gain):.1f} points. That is "
         f"{'within' if low <= 0 <= high else 'more than'} noise (95% interval of the gain: {low:+.1f} to {high:+.1f})."
     )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedloom.runs.checksum import Checksum
-from fedloom.runs.files import aside, damaged
+from fedloom.runs.files import atomic_write, damaged
 
 
 def save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
@@ -22,7 +22,7 @@ def save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -
     checksum = Checksum(header)
     for name in sorted(on_cpu):
         _add(checksum, name, on_cpu[name])
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         safetensors.torch.save_file(on_cpu, partial, checksum.metadata())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fedloom.runs import checkpoints
-from fedloom.runs.files import make_private_folder, writing
+from fedloom.runs.files import make_private_folder, wrap_io_errors
 
 
 class StateStore:
@@ -29,7 +29,7 @@ class StateStore:
         self.load(turns, {})
 
     def save(self, turns: int, tensors: Mapping[str, Tensor]) -> None:
-        with writing(self.folder):
+        with wrap_io_errors(self.folder):
             make_private_folder(self.folder)
             self._path(turns - 2).unlink(missing_ok=True)
             checkpoints.save(self._path(turns), tensors, {})

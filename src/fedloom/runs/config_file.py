@@ -28,10 +28,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     """The options that a TOML file sets. Its relative paths start from its own folder."""
     stored = read_versioned(path, VERSION, "configuration")
     checked = validate(Config, {option_name(key): value for key, value in stored.items()}, f"In {path}: ")
-    return anchored(checked, path.parent).model_dump(include=checked.model_fields_set)
+    return with_absolute_paths(checked, path.parent).model_dump(include=checked.model_fields_set)
 
 
-def anchored(config: Config, folder: Path) -> Config:
+def with_absolute_paths(config: Config, folder: Path) -> Config:
     """The same configuration with absolute paths, so that it means the same from any working directory."""
 
     def absolute(name: Any) -> Any:

@@ -20,7 +20,7 @@ PRIVATE_FOLDER = 0o700
 
 
 @contextmanager
-def writing(path: Path, remedy: str = "") -> Iterator[None]:
+def wrap_io_errors(path: Path, remedy: str = "") -> Iterator[None]:
     """Turn a failure to write `path` into a `FedloomError` that names the cause."""
     try:
         yield
@@ -53,11 +53,11 @@ def open_private(path: Path, mode: Literal["wb", "xb", "ab", "a+b"]) -> BinaryIO
 
 
 @contextmanager
-def exclusive(folder: Path, lock_path: Path) -> Iterator[None]:
+def lock_folder(folder: Path, lock_path: Path) -> Iterator[None]:
     """Lock a folder against other writers, and close it to other accounts. It is created if it is missing."""
     # A reader holds the lock for an instant, to see whether the writer is alive.
     lock = FileLock(lock_path, timeout=1, mode=PRIVATE_FILE)
-    with writing(folder):
+    with wrap_io_errors(folder):
         make_private_folder(folder)
         # Another account's folder, such as a container's volume, keeps its mode. The files in it are still private.
         with contextlib.suppress(PermissionError):
@@ -73,7 +73,7 @@ def exclusive(folder: Path, lock_path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def aside(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield an empty private file to write. Then sync it, and rename it to `path`."""
     partial = path.with_name(path.name + PARTIAL)
     _remove(partial)
@@ -88,7 +88,7 @@ def aside(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def folder_aside(path: Path, *, shared: bool = False) -> Iterator[Path]:
+def atomic_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
     """Yield an empty folder to fill with files. Then sync them, and move them to `path`.
 
     The folder and its files are private. With `shared`, they get the modes that the umask allows.
@@ -118,7 +118,7 @@ def folder_aside(path: Path, *, shared: bool = False) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: object, indent: int | None = 1) -> None:
-    with aside(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n", encoding="utf-8")
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedloom.runs.files import damaged, make_private_folder, open_private, sync, writing
+from fedloom.runs.files import damaged, make_private_folder, open_private, sync, wrap_io_errors
 
 _FORMAT = 1
 
@@ -36,7 +36,7 @@ class Journal:
     def add(self, kind: str, **entry: Any) -> None:
         """It is on the disk when this returns, and only then may the party act on it."""
         entries, entry = self._entries, {"format": _FORMAT, "kind": kind, **entry}
-        with writing(self.path):
+        with wrap_io_errors(self.path):
             make_private_folder(self.path.parent)
             with open_private(self.path, "a+b") as file:
                 if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":

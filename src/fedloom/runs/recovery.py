@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 class ResumePoint:
     """A round whose files are all intact."""
 
-    standing: dict[str, Any]
+    state: dict[str, Any]
     events: int  # the lines that events.jsonl had after that round
 
 
@@ -64,16 +64,16 @@ def _verified(
 ) -> ResumePoint:
     """Verify each file that a resume from this round would read."""
     header = checkpoints.verify(folder.weights_path(round))
-    standing = header["standing"]
+    state = header["standing"]
     if lines < header["events"]:
         raise damaged(folder.events_path, f"it has {lines} of {header['events']} lines")
-    if standing["best_round"] != round:
-        checkpoints.verify(folder.weights_path(standing["best_round"]))
+    if state["best_round"] != round:
+        checkpoints.verify(folder.weights_path(state["best_round"]))
     if needs_optimizer:
         checkpoints.verify(folder.optimizer_path(round))
     if needs_client_state:
-        for name, turns in standing["turns"].items():
+        for name, turns in state["turns"].items():
             client_folder = folder.client_folder(name)
             if client_folder.exists():  # a real site, or a worker on another machine, keeps the state there
                 StateStore(client_folder).verify(turns)
-    return ResumePoint(standing, header["events"])
+    return ResumePoint(state, header["events"])

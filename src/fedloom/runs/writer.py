@@ -17,13 +17,13 @@ from fedloom.runs.config_file import VERSION
 from fedloom.runs.damage import checksums_of
 from fedloom.runs.files import (
     PARTIAL,
-    aside,
-    exclusive,
-    folder_aside,
+    atomic_folder,
+    atomic_write,
+    lock_folder,
     make_private_folder,
     open_private,
+    wrap_io_errors,
     write_json,
-    writing,
 )
 from fedloom.runs.folder import FORMAT, RunFolder
 from fedloom.runs.recovery import ResumePoint
@@ -36,7 +36,7 @@ def check_vacant(folder: RunFolder) -> None:
         raise FedloomError(
             f"{path} already holds a run. Give --out another folder, or go on with {folder.resume_command()}."
         )
-    with writing(path):
+    with wrap_io_errors(path):
         names = {entry.name for entry in path.iterdir()} if path.exists() else set()
     if folder.lock_path.name in names:
         names -= {folder.lock_path.name, "run.json" + PARTIAL}
@@ -47,7 +47,7 @@ def check_vacant(folder: RunFolder) -> None:
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator["RunWriter"]:
-    with exclusive(folder.path, folder.lock_path):
+    with lock_folder(folder.path, folder.lock_path):
         yield RunWriter(folder)
 
 
@@ -67,7 +67,7 @@ class RunWriter:
             write_json(self.folder.manifest_path, {"format": FORMAT, "status": "running", **manifest})
 
     def write_config(self, config: Config) -> None:
-        with self._writing(), aside(self.folder.config_path) as partial:
+        with self._writing(), atomic_write(self.folder.config_path) as partial:
             partial.write_bytes(tomli_w.dumps({"version": VERSION} | config.model_dump(exclude_none=True)).encode())
 
     def update(self, **changes: Any) -> None:
@@ -82,7 +82,7 @@ class RunWriter:
 
     def write_folder(self, path: Path, save: Callable[[Path], None]) -> None:
         """Write model/ or adapter/, and record the checksums of its files."""
-        with self._writing(), folder_aside(path) as partial:
+        with self._writing(), atomic_folder(path) as partial:
             save(partial)
             checksums = checksums_of(partial)
         recorded = self.folder.manifest().get("checksums", {})
@@ -95,16 +95,16 @@ class RunWriter:
 
     def commit(
         self,
-        standing: Mapping[str, Any],
+        state: Mapping[str, Any],
         record: Mapping[str, Any],
         weights: Mapping[str, Tensor],
         optimizer: Mapping[str, Tensor],
     ) -> None:
         """A round counts once its weights are renamed into place, so all else is written first."""
-        folder, round = self.folder, standing["round"]
+        folder, round = self.folder, state["round"]
         with self._writing():
             with open_private(folder.events_path, "ab") as events:
-                event = {"event": "round", **record, "best_round": standing["best_round"]}
+                event = {"event": "round", **record, "best_round": state["best_round"]}
                 events.write(json.dumps(event, allow_nan=False).encode() + b"\n")
                 events.flush()
                 os.fsync(events.fileno())
@@ -112,8 +112,8 @@ class RunWriter:
             make_private_folder(folder.checkpoints)
             if optimizer:
                 checkpoints.save(folder.optimizer_path(round), optimizer, {})
-            checkpoints.save(folder.weights_path(round), weights, {"standing": standing, "events": self._events})
-            self._best_rounds = [*self._best_rounds[-1:], standing["best_round"]]
+            checkpoints.save(folder.weights_path(round), weights, {"standing": state, "events": self._events})
+            self._best_rounds = [*self._best_rounds[-1:], state["best_round"]]
             self._prune(round)
 
     def reopen(self, config: Config, point: ResumePoint | None) -> None:
@@ -127,7 +127,7 @@ class RunWriter:
         self._events = point.events if point else 0
         kept_lines = self.folder.event_lines()[: self._events]
         self._best_rounds = [each["best_round"] for each in self.folder.rounds_in(kept_lines[-2:])]
-        last_round = point.standing["round"] if point else -1
+        last_round = point.state["round"] if point else -1
         self._drop_outdated_results(last_round)
         with self._writing():
             self._prune(last_round)
@@ -163,4 +163,4 @@ class RunWriter:
     def _writing(self) -> AbstractContextManager[None]:
         exists = self.folder.manifest_path.exists()
         remedy = f"; finished rounds are safe, and {self.folder.resume_command()} goes on" if exists else ""
-        return writing(self.folder.path, remedy)
+        return wrap_io_errors(self.folder.path, remedy)

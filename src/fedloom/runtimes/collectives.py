@@ -16,12 +16,12 @@ _LARGE = 2**16  # values of a tensor that is sent as it lies, without a copy
 _PATIENCE = timedelta(days=30)  # a round may take any time. A worker's death closes its sockets, and is seen at once
 
 
-class Broken(Exception):
+class WorkerLost(Exception):
     def __init__(self) -> None:
         super().__init__("Another worker has gone.")
 
 
-class Group:
+class WorkerGroup:
     """Rank 0 tells, and the others listen. All must make the same calls in the same order."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Group:
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
 
-    def tell(self, value: object) -> None:
+    def broadcast(self, value: object) -> None:
         header, tensors = serialization.pack(value)
         large = {key: each for key, each in tensors.items() if each.dtype == torch.float32 and each.numel() >= _LARGE}
         self._broadcast_bytes(serialization.to_bytes({key: each.shape for key, each in large.items()}))
@@ -43,7 +43,7 @@ class Group:
         for each in large.values():
             _wait(dist.broadcast, each.to(self.device), 0)
 
-    def listen(self, kinds: Iterable[type]) -> Any:
+    def receive(self, kinds: Iterable[type]) -> Any:
         shapes, data = serialization.from_bytes(self._broadcast_bytes()), self._broadcast_bytes()
         large = {key: torch.empty(shape, device=self.device) for key, shape in shapes.items()}
         for each in large.values():
@@ -63,7 +63,7 @@ class Group:
         others = (room[:size].numpy().tobytes() for room, size in zip(rooms[1:], sizes[1:], strict=True))
         return [value, *(serialization.from_bytes(each, kinds) for each in others)]
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if tensor.numel():
             _wait(dist.all_reduce, tensor)
 
@@ -75,7 +75,7 @@ class Group:
 
 
 @contextmanager
-def joined(**rendezvous: Any) -> Iterator[None]:
+def process_group(**rendezvous: Any) -> Iterator[None]:
     """With no arguments, as torchrun's variables say."""
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, timeout=_PATIENCE, **rendezvous)
@@ -94,4 +94,4 @@ def _wait(collective: Any, *arguments: object) -> None:
         done.wait()
         work.wait()
     except RuntimeError as error:
-        raise Broken from error
+        raise WorkerLost from error

@@ -11,16 +11,16 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
-from fedloom.models.flat_params import Layout, zeros
+from fedloom.models.flat_params import ParamLayout, zeros
 from fedloom.privacy.secagg import encoding
 from fedloom.protocol.messages import Mask, NotFinite, Request, Train
 from fedloom.reasons import StopReason
-from fedloom.runtimes.collectives import Group
+from fedloom.runtimes.collectives import WorkerGroup
 from fedloom.runtimes.local import LocalRuntime, failure_of
 from fedloom.server.accumulators import Accumulator, Failure, Gather, Metered
-from fedloom.server.diagnostics import Probe, Reading
+from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher
 from fedloom.server.secagg import RingSum
-from fedloom.server.updates import Contribution, UpdateMean
+from fedloom.server.updates import Contribution, RunningMean
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,16 @@ def balance(tokens: Mapping[str, int], workers: int) -> dict[str, int]:
 class DistributedRuntime:
     """Rank 0 calls `exchange`, and every other rank `serve`. A client stays on one rank."""
 
-    group: Group
+    group: WorkerGroup
     own: LocalRuntime
     ranks: Mapping[str, int]
-    layout: Layout
+    layout: ParamLayout
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
         metered = accumulator if isinstance(accumulator, Metered) else Metered(accumulator)
         failures: dict[str, Failure] = {}
         for order in self._orders(dict(requests), metered.inner):
-            self.group.tell(order)
+            self.group.broadcast(order)
             part, reports = self._work(order)
             for rank, report in enumerate(reports):
                 if report.error:
@@ -103,7 +103,7 @@ class DistributedRuntime:
                     except NotFinite as error:
                         failures[name] = failure_of(error)
                 continue
-            if isinstance(part, UpdateMean):
+            if isinstance(part, RunningMean):
                 part.records = records
             else:
                 part.names = set(records)
@@ -112,14 +112,14 @@ class DistributedRuntime:
 
     def serve(self) -> None:
         """Until rank 0 says None."""
-        while order := self.group.listen([Order]):
+        while order := self.group.receive([Order]):
             self._work(order)
 
     def _orders(self, requests: dict[str, Request], accumulator: Accumulator) -> Iterator[Order]:
         if not requests:
             return
-        if type(accumulator) is UpdateMean:
-            yield Order(requests, "mean", accumulator.probe.clients if accumulator.probe else None)
+        if type(accumulator) is RunningMean:
+            yield Order(requests, "mean", accumulator.sketcher.clients if accumulator.sketcher else None)
         elif isinstance(accumulator, RingSum):
             yield Order(requests, "ring")
         elif isinstance(next(iter(requests.values())), Train):  # whole updates: one from each worker at a time
@@ -129,7 +129,7 @@ class DistributedRuntime:
         else:
             yield Order(requests, "gather")
 
-    def _work(self, order: Order) -> tuple[UpdateMean | RingSum | Gather, list[Report]]:
+    def _work(self, order: Order) -> tuple[RunningMean | RingSum | Gather, list[Report]]:
         """Answer for this worker's clients. Afterwards the accumulator's sums are those of all workers."""
         first, part = next(iter(order.requests.values())), self._accumulator(order)
         own, metered = {name: each for name, each in order.requests.items() if name in self.own.clients}, Metered(part)
@@ -140,29 +140,31 @@ class DistributedRuntime:
         else:
             records: dict[str, Any] = (
                 part.records
-                if isinstance(part, UpdateMean)
+                if isinstance(part, RunningMean)
                 else part.replies
                 if isinstance(part, Gather)
                 else dict.fromkeys(part.names)
             )
             report = Report(records, failures, metered.bytes)
         # This goes over Gloo, so a worker that has died is noticed before NCCL would wait for it.
-        reports = self.group.gather(report, [Report, WorkerError, Failure, Contribution, Reading])
+        reports = self.group.gather(report, [Report, WorkerError, Failure, Contribution, UpdateSketch])
         sums: list[Tensor] = []
-        if isinstance(part, UpdateMean):
+        if isinstance(part, RunningMean):
             sums = part.sums(has_control=first.control is not None)
         elif isinstance(part, RingSum):
             assert isinstance(first, Mask)
             sums = part.sums(*encoding.sizes_of(first.request, self.layout))
         for each in sums:
-            self.group.add_up(each)
+            self.group.all_reduce(each)
         return part, reports
 
-    def _accumulator(self, order: Order) -> UpdateMean | RingSum | Gather:
+    def _accumulator(self, order: Order) -> RunningMean | RingSum | Gather:
         if order.join != "mean":
             return RingSum() if order.join == "ring" else Gather()
         seed = next(iter(order.requests.values())).plan.seed
-        return UpdateMean(self.layout, self._room, Probe(self.layout, order.probed, seed) if order.probed else None)
+        return RunningMean(
+            self.layout, self._room, UpdateSketcher(self.layout, order.probed, seed) if order.probed else None
+        )
 
     @cached_property
     def _room(self) -> Tensor:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from fedloom.client.client import Client
-from fedloom.client.fused_fedsgd import can_join, joint_update
-from fedloom.client.private_client import Guard
+from fedloom.client.fused_fedsgd import can_fuse, fused_update
+from fedloom.client.private_client import PrivateClient
 from fedloom.config.faults import DroppedOut
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol.messages import NotFinite, Request, Train
@@ -13,7 +13,7 @@ from fedloom.server.accumulators import Accumulator, Failure
 
 
 class LocalRuntime:
-    def __init__(self, clients: Iterable[Client | Guard]) -> None:
+    def __init__(self, clients: Iterable[Client | PrivateClient]) -> None:
         self.clients = {client.name: client for client in clients}
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
@@ -38,9 +38,9 @@ class LocalRuntime:
         for name, request in requests.items():
             if isinstance(request, Train) and request.plan.needs_only_the_sum:
                 held = self.clients[name]
-                if can_join(client := held.client if isinstance(held, Guard) else held):
+                if can_fuse(client := held.client if isinstance(held, PrivateClient) else held):
                     asked[name] = client, request
-        if len(asked) < 2 or not (update := joint_update(list(asked.values()))):
+        if len(asked) < 2 or not (update := fused_update(list(asked.values()))):
             return ()
         try:
             accumulator.add(next(iter(asked)), update)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from fedloom.protocol.messages import Malformed, NotFinite, Reply, Request, payload, tensors_of
+from fedloom.protocol.messages import Malformed, NotFinite, Reply, Request, payload_bytes, tensors_of
 from fedloom.reasons import DropReason
 
 
@@ -99,7 +99,7 @@ class Metered:
         self.inner, self.bytes = inner, bytes
 
     def add(self, client: str, reply: Reply) -> None:
-        self.bytes += payload(reply)
+        self.bytes += payload_bytes(reply)
         self.inner.add(client, reply)
 
     def merge(self, other: Self) -> None:

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedloom import seeds
-from fedloom.models.flat_params import Layout
-from fedloom.models.optim import length
+from fedloom.models.flat_params import ParamLayout
+from fedloom.models.optim import l2_norm
 
 _VALUES_A_ROUND = 2**20  # over all clients, so that neither memory nor disk grows much with their number
 _SAMPLE_SIZES = 2**10, 2**15
 
 
 @dataclass(frozen=True)
-class Reading:
+class UpdateSketch:
     layer_norms: list[float]
     sample: Tensor
 
@@ -33,21 +33,21 @@ def layer_of(parameter: str) -> str:
     return "embeddings" if re.search(r"embed|shared|\bw[tp]e\b", parameter) else "head"
 
 
-def sample_size(layout: Layout, clients: int) -> int:
+def sample_size(layout: ParamLayout, clients: int) -> int:
     """Return how many of an update's values are sampled, when this many clients train in a round."""
     fewest, most = _SAMPLE_SIZES
     return min(max(_VALUES_A_ROUND // clients, fewest), most, _dense(layout))
 
 
-def _dense(layout: Layout) -> int:
+def _dense(layout: ParamLayout) -> int:
     """Return how many values lie before the embedding table, of which two clients seldom touch the same rows."""
     return layout.table.start if layout.table else layout.trained
 
 
-class Probe:
+class UpdateSketcher:
     """Weight decay is left out, since it is the same for all and says nothing of a client."""
 
-    def __init__(self, layout: Layout, clients: int, seed: int) -> None:
+    def __init__(self, layout: ParamLayout, clients: int, seed: int) -> None:
         self.clients = clients
         trained = sorted(
             (slot.start, layer_of(name)) for name, slot in layout.slots.items() if slot.start < layout.trained
@@ -59,15 +59,15 @@ class Probe:
         places = seeds.generator(seed, "probe").choice(_dense(layout), sample_size(layout, clients), replace=False)
         self._places = torch.from_numpy(places).sort().values
 
-    def read(self, values: Tensor) -> Reading:
+    def read(self, values: Tensor) -> UpdateSketch:
         norms = dict.fromkeys(self.layers, 0.0)
         for layer, start, stop in self._stretches:
-            norms[layer] = math.hypot(norms[layer], length(values[start:stop]))
-        return Reading(list(norms.values()), values[self._places.to(values.device)].cpu())
+            norms[layer] = math.hypot(norms[layer], l2_norm(values[start:stop]))
+        return UpdateSketch(list(norms.values()), values[self._places.to(values.device)].cpu())
 
 
-def compare(
-    readings: Mapping[str, Reading], weights: Mapping[str, float]
+def compare_sketches(
+    readings: Mapping[str, UpdateSketch], weights: Mapping[str, float]
 ) -> tuple[dict[str, dict[str, float | None]], dict[str, Tensor]]:
     """Each client's figures for the round's record, and the tensors to keep beside it, with a row for each client."""
     samples = torch.stack([each.sample for each in readings.values()]).double()

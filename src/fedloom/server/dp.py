@@ -6,20 +6,20 @@ from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import zeros
 from fedloom.privacy.dp import lda_head
-from fedloom.privacy.dp.accountant import Account
-from fedloom.privacy.dp.noise import add_noise, drawn
+from fedloom.privacy.dp.accountant import PrivacyAccountant
+from fedloom.privacy.dp.noise import add_noise, poisson_sample
 from fedloom.protocol.messages import SumDirections
 from fedloom.server.accumulators import Sum
 from fedloom.server.dp_budget import head_releases, round_release
 from fedloom.server.federation import Federation
-from fedloom.server.updates import Mean
+from fedloom.server.updates import MeanUpdate
 
 
-class Noising:
+class DPServer:
     def __init__(self, federation: Federation, plan: Plan) -> None:
         assert plan.epsilon and plan.delta
         self._federation, self._plan = federation, plan
-        self.account = Account(federation.journal, plan.epsilon, plan.delta)
+        self.account = PrivacyAccountant(federation.journal, plan.epsilon, plan.delta)
         self.release = round_release(plan, federation.clients.described.values())
 
     def begin(self, round: int) -> list[str]:
@@ -28,9 +28,9 @@ class Noising:
         if self._plan.dp == "sample":
             return self._federation.select(self._plan, round)
         names = self._federation.clients.holding("train")
-        return [name for name, is_in in zip(names, drawn(len(names), self.release.rate), strict=True) if is_in]
+        return [name for name, is_in in zip(names, poisson_sample(len(names), self.release.rate), strict=True) if is_in]
 
-    def noised(self, mean: Mean | None, count: int, weights: Tensor) -> Mean | None:
+    def noised(self, mean: MeanUpdate | None, count: int, weights: Tensor) -> MeanUpdate | None:
         """From the mean of `count` updates. The denominator is their expected number, and none at all is a 0."""
         federation, plan = self._federation, self._plan
         if plan.dp == "sample" or federation.abandoned:
@@ -38,7 +38,7 @@ class Noising:
         assert plan.dp_clip
         total = mean.values.mul_(count) if mean else zeros(federation.layout.trained, weights.device)
         add_noise(total, self.release.noise * plan.dp_clip)
-        return Mean(total.div_(self.release.rate * len(federation.clients.holding("train"))), 0.0, 0.0)
+        return MeanUpdate(total.div_(self.release.rate * len(federation.clients.holding("train"))), 0.0, 0.0)
 
     def solve_head(self, weights: Tensor) -> None:
         federation, plan, names = self._federation, self._plan, self._federation.clients.holding("train")

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from fedloom.config.plan import Plan, Release
 from fedloom.errors import FedloomError
-from fedloom.models.flat_params import Layout
-from fedloom.privacy.dp.accountant import USUAL_DELTA, epsilon_of, least_noise
+from fedloom.models.flat_params import ParamLayout
+from fedloom.privacy.dp.accountant import DEFAULT_DELTA, epsilon_of, smallest_noise_multiplier
 from fedloom.protocol.messages import Description
 
 _HEAD_SHARE = 0.7  # of ε, if the head were all. Releases add up about as squares, so that leaves the rounds as much
@@ -21,7 +21,7 @@ def head_releases(plan: Plan) -> list[Release]:
     def releases(noise: float) -> list[Release]:
         return [Release(_CENTRE_NOISE * noise), Release(noise)]
 
-    return releases(least_noise(releases, plan.epsilon * (_HEAD_SHARE if plan.rounds else 1), plan.delta))
+    return releases(smallest_noise_multiplier(releases, plan.epsilon * (_HEAD_SHARE if plan.rounds else 1), plan.delta))
 
 
 def round_release(plan: Plan, clients: Collection[Description]) -> Release:
@@ -35,23 +35,25 @@ def round_release(plan: Plan, clients: Collection[Description]) -> Release:
     return Release(noise, rate, max(round(plan.epochs / rate), 1))
 
 
-def _spending(plan: Plan, clients: Collection[Description], layout: Layout) -> Callable[[float, int], list[Release]]:
+def _spending(
+    plan: Plan, clients: Collection[Description], layout: ParamLayout
+) -> Callable[[float, int], list[Release]]:
     """All that the run releases, given its rounds' noise and their number."""
     head, each = head_releases(plan) if layout.head else [], round_release(plan, clients)
     return lambda noise, rounds: [*head, replace(each, noise=noise, steps=each.steps * rounds)]
 
 
-def planned_epsilon(plan: Plan, clients: Collection[Description], layout: Layout) -> float:
+def planned_epsilon(plan: Plan, clients: Collection[Description], layout: ParamLayout) -> float:
     assert plan.delta and plan.dp_noise
     return epsilon_of(_spending(plan, clients, layout)(plan.dp_noise, plan.rounds), plan.delta)
 
 
-def calibrated(plan: Plan, clients: Collection[Description], layout: Layout) -> Plan:
+def calibrate_noise(plan: Plan, clients: Collection[Description], layout: ParamLayout) -> Plan:
     """The plan with its δ, its clipping norm, and the noise that spends the budget in its last round."""
     if plan.dp == "none":
         return plan
     assert plan.epsilon
-    delta = plan.delta or min(USUAL_DELTA, 1 / sum(client.weight for client in clients if client.examples))
+    delta = plan.delta or min(DEFAULT_DELTA, 1 / sum(client.weight for client in clients if client.examples))
     # A first step of Adam moves every weight by the rate.
     is_change = plan.dp == "client" and plan.algorithm != "fedsgd"
     clip = plan.dp_clip or (float(f"{plan.lr * math.sqrt(layout.trained):.2g}") if is_change else 1.0)
@@ -63,4 +65,4 @@ def calibrated(plan: Plan, clients: Collection[Description], layout: Layout) -> 
         if epsilon_of(releases(plan.dp_noise, 1), delta) > budget:
             raise FedloomError(f"At --dp-noise {plan.dp_noise:g}, one round passes the budget. Raise it, or --epsilon.")
         return plan
-    return replace(plan, dp_noise=least_noise(lambda noise: releases(noise, plan.rounds), budget, delta))
+    return replace(plan, dp_noise=smallest_noise_multiplier(lambda noise: releases(noise, plan.rounds), budget, delta))

@@ -12,8 +12,8 @@ from fedloom import seeds
 from fedloom.algorithms import ridge_head
 from fedloom.config import SPLITS, Split
 from fedloom.config.plan import Plan
-from fedloom.errors import FedloomError, listing
-from fedloom.models.flat_params import Layout
+from fedloom.errors import FedloomError, quoted_list
+from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg.encoding import topic_of
 from fedloom.privacy.secagg.masker import survivors_of
 from fedloom.protocol.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales
@@ -21,7 +21,7 @@ from fedloom.reasons import DropReason, StopReason
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Accumulator, Failure, Metered, Runtime, Sum
-from fedloom.server.secagg import Abandoned, secure_sum, step_of
+from fedloom.server.secagg import Abandoned, fixed_point_step, secure_sum
 from fedloom.server.traffic import Downloads
 from fedloom.tasks.base import Scores, Task
 
@@ -39,7 +39,7 @@ class Diverged(Exception):
 
 
 @dataclass(frozen=True)
-class Parties:
+class ClientGroup:
     """Holders of rows, and the runtime that reaches them."""
 
     runtime: Runtime
@@ -49,19 +49,19 @@ class Parties:
         return [name for name, description in self.described.items() if description.rows[split]]
 
 
-def meet(runtime: Runtime, names: Iterable[str]) -> Parties:
+def describe_clients(runtime: Runtime, names: Iterable[str]) -> ClientGroup:
     answers, names = Sum(record=lambda description: description), list(names)
     for name, failure in runtime.exchange(dict.fromkeys(names, Describe()), answers).items():
         raise FedloomError(f"Client {name!r} could not describe its rows: {failure.reason}.")
-    return Parties(runtime, {name: answers.records[name] for name in names})
+    return ClientGroup(runtime, {name: answers.records[name] for name in names})
 
 
 @dataclass
 class Federation:
     task: Task
-    layout: Layout
-    clients: Parties
-    judges: Mapping[Split, Parties]  # who holds the rows of val and of test: the clients, or the server itself
+    layout: ParamLayout
+    clients: ClientGroup
+    evaluators: Mapping[Split, ClientGroup]  # who holds the rows of val and of test: the clients, or the server itself
     folder: RunFolder  # for the server's journal, and for updates that must all be kept for a while
     may_miss: int | None = None  # on sites, how many clients a round can do without
     fewest: int = 0  # and the fewest that any of them will be summed with
@@ -89,7 +89,12 @@ class Federation:
         }
 
     def ask(
-        self, parties: Parties, requests: Mapping[str, Request], accumulator: Accumulator, *, has_others: bool = False
+        self,
+        parties: ClientGroup,
+        requests: Mapping[str, Request],
+        accumulator: Accumulator,
+        *,
+        has_others: bool = False,
     ) -> Collection[str]:
         """A client that fails is left out, noted and returned. All failing ends the run, unless others remain."""
         failures = parties.runtime.exchange(requests, metered := Metered(accumulator))
@@ -129,7 +134,10 @@ class Federation:
     def _secure_total(
         self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, quorum: int
     ) -> list[str]:
-        ask, step = partial(self.ask, self.clients), step_of(plan, self.clients.described.values(), len(requests))
+        ask, step = (
+            partial(self.ask, self.clients),
+            fixed_point_step(plan, self.clients.described.values(), len(requests)),
+        )
         is_real, earlier = self.may_miss is not None, dict(self.dropped)
         # A site that is restarted has lost its masks, and can take part in a new attempt. Under DP that would cost ε.
         for _ in range(_ATTEMPTS if is_real and plan.dp == "none" else 1):
@@ -181,7 +189,7 @@ class Federation:
         panel = seeds.sample(self.clients.holding("train"), _PANEL, plan.seed, "panel")
         return panel, min(plan.head_rows / sum(self.clients.described[name].rows["train"] for name in panel), 1.0)
 
-    def head_cautions(self, plan: Plan, labels: list[str]) -> list[str]:
+    def head_warnings(self, plan: Plan, labels: list[str]) -> list[str]:
         """A warning of labels that the head's sample may miss."""
         if not self.layout.head or plan.dp != "none":
             return []
@@ -189,7 +197,7 @@ class Federation:
         held, asked = self.label_counts(), np.sum([described[name].labels for name in panel], axis=0)
         rare = [label for label, rows, seen in zip(labels, held, asked * rate, strict=True) if seen < min(rows, 5)]
         remedy = "Raise --head-rows, or use --head-init random."
-        return [f"The solved head will see under 5 rows of {listing(rare)}. {remedy}"] if rare else []
+        return [f"The solved head will see under 5 rows of {quoted_list(rare)}. {remedy}"] if rare else []
 
     def solve_head(self, weights: Tensor, plan: Plan, round: int) -> tuple[Scores | None, dict[str, Scores]]:
         """Write the ridge solution into the last layer, scaled so that its outputs serve as logits.
@@ -227,17 +235,17 @@ class Federation:
         }
         return {"rows": rows, "penalty": solution.penalty, "scale": scale, "fit": solution.fit}, own
 
-    def evaluate(self, weights: Tensor, parties: Parties, split: Split) -> tuple[Scores | None, dict[str, Scores]]:
+    def evaluate(self, weights: Tensor, parties: ClientGroup, split: Split) -> tuple[Scores | None, dict[str, Scores]]:
         """The scores over all of a split's rows (None if it has none), and over each client's own."""
         score = self.task.report if split == "test" else self.task.scores
-        tallies = Sum(record=(lambda tally: score(tally.counts)) if parties is self.clients else None)
+        tallies = Sum(record=(lambda metric_counts: score(metric_counts.counts)) if parties is self.clients else None)
         self.ask(parties, dict.fromkeys(parties.holding(split), Evaluate(split, weights, split == "test")), tallies)
         counts = tallies.finish()
         return score(counts) if counts else None, tallies.records
 
     def evaluate_whole(self, weights: Tensor, described: Mapping[str, Description]) -> tuple[Scores, dict[str, Scores]]:
         """As for a test, over every row of these clients, which have had no part in the run."""
-        parties, total, own = Parties(self.clients.runtime, dict(described)), Sum(), {}
+        parties, total, own = ClientGroup(self.clients.runtime, dict(described)), Sum(), {}
         for name, description in described.items():
             tallies = Sum()
             for split in (split for split in SPLITS if description.rows[split]):

@@ -10,21 +10,21 @@ from typing import Any
 from torch import Tensor
 
 from fedloom.algorithms.aggregators import find_aggregator
-from fedloom.algorithms.server_optimizers import Optimizer
+from fedloom.algorithms.server_optimizers import ServerOptimizer
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
 from fedloom.reasons import StopReason
-from fedloom.server.diagnostics import Probe
-from fedloom.server.dp import Noising
+from fedloom.server.diagnostics import UpdateSketcher
+from fedloom.server.dp import DPServer
 from fedloom.server.federation import Diverged, Federation
 from fedloom.server.traffic import Downloads, Holders
-from fedloom.server.updates import Mean, StoredUpdates, UpdateMean
+from fedloom.server.updates import MeanUpdate, RunningMean, StoredUpdates
 from fedloom.tasks.base import Scores
 
 
 @dataclass(frozen=True)
-class Standing:
+class ServerState:
     """Where a run stands after a round. With the weights and the optimiser's state, it is all that a resume needs."""
 
     round: int = -1
@@ -38,7 +38,7 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunResult:
     status: str  # finished, stopped_early or diverged
     best_round: int
     code: StopReason | None = None
@@ -47,7 +47,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundResult:
     """What a round leaves, beside its weights."""
 
     record: dict[str, Any]
@@ -55,47 +55,46 @@ class Outcome:
     about: dict[str, list[str]]
 
 
-Commit = Callable[[Standing, Outcome], None]  # makes a round count
+Commit = Callable[[ServerState, RoundResult], None]  # makes a round count
 
 
 def run_rounds(
     federation: Federation,
     plan: Plan,
     weights: Tensor,
-    optimizer: Optimizer,
-    standing: Standing,
+    optimizer: ServerOptimizer,
+    state: ServerState,
     commit: Commit,
-    probe: Probe | None = None,
-) -> Ending:
+    sketcher: UpdateSketcher | None = None,
+) -> RunResult:
     """Train `weights` in place, from the round after `standing`. Round 0 takes no gradient step."""
-    layout, judges = federation.layout, federation.judges["val"]
-    noising = Noising(federation, plan) if plan.dp != "none" else None
-    is_vouched_for = bool((layout.head and not noising) or judges.holding("val"))
+    layout, evaluators = federation.layout, federation.evaluators["val"]
+    noising = DPServer(federation, plan) if plan.dp != "none" else None
+    is_vouched_for = bool((layout.head and not noising) or evaluators.holding("val"))
     room, aggregator = zeros(layout.trained, weights.device), find_aggregator(plan.aggregate)
     shares, release = federation.label_shares(plan), noising.release if noising else None
-    federation.downloads = Downloads(standing.held_parts)
-    for round in range(standing.round + 1, plan.rounds + 1):
-        if plan.patience and standing.waited >= plan.patience:
+    federation.downloads = Downloads(state.held_parts)
+    for round in range(state.round + 1, plan.rounds + 1):
+        if plan.patience and state.waited >= plan.patience:
             reason = f"the validation {plan.best_by} was no better in {plan.patience} checks since round"
-            return Ending("stopped_early", standing.best_round, StopReason.PATIENCE, f"{reason} {standing.best_round}")
+            return RunResult("stopped_early", state.best_round, StopReason.PATIENCE, f"{reason} {state.best_round}")
         if noising and round and not noising.account.affords(noising.release):
             reason = f"round {round} would have passed the budget of ε = {plan.epsilon:g}"
-            return Ending("stopped_early", standing.best_round, StopReason.PRIVACY_BUDGET, reason)
+            return RunResult("stopped_early", state.best_round, StopReason.PRIVACY_BUDGET, reason)
         federation.clear()
-        started, is_checked, control = time.perf_counter(), plan.checks(round), optimizer.state.get("control")
+        started, is_checked, control = time.perf_counter(), plan.is_eval_round(round), optimizer.state.get("control")
         chosen = [] if not round else noising.begin(round) if noising else federation.select(plan, round)
         updates = (
-            StoredUpdates(layout, room, probe, aggregator, weights, federation.folder.path)
+            StoredUpdates(layout, room, sketcher, aggregator, weights, federation.folder.path)
             if aggregator
-            else UpdateMean(layout, room, probe)
+            else RunningMean(layout, room, sketcher)
         )
         try:
             requests = {
-                name: Train(round, standing.turns.get(name, 0), plan, weights, control, shares, release)
-                for name in chosen
+                name: Train(round, state.turns.get(name, 0), plan, weights, control, shares, release) for name in chosen
             }
             # The fault is the model's, and not a few clients' own, once five have failed with no success between.
-            suspects = sorted({*standing.failing, *chosen})
+            suspects = sorted({*state.failing, *chosen})
             has_others = len(suspects) < min(len(federation.clients.holding("train")), 5)
             trained, mean = federation.total(plan, requests, updates, has_others=has_others), updates.finish()
             if noising and round:
@@ -106,21 +105,21 @@ def run_rounds(
                     control.add_(mean.control, alpha=1 / federation.size(plan))
             clients, samples = ({}, {}) if plan.hides_clients else updates.figures()
             head, fits = _solve_head(federation, noising, weights, plan, round)
-            _check_health(federation, weights, mean, head, standing.first_fit)
+            _check_health(federation, weights, mean, head, state.first_fit)
             seconds = time.perf_counter() - started
-            val, client_vals = federation.evaluate(weights, judges, "val") if is_checked else (None, {})
+            val, client_vals = federation.evaluate(weights, evaluators, "val") if is_checked else (None, {})
         except Diverged as error:
             # If nothing has vouched for the last round's model, this round speaks against it.
-            best = standing.best_round if is_vouched_for else max(standing.best_round - 1, 0)
+            best = state.best_round if is_vouched_for else max(state.best_round - 1, 0)
             return _diverged(error, round, best, updates)
 
-        turns = standing.turns | {name: standing.turns.get(name, 0) + 1 for name in trained}
-        standing = replace(standing, round=round, turns=turns, failing=[] if trained else suspects)
-        standing = replace(standing, held_parts=federation.downloads.stored())
+        turns = state.turns | {name: state.turns.get(name, 0) + 1 for name in trained}
+        state = replace(state, round=round, turns=turns, failing=[] if trained else suspects)
+        state = replace(state, held_parts=federation.downloads.stored())
         if head and not round:
-            standing = replace(standing, first_fit=head["fit"])
-        if is_checked if is_vouched_for else not standing.failing:
-            standing = _judge(standing, val, plan.best_by)
+            state = replace(state, first_fit=head["fit"])
+        if is_checked if is_vouched_for else not state.failing:
+            state = _judge(state, val, plan.best_by)
         loss = mean.loss if mean and not noising else None
         record: dict[str, Any] = {"round": round, "train_seconds": seconds}
         record |= {"train_loss": loss, "val": val, "head": head}
@@ -132,15 +131,18 @@ def run_rounds(
             name: clients.get(name, {}) | fits.get(name, {}) | {"val": client_vals.get(name)}
             for name in clients | fits | client_vals
         }
-        commit(standing, Outcome(record, samples, {"clients": list(clients), "layers": probe.layers if probe else []}))
-    return Ending("finished", standing.best_round)
+        commit(
+            state,
+            RoundResult(record, samples, {"clients": list(clients), "layers": sketcher.layers if sketcher else []}),
+        )
+    return RunResult("finished", state.best_round)
 
 
 def _solve_head(
-    federation: Federation, noising: Noising | None, weights: Tensor, plan: Plan, round: int
+    federation: Federation, noising: DPServer | None, weights: Tensor, plan: Plan, round: int
 ) -> tuple[Scores | None, dict[str, Scores]]:
     """In each round that is checked; or in round 0 alone, where each solution spends privacy."""
-    if not federation.layout.head or not plan.checks(round) or (noising and round):
+    if not federation.layout.head or not plan.is_eval_round(round) or (noising and round):
         return None, {}
     if noising:
         noising.solve_head(weights)
@@ -152,7 +154,7 @@ def _solve_head(
 
 
 def _check_health(
-    federation: Federation, weights: Tensor, mean: Mean | None, head: dict[str, float] | None, first_fit: float
+    federation: Federation, weights: Tensor, mean: MeanUpdate | None, head: dict[str, float] | None, first_fit: float
 ) -> None:
     """A solved head can go stale and recover, so under one the loss says little, and the next solution is the test."""
     if not math.isfinite(weights.sum().item()):
@@ -164,12 +166,12 @@ def _check_health(
         raise Diverged(StopReason.FEATURES_COLLAPSED, "the model's features no longer told the labels apart")
 
 
-def _diverged(error: Diverged, round: int, best_round: int, updates: UpdateMean) -> Ending:
+def _diverged(error: Diverged, round: int, best_round: int, updates: RunningMean) -> RunResult:
     """Return the ending of a run that diverged, and name a client whose update stood out.
 
     The round that diverges is not recorded, so no flag can name that client later.
     """
-    ending = Ending("diverged", best_round, error.code, f"in round {round} {error}")
+    ending = RunResult("diverged", best_round, error.code, f"in round {round} {error}")
     norms = sorted((each.reading.norm, name) for name, each in updates.records.items() if each.reading)
     if len(norms) < 2:
         return ending
@@ -181,9 +183,9 @@ def _diverged(error: Diverged, round: int, best_round: int, updates: UpdateMean)
     return replace(ending, reason=f"{ending.reason}, after an update from {name!r} of {size}", outlier=name)
 
 
-def _judge(standing: Standing, val: Scores | None, best_by: str) -> Standing:
+def _judge(state: ServerState, val: Scores | None, best_by: str) -> ServerState:
     """The lower loss breaks a tie. With no validation the last round is the best."""
     score = [-val["loss"] if best_by == "loss" else val[best_by], -val["loss"]] if val else None
-    if score and standing.best_score and score <= standing.best_score:
-        return replace(standing, waited=standing.waited + 1)
-    return replace(standing, best_round=standing.round, best_score=score, waited=0)
+    if score and state.best_score and score <= state.best_score:
+        return replace(state, waited=state.waited + 1)
+    return replace(state, best_round=state.round, best_score=score, waited=0)

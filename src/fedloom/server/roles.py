@@ -9,8 +9,8 @@ from fedloom.config import Config
 from fedloom.config.client_names import find_clients
 from fedloom.errors import FedloomError
 from fedloom.protocol.messages import Description
-from fedloom.server.dedup import settle_duplicates
-from fedloom.server.federation import Parties
+from fedloom.server.dedup import deduplicate_clients
+from fedloom.server.federation import ClientGroup
 
 TRAINS, TOO_SMALL, UNSEEN, EXCLUDED = "trains", "too_small", "unseen", "excluded"
 
@@ -33,13 +33,13 @@ class Roster:
         return members
 
 
-def enrol(config: Config, clients: Parties, counting: Collection[str] | None = None) -> Roster:
+def enrol_clients(config: Config, clients: ClientGroup, counting: Collection[str] | None = None) -> Roster:
     """Give each client its part. Under --dedup, those in `counting`, or all, then count their duplicates."""
     roster = Roster(assign_roles(config, clients.described), clients.described)
     if config.dedup == "none":
         return roster
     among = clients.described if counting is None else counting
-    members, covered = settle_duplicates(Parties(clients.runtime, roster.members()), among)
+    members, covered = deduplicate_clients(ClientGroup(clients.runtime, roster.members()), among)
     return replace(roster, counted={name: members.described[name] for name in covered})
 
 

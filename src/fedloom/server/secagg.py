@@ -10,11 +10,11 @@ from Crypto.Protocol.SecretSharing import Shamir
 from torch import Tensor
 
 from fedloom.config.plan import Plan
-from fedloom.models.flat_params import Layout
+from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.privacy.secagg.masker import note_survivors, survivors_of, threshold_of
 from fedloom.privacy.secagg.masks import Pad, Ring
-from fedloom.protocol.messages import Deal, Description, Mask, Masked, Reply, Request, Summable, Summand, Unmask
+from fedloom.protocol.messages import Description, Mask, Masked, Reply, Request, ShareKeys, Summable, Summand, Unmask
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Accumulator, Gather
 
@@ -62,7 +62,7 @@ class RingSum:
         self._rings = self._rings or [ring.copy() for ring in rings]
 
 
-def step_of(plan: Plan, clients: Collection[Description], members: int) -> float:
+def fixed_point_step(plan: Plan, clients: Collection[Description], members: int) -> float:
     """The scale that all clients share, since each weights its update before it is masked."""
     heaviest = max(1.0, max(client.weight for client in clients) * plan.epochs) if plan.weighting == "size" else 1.0
     largest = _LARGEST_GRADIENT if plan.algorithm == "fedsgd" else _LARGEST_CHANGE
@@ -72,14 +72,14 @@ def step_of(plan: Plan, clients: Collection[Description], members: int) -> float
 def secure_sum(
     ask: Ask,
     requests: Mapping[str, Summable],
-    layout: Layout,
+    layout: ParamLayout,
     step: float,
     journal: Journal,
     quorum: int = 0,
     fewest: int = 0,
 ) -> Total:
     members, any_request = list(requests), next(iter(requests.values()))
-    deal = Deal(topic := encoding.topic_of(any_request), members, step, fewest)
+    deal = ShareKeys(topic := encoding.topic_of(any_request), members, step, fewest)
     needed = max(threshold_of(deal), quorum)
 
     def lasting(answered: Mapping[str, Any] | set[str], verb: str) -> list[str]:

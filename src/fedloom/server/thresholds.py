@@ -12,10 +12,10 @@ from fedloom.tasks.metrics import curves
 
 def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> dict[str, float]:
     """Change `weights` in place, and return the probability that each label had to pass."""
-    judges, head, sums = federation.judges["val"], federation.task.head, Sum()
-    if (goal := config.threshold or "none") == "none" or not judges.holding("val"):
+    evaluators, head, sums = federation.evaluators["val"], federation.task.head, Sum()
+    if (goal := config.threshold or "none") == "none" or not evaluators.holding("val"):
         return {}
-    federation.ask(judges, dict.fromkeys(judges.holding("val"), Evaluate("val", weights, full=True)), sums)
+    federation.ask(evaluators, dict.fromkeys(evaluators.holding("val"), Evaluate("val", weights, full=True)), sums)
     counted = sums.finish()["histograms"]
     if head.is_multi_label:
         cuts = dict(enumerate(curves.thresholds(counted, goal)))

@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from fedloom.protocol.messages import Request, payload
+from fedloom.protocol.messages import Request, payload_bytes
 
 PART = 2**21  # bytes. FLARE's client takes messages of up to twice this
 
@@ -44,7 +44,7 @@ class Downloads:
         total = 0
         for name, request in requests.items():
             vectors = list(_vectors(request))
-            total += payload(request) - sum(vector.nbytes for vector in vectors)
+            total += payload_bytes(request) - sum(vector.nbytes for vector in vectors)
             if not vectors:
                 continue
             key = tuple(map(id, vectors))

@@ -15,17 +15,17 @@ from torch import Tensor
 from fedloom.algorithms.aggregators import Aggregator, Updates
 from fedloom.algorithms.compression import expand
 from fedloom.errors import PluginError
-from fedloom.models.flat_params import Layout
-from fedloom.models.optim import length
+from fedloom.models.flat_params import ParamLayout
+from fedloom.models.optim import l2_norm
 from fedloom.protocol.messages import NotFinite, Reply, Update
-from fedloom.runs.files import writing
-from fedloom.server.diagnostics import Probe, Reading, compare
+from fedloom.runs.files import wrap_io_errors
+from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 
 _SLICE = 2**21  # floats, over all clients
 
 
 @dataclass(frozen=True)
-class Mean:
+class MeanUpdate:
     """The joined update, which is `values + shrink * weights`."""
 
     values: Tensor
@@ -40,12 +40,12 @@ class Contribution:
     count: int
     weight: float
     shrink: float
-    reading: Reading | None
+    reading: UpdateSketch | None
 
 
-class UpdateMean:
-    def __init__(self, layout: Layout, room: Tensor, probe: Probe | None = None) -> None:
-        self._layout, self._total, self.probe = layout, room.zero_(), probe
+class RunningMean:
+    def __init__(self, layout: ParamLayout, room: Tensor, sketcher: UpdateSketcher | None = None) -> None:
+        self._layout, self._total, self.sketcher = layout, room.zero_(), sketcher
         self._control: Tensor | None = None
         self.records: dict[str, Contribution] = {}
 
@@ -54,7 +54,7 @@ class UpdateMean:
         if not reply.count:
             return
         values = expand(reply, self._layout.trained).values.to(self._total.device)
-        reading = self.probe.read(values) if self.probe else None
+        reading = self.sketcher.read(values) if self.sketcher else None
         # One NaN or infinity spoils a sum, which is several times cheaper than testing each value.
         sums = [reading.norm if reading else values.sum(), 0 if reply.control is None else reply.control.sum()]
         if not math.isfinite(sum(map(float, sums)) + reply.loss + reply.shrink + reply.weight):
@@ -74,18 +74,20 @@ class UpdateMean:
             self._control = torch.zeros_like(self._total)
         return [self._total] if self._control is None else [self._total, self._control]
 
-    def finish(self) -> Mean | None:
+    def finish(self) -> MeanUpdate | None:
         """None when no client trained."""
         if not (records := self.records.values()):
             return None
         loss = math.fsum(each.loss for each in records) / sum(each.count for each in records)
-        return Mean(*self._joined(), loss, self._control)
+        return MeanUpdate(*self._joined(), loss, self._control)
 
     def figures(self) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
         """What is recorded of each client, in order of name, and the probe's tensors in that order."""
         records = dict(sorted(self.records.items()))
         readings = {name: each.reading for name, each in records.items() if each.reading}
-        found, samples = compare(readings, {name: records[name].weight for name in readings}) if readings else ({}, {})
+        found, samples = (
+            compare_sketches(readings, {name: records[name].weight for name in readings}) if readings else ({}, {})
+        )
         return {
             name: {"count": each.count, "train_loss": each.loss / each.count} | found.get(name, {})
             for name, each in records.items()
@@ -104,15 +106,21 @@ class UpdateMean:
             self._control.add_(control.to(self._total.device))
 
 
-class StoredUpdates(UpdateMean):
+class StoredUpdates(RunningMean):
     """Each update is written out whole, weight decay included, to a file that has no name and so outlives nothing."""
 
     def __init__(
-        self, layout: Layout, room: Tensor, probe: Probe | None, aggregator: Aggregator, weights: Tensor, folder: Path
+        self,
+        layout: ParamLayout,
+        room: Tensor,
+        sketcher: UpdateSketcher | None,
+        aggregator: Aggregator,
+        weights: Tensor,
+        folder: Path,
     ) -> None:
-        super().__init__(layout, room, probe)
+        super().__init__(layout, room, sketcher)
         self._aggregator, self._weights, self._folder = aggregator, weights[: layout.trained], folder
-        with writing(folder):
+        with wrap_io_errors(folder):
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this object
         self._stored: dict[str, tuple[IO[bytes], int, float]] = {}  # a file, a place in it, and the update's norm
 
@@ -120,15 +128,15 @@ class StoredUpdates(UpdateMean):
         super().merge(other)
         self._stored |= other._stored
 
-    def finish(self) -> Mean | None:
+    def finish(self) -> MeanUpdate | None:
         with self._file:
             return super().finish()
 
     def _fold(self, client: str, values: Tensor, reply: Update) -> None:
         whole = torch.mul(self._weights, reply.shrink, out=self._total)
         self._layout.add_into(whole, values, reply.token_ids)
-        self._stored[client] = self._file, self._file.tell(), length(whole)
-        with writing(self._folder, ", and resume"):
+        self._stored[client] = self._file, self._file.tell(), l2_norm(whole)
+        with wrap_io_errors(self._folder, ", and resume"):
             self._file.write(whole.cpu().numpy().data)
             self._file.flush()
 

@@ -1,4 +1,4 @@
-"""The clients of a simulation, made from tokens. A worker makes its own from the same `Cast`, and reads no file."""
+"""The clients of a simulation, made from tokens. A worker makes its own from the same `ClientFactory`, and reads no file."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from nacl.public import PrivateKey
 
 from fedloom.client.client import Client
 from fedloom.client.faulty import FaultyClient
-from fedloom.client.private_client import Guard
+from fedloom.client.private_client import PrivateClient
 from fedloom.config import SPLITS, Config, Split
 from fedloom.config.faults import Fault
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.privacy.channel import Keyring
 from fedloom.runs.client_state import StateStore
 from fedloom.runs.folder import RunFolder
@@ -19,38 +19,44 @@ from fedloom.runs.journal import Journal
 from fedloom.runtimes.local import LocalRuntime
 from fedloom.tasks.base import Examples, Task
 
-Holdings = Mapping[str, Mapping[str, np.ndarray]]  # row numbers, by client and split
+RowsByClient = Mapping[str, Mapping[str, np.ndarray]]  # row numbers, by client and split
 
 
-def holding(examples: Examples, rows: Mapping[str, np.ndarray]) -> dict[Split, Examples]:
+def examples_by_split(examples: Examples, rows: Mapping[str, np.ndarray]) -> dict[Split, Examples]:
     return {split: examples.of_rows(rows.get(split, np.empty(0, np.int64))) for split in SPLITS}
 
 
 @dataclass(frozen=True)
-class Cast:
+class ClientFactory:
     examples: Examples
-    rows: Holdings
+    rows: RowsByClient
     faults: Sequence[Fault]
     keys: Sequence[str] = ()  # what each row matches by, under --dedup
     secrets: Mapping[str, bytes] | None = None  # each client's own key, where they have guards
 
-    def client(self, name: str, task: Task, network: Network, folder: RunFolder) -> Client:
-        parts = name, holding(self.examples, self.rows[name]), task, network, StateStore(folder.client_folder(name))
+    def client(self, name: str, task: Task, runner: ModelRunner, folder: RunFolder) -> Client:
+        parts = (
+            name,
+            examples_by_split(self.examples, self.rows[name]),
+            task,
+            runner,
+            StateStore(folder.client_folder(name)),
+        )
         faults = [fault for fault in self.faults if name in fault.clients]
         return FaultyClient(*parts, faults) if faults else Client(*parts)
 
     def runtime(
-        self, names: Iterable[str], task: Task, network: Network, config: Config, folder: RunFolder
+        self, names: Iterable[str], task: Task, runner: ModelRunner, config: Config, folder: RunFolder
     ) -> LocalRuntime:
-        clients = (self.client(name, task, network, folder) for name in names)
+        clients = (self.client(name, task, runner, folder) for name in names)
         if not self.secrets:
             return LocalRuntime(clients)
         secrets = {name: PrivateKey(secret) for name, secret in self.secrets.items()}
         pinned = {name: secret.public_key for name, secret in secrets.items()}
 
-        def guarded(client: Client) -> Guard:
+        def guarded(client: Client) -> PrivateClient:
             journal = Journal(folder.client_folder(client.name) / folder.journal_path.name)
-            return Guard(client, config, Keyring(client.name, secrets[client.name], pinned), journal, self.keys)
+            return PrivateClient(client, config, Keyring(client.name, secrets[client.name], pinned), journal, self.keys)
 
         return LocalRuntime(map(guarded, clients))
 

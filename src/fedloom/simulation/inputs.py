@@ -10,27 +10,27 @@ from typing import Any
 import numpy as np
 
 from fedloom.config import IN_MEMORY, Config, conflicts, validate
-from fedloom.config.task_defaults import for_privacy, for_task
-from fedloom.data.dataset import Dealt, deal, fingerprint
+from fedloom.config.task_defaults import with_privacy_defaults, with_task_defaults
+from fedloom.data.dataset import FederatedDataset, fingerprint, load_dataset
 from fedloom.data.load import Rows
-from fedloom.errors import FedloomError, counted, listing
+from fedloom.errors import FedloomError, counted, quoted_list
 from fedloom.reporting.format import roles
 from fedloom.runs.config_file import read_toml
 from fedloom.runs.locations import Location
 
 
 @dataclass(frozen=True)
-class Sources:
+class Inputs:
     """A configuration, and the frames or datasets that it can only mark as being in memory."""
 
     config: Config
     objects: Mapping[str | int, object]  # by place in `data`, or by split
 
-    def deal(self) -> tuple[Config, Dealt]:
+    def load_dataset(self) -> tuple[Config, FederatedDataset]:
         """The rows, and the configuration with the defaults of the task that they are for."""
         data = [self._source(place, name) for place, name in enumerate(self.config.data)]
-        dealt = deal(self.config, data, self.servers(), self._embed)
-        return for_task(self.config, dealt.task, dealt.form, dealt.label_names), dealt
+        dataset = load_dataset(self.config, data, self.servers(), self._embed)
+        return with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names), dataset
 
     def servers(self) -> dict[str, object]:
         """What --val and --test name, where they are not shares."""
@@ -49,7 +49,7 @@ class Sources:
         return embed(self.config.embedder, texts, self.config.device, "--embedder")
 
 
-def gather(data: object, file: Location | None, options: Mapping[str, Any]) -> Sources:
+def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any]) -> Inputs:
     """Options override the file's."""
     given = {key: value for key, value in options.items() if value is not None}
     objects: dict[str | int, object] = {}
@@ -67,16 +67,16 @@ def gather(data: object, file: Location | None, options: Mapping[str, Any]) -> S
     stored = read_toml(Path(file)) if file else {}
     if "model" in given and stored.get("model") not in (None, given["model"]):
         stored.pop("revision", None)  # a revision belongs to the file's model
-    config = for_privacy(validate(Config, stored | given))
+    config = with_privacy_defaults(validate(Config, stored | given))
     if "revision" in given and config.model and Path(config.model).is_dir():
         raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
-    return Sources(config, objects)
+    return Inputs(config, objects)
 
 
-def records(dealt: Dealt) -> list[dict[str, Any]]:
+def source_records(dataset: FederatedDataset) -> list[dict[str, Any]]:
     """What was read from each source, as `inspect` and run.json give it."""
-    files = [("train", rows) for rows in dealt.files] + list(dealt.server_files.items())
+    files = [("train", rows) for rows in dataset.files] + list(dataset.server_files.items())
     return [
         {"role": role, "source": rows.source, "rows": len(rows.texts), "skipped": rows.skipped}
         | {**rows.columns, **rows.reading, "fingerprint": fingerprint(rows)}
@@ -90,26 +90,26 @@ def describe_reading(rows: Rows) -> list[str]:
     return [": ".join(filter(None, [first, roles(rows.columns)])) + ".", *rows.notes]
 
 
-def cautions(config: Config, dealt: Dealt, used: Dealt) -> list[str]:
+def data_warnings(config: Config, dataset: FederatedDataset, used: FederatedDataset) -> list[str]:
     """What a user should know of the way that the rows fell. `used` lacks those of clients that were set aside."""
     said = []
-    if dealt.left_out:
-        said.append(f"Left out, since no row fell to them: {listing(dealt.left_out)}.")
-    if idle := [name for name, held in dealt.clients.items() if not len(held["train"])]:
-        said.append(f"Left out of training, since all their rows are held out: {listing(idle)}.")
+    if dataset.left_out:
+        said.append(f"Left out, since no row fell to them: {quoted_list(dataset.left_out)}.")
+    if idle := [name for name, held in dataset.clients.items() if not len(held["train"])]:
+        said.append(f"Left out of training, since all their rows are held out: {quoted_list(idle)}.")
     trained = used.label_counts(used.rows_of("train"))
-    if untrained := [name for name, count in zip(dealt.label_names, trained, strict=True) if not count]:
-        said.append(f"No training row has the label {listing(untrained)}, so the model cannot learn it.")
-    if (clusters := dealt.owners.clusters) is not None:
+    if untrained := [name for name, count in zip(dataset.label_names, trained, strict=True) if not count]:
+        said.append(f"No training row has the label {quoted_list(untrained)}, so the model cannot learn it.")
+    if (clusters := dataset.owners.clusters) is not None:
         said.append(f"The rows were dealt by {clusters.max() + 1} clusters of their texts, from {config.embedder}.")
-    said += [f"Planted in {listing(fault.clients)}: {fault.description}." for fault in dealt.faults]
-    spellings = Counter(name.casefold() for name in dealt.clients)
-    if alike := [name for name in dealt.clients if spellings[name.casefold()] > 1]:
-        said.append(f"These names differ only in case, and are separate clients: {listing(alike)}.")
+    said += [f"Planted in {quoted_list(fault.clients)}: {fault.description}." for fault in dataset.faults]
+    spellings = Counter(name.casefold() for name in dataset.clients)
+    if alike := [name for name in dataset.clients if spellings[name.casefold()] > 1]:
+        said.append(f"These names differ only in case, and are separate clients: {quoted_list(alike)}.")
     for split in ("val", "test"):
         if not len(used.rows_of(split)) and getattr(config, split) != 0:
             said.append(f"No row fell into the {split} split, so there will be no {split} scores.")
-    if dealt.server or config.group_column or config.split_column:  # a hash of the text cannot leak
+    if dataset.server or config.group_column or config.split_column:  # a hash of the text cannot leak
         for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
             if leaked := used.overlap(split, other):
                 said.append(

@@ -13,11 +13,11 @@ if __name__ == "__main__":
     outcome = Path(settings.pop("outcome"))
 
     from fedloom.reporting.logs import logging_to_terminal
-    from fedloom.sites.site.worker import attend
+    from fedloom.sites.site.worker import run_site
 
     try:
         with logging_to_terminal():
-            write_json(outcome, {"run": str(attend(**settings))})
+            write_json(outcome, {"run": str(run_site(**settings))})
     except FedloomError as error:
         write_json(outcome, {"error": str(error)})
     sys.stderr.flush()

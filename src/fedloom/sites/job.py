@@ -4,14 +4,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedloom.config import Config, Reading
+from fedloom.config import Config, ReadOptions
 from fedloom.corpus import Form
 
 # For dealing one file to simulated clients, and for what only a simulation can see.
 _DEALING = ("data", "sample", "clients", "partition", "label_mix", "clusters", "embedder", "client_column", "workers")
 SIMULATED = (*_DEALING, "fault", "duplicates", "canaries", "canary_copies", "baselines", "baseline_clients")
 # Each party's own. The server never chooses a site's columns, since the names of the labels may leave it.
-READING = (*Reading.model_fields, "tag_map")
+READING = (*ReadOptions.model_fields, "tag_map")
 MACHINE = ("device", "kernel", "threads", "micro_batch", "checkpointing", "cache_mb")
 _SERVERS = ("fork", "fork_round", "new_head", "exclude", "unseen", "quorum", "deadline", "grace")
 JOINING = (*READING, *MACHINE, "precision", "model", "task", "limit", "group_column", "split_column")  # join's options

@@ -7,16 +7,16 @@ from typing import Any, get_args
 
 from fedloom.config import Config, validate
 from fedloom.errors import FedloomError, counted
-from fedloom.reporting.format import duration
+from fedloom.reporting.format import format_duration
 from fedloom.reporting.progress import Progress
-from fedloom.runs.config_file import anchored
-from fedloom.runs.files import exclusive, make_private_folder, writing
+from fedloom.runs.config_file import with_absolute_paths
+from fedloom.runs.files import lock_folder, make_private_folder, wrap_io_errors
 from fedloom.runs.locations import Location
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import Job, Namer
-from fedloom.studies.queue import Agenda
-from fedloom.studies.scheduler import carry_out
-from fedloom.studies.spec import RECIPES, Design, Settings, Size, find, read_design
+from fedloom.studies.queue import JobQueue
+from fedloom.studies.scheduler import run_jobs
+from fedloom.studies.spec import RECIPES, Settings, Size, StudySpec, find, read_spec
 
 
 def study(
@@ -41,13 +41,13 @@ def study(
     if jobs is not None and jobs < 1:
         raise FedloomError(f"--jobs cannot be {jobs}: give at least 1.")
     path, progress = find(os.fspath(name)), Progress(quiet)
-    design, is_recipe = _seeded(read_design(path, size), seeds), path.parent == RECIPES
+    design, is_recipe = _seeded(read_spec(path, size), seeds), path.parent == RECIPES
     source = _data_folder(design, data, None if is_recipe else path.parent)
     usual = Path("runs", path.stem + f"-{size}" * (is_recipe or size != "quick"))
     (folder := StudyFolder(Path(usual if out is None else out).expanduser().absolute())).check()
     overrides = _overrides(options)
     # Flags for the machine change no run's name, so that a study can go on on another.
-    agenda = Agenda(design, overrides, Namer(source, frozenset(overrides) & {"device", "threads", "workers"}), folder)
+    agenda = JobQueue(design, overrides, Namer(source, frozenset(overrides) & {"device", "threads", "workers"}), folder)
 
     from fedloom.studies import estimate as estimating
     from fedloom.studies.report import Reporter
@@ -58,7 +58,7 @@ def study(
     if estimate:
         return {"study": str(folder.path), "jobs": total, "done": total - len(left), "seconds": expected.whole}
     before = f", with {total - len(left):,} done" * (len(left) < total)
-    outlook = f" Expect roughly {duration(expected.whole)}, with {at_once} at a time." * bool(left)
+    outlook = f" Expect roughly {format_duration(expected.whole)}, with {at_once} at a time." * bool(left)
     progress.say(f"The study has {counted(total, 'job')}{before}.{outlook}")
 
     reporter = Reporter(agenda, design.title or path.stem)
@@ -71,16 +71,16 @@ def study(
         said += f"Failed: {job.title}. {error}" if error else f"Finished: {job.title}."
         pending = [each.name for each in agenda.pending(guessing=True)]
         if seconds := expected.left(spent, ended - agenda.failed.keys(), pending):
-            said += f" About {duration(seconds)} left."
+            said += f" About {format_duration(seconds)} left."
         progress.say(said)
 
-    with exclusive(folder.path, folder.lock_path):
-        with writing(folder.path):
+    with lock_folder(folder.path, folder.lock_path):
+        with wrap_io_errors(folder.path):
             make_private_folder(folder.jobs)
         reporter.write()
         progress.say(f"Writing to {folder.path}.")
         try:
-            carry_out(agenda, expected.lanes, on_end)
+            run_jobs(agenda, expected.lanes, on_end)
         except KeyboardInterrupt:
             progress.say("Interrupted. The same command goes on from here.")
             raise
@@ -89,7 +89,7 @@ def study(
         return reporter.write(is_last=True)
 
 
-def _seeded(design: Design, seeds: Sequence[int] | None) -> Design:
+def _seeded(design: StudySpec, seeds: Sequence[int] | None) -> StudySpec:
     if seeds is None:
         return design
     if not seeds or len(set(seeds)) < len(seeds):
@@ -97,7 +97,7 @@ def _seeded(design: Design, seeds: Sequence[int] | None) -> Design:
     return design.model_copy(update={"seeds": list(seeds)})
 
 
-def _data_folder(design: Design, given: Location | None, usual: Path | None) -> Path:
+def _data_folder(design: StudySpec, given: Location | None, usual: Path | None) -> Path:
     folder = usual if given is None else Path(given).expanduser().absolute()
     missing = [name for name in design.files if not folder or not (folder / name).exists()]
     if not folder or missing:
@@ -110,4 +110,4 @@ def _overrides(options: Settings) -> Settings:
     """Their paths start from the working directory."""
     if "seed" in (config := validate(Config, options)).model_fields_set:
         raise FedloomError("A study sets each run's seed. Give `seeds`.")
-    return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)
+    return with_absolute_paths(config, Path.cwd()).model_dump(include=config.model_fields_set)

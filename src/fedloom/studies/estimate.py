@@ -12,26 +12,26 @@ import numpy as np
 import torch
 
 from fedloom import resources
-from fedloom.algorithms.local_training import Trainer
+from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.api.analyze import check_possible
-from fedloom.config import Analyzing, Config, Dealing, Reading
+from fedloom.config import AnalysisOptions, Config, DataOptions, ReadOptions
 from fedloom.config.plan import Plan
-from fedloom.config.task_defaults import for_task
-from fedloom.data.dataset import Dealt, obstacle
+from fedloom.config.task_defaults import with_task_defaults
+from fedloom.data.dataset import FederatedDataset, why_untrainable
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import zeros
 from fedloom.models.runner import TRAINING_COST
 from fedloom.processes import usable_cores
 from fedloom.runs.folder import RunFolder
-from fedloom.server.federation import Federation, Parties
+from fedloom.server.federation import ClientGroup, Federation
 from fedloom.server.roles import Roster, assign_roles
-from fedloom.simulation.inputs import Sources, gather
-from fedloom.simulation.simulation import Simulation, in_use, simulate
+from fedloom.simulation.inputs import Inputs, gather_inputs
+from fedloom.simulation.simulation import Simulation, build_simulation, rows_in_use
 from fedloom.studies.jobs import Job
-from fedloom.studies.queue import Agenda
+from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
 from fedloom.training.forecast.memory import memory_to_come, model_bytes
-from fedloom.training.forecast.resources import work
+from fedloom.training.forecast.resources import training_work
 from fedloom.training.prepare import check_model, check_splits, plan_run
 from fedloom.training.privacy_checks import check_privacy
 
@@ -39,7 +39,7 @@ _START = 10.0  # seconds to import, read and load
 _PROCESS = 7e8  # bytes of the interpreter, the libraries and the rows
 _DISK = 5e8  # bytes a second
 _COUNTED = 1.2e5  # rows of one pair that a core counts in a second
-_TOKENISING = {*Reading.model_fields, "data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val"}
+_TOKENISING = {*ReadOptions.model_fields, "data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val"}
 _TOKENISING |= {"test", "model", "max_length", "windows", "max_target_length", "prefix", "client_column"}
 _COMPUTING = {"tune", "lora_rank", "lora_targets", "device", "precision", "base_precision", "reference"}
 
@@ -76,7 +76,7 @@ class Estimate:
         return max([sum(runs) / len(self.lanes), *runs]) + sum(seconds.get(name, 0) for name in self.counts)
 
 
-def estimate(agenda: Agenda, wanted: int | None) -> Estimate:
+def estimate(agenda: JobQueue, wanted: int | None) -> Estimate:
     """`wanted` is how many jobs to do at once."""
     pending, cores = agenda.pending(guessing=True), usable_cores()
     runs = [job for job in pending if not job.is_count]
@@ -103,7 +103,7 @@ def _count_seconds(cores: int, parties: int, rows: int) -> float:
     return _START + sum(0.1 + 2 * rows / _COUNTED for _ in combinations(range(parties), 2)) / min(cores, parties)
 
 
-class _Unembedded(Sources):
+class _Unembedded(Inputs):
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         """Any clusters cost the same to train on."""
         return np.random.default_rng(0).normal(size=(len(texts), 8))
@@ -112,9 +112,9 @@ class _Unembedded(Sources):
 class _Estimator:
     """It holds one model at a time, so jobs should come in the order of `kind`."""
 
-    def __init__(self, agenda: Agenda, threads: int) -> None:
+    def __init__(self, agenda: JobQueue, threads: int) -> None:
         self._agenda, self._threads, self.memory = agenda, threads, _PROCESS
-        self._deals: dict[str, Dealt] = {}
+        self._deals: dict[str, FederatedDataset] = {}
         self._open: tuple[str, Simulation, Pace] | None = None
 
     def kind(self, job: Job) -> str:
@@ -127,22 +127,22 @@ class _Estimator:
             raise FedloomError(f"For {job.title}: {error}") from None
 
     def _seconds(self, job: Job) -> float:
-        given = gather(None, None, {"threads": self._threads} | job.options).config
-        if (key := _part(job.options, Dealing.model_fields.keys() - {"seed"})) not in self._deals:
-            self._deals[key] = _Unembedded(given, {}).deal()[1]
-        dealt = self._deals[key]
-        config = for_task(given, dealt.task, dealt.form, dealt.label_names)
-        check_possible(config, Analyzing.model_validate(dict.fromkeys(self._agenda.needs[job.name], True)))
-        if why_not := obstacle(config, dealt):
+        given = gather_inputs(None, None, {"threads": self._threads} | job.options).config
+        if (key := _part(job.options, DataOptions.model_fields.keys() - {"seed"})) not in self._deals:
+            self._deals[key] = _Unembedded(given, {}).load_dataset()[1]
+        dataset = self._deals[key]
+        config = with_task_defaults(given, dataset.task, dataset.form, dataset.label_names)
+        check_possible(config, AnalysisOptions.model_validate(dict.fromkeys(self._agenda.needs[job.name], True)))
+        if why_not := why_untrainable(config, dataset):
             raise FedloomError(why_not)
-        if job.name in self._agenda.searched and not len(dealt.rows_of("val")):
+        if job.name in self._agenda.searched and not len(dataset.rows_of("val")):
             raise FedloomError("a search chooses on validation data, and there is none. Give `val`.")
         if not self._open or self._open[0] != self.kind(job):
-            self._open, self._deals = None, {key: dealt}
+            self._open, self._deals = None, {key: dataset}
             plain = {"duplicates": 0.0, "canaries": 0, "cache_mb": 0, "head_init": "random"}
-            simulation = simulate(config.model_copy(update=plain), dealt)
+            simulation = build_simulation(config.model_copy(update=plain), dataset)
             self._open = self.kind(job), simulation, _time(simulation)
-        simulation = replace(self._open[1], dealt=dealt)
+        simulation = replace(self._open[1], dataset=dataset)
         federation, plan = _planned(given, config, simulation)
         self.memory = max(self.memory, _PROCESS + model_bytes(simulation) + memory_to_come(config, plan, simulation))
         return self._cost(config, federation, plan, self._open[2], self._agenda.needs[job.name])
@@ -151,12 +151,12 @@ class _Estimator:
         members, layout = federation.clients.described, federation.layout
         training, checks = sum(each.tokens["train"] for each in members.values()), plan.rounds // plan.eval_every + 1
         sizes = np.array([each.examples for each in members.values()]) * plan.epochs
-        tokens = work(federation, plan) * (1 + config.duplicates) * (1 + config.baselines)
+        tokens = training_work(federation, plan) * (1 + config.duplicates) * (1 + config.baselines)
         tokens += config.solves_head * checks * training * min(plan.head_rows * plan.epochs / sizes.sum(), 1)
         tokens += (config.personalize != "none") * 3 * TRAINING_COST * training
-        tested = sum(each.tokens["test"] for each in federation.judges["test"].described.values())
+        tested = sum(each.tokens["test"] for each in federation.evaluators["test"].described.values())
         tokens += tested * (3 if config.task == "seq2seq" else 1)  # the test is in fp32, and may have to write
-        analyzing, turns = Analyzing(mauve=True, **self._agenda.design.analyze), np.minimum(sizes, 1).sum()
+        analyzing, turns = AnalysisOptions(mauve=True, **self._agenda.design.analyze), np.minimum(sizes, 1).sum()
         if "slope" in needs:
             tokens += min(analyzing.most_clients / len(members), 1) * (len(members) * tested + 4 * training)
         if plan.algorithm == "fedsgd":
@@ -173,10 +173,12 @@ class _Estimator:
 def _planned(given: Config, config: Config, simulation: Simulation) -> tuple[Federation, Plan]:
     """With the checks of `train`, but no duplicates are counted."""
     check_model(config, simulation)
-    dealt, everyone = simulation.dealt, simulation.parties(simulation.dealt.clients)
+    dataset, everyone = simulation.dataset, simulation.parties(simulation.dataset.clients)
     roster = Roster(assign_roles(config, everyone.described), everyone.described)
-    check_splits(given, in_use(dealt, roster.roles))
-    federation = simulation.federation(Parties(everyone.runtime, roster.members()), dealt.server, RunFolder(Path()))
+    check_splits(given, rows_in_use(dataset, roster.roles))
+    federation = simulation.federation(
+        ClientGroup(everyone.runtime, roster.members()), dataset.server, RunFolder(Path())
+    )
     plan, _ = plan_run(config, simulation, federation)
     check_privacy(config, plan, simulation, federation)
     return federation, plan
@@ -187,14 +189,14 @@ def _part(options: Settings, keys: Iterable[str]) -> str:
 
 
 def _time(simulation: Simulation) -> Pace:
-    network, examples = simulation.network, simulation.examples
+    runner, examples = simulation.runner, simulation.examples
     trainer, order = (
-        Trainer(network, examples, simulation.task.loss),
+        LocalTrainer(runner, examples, simulation.task.loss),
         np.random.default_rng(0).permutation(len(examples)),
     )
     sizes = examples.tokens.sizes
     one, many = np.array([sizes.argmin()]), order[: np.searchsorted(np.cumsum(sizes[order]), 600) + 2]
-    room = zeros(network.layout.trained, network.device)
+    room = zeros(runner.layout.trained, runner.device)
 
     def least(act: Callable[[], object]) -> float:
         best = math.inf
@@ -205,7 +207,7 @@ def _time(simulation: Simulation) -> Pace:
             best = min(best, time.perf_counter() - started)
         return best
 
-    with network.training(0):
+    with runner.training(0):
         step, batch = least(lambda: trainer.gradient(one)), least(lambda: trainer.gradient(many))
     token = max(batch - step, batch / 4) / TRAINING_COST / sizes[many].sum()
-    return Pace(float(token), step, least(lambda: room.add_(network.gradient)))
+    return Pace(float(token), step, least(lambda: room.add_(runner.gradient)))

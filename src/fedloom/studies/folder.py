@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.errors import FedloomError
-from fedloom.runs.files import write_json, writing
+from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.folder import RunFolder
 
 FORMAT = 1
@@ -33,7 +33,7 @@ class StudyFolder:
         if self.manifest_path.exists():
             self.manifest()
             return
-        with writing(self.path):
+        with wrap_io_errors(self.path):
             names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
             if self.lock_path.name in names:  # its creation may have been cut short
                 names = {name for name in names if not re.match(_FIRST_WRITTEN, name)}
@@ -51,7 +51,7 @@ class StudyFolder:
         return _read(path) if (path := self.jobs / f"{name}.json").exists() else None
 
     def write_record(self, name: str, record: dict[str, Any]) -> None:
-        with writing(self.path):
+        with wrap_io_errors(self.path):
             write_json(self.jobs / f"{name}.json", record)
 
     def prune(self, name: str, keep: str) -> None:

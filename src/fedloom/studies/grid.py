@@ -6,8 +6,8 @@ from itertools import combinations, product
 from typing import Any
 
 from fedloom.config import Config, flag, option_name, validate
-from fedloom.errors import FedloomError, listing, suggestion
-from fedloom.studies.spec import Design, Settings, Table
+from fedloom.errors import FedloomError, quoted_list, suggestion
+from fedloom.studies.spec import Settings, StudySpec, Table
 
 _NEEDS = {"personal": "personalize", "epsilon": "dp", "exposure": "canaries"}  # the option that a figure comes from
 
@@ -34,7 +34,7 @@ def label_of(value: object) -> str:
     )
 
 
-def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
+def rows_of(design: StudySpec, table: Table, overrides: Settings) -> list[Row]:
     grids = [_spelt(grid, design) for grid in table.grid]
     rows = _told_apart([(row, grid) for grid in grids for row in _expand(design, dict(grid))], design)
     rows = _overridden(rows, overrides)
@@ -50,11 +50,13 @@ def rows_of(design: Design, table: Table, overrides: Settings) -> list[Row]:
     axes = list(dict.fromkeys(axis for row in rows for axis in row.labels))
     for key, axis, allowed in (("x", table.x, [*axes, *["round"] * bool(table.grid)]), ("panels", table.panels, axes)):
         if axis not in (None, *allowed):
-            raise FedloomError(f"A table's `{key}` is {axis!r}, which is none of its axes. Give {listing(allowed)}.")
+            raise FedloomError(
+                f"A table's `{key}` is {axis!r}, which is none of its axes. Give {quoted_list(allowed)}."
+            )
     return rows
 
 
-def _told_apart(rows: list[tuple[Row, Settings]], design: Design) -> list[Row]:
+def _told_apart(rows: list[tuple[Row, Settings]], design: StudySpec) -> list[Row]:
     """Each row comes with its grid. An option in which grids differ becomes a label, unless their choices do too."""
 
     def is_alike(row: Row, other: Row) -> bool:
@@ -81,7 +83,7 @@ def _overridden(rows: list[Row], overrides: Settings) -> list[Row]:
     return [replace(row, settings=row.settings | overrides) for row in rows]
 
 
-def _expand(design: Design, grid: Settings) -> Iterator[Row]:
+def _expand(design: StudySpec, grid: Settings) -> Iterator[Row]:
     search = grid.pop("search", {})
     if not isinstance(search, dict) or not all(isinstance(each, list) and each for each in search.values()):
         raise FedloomError("`search` takes a list for each option, as in search.lr = [1e-5, 1e-4].")
@@ -101,10 +103,10 @@ def _expand(design: Design, grid: Settings) -> Iterator[Row]:
         yield Row({key: label_of(value) for key, value in chosen.items()}, settings, candidates)
 
 
-def _choice(design: Design, axis: str, name: object) -> Settings:
+def _choice(design: StudySpec, axis: str, name: object) -> Settings:
     if (found := design.choices[axis].get(str(name))) is None:
         known = design.choices[axis]
-        raise FedloomError(f"{axis} has no choice {name!r}.{suggestion(str(name), known)} It has {listing(known)}.")
+        raise FedloomError(f"{axis} has no choice {name!r}.{suggestion(str(name), known)} It has {quoted_list(known)}.")
     return _spelt(found, design)
 
 
@@ -116,7 +118,7 @@ def _merged(layers: list[Settings]) -> Settings:
     return whole | {"pooled": {option_name(key): value for each in pooled for key, value in each.items()}}
 
 
-def _spelt(settings: Mapping[str, Any], design: Design) -> Settings:
+def _spelt(settings: Mapping[str, Any], design: StudySpec) -> Settings:
     """An axis of choices keeps its dashes."""
     return {key if key in design.choices else option_name(key): value for key, value in settings.items()}
 

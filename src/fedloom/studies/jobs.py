@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fedloom.config import Config, Generating, Reading, conflicts, flag, validate
+from fedloom.config import Config, GenerationOptions, ReadOptions, conflicts, flag, validate
 from fedloom.config.fields import is_plugin
 from fedloom.config.plugins import Plugin
-from fedloom.config.task_defaults import for_privacy
+from fedloom.config.task_defaults import with_privacy_defaults
 from fedloom.errors import FedloomError
-from fedloom.runs.config_file import anchored
+from fedloom.runs.config_file import with_absolute_paths
 from fedloom.studies.spec import Settings
 
 # What pooled training has in common with a federation: the rows, the model, the scores and the machine.
-_COMMON = {*Reading.model_fields, *Generating.model_fields, "data", "task", "limit", "sample", "labels", "tag_map"}
+_COMMON = {
+    *ReadOptions.model_fields,
+    *GenerationOptions.model_fields,
+    "data",
+    "task",
+    "limit",
+    "sample",
+    "labels",
+    "tag_map",
+}
 _COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
 _COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
 _COMMON |= {"revision", "new_head", "weight_decay", "threshold", "positive", "device", "threads", "precision"}
@@ -43,9 +52,9 @@ class Namer:
 
     def run(self, title: str, settings: Settings) -> Job:
         options = {key: value for key, value in settings.items() if key != "pooled"}
-        config = anchored(validate(Config, options, f"For {title}: "), self.folder)
+        config = with_absolute_paths(validate(Config, options, f"For {title}: "), self.folder)
         try:
-            conflicts.check(filled := for_privacy(config))
+            conflicts.check(filled := with_privacy_defaults(config))
             identity = filled.model_dump(exclude_defaults=True, exclude=set(self.idle))
             identity |= {key: _digest(name) for key in ("val", "test") if isinstance(name := identity.get(key), str)}
             identity |= {

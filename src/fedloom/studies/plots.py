@@ -70,8 +70,10 @@ def _name(row: dict[str, Any], axes: list[str]) -> str:
 
 
 def _point(row: dict[str, Any], name: str) -> tuple[float, float]:
-    factor, spread = unit_of(name, row["score"])[0], row["figures"][name]
-    return float("nan") if spread["mean"] is None else factor * spread["mean"], factor * (spread["sd"] or 0)
+    factor, runtime_factory = unit_of(name, row["score"])[0], row["figures"][name]
+    return float("nan") if runtime_factory["mean"] is None else factor * runtime_factory["mean"], factor * (
+        runtime_factory["sd"] or 0
+    )
 
 
 def _lines(axes: Axes, rows: Rows, names: list[str], figure: str, x: str) -> None:

@@ -10,7 +10,7 @@ from fedloom.studies.folder import StudyFolder
 from fedloom.studies.grid import Row, label_of, rows_of
 from fedloom.studies.jobs import Job, Namer, can_pool, count_job
 from fedloom.studies.metrics import REPLAYED, Result
-from fedloom.studies.spec import Design, Settings, Table
+from fedloom.studies.spec import Settings, StudySpec, Table
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Line:
     trials: list[list[Trial]]  # by candidate, then by seed
 
 
-class Agenda:
-    def __init__(self, design: Design, overrides: Settings, namer: Namer, folder: StudyFolder) -> None:
+class JobQueue:
+    def __init__(self, design: StudySpec, overrides: Settings, namer: Namer, folder: StudyFolder) -> None:
         self.design, self.folder, self._namer = design, folder, namer
         self.tables = [[self._line(table, row) for row in rows_of(design, table, overrides)] for table in design.table]
         self.needs: dict[str, set[str]] = defaultdict(set)

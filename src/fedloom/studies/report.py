@@ -5,18 +5,18 @@ import time
 from typing import Any
 
 from fedloom.reporting.spreadsheets import write_csv
-from fedloom.runs.files import aside, write_json, writing
+from fedloom.runs.files import atomic_write, wrap_io_errors, write_json
 from fedloom.studies.folder import FORMAT
 from fedloom.studies.paths import ShortPaths
 from fedloom.studies.plots import draw, drawable
-from fedloom.studies.queue import Agenda
+from fedloom.studies.queue import JobQueue
 from fedloom.studies.tables import Tabled, as_markdown, markdown, method, spreadsheet, tabulate
 
 _BETWEEN_DRAWINGS = 30  # seconds; a plot can take as long as a short run
 
 
 class Reporter:
-    def __init__(self, agenda: Agenda, title: str) -> None:
+    def __init__(self, agenda: JobQueue, title: str) -> None:
         self._agenda, self._title = agenda, title
         self._paths = ShortPaths(line.row for lines in agenda.tables for line in lines)
         self._drawn: dict[int, Tabled] = {}
@@ -31,14 +31,14 @@ class Reporter:
         found: dict[str, Any] = {"study": str(folder.path), "title": self._title, "about": design.about}
         found |= {"seeds": design.seeds, "jobs": len(jobs), "done": sum(bool(agenda.result(job)) for job in jobs)}
         found["failed"] = [{"name": job.name, "title": job.title, "error": agenda.failed[job.name]} for job in failed]
-        with writing(folder.path):
+        with wrap_io_errors(folder.path):
             found["tables"] = [self._table(at, draws) for at in range(len(design.table))]
             current = {each[kind] for each in found["tables"] for kind in ("csv", "plot")}
             for path in folder.path.iterdir() if is_last else ():
                 if re.fullmatch(r"table-\d+\.(csv|svg)", path.name) and path.name not in current:
                     path.unlink()  # an earlier study's
             write_json(folder.manifest_path, {"format": FORMAT} | found)
-            with aside(folder.report_path) as partial:
+            with atomic_write(folder.report_path) as partial:
                 partial.write_text(_page(found, self._paths), encoding="utf-8")
         return found
 
@@ -48,7 +48,7 @@ class Reporter:
         shown = _without_paths(table, self._paths)
         write_csv(agenda.folder.path / f"{stem}.csv", spreadsheet(shown))
         if draws and drawable(table) and self._drawn.get(at) != table:
-            with aside(agenda.folder.path / f"{stem}.svg") as partial:
+            with atomic_write(agenda.folder.path / f"{stem}.svg") as partial:
                 draw(shown, agenda.design.table[at], partial)
             self._drawn[at] = table
         return table | {"csv": f"{stem}.csv", "plot": f"{stem}.svg" if at in self._drawn else None}

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
-from fedloom.processes import child, fate
+from fedloom.processes import child_process, describe_exit
 from fedloom.studies.jobs import Job
-from fedloom.studies.queue import Agenda
+from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
 
 
@@ -20,7 +20,7 @@ class _Started:
     time: float
 
 
-def carry_out(agenda: Agenda, lanes: list[Settings], on_end: Callable[[Job, Mapping[str, float]], None]) -> None:
+def run_jobs(agenda: JobQueue, lanes: list[Settings], on_end: Callable[[Job, Mapping[str, float]], None]) -> None:
     """Each lane is the options that place a run on this machine. `on_end` learns every job's seconds so far."""
     busy: dict[int, _Started] = {}
     spent: dict[str, float] = {}
@@ -41,18 +41,20 @@ def carry_out(agenda: Agenda, lanes: list[Settings], on_end: Callable[[Job, Mapp
                 on_end(each.job, spent)
 
 
-def _start(agenda: Agenda, job: Job, machine: Settings, stack: ExitStack) -> _Started:
+def _start(agenda: JobQueue, job: Job, machine: Settings, stack: ExitStack) -> _Started:
     folder, now = agenda.folder, time.monotonic()
     folder.write_record(job.name, {"error": "It did not end."})
     settings = {"study": str(folder.path), "job": asdict(job), "needs": sorted(agenda.needs[job.name])}
     settings |= {"machine": machine, "analyzing": agenda.design.analyze, "log": str(folder.log_path(job.name))}
-    return _Started(job, stack.enter_context(child("fedloom.studies", settings, {})), stack, now)
+    return _Started(job, stack.enter_context(child_process("fedloom.studies", settings, {})), stack, now)
 
 
-def _settle(agenda: Agenda, started: _Started) -> None:
+def _settle(agenda: JobQueue, started: _Started) -> None:
     name, code = started.job.name, started.process.returncode
     started.stack.close()
     if agenda.result(started.job):
         agenda.folder.prune(name, agenda.design.keep)
     else:
-        agenda.failed[name] = f"Its process {fate(code)}." if code else (agenda.folder.record(name) or {})["error"]
+        agenda.failed[name] = (
+            f"Its process {describe_exit(code)}." if code else (agenda.folder.record(name) or {})["error"]
+        )

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from fedloom.config import Analyzing, Config
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.config import AnalysisOptions, Config
+from fedloom.errors import FedloomError, quoted_list, suggestion
 from fedloom.runs.config_file import read_versioned
 from fedloom.studies.metrics import MEASURES
 
@@ -47,11 +47,13 @@ class Table(_Part):
         if self.count and "report" in self.model_fields_set:
             raise ValueError("a table of counts reports seconds and bytes. Leave `report` out")
         for name in set(self.report) - MEASURES.keys():
-            raise ValueError(f"{name!r} cannot be reported.{suggestion(name, MEASURES)} Give {listing(MEASURES, 99)}")
+            raise ValueError(
+                f"{name!r} cannot be reported.{suggestion(name, MEASURES)} Give {quoted_list(MEASURES, 99)}"
+            )
         return self
 
 
-class Design(_Part):
+class StudySpec(_Part):
     title: str = ""
     about: str = ""
     seeds: list[NonNegativeInt] = Field([0], min_length=1)
@@ -74,7 +76,7 @@ class Design(_Part):
                 raise ValueError(f"[base] has one value for each option. Move `{key}` into a [[table.grid]]")
         if self.analyze.keys() - {"most_clients", "mauve_model", "mauve_rows"}:
             raise ValueError("[analyze] takes most_clients, mauve_model and mauve_rows")
-        Analyzing(**self.analyze, mauve=True)
+        AnalysisOptions(**self.analyze, mauve=True)
         return self
 
 
@@ -91,10 +93,10 @@ def find(name: str) -> Path:
     return known.get(name) or Path(name).expanduser().absolute()
 
 
-def read_design(path: Path, size: Size) -> Design:
+def read_spec(path: Path, size: Size) -> StudySpec:
     stored = read_versioned(path, _VERSION, "study")
     try:
-        return Design.model_validate(_sized(stored, size) | _choices(stored, size))
+        return StudySpec.model_validate(_sized(stored, size) | _choices(stored, size))
     except ValidationError as error:
         fault = error.errors()[0]
         place = " ".join(str(part + 1) if isinstance(part, int) else part for part in fault["loc"])

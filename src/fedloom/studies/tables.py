@@ -9,19 +9,19 @@ from typing import Any
 from fedloom.reporting.format import TITLES
 from fedloom.studies.grid import label_of
 from fedloom.studies.metrics import MEASURES, Result, title_of, unit_of
-from fedloom.studies.queue import Agenda, Line, Trial
+from fedloom.studies.queue import JobQueue, Line, Trial
 from fedloom.studies.spec import Table
 
 Tabled = dict[str, Any]  # a table, as study.json holds it
 
 
-def tabulate(agenda: Agenda, table: Table, lines: list[Line]) -> Tabled:
+def tabulate(agenda: JobQueue, table: Table, lines: list[Line]) -> Tabled:
     rows = [_row(agenda, table, line) for line in lines]
     axes, figures = (list(dict.fromkeys(key for row in rows for key in row[part])) for part in ("labels", "figures"))
     return {"title": table.title, "axes": axes, "figures": figures, "rows": rows}
 
 
-def _row(agenda: Agenda, table: Table, line: Line) -> dict[str, Any]:
+def _row(agenda: JobQueue, table: Table, line: Line) -> dict[str, Any]:
     winner = agenda.winner(line)
     trials = [] if winner is None else line.trials[winner]
     done = {trial.job.name: result for trial in trials if (result := agenda.outcome(trial))}
@@ -43,7 +43,7 @@ def _row(agenda: Agenda, table: Table, line: Line) -> dict[str, Any]:
     }
 
 
-def _notes(agenda: Agenda, table: Table, trials: list[Trial], done: list[Result]) -> Iterator[str]:
+def _notes(agenda: JobQueue, table: Table, trials: list[Trial], done: list[Result]) -> Iterator[str]:
     failed, pooled = sum(each.job.name in agenda.failed for each in trials), [each.pooled for each in done]
     counts = Counter({"not run": len(trials) - len(done) - failed, "failed": failed})
     counts["diverged"] = sum(each.summary.get("status") == "diverged" for each in done)
@@ -87,8 +87,10 @@ def _curve(results: list[Result]) -> list[tuple[int, float]]:
 
 
 def method(seeds: list[int]) -> str:
-    spread = f"the mean ± the standard deviation over {len(seeds)} seeds" if len(seeds) > 1 else f"from seed {seeds[0]}"
-    return f"Each figure is {spread}. Scores are on test rows, and shares are in percent."
+    runtime_factory = (
+        f"the mean ± the standard deviation over {len(seeds)} seeds" if len(seeds) > 1 else f"from seed {seeds[0]}"
+    )
+    return f"Each figure is {runtime_factory}. Scores are on test rows, and shares are in percent."
 
 
 def titles(table: Tabled) -> dict[str, str]:
@@ -107,8 +109,12 @@ def cells(table: Tabled) -> list[list[str]]:
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
-    (factor, spec), spread = unit_of(name, row["score"]), row["figures"].get(name, {})
-    shown = [format(factor * spread[key], "z" + spec) for key in ("mean", "sd") if spread.get(key) is not None]
+    (factor, spec), runtime_factory = unit_of(name, row["score"]), row["figures"].get(name, {})
+    shown = [
+        format(factor * runtime_factory[key], "z" + spec)
+        for key in ("mean", "sd")
+        if runtime_factory.get(key) is not None
+    ]
     return " ± ".join(shown) or "-"
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom.api.analyze import analyze, minor_mauve
 from fedloom.api.train import resume, train
-from fedloom.config import Analyzing
+from fedloom.config import AnalysisOptions
 from fedloom.errors import as_fedloom_error, first_line
 from fedloom.reporting.logs import log_error, logging_to_terminal
 from fedloom.reporting.progress import Progress
@@ -48,11 +48,11 @@ def _run(folder: StudyFolder, name: str, options: Settings, needs: list[str], an
     if "slope" in needs and not (run.manifest()["best_round"] and run.results().get("test")):
         record["slope"] = None
     elif "slope" in needs:
-        asked = Analyzing(slope=True, **{key: value for key, value in analyzing.items() if key == "most_clients"})
+        asked = AnalysisOptions(slope=True, **{key: value for key, value in analyzing.items() if key == "most_clients"})
         with tempfile.TemporaryDirectory(dir=folder.jobs) as aside:
             # A run that was pruned before the slope was asked for is made again, and the first is left as it is.
             whole = run if run.checkpoints.exists() else RunFolder(train(out=aside, **options).path)
             record["slope"] = analyze(whole, asked, moved, quiet=False)["slope"]["slope"]
     if "mauve" in needs:
-        record["mauve"] = minor_mauve(run, Analyzing(mauve=True, **analyzing), moved, Progress(quiet=False))
+        record["mauve"] = minor_mauve(run, AnalysisOptions(mauve=True, **analyzing), moved, Progress(quiet=False))
     return record

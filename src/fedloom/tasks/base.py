@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fedloom.corpus import Corpus
 from fedloom.models.load import Head
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, runs
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 Counts = dict[str, Tensor]  # a tensor that would grow with the square of the labels, or with their bins, is sparse
 Scores = dict[str, Any]
@@ -94,14 +94,14 @@ class Task(Protocol):
     def chance_loss(self) -> float:
         """The mean loss of a model that knows nothing."""
 
-    def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded: ...
+    def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded: ...
 
     def label_counts(self, examples: Examples) -> list[int]: ...
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Summed over outputs."""
 
-    def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
+    def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
         """Counts that add up across clients. `full` asks for all that a report needs, as the export would give it."""
 
     def scores(self, counts: Counts) -> Scores:
@@ -110,7 +110,7 @@ class Task(Protocol):
     def report(self, counts: Counts) -> Scores:
         """Every score, with intervals, from a full tally."""
 
-    def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]: ...
+    def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]: ...
 
 
 @runtime_checkable
@@ -128,11 +128,11 @@ def one_hot(targets: Tensor, labels: int) -> Tensor:
 
 
 @torch.no_grad()
-def logit_batches(network: Network, tokens: Tokens, *, exact: bool) -> Iterator[tuple[Tensor, Indices]]:
+def logit_batches(runner: ModelRunner, tokens: Tokens, *, exact: bool) -> Iterator[tuple[Tensor, Indices]]:
     """Yield the fp64 logits of a head of labels, a few outputs at a time, with their places among all outputs."""
-    size = max(SCORES_AT_ONCE // network.tuning.last.out_features, 1)
-    with network.exactly(exact):
-        for features, places in network.feature_batches(tokens, np.arange(len(tokens))):
-            logits = network.logits(features).cpu()
+    size = max(SCORES_AT_ONCE // runner.trainable.last.out_features, 1)
+    with runner.exactly(exact):
+        for features, places in runner.feature_batches(tokens, np.arange(len(tokens))):
+            logits = runner.logits(features).cpu()
             for start in range(0, len(places), size):
                 yield logits[start : start + size].double(), places[start : start + size]

@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from fedloom.corpus import Corpus
 from fedloom.models.load import Head
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Collector, Indices, Tokens
 from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import curves, scores
 from fedloom.tasks.metrics.sparse import count_cells
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class Classifier(ABC):
     labels: tuple[str, ...]
     windows: int = 1
 
-    def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded:
-        tokens, lengths, is_counted = self._tokens(encoder, corpus)
-        examples = Examples(tokens, self._targets(corpus), np.arange(len(tokens)), encoder.draws(corpus.texts))
-        needed = -(-(lengths - sum(encoder.frame)) // encoder.room)
-        long, cut, length = int((needed > 1).sum()), int((needed > self.windows).sum()), encoder.max_length
+    def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
+        tokens, lengths, is_counted = self._tokens(text_tokenizer, corpus)
+        examples = Examples(tokens, self._targets(corpus), np.arange(len(tokens)), text_tokenizer.draws(corpus.texts))
+        needed = -(-(lengths - sum(text_tokenizer.frame)) // text_tokenizer.room)
+        long, cut, length = int((needed > 1).sum()), int((needed > self.windows).sum()), text_tokenizer.max_length
         notes = [f"Texts that would be cut at {length} tokens, and are read in windows: {long:,}."] * (self.windows > 1)
         if cut:
             if corpus.pairs:
@@ -42,40 +42,40 @@ class Classifier(ABC):
             notes.append(f"{cut:,} {'text is' if cut == 1 else 'texts are'} cut at {reach}; {remedy}.")
         return Encoded(examples, lengths, cut, notes)
 
-    def _tokens(self, encoder: Encoder, corpus: Corpus) -> tuple[Tokens, Indices, bool]:
+    def _tokens(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, Indices, bool]:
         """Return the tokens that the model reads, each row's length before any cut, and whether those are exact."""
         collector = Collector()
         lengths = np.empty(len(corpus.texts), np.int64)
         is_counted = True
-        room = encoder.room
+        room = text_tokenizer.room
         if corpus.pairs:
-            rows = encoder.pair_pieces(corpus.texts, corpus.pairs)
+            rows = text_tokenizer.tokenize_pairs(corpus.texts, corpus.pairs)
         else:
-            rows = encoder.pieces(corpus.texts, most=self.windows * room)
+            rows = text_tokenizer.tokenize(corpus.texts, most=self.windows * room)
         for row, pieces in enumerate(rows):
             lengths[row] = pieces.length
             is_counted &= pieces.is_counted
             ids = pieces.ids
             types = pieces.types
-            if len(ids) > encoder.max_length:
-                starts = range(0, len(ids) - sum(encoder.frame), room)[: self.windows]
-                types = types and [kind for start in starts for kind in encoder.window(types, start, room)]
-                ids = [token for start in starts for token in encoder.window(ids, start, room)]
-            collector.add(encoder.filled(ids), types or None)
-        window = encoder.max_length if self.windows > 1 else None
+            if len(ids) > text_tokenizer.max_length:
+                starts = range(0, len(ids) - sum(text_tokenizer.frame), room)[: self.windows]
+                types = types and [kind for start in starts for kind in text_tokenizer.window(types, start, room)]
+                ids = [token for start in starts for token in text_tokenizer.window(ids, start, room)]
+            collector.add(text_tokenizer.filled(ids), types or None)
+        window = text_tokenizer.max_length if self.windows > 1 else None
         return replace(collector.finish(), reads=None, window=window), lengths, is_counted
 
-    def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
+    def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
         total: Counts = {}
-        for logits, rows in logit_batches(network, examples.tokens, exact=full):
+        for logits, rows in logit_batches(runner, examples.tokens, exact=full):
             counts = self.count(logits, torch.from_numpy(examples.targets[rows]), full=full)
             total = counts | {name: earlier + counts[name] for name, earlier in total.items()}
         return total
 
-    def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
-        tokens, _, _ = self._tokens(encoder, corpus)
+    def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
+        tokens, _, _ = self._tokens(text_tokenizer, corpus)
         found: dict[int, dict[str, Any]] = {}
-        for logits, rows in logit_batches(network, tokens, exact=True):
+        for logits, rows in logit_batches(runner, tokens, exact=True):
             found.update(zip(rows.tolist(), map(self._prediction, logits), strict=True))
         return [found[row] for row in range(len(tokens))]
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.tasks.base import Counts, Examples, Scores
 from fedloom.tasks.metrics import scores
 
 
-class Writing:
+class GenerativeTask:
     chance_loss = math.log(50_000)  # for a vocabulary of the usual size
 
     def label_counts(self, examples: Examples) -> list[int]:
@@ -22,19 +22,19 @@ class Writing:
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets.long(), reduction="sum")
 
-    def row_losses(self, network: Network, examples: Examples, *, exact: bool) -> np.ndarray:
+    def row_losses(self, runner: ModelRunner, examples: Examples, *, exact: bool) -> np.ndarray:
         """Each summed over the row's tokens."""
 
         def losses(features: Tensor, places: Indices) -> Tensor:
-            targets = torch.from_numpy(examples.targets[places]).to(network.device, torch.int64)
-            return F.cross_entropy(network.logits(features), targets, reduction="none")
+            targets = torch.from_numpy(examples.targets[places]).to(runner.device, torch.int64)
+            return F.cross_entropy(runner.logits(features), targets, reduction="none")
 
-        each = network.infer(examples.tokens, np.arange(len(examples)), losses, exact=exact)
+        each = runner.infer(examples.tokens, np.arange(len(examples)), losses, exact=exact)
         return examples.by_row(each.cpu().numpy())
 
-    def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
+    def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
         tokens = examples.by_row(np.ones(len(examples.targets)))
-        return {"loss": scores.ratio_sums(self.row_losses(network, examples, exact=full), tokens)}
+        return {"loss": scores.ratio_sums(self.row_losses(runner, examples, exact=full), tokens)}
 
     def scores(self, counts: Counts) -> Scores:
         rows, _, tokens = map(int, counts["loss"][:3])

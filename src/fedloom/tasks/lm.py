@@ -12,29 +12,29 @@ from fedloom.corpus import Chat, Corpus, Form
 from fedloom.errors import FedloomError
 from fedloom.models.generation import generate
 from fedloom.models.load import Head
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Collector
 from fedloom.tasks.base import Encoded, Examples
 from fedloom.tasks.chat_template import rendered, transcripts
-from fedloom.tasks.generative import Writing
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.generative import GenerativeTask
+from fedloom.tasks.tokenization import TextTokenizer
 
 Line = tuple[int, Sequence[int], Sequence[int]]  # a row, token ids, and the places of those that the loss predicts
 JOINT = "\n"  # between a prompt and its completion
 
 
 @dataclass(frozen=True)
-class LanguageModel(Writing):
+class LanguageModel(GenerativeTask):
     form: Form
     seed: int = 0
 
     head = Head("causal")
 
-    def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded:
+    def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
         """Every wanted token is predicted once. A later window repeats at least a quarter of its length as context."""
         collector, targets, owners = Collector(), array("i"), array("q")
-        size, lengths = encoder.max_length, np.zeros(len(corpus.texts), np.int64)
-        for row, ids, wanted in self._lines(encoder, corpus):
+        size, lengths = text_tokenizer.max_length, np.zeros(len(corpus.texts), np.int64)
+        for row, ids, wanted in self._lines(text_tokenizer, corpus):
             lengths[row], done = max(lengths[row], len(ids)), 0
             while done < len(wanted):
                 stop = bisect_left(wanted, max(size + 1, wanted[done] + size - size // 4))
@@ -48,49 +48,54 @@ class LanguageModel(Writing):
         notes = [f"Texts of over {size} tokens, which are read in overlapping windows: {long:,}."] * bool(long)
         if empty := len(lengths) - len(np.unique(rows)):
             notes.append(f"Rows that are left out, since they hold no token to predict: {empty:,}.")
-        is_shown = self.form != "chat" or "tools" in str(encoder.tokenizer.chat_template)
+        is_shown = self.form != "chat" or "tools" in str(text_tokenizer.tokenizer.chat_template)
         if not is_shown and (offering := sum(bool(chat.tools) for chat in corpus.answers)):
             notes.append(
                 f"Chats whose list of tools the model does not see, since its template has none: {offering:,}."
             )
-        examples = Examples(collector.finish(), np.asarray(targets), rows, encoder.draws(corpus.texts)[rows])
+        examples = Examples(collector.finish(), np.asarray(targets), rows, text_tokenizer.draws(corpus.texts)[rows])
         return Encoded(examples, lengths, 0, notes)
 
-    def _lines(self, encoder: Encoder, corpus: Corpus) -> Iterator[Line]:
+    def _lines(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[Line]:
         if self.form == "chat":
             for row, chat in enumerate(corpus.answers):
-                yield from _chat_lines(encoder, row, chat)
+                yield from _chat_lines(text_tokenizer, row, chat)
             return
-        end = [] if encoder.tokenizer.eos_token_id is None else [encoder.tokenizer.eos_token_id]
-        completions = encoder.pieces(corpus.answers, special_tokens=False)
-        for row, prompt in enumerate(self._prompts(encoder, corpus)):
+        end = [] if text_tokenizer.tokenizer.eos_token_id is None else [text_tokenizer.tokenizer.eos_token_id]
+        completions = text_tokenizer.tokenize(corpus.answers, special_tokens=False)
+        for row, prompt in enumerate(self._prompts(text_tokenizer, corpus)):
             ids = array("i", prompt)
             if self.form == "completion":
                 ids.extend(next(completions).ids)
             ids.extend(end)
             yield row, ids, range(len(prompt) if self.form == "completion" else 1, len(ids))
 
-    def _prompts(self, encoder: Encoder, corpus: Corpus) -> Iterator[Sequence[int]]:
+    def _prompts(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[Sequence[int]]:
         if self.form == "chat":
-            texts = [_opening(encoder, text, chat) for text, chat in zip(corpus.texts, corpus.answers, strict=True)]
-            return (encoder.filled(each.ids) for each in encoder.pieces(texts, special_tokens=False))
+            texts = [
+                _opening(text_tokenizer, text, chat) for text, chat in zip(corpus.texts, corpus.answers, strict=True)
+            ]
+            return (text_tokenizer.filled(each.ids) for each in text_tokenizer.tokenize(texts, special_tokens=False))
         texts = [text + JOINT for text in corpus.texts] if self.form == "completion" else list(corpus.texts)
-        return (encoder.filled(each.ids[: len(each.ids) - encoder.frame[1]]) for each in encoder.pieces(texts))
+        return (
+            text_tokenizer.filled(each.ids[: len(each.ids) - text_tokenizer.frame[1]])
+            for each in text_tokenizer.tokenize(texts)
+        )
 
-    def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
+    def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         """A prompt that would not leave room to write loses its start."""
-        limit = getattr(network.model.config, "max_position_embeddings", 2**31)
-        wanted, collector = network.model.generation_config.max_new_tokens, Collector()
+        limit = getattr(runner.model.config, "max_position_embeddings", 2**31)
+        wanted, collector = runner.model.generation_config.max_new_tokens, Collector()
         if wanted >= limit:
             raise FedloomError(f"--max-new-tokens is {wanted}, but the model holds {limit} tokens in all. Lower it.")
-        for prompt in self._prompts(encoder, corpus):
+        for prompt in self._prompts(text_tokenizer, corpus):
             collector.add(prompt[wanted - limit :])
-        return [{"output": text} for text in generate(network, collector.finish(), self.seed)]
+        return [{"output": text} for text in generate(runner, collector.finish(), self.seed)]
 
 
-def _chat_lines(encoder: Encoder, row: int, chat: Chat) -> Iterator[Line]:
-    for text, stretches in transcripts(encoder.tokenizer, chat):
-        pieces = next(encoder.pieces([text], special_tokens=False, ends=True))
+def _chat_lines(text_tokenizer: TextTokenizer, row: int, chat: Chat) -> Iterator[Line]:
+    for text, stretches in transcripts(text_tokenizer.tokenizer, chat):
+        pieces = next(text_tokenizer.tokenize([text], special_tokens=False, ends=True))
         ends = pieces.ends or ()
         is_said = np.zeros(pieces.length, bool)
         for start, end in stretches:
@@ -98,8 +103,8 @@ def _chat_lines(encoder: Encoder, row: int, chat: Chat) -> Iterator[Line]:
         yield row, pieces.ids, array("q", np.flatnonzero(is_said).tobytes())
 
 
-def _opening(encoder: Encoder, text: str, chat: Chat | None) -> str:
+def _opening(text_tokenizer: TextTokenizer, text: str, chat: Chat | None) -> str:
     """A text is a user's turn. A conversation is answered from its last turn that is not the assistant's."""
     chat = chat or Chat([{"role": "user", "content": text}])
     asking = [at for at, message in enumerate(chat.messages) if message["role"] != "assistant"]
-    return rendered(encoder.tokenizer, chat, max(asking, default=0) + 1, prompting=True)
+    return rendered(text_tokenizer.tokenizer, chat, max(asking, default=0) + 1, prompting=True)

@@ -13,12 +13,12 @@ from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.tasks.tag import Tag
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 
 def open_task(
     config: Config, form: Form, labels: list[str], gaps: Iterable[Iterable[str]] = ()
-) -> tuple[Task, Encoder]:
+) -> tuple[Task, TextTokenizer]:
     """`gaps` are each set of types that some client of a tagger left unannotated. No weights are loaded."""
     tokenizer, max_length = load_tokenizer(config.model, config.max_length, revision=config.revision)
     if form == "chat" and not tokenizer.chat_template:
@@ -35,7 +35,7 @@ def open_task(
         case _:
             task = LanguageModel(form, config.seed)
     load_settings(config.model, task.head, config.revision)
-    return task, Encoder(tokenizer, max_length, config.seed)
+    return task, TextTokenizer(tokenizer, max_length, config.seed)
 
 
 def _seq2seq(config: Config) -> Seq2Seq:

@@ -20,12 +20,12 @@ from torch.nn import functional as F
 from fedloom.corpus import Corpus, Tagged, each_word, word_bounds
 from fedloom.errors import FedloomError
 from fedloom.models.load import Head
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Collector, Indices, Tokens
 from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.metrics.spans import Scheme, matching
-from fedloom.tasks.tokenization import Encoder
+from fedloom.tasks.tokenization import TextTokenizer
 
 TAG, GAP, IS_WORD = range(3)  # the columns of the targets
 _RATIOS = ("f1", "precision", "recall", "accuracy", "any_entity_recall")
@@ -50,7 +50,7 @@ class Tag:
         names = ["", *np.repeat(self.scheme.types, 2)]
         return torch.tensor([[not name or name in gap for name in names] for gap in self.gaps])
 
-    def encode(self, encoder: Encoder, corpus: Corpus) -> Encoded:
+    def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
         numbers, targets = {tag: number for number, tag in enumerate(self.scheme.tags)}, array("h")
 
         def starts(text: str, tagged: Tagged) -> list[int]:
@@ -62,10 +62,12 @@ class Tag:
                 targets.extend([numbers[tag], gap, 1] + [self.scheme.inner(numbers[tag]), gap, 0] * len(cuts))
             return found
 
-        tokens, owners, lengths = _windows(encoder, corpus, map(starts, corpus.texts, corpus.answers))
-        examples = Examples(tokens, np.asarray(targets).reshape(-1, 3), owners, encoder.draws(corpus.texts)[owners])
-        long = int((lengths > encoder.max_length).sum())
-        note = f"Texts of over {encoder.max_length} tokens, which are tagged whole in overlapping windows: {long:,}."
+        tokens, owners, lengths = _windows(text_tokenizer, corpus, map(starts, corpus.texts, corpus.answers))
+        examples = Examples(
+            tokens, np.asarray(targets).reshape(-1, 3), owners, text_tokenizer.draws(corpus.texts)[owners]
+        )
+        long = int((lengths > text_tokenizer.max_length).sum())
+        note = f"Texts of over {text_tokenizer.max_length} tokens, which are tagged whole in overlapping windows: {long:,}."
         return Encoded(examples, lengths, 0, [note] if long else [])
 
     def label_counts(self, examples: Examples) -> list[int]:
@@ -94,8 +96,8 @@ class Tag:
     def head_targets(self, targets: Tensor) -> Tensor:
         return one_hot(targets[:, TAG], len(self.scheme.tags))
 
-    def tally(self, network: Network, examples: Examples, *, full: bool) -> Counts:
-        return self.count(logit_batches(network, examples.tokens, exact=full), examples)
+    def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
+        return self.count(logit_batches(runner, examples.tokens, exact=full), examples)
 
     def count(self, batches: Iterable[tuple[Tensor, Indices]], examples: Examples) -> Counts:
         """Return the metric counts of these examples, from their logits as `logit_batches` gives them."""
@@ -131,10 +133,10 @@ class Tag:
             tags[self._outside.numpy()[examples.targets[:, GAP], tags]] = 0
         return loss, tags
 
-    def retagged(self, network: Network, examples: Examples) -> Examples:
+    def retagged(self, runner: ModelRunner, examples: Examples) -> Examples:
         """With the model's tags in place of the true ones."""
         targets = examples.targets.copy()
-        _, targets[:, TAG] = self._loss_and_tags(logit_batches(network, examples.tokens, exact=True), examples)
+        _, targets[:, TAG] = self._loss_and_tags(logit_batches(runner, examples.tokens, exact=True), examples)
         return replace(examples, targets=targets)
 
     def word_tags(self, examples: Examples) -> list[str]:
@@ -163,16 +165,16 @@ class Tag:
         intervals = {name: scores.ratio_interval(counts[name]) for name in self._ratios}
         return self.scores(counts) | {"intervals": intervals, "classes": classes}
 
-    def predict(self, network: Network, encoder: Encoder, corpus: Corpus) -> list[dict[str, Any]]:
+    def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         bounds = [np.fromiter(each_word(text), np.dtype((np.int32, 2))) for text in corpus.texts]
-        tokens, _, _ = _windows(encoder, corpus, (map(int, own[:, 0]) for own in bounds))
+        tokens, _, _ = _windows(text_tokenizer, corpus, (map(int, own[:, 0]) for own in bounds))
         found: list[dict[str, Any]] = [{"spans": []} for _ in bounds]
         if not len(tokens):
             return found
         outputs = int(tokens.outputs.sum())
         sureness = torch.empty(outputs, dtype=torch.float64)
         tags = torch.empty(outputs, dtype=torch.int64)
-        for logits, places in logit_batches(network, tokens, exact=True):
+        for logits, places in logit_batches(runner, tokens, exact=True):
             sureness[places], tags[places] = logits.softmax(1).max(1)
         words = np.concatenate(bounds)
         rows = np.repeat(np.arange(len(bounds)), list(map(len, bounds)))
@@ -183,29 +185,33 @@ class Tag:
         return found
 
 
-def _windows(encoder: Encoder, corpus: Corpus, starts: Iterator[Iterable[int]]) -> tuple[Tokens, Indices, Indices]:
+def _windows(
+    text_tokenizer: TextTokenizer, corpus: Corpus, starts: Iterator[Iterable[int]]
+) -> tuple[Tokens, Indices, Indices]:
     """Windows that read each text at these characters, the row of each window, and each text's length.
 
     Neighbours overlap by a quarter, and a word is read in the one where it has more context.
     """
-    if not encoder.tokenizer.is_fast:
+    if not text_tokenizer.tokenizer.is_fast:
         raise FedloomError("Tagging needs a tokenizer that reports offsets, and this model's does not. Use another.")
     collector, owners, lengths = Collector(), array("q"), array("q")
-    (before, after), room = encoder.frame, encoder.room
+    (before, after), room = text_tokenizer.frame, text_tokenizer.room
     overlap = room // 4
-    pieces = encoder.pieces(corpus.texts, ends=True)
+    pieces = text_tokenizer.tokenize(corpus.texts, ends=True)
     for row, ((ids, types, all_ends, _, _), characters) in enumerate(zip(pieces, starts, strict=True)):
         lengths.append(len(ids))
         ends = (all_ends or [])[before : len(ids) - after]
         if not ends:  # the tokenizer dropped every character
-            ids, types, ends = [*ids[:before], encoder.tokenizer.unk_token_id or 0, *ids[before:]], None, [0]
+            ids, types, ends = [*ids[:before], text_tokenizer.tokenizer.unk_token_id or 0, *ids[before:]], None, [0]
         places = array("i", (min(bisect_right(ends, at), len(ends) - 1) for at in characters))
         done = 0
         for start in range(0, max(len(ends) - overlap, 1), room - overlap):
             stop = len(places) if start + room >= len(ends) else bisect_left(places, start + room - overlap // 2)
             if stop > done:
                 reads = [place - start + before for place in places[done:stop]]
-                collector.add(encoder.window(ids, start, room), types and encoder.window(types, start, room), reads)
+                collector.add(
+                    text_tokenizer.window(ids, start, room), types and text_tokenizer.window(types, start, room), reads
+                )
                 owners.append(row)
             done = stop
     return collector.finish(), np.asarray(owners), np.asarray(lengths)

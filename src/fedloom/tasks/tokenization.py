@@ -18,7 +18,7 @@ _CHUNK_LETTERS = 2**19
 Ids = TypeVar("Ids", bound=Sequence[int])
 
 
-class Pieces(NamedTuple):
+class Tokenized(NamedTuple):
     """A text's tokens. Those of a very long text are in arrays, and any other's in lists."""
 
     ids: Sequence[int]
@@ -29,15 +29,15 @@ class Pieces(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Encoder:
+class TextTokenizer:
     tokenizer: Any
     max_length: int
     seed: int = 0
     counts_all: bool = False  # read a very long text to its end, only to count its tokens
 
-    def pieces(
+    def tokenize(
         self, texts: Sequence[str], *, most: int | None = None, special_tokens: bool = True, ends: bool = False
-    ) -> Iterator[Pieces]:
+    ) -> Iterator[Tokenized]:
         """Yield each text's tokens. A caller that uses only the first `most` of them may get no more than those."""
         for rows in self._chunks(texts):
             if self._long.is_long(texts[rows.start]):
@@ -45,7 +45,7 @@ class Encoder:
             else:
                 yield from self._call(texts[rows], add_special_tokens=special_tokens, return_offsets_mapping=ends)
 
-    def pair_pieces(self, texts: Sequence[str], pairs: Sequence[str]) -> Iterator[Pieces]:
+    def tokenize_pairs(self, texts: Sequence[str], pairs: Sequence[str]) -> Iterator[Tokenized]:
         """Yield the tokens of each pair of texts, truncated to `max_length` as the tokenizer does it."""
         for rows in self._chunks(texts, pairs):
             if self._long.is_long(texts[rows.start], pairs[rows.start]):
@@ -54,7 +54,7 @@ class Encoder:
             for text, pair, whole in zip(texts[rows], pairs[rows], self._call(texts[rows], pairs[rows]), strict=True):
                 if whole.length > self.max_length:
                     ids, types = self._long.truncated([text, pair], self.max_length)
-                    yield Pieces(ids, types, None, whole.length)
+                    yield Tokenized(ids, types, None, whole.length)
                 else:
                     yield whole
 
@@ -78,14 +78,14 @@ class Encoder:
                 start = row + 1
                 letters = 0
 
-    def _call(self, *sides: Sequence[str], **options: bool) -> Iterator[Pieces]:
+    def _call(self, *sides: Sequence[str], **options: bool) -> Iterator[Tokenized]:
         made = self.tokenizer(*map(list, sides), return_attention_mask=False, verbose=False, **options)
         types = made.get("token_type_ids")
         offsets = made.get("offset_mapping")
         for row, ids in enumerate(made["input_ids"]):
-            yield Pieces(ids, types and types[row], offsets and [end for _, end in offsets[row]], len(ids))
+            yield Tokenized(ids, types and types[row], offsets and [end for _, end in offsets[row]], len(ids))
 
-    def _long_pieces(self, text: str, most: int | None, special_tokens: bool, with_ends: bool) -> Pieces:
+    def _long_pieces(self, text: str, most: int | None, special_tokens: bool, with_ends: bool) -> Tokenized:
         ids = array("i")
         ends = array("i")
         length = 0
@@ -104,13 +104,13 @@ class Encoder:
             ids, types = self._long.framed([ids])
             ends = array("i", [0] * before) + ends + array("i", [0] * after)
             length += before + after
-        return Pieces(ids, types, ends if with_ends else None, length, is_counted)
+        return Tokenized(ids, types, ends if with_ends else None, length, is_counted)
 
-    def _long_pair(self, text: str, pair: str) -> Pieces:
+    def _long_pair(self, text: str, pair: str) -> Tokenized:
         ids, types = self._long.truncated([text, pair], self.max_length)
         sides = [self._long_pieces(side, self.max_length, False, False) for side in (text, pair)]
         length = sum(side.length for side in sides) + self.tokenizer.num_special_tokens_to_add(pair=True)
-        return Pieces(ids, types, None, length, all(side.is_counted for side in sides))
+        return Tokenized(ids, types, None, length, all(side.is_counted for side in sides))
 
     def draws(self, texts: Sequence[str]) -> np.ndarray:
         return seeds.draws(self.seed, "head sample", texts)

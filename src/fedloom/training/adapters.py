@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from fedloom.errors import FedloomError
-from fedloom.models.build import build_network, fingerprint, has_base, save_base
+from fedloom.models.build import build_runner, fingerprint, has_base, save_base
 from fedloom.runs.folder import RunFolder
 from fedloom.tasks.registry import open_task
 from fedloom.training.resume import check_same_model
@@ -21,9 +21,9 @@ def add_missing_base(folder: RunFolder, target: Path) -> None:
     on_cpu = {"device": "cpu", "precision": stored.base_precision, "kernel": "blas", "threads": None}
     config = stored.model_copy(update=on_cpu)
     try:
-        task, encoder = open_task(config, manifest["form"], manifest["labels"])
-        network = build_network(config, encoder.tokenizer, task.head)
-        check_same_model(manifest, config, fingerprint(network))
+        task, text_tokenizer = open_task(config, manifest["form"], manifest["labels"])
+        runner = build_runner(config, text_tokenizer.tokenizer, task.head)
+        check_same_model(manifest, config, fingerprint(runner))
     except FedloomError:
         logger.warning(
             "The run's base model, %s, cannot be loaded as it was. The adapter is exported without it, "
@@ -31,4 +31,4 @@ def add_missing_base(folder: RunFolder, target: Path) -> None:
             config.model,
         )
         return
-    save_base(network, target)
+    save_base(runner, target)

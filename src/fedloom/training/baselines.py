@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedloom import seeds
-from fedloom.algorithms.planning import plan_alone
+from fedloom.algorithms.planning import plan_baseline
 from fedloom.algorithms.server_optimizers import open_optimizer
 from fedloom.config import Config
 from fedloom.config.plan import Plan
@@ -16,10 +16,10 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import RunWriter
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.loop import Outcome, Standing, run_rounds
+from fedloom.server.loop import RoundResult, ServerState, run_rounds
 from fedloom.server.thresholds import set_thresholds
 from fedloom.simulation.simulation import Simulation
-from fedloom.training.forecast.resources import work
+from fedloom.training.forecast.resources import training_work
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Baseline:
 
     @property
     def work(self) -> float:
-        return work(self.federation, self.plan)
+        return training_work(self.federation, self.plan)
 
 
 def pending(
@@ -39,18 +39,20 @@ def pending(
     """The baselines that the run lacks. All are scored on the whole test split."""
     if not config.baselines:
         return
-    dealt = replace(simulation.dealt, clients={name: simulation.dealt.clients[name] for name in members})
-    names = [name for name, held in dealt.clients.items() if len(held["train"])]
+    dataset = replace(simulation.dataset, clients={name: simulation.dataset.clients[name] for name in members})
+    names = [name for name, held in dataset.clients.items() if len(held["train"])]
     alone = seeds.sample(names, config.baseline_clients, config.seed, "alone") if len(names) > 1 else []
     done = {entry["client"]: Plan(**entry["plan"]) for entry in folder.results().get("baselines", [])}
     for client in [None, *alone]:
-        held = {split: dealt.rows_of(split) for split in ("train", "val")} if client is None else dealt.clients[client]
+        held = (
+            {split: dataset.rows_of(split) for split in ("train", "val")} if client is None else dataset.clients[client]
+        )
         if not (examples := int(np.isin(simulation.examples.owners, held["train"]).sum())):
             continue
-        plan = plan_alone(config, simulation.habits, federated, examples, simulation.network.tuning.shape)
+        plan = plan_baseline(config, simulation.task_defaults, federated, examples, simulation.runner.trainable.shape)
         if done.get(client) != plan:
             # A client alone chooses its round on its own validation rows, or on the file that all may use.
-            server = {"test": dealt.rows_of("test")} | dealt.server
+            server = {"test": dataset.rows_of("test")} | dataset.server
             federation = simulation.federation(simulation.parties({client or "pooled": held}), server, folder)
             federation.counts_downloads = False
             yield Baseline(client, federation, plan)
@@ -63,16 +65,16 @@ def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: Ru
     progress.describe(title)
     weights, best = start.clone(), start.clone()
 
-    def keep_best(standing: Standing, outcome: Outcome) -> None:
-        if standing.best_round == standing.round and plan.checks(standing.round):
+    def keep_best(state: ServerState, outcome: RoundResult) -> None:
+        if state.best_round == state.round and plan.is_eval_round(state.round):
             best.copy_(weights)
 
     optimizer = open_optimizer(plan, weights[: federation.layout.trained])
-    ending = run_rounds(federation, plan, weights, optimizer, Standing(), keep_best)
+    ending = run_rounds(federation, plan, weights, optimizer, ServerState(), keep_best)
     entry = {"client": baseline.client, "plan": asdict(plan), "status": ending.status, "test": None, "own_test": None}
     try:
         set_thresholds(federation, best, config)
-        test, _ = federation.evaluate(best, federation.judges["test"], "test")
+        test, _ = federation.evaluate(best, federation.evaluators["test"], "test")
         own, _ = federation.evaluate(best, federation.clients, "test")
     except Diverged:
         entry["status"] = "diverged"

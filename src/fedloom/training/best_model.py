@@ -10,40 +10,40 @@ import torch
 import transformers
 
 from fedloom.analysis.summary import best_round
-from fedloom.config import Config, Generating, validate
+from fedloom.config import Config, GenerationOptions, validate
 from fedloom.config.client_names import find_clients
-from fedloom.config.task_defaults import for_task
+from fedloom.config.task_defaults import with_task_defaults
 from fedloom.corpus import Corpus
 from fedloom.errors import DamagedFileError, FedloomError, OutOfMemoryError, as_fedloom_error, first_line
-from fedloom.models.build import build_network, fingerprint
+from fedloom.models.build import build_runner, fingerprint
 from fedloom.models.load import load_model
-from fedloom.models.runner import Network
+from fedloom.models.runner import ModelRunner
 from fedloom.runs import checkpoints
 from fedloom.runs.damage import has_checksums, model_damage
 from fedloom.runs.files import damaged
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.tasks.base import Task
 from fedloom.tasks.registry import open_task
-from fedloom.tasks.tokenization import Encoder
-from fedloom.training.personalization import personal_network
+from fedloom.tasks.tokenization import TextTokenizer
+from fedloom.training.personalization import personal_runner
 from fedloom.training.resume import check_same_model
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Best:
+class TrainedModel:
     config: Config
     task: Task
-    encoder: Encoder
-    network: Network
+    text_tokenizer: TextTokenizer
+    runner: ModelRunner
 
     def predict(self, corpus: Corpus) -> list[dict[str, Any]]:
-        found = self.task.predict(self.network, self.encoder, corpus) if corpus.texts else []
+        found = self.task.predict(self.runner, self.text_tokenizer, corpus) if corpus.texts else []
         return [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
 
 
-def personal_model(folder: RunFolder, client: str) -> Best:
+def personal_model(folder: RunFolder, client: str) -> TrainedModel:
     manifest, personal = folder.manifest(), folder.results().get("personal")
     config = folder.config().model_copy(update={"device": "cpu", "kernel": "blas", "threads": None})
     if config.personalize == "none":
@@ -55,40 +55,44 @@ def personal_model(folder: RunFolder, client: str) -> Best:
         verify_saved(folder, folder.model)
     except DamagedFileError as damage:
         raise damage.with_remedy(folder.rebuild_remedy()) from None
-    task, encoder = open_task(
+    task, text_tokenizer = open_task(
         config.model_copy(update={"model": str(folder.model)}), manifest["form"], manifest["labels"]
     )
-    config, network = personal_network(config, folder, encoder.tokenizer, task)
+    config, runner = personal_runner(config, folder, text_tokenizer.tokenizer, task)
     if personal[name]["passes"]:
-        checkpoints.load_into(folder.personal_path(name), network.layout.named(network.weights))
-    return Best(config, task, encoder, network)
+        checkpoints.load_into(folder.personal_path(name), runner.layout.named(runner.weights))
+    return TrainedModel(config, task, text_tokenizer, runner)
 
 
-def best_model(folder: RunFolder, device: str, options: Generating) -> Best:
+def best_model(folder: RunFolder, device: str, options: GenerationOptions) -> TrainedModel:
     """Load model/ if the run has ended and it is intact, and otherwise the best checkpoint."""
     if not has_intact(folder, folder.model):
         return model_from_checkpoint(folder, device, options)
-    config, task, encoder = _open_task(folder, device, options, model=str(folder.model))
-    return Best(config, task, encoder, build_network(config, encoder.tokenizer, task.head, is_trained=True))
+    config, task, text_tokenizer = _open_task(folder, device, options, model=str(folder.model))
+    return TrainedModel(
+        config, task, text_tokenizer, build_runner(config, text_tokenizer.tokenizer, task.head, is_trained=True)
+    )
 
 
-def model_from_checkpoint(folder: RunFolder, device: str = "cpu", options: Generating | None = None) -> Best:
+def model_from_checkpoint(
+    folder: RunFolder, device: str = "cpu", options: GenerationOptions | None = None
+) -> TrainedModel:
     """Build the best model from the pretrained model, the best checkpoint and the run's thresholds."""
     manifest = folder.manifest()
     round = best_round(manifest, folder.rounds())
     if round is None:
         raise FedloomError(f"{folder.path} has no model yet. Wait for its first round, or {folder.resume_command()}.")
     path = folder.kept_weights(round)
-    config, task, encoder = _open_task(folder, device, options or Generating())
-    network = build_network(config, encoder.tokenizer, task.head)
-    check_same_model(manifest, config, fingerprint(network))
+    config, task, text_tokenizer = _open_task(folder, device, options or GenerationOptions())
+    runner = build_runner(config, text_tokenizer.tokenizer, task.head)
+    check_same_model(manifest, config, fingerprint(runner))
     try:
-        checkpoints.load_into(path, network.layout.named(network.weights))
+        checkpoints.load_into(path, runner.layout.named(runner.weights))
     except DamagedFileError as damage:
         raise damage.with_remedy(f"Restore it from a copy, or let {folder.resume_command()} repair the run.") from None
     if manifest["status"] in ENDED and config.threshold not in (None, "none"):
-        _apply_thresholds(folder, network, task)
-    return Best(config, task, encoder, network)
+        _apply_thresholds(folder, runner, task)
+    return TrainedModel(config, task, text_tokenizer, runner)
 
 
 def has_intact(folder: RunFolder, path: Path) -> bool:
@@ -121,7 +125,7 @@ def verify_loads(folder: RunFolder, path: Path, *, is_adapter: bool) -> None:
         if is_adapter:
             _load_adapter(path)
         else:
-            _, task, _ = _open_task(folder, "cpu", Generating(), model=str(path))
+            _, task, _ = _open_task(folder, "cpu", GenerationOptions(), model=str(path))
             load_model(str(path), task.head, dtype=torch.bfloat16)
     except OutOfMemoryError:
         raise
@@ -146,24 +150,26 @@ def _load_adapter(path: Path) -> None:
         raise FedloomError(f"The adapter in {path} has no tokenizer.")
 
 
-def _open_task(folder: RunFolder, device: str, options: Generating, **changes: Any) -> tuple[Config, Task, Encoder]:
+def _open_task(
+    folder: RunFolder, device: str, options: GenerationOptions, **changes: Any
+) -> tuple[Config, Task, TextTokenizer]:
     """Return the run's configuration for inference on this device, with its task and its encoder."""
     manifest = folder.manifest()
     stored = folder.config()
-    changes |= options.model_dump(include=options.model_fields_set & set(Generating.model_fields))
+    changes |= options.model_dump(include=options.model_fields_set & set(GenerationOptions.model_fields))
     changes |= {"device": device, "precision": stored.base_precision, "kernel": "blas", "threads": None}
     assert stored.task
     config = validate(Config, stored.model_dump() | changes)
-    config = for_task(config, stored.task, manifest["form"], manifest["labels"])
-    task, encoder = open_task(config, manifest["form"], manifest["labels"])
-    return config, task, encoder
+    config = with_task_defaults(config, stored.task, manifest["form"], manifest["labels"])
+    task, text_tokenizer = open_task(config, manifest["form"], manifest["labels"])
+    return config, task, text_tokenizer
 
 
-def _apply_thresholds(folder: RunFolder, network: Network, task: Task) -> None:
+def _apply_thresholds(folder: RunFolder, runner: ModelRunner, task: Task) -> None:
     """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
     if not folder.results_path.exists():
         raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())
-    assert network.layout.bias
-    bias = network.layout.bias.of(network.weights)
+    assert runner.layout.bias
+    bias = runner.layout.bias.of(runner.weights)
     for label, probability in folder.results().get("thresholds", {}).items():
         bias[task.head.labels.index(label)] -= float(torch.tensor(probability, dtype=torch.float64).logit())

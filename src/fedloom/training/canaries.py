@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from fedloom import seeds
-from fedloom.config import Config, Generating
+from fedloom.config import Config, GenerationOptions
 from fedloom.corpus import Corpus
 from fedloom.data.inject import canaries as planting
 from fedloom.errors import FedloomError
 from fedloom.models.generation import decoding
 from fedloom.simulation.simulation import Simulation
-from fedloom.tasks.generative import Writing
+from fedloom.tasks.generative import GenerativeTask
 
 _GUESSES = 48  # other secrets that each canary is compared with
 _MOST_BITS = planting.DIGITS * math.log2(10)
@@ -23,29 +23,32 @@ _MOST_BITS = planting.DIGITS * math.log2(10)
 
 def check_canaries(config: Config, simulation: Simulation) -> None:
     """One that is cut would seem to be well protected."""
-    planted = planting.corpus_of(planting.canaries(config), simulation.dealt.form)
-    if config.canaries and (notes := simulation.task.encode(simulation.encoder, planted).notes):
+    planted = planting.corpus_of(planting.canaries(config), simulation.dataset.form)
+    if config.canaries and (notes := simulation.task.encode(simulation.text_tokenizer, planted).notes):
         raise FedloomError(f"The model must read each canary whole. {notes[0]} Allow more, or leave --canaries out.")
 
 
-def measure(config: Config, simulation: Simulation) -> dict[str, Any]:
+def measure_canaries(config: Config, simulation: Simulation) -> dict[str, Any]:
     """With the weights that the network is bound to."""
-    task, network, form = simulation.task, simulation.network, simulation.dealt.form
-    assert isinstance(task, Writing)
+    task, runner, form = simulation.task, simulation.runner, simulation.dataset.form
+    assert isinstance(task, GenerativeTask)
     canaries, random = planting.canaries(config), seeds.generator(config.seed, "guesses")
     rows = [
         row
         for own in canaries
         for row in (own, *(replace(own, secret=planting.secret(random)) for _ in range(_GUESSES)))
     ]
-    examples = task.encode(simulation.encoder, planting.corpus_of(rows, form)).examples
-    losses = task.row_losses(network, examples, exact=False).reshape(len(canaries), -1)
-    prompts, model = Corpus([each.prompt for each in canaries], [None] * len(canaries)), network.model
-    greedy = decoding(model, network.tokenizer, Generating.model_validate({"max_new_tokens": 2 * planting.DIGITS + 1}))
+    examples = task.encode(simulation.text_tokenizer, planting.corpus_of(rows, form)).examples
+    losses = task.row_losses(runner, examples, exact=False).reshape(len(canaries), -1)
+    prompts, model = Corpus([each.prompt for each in canaries], [None] * len(canaries)), runner.model
+    greedy = decoding(
+        model, runner.tokenizer, GenerationOptions.model_validate({"max_new_tokens": 2 * planting.DIGITS + 1})
+    )
     usual, model.generation_config = model.generation_config, greedy
     try:
         written = [
-            each["output"].split()[: planting.DIGITS] for each in task.predict(network, simulation.encoder, prompts)
+            each["output"].split()[: planting.DIGITS]
+            for each in task.predict(runner, simulation.text_tokenizer, prompts)
         ]
     finally:
         model.generation_config = usual

@@ -9,9 +9,9 @@ from fedloom.algorithms.planning import plan_personal
 from fedloom.client.personalize import personalize
 from fedloom.config import Config
 from fedloom.models import memory
-from fedloom.models.build import build_network
-from fedloom.models.fast.runner import PackedNetwork
-from fedloom.models.runner import Network
+from fedloom.models.build import build_runner
+from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.runner import ModelRunner
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import RunWriter
@@ -31,10 +31,10 @@ def check_personal(config: Config, simulation: Simulation) -> None:
     if config.personalize == "adapter" and config.tune != "lora":
         from fedloom.models import lora  # peft takes seconds to import
 
-        lora.targets(simulation.network.model, config, simulation.task.head)
+        lora.targets(simulation.runner.model, config, simulation.task.head)
 
 
-def personal_network(config: Config, folder: RunFolder, tokenizer: Any, task: Task) -> tuple[Config, Network]:
+def personal_runner(config: Config, folder: RunFolder, tokenizer: Any, task: Task) -> tuple[Config, ModelRunner]:
     """The exported model with the personal part trainable, and the configuration that says which part that is."""
     changes: dict[str, Any] = {"model": str(folder.model.absolute()), "scratch": False, "tune": personal_tune(config)}
     if changes["tune"] == "linear:1" and task.head.labels:  # dropout would drown a solved head's logits
@@ -42,36 +42,36 @@ def personal_network(config: Config, folder: RunFolder, tokenizer: Any, task: Ta
     if task.head.labels:  # and in bf16 its large weights would no longer cancel
         changes["base_precision"] = "fp32"
     own = config.model_copy(update=changes)
-    return own, build_network(own, tokenizer, task.head, keeps_head=True)
+    return own, build_runner(own, tokenizer, task.head, keeps_head=True)
 
 
-def train_all(
+def train_personal_models(
     config: Config, simulation: Simulation, names: Iterable[str], writer: RunWriter, progress: Progress
 ) -> None:
     folder, task, results = writer.folder, simulation.task, writer.folder.results()
     if results.get("personal"):
         return
-    own, network = personal_network(config, folder, simulation.network.tokenizer, task)
-    own = plan_personal(own, simulation.habits, network.tuning.shape)
-    memory.fit(network, own, simulation.examples.tokens)
+    own, runner = personal_runner(config, folder, simulation.runner.tokenizer, task)
+    own = plan_personal(own, simulation.task_defaults, runner.trainable.shape)
+    memory.fit_to_memory(runner, own, simulation.examples.tokens)
     # A loss would undo the thresholds that moved the biases, so they are taken out while a client trains.
     cuts = torch.tensor([results.get("thresholds", {}).get(label, 0.5) for label in task.head.labels]).double().logit()
-    shared, found = network.weights.clone(), {}
+    shared, found = runner.weights.clone(), {}
     for name in names:
         progress.describe(f"The personal model of {name}")
-        examples, bias = simulation.holding(simulation.dealt.clients[name]), network.layout.bias
-        if isinstance(network, PackedNetwork):
-            network.keeps_frozen = (
-                0 < sum(network.frozen_bytes(each.tokens) for each in examples.values()) <= own.cache_mb * 1e6
+        examples, bias = simulation.holding(simulation.dataset.clients[name]), runner.layout.bias
+        if isinstance(runner, FastModelRunner):
+            runner.caches_frozen = (
+                0 < sum(runner.frozen_bytes(each.tokens) for each in examples.values()) <= own.cache_mb * 1e6
             )
-        network.weights.copy_(shared)
+        runner.weights.copy_(shared)
         if bias:
-            bias.of(network.weights).add_(cuts.to(network.device))
-        passes, test = personalize(network, task, name, examples, own), results["clients"].get(name)
+            bias.of(runner.weights).add_(cuts.to(runner.device))
+        passes, test = personalize(runner, task, name, examples, own), results["clients"].get(name)
         if bias:
-            bias.of(network.weights).sub_(cuts.to(network.device))
+            bias.of(runner.weights).sub_(cuts.to(runner.device))
         if passes:
-            writer.write_tensors(folder.personal_path(name), network.layout.named(network.weights), {})
-            test = test and task.report(task.tally(network, examples["test"], full=True))
+            writer.write_tensors(folder.personal_path(name), runner.layout.named(runner.weights), {})
+            test = test and task.report(task.metric_counts(runner, examples["test"], full=True))
         found[name] = {"passes": passes, "test": test}
     writer.add_results(personal=found)

@@ -4,8 +4,8 @@ from collections import Counter
 
 from fedloom.config import Config
 from fedloom.config.plan import Plan
-from fedloom.data.dataset import Dealt
-from fedloom.errors import FedloomError, counted, listing
+from fedloom.data.dataset import FederatedDataset
+from fedloom.errors import FedloomError, counted, quoted_list
 from fedloom.privacy.secagg import masks
 from fedloom.server.dp_budget import planned_epsilon
 from fedloom.server.federation import Federation
@@ -21,11 +21,11 @@ def check_privacy(config: Config, plan: Plan, simulation: Simulation, federation
         raise FedloomError(
             f"--secure hides an update among at least {masks.FEWEST}, and a round here has {members}. {remedy}."
         )
-    check_separator(config, simulation.dealt)
+    check_separator(config, simulation.dataset)
 
 
-def check_separator(config: Config, dealt: Dealt) -> None:
-    is_inferred = any("label_separator" in rows.reading for rows in dealt.files)
+def check_separator(config: Config, dataset: FederatedDataset) -> None:
+    is_inferred = any("label_separator" in rows.reading for rows in dataset.files)
     if config.dp != "none" and is_inferred and not config.label_separator:
         raise FedloomError(
             "A cell holds several labels. Under --dp no single row may decide what kind of model is made, "
@@ -55,7 +55,7 @@ def _dedup(config: Config, roster: Roster) -> list[str]:
     )
     said = [f"{counted(len(roster.counted), 'client')} counted their duplicates privately, and {effect}."]
     if lost := [name for name in roster.having(TRAINS) if name not in roster.counted]:
-        said.append(f"The counts do not cover {listing(lost)}, which dropped out.")
+        said.append(f"The counts do not cover {quoted_list(lost)}, which dropped out.")
     return said
 
 
@@ -68,8 +68,10 @@ def _secure(plan: Plan, federation: Federation) -> list[str]:
 
 
 def _noise(config: Config, plan: Plan, simulation: Simulation, federation: Federation) -> list[str]:
-    dealt, clients = simulation.dealt, len(federation.clients.holding("train"))
-    unit = "client" if plan.dp == "client" else f"value of {config.group_column!r}" if dealt.groups else "training row"
+    dataset, clients = simulation.dataset, len(federation.clients.holding("train"))
+    unit = (
+        "client" if plan.dp == "client" else f"value of {config.group_column!r}" if dataset.groups else "training row"
+    )
     noise = (
         f" Steps are clipped to {plan.dp_clip:g}, with noise of {plan.dp_noise:.3g} times that." if plan.rounds else ""
     )
@@ -81,18 +83,18 @@ def _noise(config: Config, plan: Plan, simulation: Simulation, federation: Feder
         cost = planned_epsilon(plan, federation.clients.described.values(), federation.layout)
         fate = "so the run will stop short" if cost > (plan.epsilon or 0) else "whatever the budget"
         said.append(f"At this --dp-noise, {counted(plan.rounds, 'round')} spend ε = {cost:.3g}, {fate}.")
-    if "val" not in dealt.server:
+    if "val" not in dataset.server:
         said.append("No client's row is validated on, since that would spend privacy. --val FILE gives public rows.")
-    if "test" not in dealt.server and federation.judges["test"].holding("test"):
+    if "test" not in dataset.server and federation.evaluators["test"].holding("test"):
         said.append("The held-out test rows are scored as if they were public. ε does not cover those scores.")
     if config.baselines:
         said.append("The baselines train without noise. ε does not cover their scores.")
-    if plan.dp == "client" and dealt.label_names and not config.labels:
+    if plan.dp == "client" and dataset.label_names and not config.labels:
         said.append("The list of labels comes from the clients' rows, and ε does not cover it. --labels declares it.")
     if plan.dp == "client" and clients < _MANY_CLIENTS:
         said.append(f"To hide one of only {clients} clients takes noise that will drown them all. Try --dp sample.")
-    if plan.dp == "sample" and (groups := dealt.groups):
-        holders = Counter(group for own in dealt.clients.values() for group in {groups[row] for row in own["train"]})
+    if plan.dp == "sample" and (groups := dataset.groups):
+        holders = Counter(group for own in dataset.clients.values() for group in {groups[row] for row in own["train"]})
         if shared := sum(count > 1 for count in holders.values()):
             said.append(f"Groups that lie in several clients, each of which spends ε on them: {shared:,}.")
     return said

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedloom.algorithms.planning import plan_rounds
 from fedloom.config import Config
-from fedloom.data.dataset import Dealt
+from fedloom.data.dataset import FederatedDataset
 from fedloom.protocol.messages import Train, Update
 from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
@@ -14,18 +14,18 @@ from fedloom.training.resume import reopen
 
 
 class Replay:
-    def __init__(self, folder: RunFolder, config: Config, dealt: Dealt, round: int) -> None:
+    def __init__(self, folder: RunFolder, config: Config, dataset: FederatedDataset, round: int) -> None:
         self.folder, self.round, self._rounds = folder, round, folder.rounds()
-        self.simulation, self._federation, _ = reopen(folder, config, dealt)
-        network, described = self.simulation.network, self._federation.clients.described.values()
+        self.simulation, self._federation, _ = reopen(folder, config, dataset)
+        runner, described = self.simulation.runner, self._federation.clients.described.values()
         # FedSGD makes no client's model, and SCAFFOLD's state of that round is gone: a pass of FedAvg stands in.
         self.is_exact = config.algorithm not in ("fedsgd", "scaffold")
         plain = {} if self.is_exact else {"algorithm": "fedavg"} | dict.fromkeys(("epochs", "lr", "schedule"))
         self._plan, _ = plan_rounds(
-            config.model_copy(update=plain), self.simulation.habits, described, network.tuning.shape
+            config.model_copy(update=plain), self.simulation.task_defaults, described, runner.trainable.shape
         )
-        self.start = network.weights.clone()
-        checkpoints.load_into(folder.kept_weights(round - 1), network.layout.named(self.start))
+        self.start = runner.weights.clone()
+        checkpoints.load_into(folder.kept_weights(round - 1), runner.layout.named(self.start))
 
     def took_part(self) -> list[str]:
         chosen = self._federation.select(self._plan, self.round)
@@ -40,6 +40,6 @@ class Replay:
         whole = replace(plan, compress="none")
         update = client.answer(Train(self.round, turn, whole, self.start, None, federation.label_shares(plan)))
         assert isinstance(update, Update)
-        weights, layout = self.start.clone(), simulation.network.layout
+        weights, layout = self.start.clone(), simulation.runner.layout
         layout.add_into(weights[: layout.trained].mul_(1 + update.shrink), update.values, update.token_ids)
         return weights

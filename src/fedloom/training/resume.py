@@ -4,19 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom.config import Config
-from fedloom.data.dataset import Dealt
-from fedloom.errors import FedloomError, listing
+from fedloom.data.dataset import FederatedDataset
+from fedloom.errors import FedloomError, quoted_list
 from fedloom.models import hub
 from fedloom.models.build import fingerprint
 from fedloom.models.device import find_device
 from fedloom.runs.folder import RunFolder
 from fedloom.server.federation import Federation
 from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import Sources, gather, records
-from fedloom.simulation.simulation import Simulation, Spread, simulate
+from fedloom.simulation.inputs import Inputs, gather_inputs, source_records
+from fedloom.simulation.simulation import RuntimeFactory, Simulation, build_simulation
 
 
-def deal_again(folder: RunFolder, sources: Sources) -> tuple[Config, Dealt]:
+def reload_dataset(folder: RunFolder, sources: Inputs) -> tuple[Config, FederatedDataset]:
     manifest, given = folder.manifest(), sources.config
     if "served" in manifest or "site" in manifest:
         raise FedloomError("The run was made on real sites, and only a simulation can read its clients' rows again.")
@@ -25,34 +25,36 @@ def deal_again(folder: RunFolder, sources: Sources) -> tuple[Config, Dealt]:
         pinned = {key: Config.model_fields[key].default for key in dealing}
         pinned["partition"] = f"file:{folder.partition_path}"
         sources = replace(sources, config=given.model_copy(update=pinned))
-    settings, dealt = sources.deal()
+    settings, dataset = sources.load_dataset()
     if "new_head" not in given.model_fields_set and settings.task in ("classify", "tag") and not settings.solves_head:
         # Runs from before that option always began with a new head, unless a fork's weights replaced it.
         awaits_fork = bool(settings.fork) and folder.last_round() < 0
         settings = settings.model_copy(update={"new_head": not awaits_fork})
-    check_same_rows(manifest["sources"], records(dealt))
-    if len(dealt.files) > 1 and list(dealt.clients) != (names := [each["name"] for each in manifest["clients"]]):
-        raise FedloomError(f"Files name their clients, and this run's are {listing(names)}. Restore those names.")
-    return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dealt
+    check_same_rows(manifest["sources"], source_records(dataset))
+    if len(dataset.files) > 1 and list(dataset.clients) != (names := [each["name"] for each in manifest["clients"]]):
+        raise FedloomError(f"Files name their clients, and this run's are {quoted_list(names)}. Restore those names.")
+    return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dataset
 
 
-def deal_here(folder: RunFolder, data: object = None, **moved: object) -> tuple[Config, Dealt]:
+def reload_dataset_for_analysis(
+    folder: RunFolder, data: object = None, **moved: object
+) -> tuple[Config, FederatedDataset]:
     """To look at a run, and not to go on with it: one from a GPU is opened on the CPU where that GPU is absent."""
     config = folder.config()
     try:
         find_device(config.device)
     except FedloomError:
         moved |= {"device": "cpu", "precision": config.base_precision, "micro_batch": "auto", "checkpointing": "auto"}
-    return deal_again(folder, gather(data, folder.config_path, moved))
+    return reload_dataset(folder, gather_inputs(data, folder.config_path, moved))
 
 
 def reopen(
-    folder: RunFolder, settings: Config, dealt: Dealt, spread: Spread | None = None
+    folder: RunFolder, settings: Config, dataset: FederatedDataset, runtime_factory: RuntimeFactory | None = None
 ) -> tuple[Simulation, Federation, Roster]:
-    manifest, simulation = folder.manifest(), simulate(settings, dealt)
-    federation, roster = simulation.convene(settings, folder, manifest.get("counted"), spread)
-    check_same_model(manifest, settings, fingerprint(simulation.network))
-    if _without_tag_counts(client_records(dealt, roster)) != _without_tag_counts(manifest["clients"]):
+    manifest, simulation = folder.manifest(), build_simulation(settings, dataset)
+    federation, roster = simulation.build_federation(settings, folder, manifest.get("counted"), runtime_factory)
+    check_same_model(manifest, settings, fingerprint(simulation.runner))
+    if _without_tag_counts(client_records(dataset, roster)) != _without_tag_counts(manifest["clients"]):
         raise FedloomError(f"The rows no longer fall to the same clients. Undo any change to {folder.config_path}.")
     if counted_records(roster) != manifest.get("counted", {}):
         raise FedloomError("The count of duplicates no longer covers the same clients. Resume when all can answer.")
@@ -69,12 +71,12 @@ def counted_records(roster: Roster) -> dict[str, int]:
     return {name: client.rows["train"] for name, client in roster.counted.items()}
 
 
-def client_records(dealt: Dealt, roster: Roster) -> list[dict[str, Any]]:
+def client_records(dataset: FederatedDataset, roster: Roster) -> list[dict[str, Any]]:
     """As run.json lists them."""
     return [
         {"name": name, "role": roster.roles[name], "rows": sum(client.rows.values())}
         | {f"{split}_rows": rows for split, rows in client.rows.items()}
-        | {"train_labels": dict(zip(dealt.label_names, client.labels, strict=True))}
+        | {"train_labels": dict(zip(dataset.label_names, client.labels, strict=True))}
         | ({"adjacent_tags": client.adjacent_tags} if client.adjacent_tags else {})
         for name, client in roster.described.items()
     ]

@@ -2,8 +2,8 @@
 
 from fedloom.config import SPLITS, Config
 from fedloom.config.plan import Plan
-from fedloom.errors import counted, listing
-from fedloom.models.fast.runner import PackedNetwork
+from fedloom.errors import counted, quoted_list
+from fedloom.models.fast.runner import FastModelRunner
 from fedloom.reporting.format import ALGORITHMS
 from fedloom.server.federation import Federation
 from fedloom.server.roles import EXCLUDED, TOO_SMALL, UNSEEN, Roster
@@ -21,32 +21,32 @@ _TASKS = {
 }
 
 
-def describe(
+def describe_setup(
     config: Config, simulation: Simulation, federation: Federation, roster: Roster, plan: Plan, reason: str
 ) -> list[str]:
-    dealt, network = simulation.dealt, simulation.network
+    dataset, runner = simulation.dataset, simulation.runner
     train_rows, val_rows, test_rows = (
-        sum(each.rows[split] for each in federation.judges[split].described.values()) for split in SPLITS
+        sum(each.rows[split] for each in federation.evaluators[split].described.values()) for split in SPLITS
     )
     clients = counted(len(federation.clients.described), "client")
     said = [
-        f"Task: {_TASKS[dealt.form].format(len(dealt.label_names))}, across {clients}, "
+        f"Task: {_TASKS[dataset.form].format(len(dataset.label_names))}, across {clients}, "
         f"with {train_rows:,} rows to train, {val_rows:,} to validate and {test_rows:,} to test.",
-        f"Model: {config.model}, on {network.device} in {network.machine.precision}.",
+        f"Model: {config.model}, on {runner.device} in {runner.machine.precision}.",
     ]
-    if not isinstance(network, PackedNetwork):
-        why = "as asked" if config.reference else f"since the fast path does not know {network.model.config.model_type}"
+    if not isinstance(runner, FastModelRunner):
+        why = "as asked" if config.reference else f"since the fast path does not know {runner.model.config.model_type}"
         said.append(f"Taking the reference path, {why}.")
     if config.tune == "lora":
-        said.append(f"LoRA of rank {config.lora_rank}: {network.layout.size:,} weights are trained and sent.")
-    if network.recomputes and config.checkpointing == "auto":
+        said.append(f"LoRA of rank {config.lora_rank}: {runner.layout.size:,} weights are trained and sent.")
+    if runner.gradient_checkpointing and config.checkpointing == "auto":
         said.append("To fit in memory, activations are computed again in the backward pass.")
     said += simulation.notes
     apart = {EXCLUDED: "Excluded", UNSEEN: "Held out whole, to be scored at the end"}
     if config.min_rows > 1:
         apart[TOO_SMALL] = f"Scored but not trained, with under {config.min_rows:,} training rows"
-    said += [f"{title}: {listing(names)}." for role, title in apart.items() if (names := roster.having(role))]
-    if config.is_robust and not network.tuning.writes:
+    said += [f"{title}: {quoted_list(names)}." for role, title in apart.items() if (names := roster.having(role))]
+    if config.is_robust and not runner.trainable.is_generative:
         said.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
     if config.personalize != "none" and not federation.clients.holding("test"):
         said.append("No client holds test rows of its own, so the personal models will have no scores.")

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fedloom.algorithms.server_optimizers import Optimizer, open_optimizer
+from fedloom.algorithms.server_optimizers import ServerOptimizer, open_optimizer
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.build import save_adapter, save_model
-from fedloom.protocol.messages import Conclude
+from fedloom.protocol.messages import DeliverModel
 from fedloom.reasons import StopReason
 from fedloom.reporting.format import headline
 from fedloom.reporting.progress import Progress
@@ -22,30 +22,30 @@ from fedloom.runs.damage import model_damage
 from fedloom.runs.folder import ENDED
 from fedloom.runs.recovery import ResumePoint, find_resume_point
 from fedloom.runs.writer import RunWriter
-from fedloom.server.diagnostics import Probe
+from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.loop import Ending, Outcome, Standing, run_rounds
+from fedloom.server.loop import RoundResult, RunResult, ServerState, run_rounds
 from fedloom.server.roles import UNSEEN, Roster
 from fedloom.server.thresholds import set_thresholds
 from fedloom.server.traffic import Downloads, Holders
 from fedloom.simulation.simulation import Simulation
 from fedloom.training import baselines, canaries, fork, personalization
-from fedloom.training.best_model import Best
-from fedloom.training.forecast.resources import peak_memory_mb, work
+from fedloom.training.best_model import TrainedModel
+from fedloom.training.forecast.resources import peak_memory_mb, training_work
 
-Deliver = Callable[[Conclude], None]
+Deliver = Callable[[DeliverModel], None]
 
 
-def write_model(writer: RunWriter, source: Simulation | Best, config: Config) -> None:
+def write_model(writer: RunWriter, source: Simulation | TrainedModel, config: Config) -> None:
     """Write model/, and adapter/ after LoRA, with the weights that the source's network is bound to."""
-    network = source.network
-    writer.write_folder(writer.folder.model, partial(save_model, network, config))
+    runner = source.runner
+    writer.write_folder(writer.folder.model, partial(save_model, runner, config))
     if config.tune == "lora":
-        writer.write_folder(writer.folder.adapter, partial(save_adapter, network, config, source.task.head))
+        writer.write_folder(writer.folder.adapter, partial(save_adapter, runner, config, source.task.head))
 
 
 @dataclass(frozen=True)
-class Execution:
+class Trainer:
     config: Config  # resolved
     plan: Plan
     simulation: Simulation
@@ -55,8 +55,8 @@ class Execution:
     progress: Progress
     deliver: Deliver | None = None  # on sites, which make their personal models themselves
 
-    def carry_out(self) -> None:
-        layout, weights = self.federation.layout, self.simulation.network.weights
+    def run(self) -> None:
+        layout, weights = self.federation.layout, self.simulation.runner.weights
         start = weights.clone() if self.config.baselines else weights
         optimizer = open_optimizer(self.plan, weights[: layout.trained])
         point = self._load_checkpoint(layout.named(weights), optimizer)
@@ -64,9 +64,9 @@ class Execution:
         try:
             self.writer.reopen(self.config, point)
             if self.config.fork and not point:
-                fork.load_fork(self.config, self.simulation.network)
-            standing = Standing(**point.standing) if point else Standing()
-            self._finish(standing, optimizer, start, early_ending)
+                fork.load_fork(self.config, self.simulation.runner)
+            state = ServerState(**point.state) if point else ServerState()
+            self._finish(state, optimizer, start, early_ending)
         except BaseException as error:
             known = as_fedloom_error(error)
             with contextlib.suppress(FedloomError):  # on a full disk; the free lock still shows that the run stopped
@@ -77,9 +77,9 @@ class Execution:
         if self.deliver:  # the run has ended whether or not this does, and a resume makes up for what is lacking
             folder = self.writer.folder
             thresholds = folder.results().get("thresholds", {})
-            self.deliver(Conclude(weights, folder.manifest()["best_round"], self.plan, thresholds))
+            self.deliver(DeliverModel(weights, folder.manifest()["best_round"], self.plan, thresholds))
 
-    def _load_checkpoint(self, weights: dict[str, Tensor], optimizer: Optimizer) -> ResumePoint | None:
+    def _load_checkpoint(self, weights: dict[str, Tensor], optimizer: ServerOptimizer) -> ResumePoint | None:
         """Load the last intact round into the weights and the optimiser. A new run has none."""
         folder = self.writer.folder
         has_no_rounds_left = folder.manifest()["status"] in ENDED and self.config.rounds == folder.config().rounds
@@ -90,20 +90,20 @@ class Execution:
             keeps_model=has_no_rounds_left and model_damage(folder, folder.model) is None,
         )
         if point:
-            checkpoints.load_into(folder.weights_path(point.standing["round"]), weights)
+            checkpoints.load_into(folder.weights_path(point.state["round"]), weights)
             if optimizer.state:
-                checkpoints.load_into(folder.optimizer_path(point.standing["round"]), optimizer.state)
+                checkpoints.load_into(folder.optimizer_path(point.state["round"]), optimizer.state)
         return point
 
-    def _early_ending(self, point: ResumePoint | None) -> Ending | None:
+    def _early_ending(self, point: ResumePoint | None) -> RunResult | None:
         """Return the recorded ending of a run that stopped early or diverged, so that a repair trains no further."""
         manifest = self.writer.folder.manifest()
         if manifest["status"] not in ("stopped_early", "diverged"):
             return None
-        if not point or point.standing["round"] != manifest["last_round"]:
+        if not point or point.state["round"] != manifest["last_round"]:
             return None
         code = StopReason(manifest["reason_code"])
-        return Ending(manifest["status"], manifest["best_round"], code, manifest["reason"], manifest.get("outlier"))
+        return RunResult(manifest["status"], manifest["best_round"], code, manifest["reason"], manifest.get("outlier"))
 
     def _record_stop(self, error: BaseException) -> None:
         """Record why the run stopped before its end, and say how to go on."""
@@ -118,29 +118,35 @@ class Execution:
             self._set_status("failed", reason=f"{first_line(error)}.", reason_code=StopReason.UNEXPECTED_ERROR)
         self.progress.say(f"The run has failed. Once the cause is removed, {resume_command} goes on.")
 
-    def _finish(self, standing: Standing, optimizer: Optimizer, start: Tensor, early_ending: Ending | None) -> None:
-        network, folder, plan = self.simulation.network, self.writer.folder, self.plan
-        layout, weights = network.layout, network.weights
-        rivals = list(baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder))
-        probe = None if plan.hides_clients else Probe(layout, len(self.federation.select(plan, 1)), plan.seed)
+    def _finish(
+        self, state: ServerState, optimizer: ServerOptimizer, start: Tensor, early_ending: RunResult | None
+    ) -> None:
+        runner, folder, plan = self.simulation.runner, self.writer.folder, self.plan
+        layout, weights = runner.layout, runner.weights
+        pending_baselines = list(
+            baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder)
+        )
+        sketcher = (
+            None if plan.hides_clients else UpdateSketcher(layout, len(self.federation.select(plan, 1)), plan.seed)
+        )
 
-        held_parts = standing.held_parts
+        held_parts = state.held_parts
 
-        def commit(standing: Standing, outcome: Outcome) -> None:
+        def commit(state: ServerState, outcome: RoundResult) -> None:
             nonlocal held_parts
-            held_parts = standing.held_parts
+            held_parts = state.held_parts
             if outcome.samples:
-                self.writer.write_tensors(folder.updates_path(standing.round), outcome.samples, outcome.about)
-            self.writer.commit(asdict(standing), outcome.record, layout.named(weights), optimizer.state)
-            self.progress.reach(whole - work(counted, plan, standing.round + 1))
+                self.writer.write_tensors(folder.updates_path(state.round), outcome.samples, outcome.about)
+            self.writer.commit(asdict(state), outcome.record, layout.named(weights), optimizer.state)
+            self.progress.reach(whole - training_work(counted, plan, state.round + 1))
             self._tell(outcome.record)
 
         counted = self._with_tokens()
-        whole = work(counted, plan, standing.round + 1)
-        network.on_work = self.progress.advance
-        self.progress.describe(f"Round {standing.round + 1} of {plan.rounds}")
-        with self.progress.working(whole + sum(each.work for each in rivals)):
-            ending = early_ending or run_rounds(self.federation, plan, weights, optimizer, standing, commit, probe)
+        whole = training_work(counted, plan, state.round + 1)
+        runner.on_work = self.progress.advance
+        self.progress.describe(f"Round {state.round + 1} of {plan.rounds}")
+        with self.progress.working(whole + sum(each.work for each in pending_baselines)):
+            ending = early_ending or run_rounds(self.federation, plan, weights, optimizer, state, commit, sketcher)
             optimizer.state.clear()
             if folder.last_round() < 0:
                 raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
@@ -155,13 +161,13 @@ class Execution:
                 and folder.results().get("best_round") == ending.best_round
             ):
                 members = self.federation.clients.described
-                personalization.train_all(self.config, self.simulation, members, self.writer, self.progress)
-            if rivals and network.tuning.writes and "untouched" not in folder.results():
+                personalization.train_personal_models(self.config, self.simulation, members, self.writer, self.progress)
+            if pending_baselines and runner.trainable.is_generative and "untouched" not in folder.results():
                 self.progress.describe("The untouched model")
-                untouched, _ = self.federation.evaluate(start, self.federation.judges["test"], "test")
+                untouched, _ = self.federation.evaluate(start, self.federation.evaluators["test"], "test")
                 self.writer.add_results(untouched=untouched)
-            while rivals:
-                baselines.train_baseline(rivals.pop(0), self.config, start, self.writer, self.progress)
+            while pending_baselines:
+                baselines.train_baseline(pending_baselines.pop(0), self.config, start, self.writer, self.progress)
         self._set_status(
             ending.status,
             reason=ending.reason or None,
@@ -175,39 +181,39 @@ class Execution:
     def _final_download(self, held_parts: list[Holders], weights: Tensor, best_round: int) -> int:
         """Return the bytes that the clients fetch after the last round, to test the run's model and to keep it."""
         names = [*self.federation.clients.described, *self.roster.having(UNSEEN)]
-        return Downloads(held_parts).send(dict.fromkeys(names, Conclude(weights, best_round, self.plan, {})))
+        return Downloads(held_parts).send(dict.fromkeys(names, DeliverModel(weights, best_round, self.plan, {})))
 
     def _with_tokens(self) -> Federation:
         """Under --dp the clients keep their numbers of tokens back. The progress bar takes a simulation's own."""
-        federation, held = self.federation, self.simulation.dealt.clients
+        federation, held = self.federation, self.simulation.dataset.clients
         if self.plan.dp == "none" or not held:
             return federation
         own = self.simulation.parties({name: held[name] for name in self.roster.members()})
-        return replace(federation, clients=own, judges={**federation.judges, "train": own})
+        return replace(federation, clients=own, evaluators={**federation.evaluators, "train": own})
 
     def _save(self, weights: Tensor) -> None:
-        network, writer = self.simulation.network, self.writer
+        runner, writer = self.simulation.runner, self.writer
         with contextlib.suppress(Diverged):  # the test says so
             if thresholds := set_thresholds(self.federation, weights, self.config):
                 writer.add_results(thresholds=thresholds)
-        network.bind(weights)
+        runner.bind(weights)
         write_model(writer, self.simulation, self.config)
 
-    def _test(self, ending: Ending, weights: Tensor) -> Ending:
+    def _test(self, ending: RunResult, weights: Tensor) -> RunResult:
         self.progress.describe("Testing")
         federation = self.federation
         federation.dropped = {}
         try:
-            test, clients = federation.evaluate(weights, federation.judges["test"], "test")
+            test, clients = federation.evaluate(weights, federation.evaluators["test"], "test")
             more = {}
             if strangers := self.roster.having(UNSEEN):
                 more["unseen"], own = federation.evaluate_whole(weights, strangers)
                 clients |= own
             if self.config.canaries:
-                self.simulation.network.bind(weights)
-                more["canaries"] = canaries.measure(self.config, self.simulation)
+                self.simulation.runner.bind(weights)
+                more["canaries"] = canaries.measure_canaries(self.config, self.simulation)
         except Diverged as error:
-            return Ending("diverged", ending.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
+            return RunResult("diverged", ending.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
         for name, failure in federation.dropped.items():
             self.progress.say(f"The test scores leave out {name}: {failure.reason}.")
         results = {"best_round": ending.best_round, "test": test, "clients": clients} | federation.dropped_record()
@@ -230,6 +236,6 @@ class Execution:
         parts = [] if loss is None else [f"training loss {loss:.3f}"]
         parts += [f"validation {headline(val)}"] if val else []
         parts += [f"ε {record['epsilon']:.3g} of {self.plan.epsilon:g}"] if record.get("epsilon") else []
-        if parts and (self.plan.checks(round) or "epsilon" in record):
+        if parts and (self.plan.is_eval_round(round) or "epsilon" in record):
             left = self.progress.time_left().capitalize()
             self.progress.say(f"Round {round} of {self.plan.rounds}: {', '.join(parts)}. {left}".strip())

@@ -28,7 +28,7 @@ def _is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Gate:
+class AccessControl:
     host: str  # that it listens on
     token: str
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedloom.runs.files import writing
+from fedloom.runs.files import wrap_io_errors
 
 _REDIRECT = """<!doctype html>
 <meta charset="utf-8">
@@ -31,7 +31,7 @@ def opened_in_browser(address: str) -> Iterator[None]:
 
     Every account can read a process's arguments, so the browser is not given the address itself. Jupyter does the same.
     """
-    with writing(Path(tempfile.gettempdir())):
+    with wrap_io_errors(Path(tempfile.gettempdir())):
         descriptor, name = tempfile.mkstemp(prefix="fedloom-", suffix=".html")
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(_REDIRECT.format(address=html.escape(address)))

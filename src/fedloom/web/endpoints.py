@@ -14,7 +14,7 @@ from fedloom.config import Split
 from fedloom.errors import FedloomError
 from fedloom.runs.locations import new_folder
 from fedloom.web.launcher import Launches
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 from fedloom.web.snapshots import reading, snapshot
 from fedloom.web.views import form
 from fedloom.web.views.form import Values
@@ -24,7 +24,7 @@ from fedloom.web.views.run_list import list_runs
 from fedloom.web.views.studies import list_studies, study_view
 
 if TYPE_CHECKING:
-    from fedloom.web.model_cache import Workbench
+    from fedloom.web.model_cache import ModelCache
 
 # Whatever reads rows or runs a model is imported where it is needed, since the page should open before torch has.
 
@@ -33,10 +33,10 @@ Answer = dict[str, Any]
 _ONE_MODEL_AT_A_TIME = threading.Lock()
 
 
-class Questions:
+class Endpoints:
     """Each public method answers the request of its name."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: RunStore) -> None:
         self._shelf, self._launches = shelf, Launches(shelf)
 
     @validate_call
@@ -70,10 +70,10 @@ class Questions:
 
     @validate_call
     def preview(self, values: Values) -> Answer:
-        from fedloom.api.inspect import describe_deal
-        from fedloom.simulation.inputs import Sources
+        from fedloom.api.inspect import describe_dataset
+        from fedloom.simulation.inputs import Inputs
 
-        return describe_deal(*Sources(form.checked(values, self._shelf), {}).deal())
+        return describe_dataset(*Inputs(form.checked(values, self._shelf), {}).load_dataset())
 
     @validate_call
     def start(self, values: Values, name: str = "") -> Answer:
@@ -147,12 +147,12 @@ class Questions:
             return vectors(bench, client, text, second, place)
 
     @contextmanager
-    def _bench(self, run: str) -> Iterator["Workbench"]:
+    def _bench(self, run: str) -> Iterator["ModelCache"]:
         with _ONE_MODEL_AT_A_TIME:
             with reading(folder := self._shelf.run(run)):
-                from fedloom.web.model_cache import workbench
+                from fedloom.web.model_cache import model_cache
 
-                bench = workbench(snapshot(folder))
+                bench = model_cache(snapshot(folder))
             yield bench
 
     def _new_folder(self, name: str) -> Path:
@@ -165,4 +165,4 @@ class Questions:
         return path
 
 
-NAMES = [name for name in vars(Questions) if not name.startswith("_")]
+NAMES = [name for name in vars(Endpoints) if not name.startswith("_")]

@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 
 from fedloom.errors import FedloomError
-from fedloom.runs.files import make_private_folder, open_private, write_json, writing
+from fedloom.runs.files import make_private_folder, open_private, wrap_io_errors, write_json
 from fedloom.runs.folder import RunFolder
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 
 _FORMAT = 1
 _LOG_BYTES = 4000
@@ -51,7 +51,7 @@ class Launch:
 
 
 class Launches:
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: RunStore) -> None:
         self._shelf, self._folder, self._lock = shelf, shelf.root / ".launches", threading.Lock()
 
     def all(self) -> dict[str, Launch]:
@@ -67,7 +67,7 @@ class Launches:
         """`values` are the form's, for another try if the run cannot begin."""
         path = self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
         command = [sys.executable, "-P", "-m", "fedloom", *arguments]  # -P keeps the working folder's modules out
-        with self._lock, writing(self._folder):
+        with self._lock, wrap_io_errors(self._folder):
             if (earlier := self.all().get(name)) and earlier.process:
                 raise FedloomError(f"{name} is already running. Wait for it, or stop it.")
             run = self._shelf.run(name)
@@ -92,7 +92,7 @@ class Launches:
 
     def forget(self, name: str) -> None:
         if (launch := self.all().get(name)) and not launch.process:
-            with writing(self._folder):
+            with wrap_io_errors(self._folder):
                 launch.path.unlink()
                 launch.path.with_suffix(".log").unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # it is empty only if the run never began

@@ -6,44 +6,44 @@ from functools import cached_property
 import numpy as np
 
 from fedloom.analysis.summary import best_round
-from fedloom.config import IN_MEMORY, Config, Generating
+from fedloom.config import IN_MEMORY, Config, GenerationOptions
 from fedloom.config.client_names import find_clients
-from fedloom.data.dataset import Dealt
+from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
-from fedloom.simulation.simulation import in_use
-from fedloom.training.best_model import Best, best_model, personal_model
+from fedloom.simulation.simulation import rows_in_use
+from fedloom.training.best_model import TrainedModel, best_model, personal_model
 from fedloom.training.personalization import personal_tune
 from fedloom.training.replay import Replay
-from fedloom.training.resume import deal_here
+from fedloom.training.resume import reload_dataset_for_analysis
 from fedloom.web.views.form import refuse_code
 from fedloom.web.views.overview import withheld
 
 
 @dataclass
-class Workbench:
+class ModelCache:
     """For one best round of one run."""
 
     folder: RunFolder
-    _own: dict[str, tuple[Best, str]] = field(default_factory=dict)  # of the last client that was asked for
+    _own: dict[str, tuple[TrainedModel, str]] = field(default_factory=dict)  # of the last client that was asked for
 
     @cached_property
-    def _dealing(self) -> tuple[Config, Dealt]:
+    def _dealing(self) -> tuple[Config, FederatedDataset]:
         config = self.folder.config()
         if IN_MEMORY in (*config.data, config.val, config.test):
             raise FedloomError("This view reads the run's rows, and they were a frame or a dataset, which is not kept.")
         try:
-            return deal_here(self.folder)
+            return reload_dataset_for_analysis(self.folder)
         except FedloomError as error:
             raise FedloomError(f"This view reads the run's rows. {error}") from error
 
     @property
-    def dealt(self) -> Dealt:
+    def dataset(self) -> FederatedDataset:
         return self._dealing[1]
 
     @cached_property
-    def best(self) -> Best:
-        return best_model(self.folder, "auto", Generating())
+    def best(self) -> TrainedModel:
+        return best_model(self.folder, "auto", GenerationOptions())
 
     def rows(self, split: str, client: str | None) -> np.ndarray:
         """A client's own, or all that the run used."""
@@ -51,15 +51,17 @@ class Workbench:
         if "data" in why and split == "train":
             raise FedloomError(why["data"])
         if client is not None:
-            return self.dealt.clients[self._named(client)][split]
+            return self.dataset.clients[self._named(client)][split]
         roles = {each["name"]: each["role"] for each in self.folder.manifest()["clients"]}
-        return in_use(self.dealt, roles).rows_of(split)
+        return rows_in_use(self.dataset, roles).rows_of(split)
 
     @cached_property
     def owners(self) -> dict[int, str]:
-        return {row: name for name, held in self.dealt.clients.items() for own in held.values() for row in own.tolist()}
+        return {
+            row: name for name, held in self.dataset.clients.items() for own in held.values() for row in own.tolist()
+        }
 
-    def model_of(self, client: str | None) -> tuple[Best, str]:
+    def model_of(self, client: str | None) -> tuple[TrainedModel, str]:
         """The global model or a client's, and what it is."""
         round = best_round(self.folder.manifest(), self.folder.rounds())
         if client is None:
@@ -73,37 +75,37 @@ class Workbench:
                 self._own[name] = self._replayed(name, max(round or 0, 1))
         return self._own[name]
 
-    def _replayed(self, name: str, round: int) -> tuple[Best, str]:
-        config, (settings, dealt) = self.folder.config(), self._dealing
+    def _replayed(self, name: str, round: int) -> tuple[TrainedModel, str]:
+        config, (settings, dataset) = self.folder.config(), self._dealing
         refuse_code(config)
         if why := withheld(config).get("updates"):
             raise FedloomError(why)
         if config.dedup != "none":
             raise FedloomError("A client's model is made by replaying a round, which --dedup does not allow.")
-        if not config.rounds or not len(dealt.clients[name]["train"]):
+        if not config.rounds or not len(dataset.clients[name]["train"]):
             raise FedloomError(f"{name} has no model of its own, since it took no training step.")
-        replay = Replay(self.folder, settings, dealt, round)
+        replay = Replay(self.folder, settings, dataset, round)
         simulation = replay.simulation
-        simulation.network.bind(replay.weights_of(name))
+        simulation.runner.bind(replay.weights_of(name))
         steps = "its own steps" if replay.is_exact else "a pass over its rows"
         if round >= len(rounds := self.folder.rounds()) or "count" not in rounds[round]["clients"].get(name, {}):
             steps += ", had it trained in the next round"
-        made = Best(settings, simulation.task, simulation.encoder, simulation.network)
+        made = TrainedModel(settings, simulation.task, simulation.text_tokenizer, simulation.runner)
         return made, f"The model of round {round - 1} at {name}, after {steps}"
 
     def _named(self, client: str) -> str:
         return find_clients("The page", [client], [each["name"] for each in self.folder.manifest()["clients"]])[0]
 
 
-_open: dict[tuple[object, ...], Workbench] = {}
+_open: dict[tuple[object, ...], ModelCache] = {}
 
 
-def workbench(folder: RunFolder) -> Workbench:
+def model_cache(folder: RunFolder) -> ModelCache:
     """Only the last is kept, since each holds a model or two."""
     manifest = folder.manifest()
     key = folder.path, manifest["created"], manifest["status"], best_round(manifest, folder.rounds())
     if key not in _open:
         _open.clear()
-        _open[key] = Workbench(folder)
+        _open[key] = ModelCache(folder)
     _open[key].folder = folder
     return _open[key]

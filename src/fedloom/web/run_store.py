@@ -16,7 +16,7 @@ _DEPTH = 3
 
 
 @dataclass(frozen=True)
-class Shelf:
+class RunStore:
     root: Path  # with its links resolved
 
     @property

@@ -23,18 +23,18 @@ from starlette.staticfiles import StaticFiles
 from threadpoolctl import threadpool_limits
 
 from fedloom.errors import FedloomError
-from fedloom.reporting.format import size
-from fedloom.runs.files import make_private_folder, open_private, writing
+from fedloom.reporting.format import format_bytes
+from fedloom.runs.files import make_private_folder, open_private, wrap_io_errors
 from fedloom.web import endpoints
-from fedloom.web.access import Gate
+from fedloom.web.access import AccessControl
 from fedloom.web.browser import has_desktop, opened_in_browser
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 from fedloom.web.static_report import STATIC, report_page
 
 
-def create_app(runs: Path, gate: Gate) -> Starlette:
-    shelf = Shelf(Path(os.path.realpath(runs)))
-    asked = endpoints.Questions(shelf)
+def create_app(runs: Path, gate: AccessControl) -> Starlette:
+    shelf = RunStore(Path(os.path.realpath(runs)))
+    asked = endpoints.Endpoints(shelf)
 
     def report(run: str) -> endpoints.Answer:
         return {"page": report_page(shelf.run(str(run)).path, with_rows=False)}
@@ -50,14 +50,14 @@ def create_app(runs: Path, gate: Gate) -> Starlette:
 
     async def upload(request: Request) -> Response:
         shelf.check_upload(name := request.query_params.get("name", ""))
-        with writing(shelf.uploads):
+        with wrap_io_errors(shelf.uploads):
             make_private_folder(shelf.uploads)
             with tempfile.TemporaryDirectory(prefix=".", dir=shelf.uploads) as aside:
                 received = Path(aside, "received")
                 with open_private(received, "xb") as file:
                     async for chunk in request.stream():
                         if file.tell() + len(chunk) > endpoints.UPLOAD_LIMIT:
-                            limit = size(endpoints.UPLOAD_LIMIT)
+                            limit = format_bytes(endpoints.UPLOAD_LIMIT)
                             raise FedloomError(f"An upload may have {limit}. Copy larger files into {shelf.uploads}.")
                         file.write(chunk)
                 return _json({"path": str(await run_in_threadpool(shelf.keep_upload, received, name))})
@@ -89,7 +89,7 @@ def serve(runs: Path, host: str, port: int, open_browser: bool, on_ready: Callab
         raise FedloomError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
     with listener, ExitStack() as stack:
         name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        app = create_app(runs, Gate(host, token))
+        app = create_app(runs, AccessControl(host, token))
         address = f"http://{name}:{listener.getsockname()[1]}/?token={token}"
         on_ready(address)
         if open_browser and has_desktop():

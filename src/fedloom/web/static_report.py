@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from fedloom.errors import FedloomError
-from fedloom.runs.files import aside, writing
+from fedloom.runs.files import atomic_write, wrap_io_errors
 from fedloom.runs.folder import RunFolder
-from fedloom.web.endpoints import Questions
+from fedloom.web.endpoints import Endpoints
 from fedloom.web.redaction import RedactedRun
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 from fedloom.web.snapshots import reading, snapshot
 from fedloom.web.views.overview import overview
 from fedloom.web.views.rounds import rounds_with_updates
@@ -31,7 +31,7 @@ def write_report(run: Path, out: Path, with_rows: bool) -> None:
     if os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     page = report_page(run, with_rows)
-    with writing(out), aside(out) as partial:
+    with wrap_io_errors(out), atomic_write(out) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
 
 
@@ -70,7 +70,7 @@ def _answers(folder: RunFolder, with_rows: bool) -> list[_Stored]:
         ("runs", {}, {"folder": "", "studies": [], "runs": [{"name": name} | listed]}),
         ("run", {}, run),
     ]
-    asked = Questions(Shelf(folder.path.parent))
+    asked = Endpoints(RunStore(folder.path.parent))
 
     def keep(question: str, **arguments: Any) -> dict[str, Any]:
         try:

@@ -9,7 +9,7 @@ import numpy as np
 from fedloom import seeds
 from fedloom.config import Config
 from fedloom.corpus import Chat, Corpus, Form
-from fedloom.data.dataset import Dealt
+from fedloom.data.dataset import FederatedDataset
 
 DIGITS = 8
 
@@ -45,29 +45,29 @@ def corpus_of(rows: Sequence[Canary], form: Form) -> Corpus:
     return Corpus([text for text, _ in made], [answer for _, answer in made])
 
 
-def plant(config: Config, dealt: Dealt) -> Dealt:
+def plant(config: Config, dataset: FederatedDataset) -> FederatedDataset:
     """The new rows are numbered after all others. A copy goes to the client of another row, drawn at random."""
     if not config.duplicates and not config.canaries:
-        return dealt
-    random, sizes = seeds.generator(config.seed, "planting"), [len(own["train"]) for own in dealt.clients.values()]
-    originals = random.choice(dealt.rows_of("train"), round(config.duplicates * sum(sizes))).tolist()
+        return dataset
+    random, sizes = seeds.generator(config.seed, "planting"), [len(own["train"]) for own in dataset.clients.values()]
+    originals = random.choice(dataset.rows_of("train"), round(config.duplicates * sum(sizes))).tolist()
     holders = random.choice(len(sizes), len(originals), p=np.divide(sizes, sum(sizes))).tolist()
-    secrets = corpus_of([each for each in canaries(config) for _ in range(config.canary_copies)], dealt.form)
+    secrets = corpus_of([each for each in canaries(config) for _ in range(config.canary_copies)], dataset.form)
     holders += np.resize(random.permutation(np.flatnonzero(sizes)), len(secrets.texts)).tolist()
 
     def longer(column: Sequence[Any], more: Sequence[Any]) -> list[Any]:
         return [*column, *(column[row] for row in originals), *more]
 
-    corpus, added = dealt.corpus, len(dealt.texts) + np.arange(len(holders))
+    corpus, added = dataset.corpus, len(dataset.texts) + np.arange(len(holders))
     texts, answers = longer(corpus.texts, secrets.texts), longer(corpus.answers, secrets.answers)
     clients = {
         name: own | {"train": np.concatenate([own["train"], added[np.equal(holders, place)]])}
-        for place, (name, own) in enumerate(dealt.clients.items())
+        for place, (name, own) in enumerate(dataset.clients.items())
     }
     return replace(
-        dealt,
-        texts=longer(dealt.texts, secrets.texts),
+        dataset,
+        texts=longer(dataset.texts, secrets.texts),
         corpus=Corpus(texts, answers, corpus.pairs and longer(corpus.pairs, ())),
         clients=clients,
-        groups=dealt.groups and longer(dealt.groups, secrets.texts),
+        groups=dataset.groups and longer(dataset.groups, secrets.texts),
     )

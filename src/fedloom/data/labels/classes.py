@@ -9,7 +9,7 @@ from fedloom.data.labels.normalize import doubts, merge_spellings, not_classes, 
 from fedloom.data.readers.cells import Packed, strings, unpack
 from fedloom.data.readers.table import Answers, Columns, excerpt
 from fedloom.data.schema.columns import is_sentences
-from fedloom.errors import FedloomError, counted, listing
+from fedloom.errors import FedloomError, counted, quoted_list
 
 SEPARATOR_WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "none": ""}
 YES, NO = {"1", "true", "yes"}, {"0", "false", "no", ""}
@@ -81,7 +81,7 @@ def class_notes(columns: Columns, labels: Sequence[str], kept: Sequence[int]) ->
         return doubts(counts)
     place = columns.place(kept[labels.index(lone[0])])
     return [
-        f"Labels with one row only: {listing(lone, 5)} ({place} first). Check that each is a class.",
+        f"Labels with one row only: {quoted_list(lone, 5)} ({place} first). Check that each is a class.",
         *doubts(counts),
     ]
 

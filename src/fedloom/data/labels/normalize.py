@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from fedloom.data.schema.known_names import name_key
-from fedloom.errors import listing
+from fedloom.errors import quoted_list
 
 ENOUGH_TO_JUDGE = 30  # in fewer rows, every class may well occur once
 FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -67,8 +67,8 @@ def separator_of(counts: Mapping[str, int], is_expected: bool) -> str | None:
         if not joined:
             continue
         pieces = {cell: {name_key(piece.strip("[]")) for piece in cell.split(mark)} - {""} for cell in counts}
-        spread = Counter(piece for each in set(map(frozenset, pieces.values())) for piece in each)
-        shared = [spread[piece] > 1 for cell in joined for piece in pieces[cell]]
+        runtime_factory = Counter(piece for each in set(map(frozenset, pieces.values())) for piece in each)
+        shared = [runtime_factory[piece] > 1 for cell in joined for piece in pieces[cell]]
         # Names such as "Europe|West" always have as many pieces as each other.
         is_varied = len(set(map(len, pieces.values()))) > 1
         if (is_expected and (mark != "," or any(shared))) or (
@@ -87,7 +87,7 @@ def doubts(counts: Counter[str]) -> list[str]:
         if counts[bare] > counts[name]:
             notes.append(f"The label {name!r} is a class of its own beside {bare!r}. Correct it if that is a slip.")
     if blanks := [name for name in counts if label_key(name) in PLACEHOLDERS]:
-        notes.append(f"{listing(blanks)} is read as a class. Empty those cells if it means that there is no label.")
+        notes.append(f"{quoted_list(blanks)} is read as a class. Empty those cells if it means that there is no label.")
     if joined := combinations(counts):
         notes.append(f"Each combination of labels, such as {joined[0]!r}, is a class of its own.")
     return notes[:5]

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.corpus import Form, Tagged
 from fedloom.data.labels.vocabulary import count_names, match, respell
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.errors import FedloomError, quoted_list, suggestion
 
 EVERYONE = ""
 Renames = dict[str, dict[str, str]]  # client → old type → new type
@@ -46,7 +46,7 @@ def refuse_unknown_types(renames: Renames, types: Collection[str]) -> None:
     for old, found in match((old for given in renames.values() for old in given), list(types)).items():
         if found is None:
             raise FedloomError(
-                f"--tag-map renames {old!r}, but the data has only {listing(sorted(types), 20)}."
+                f"--tag-map renames {old!r}, but the data has only {quoted_list(sorted(types), 20)}."
                 + (suggestion(old, types) or " Name one of these, without B- or I-.")
             )
 
@@ -55,7 +55,7 @@ def check_clients(option: str, named: Iterable[str], clients: Collection[str]) -
     for client in named:
         if client != EVERYONE and client not in clients:
             raise FedloomError(
-                f"{option} names the client {client!r}, but the clients are {listing(clients)}."
+                f"{option} names the client {client!r}, but the clients are {quoted_list(clients)}."
                 + (suggestion(client, clients) or " Name one of these.")
             )
 
@@ -70,7 +70,7 @@ def parse_unannotated(entries: Iterable[str], names: Sequence[str]) -> dict[str,
             if name is None:
                 raise FedloomError(
                     f"--unannotated names the type {given!r}, but the types, after any --tag-map, are "
-                    f"{listing(names, 20)}.{suggestion(given, names) or ' Name one of these.'}"
+                    f"{quoted_list(names, 20)}.{suggestion(given, names) or ' Name one of these.'}"
                 )
             types[client] = types.get(client, frozenset()) | {name}
     return types

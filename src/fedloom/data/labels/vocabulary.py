@@ -10,7 +10,7 @@ from fedloom.corpus import Form, Tagged
 from fedloom.data.labels.iob import tag_of, types_of
 from fedloom.data.labels.normalize import label_key
 from fedloom.data.load import Rows
-from fedloom.errors import FedloomError, counted, listing
+from fedloom.errors import FedloomError, counted, quoted_list
 
 NAMES_IN: dict[Form, Callable[[Any], Sequence[str]]] = {
     "label": lambda label: (label,),
@@ -49,7 +49,7 @@ def match(labels: Iterable[str], names: Sequence[str]) -> dict[str, str | None]:
 def describe(rows: Rows, counts: Counter[str], labels: list[str]) -> str:
     unit = "label" if rows.form == "labels" else _UNITS.get(rows.form, "row")
     verb = "named" if rows.form == "labels" else "labelled"
-    return f"{rows.source} has {counted(sum(counts[label] for label in labels), unit)} {verb} {listing(labels)}"
+    return f"{rows.source} has {counted(sum(counts[label] for label in labels), unit)} {verb} {quoted_list(labels)}"
 
 
 def conform(
@@ -60,7 +60,9 @@ def conform(
     found = match(counts, names)
     if unknown := [label for label, name in found.items() if name is None]:
         if not may_drop or len(unknown) == len(found):
-            raise FedloomError(f"{describe(rows, counts, unknown)}, but {known} has only {listing(names)}. {remedy}")
+            raise FedloomError(
+                f"{describe(rows, counts, unknown)}, but {known} has only {quoted_list(names)}. {remedy}"
+            )
         rows.notes.append(f"{describe(rows, counts, unknown)}, which {known} lacks. The scores leave them out.")
     changes = {label: name for label, name in found.items() if name != label}
     return [respell(rows.form, answer, changes) for answer in answers] if changes else answers

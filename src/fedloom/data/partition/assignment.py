@@ -13,35 +13,37 @@ from typing import Any
 import numpy as np
 
 from fedloom import seeds
-from fedloom.config import Dealing
+from fedloom.config import DataOptions
 from fedloom.config.client_names import find_clients
 from fedloom.data.labels import vocabulary
 from fedloom.data.load import Rows
 from fedloom.data.partition import strategies
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 
 Embed = Callable[[Sequence[str]], np.ndarray]  # a vector for each text
 _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Owners:
+class Assignment:
     names: list[str]
     places: np.ndarray  # each row's place in `names`
     clusters: np.ndarray | None = None  # each row's, where they decided the deal
 
 
-def named(files: list[Rows]) -> Owners | None:
+def assign_by_name(files: list[Rows]) -> Assignment | None:
     """None unless the data says whose each row is."""
     if given := list(chain.from_iterable(rows.clients or () for rows in files)):
         places = {name: place for place, name in enumerate(sorted(set(given)))}
-        return Owners(list(places), np.fromiter((places[name] for name in given), np.int64))
+        return Assignment(list(places), np.fromiter((places[name] for name in given), np.int64))
     if len(files) > 1:
-        return Owners(_file_names(files), np.repeat(np.arange(len(files)), [len(rows.texts) for rows in files]))
+        return Assignment(_file_names(files), np.repeat(np.arange(len(files)), [len(rows.texts) for rows in files]))
     return None
 
 
-def dealt(config: Dealing, rows: Rows, labels: np.ndarray, label_names: list[str], embed: Embed | None) -> Owners:
+def assign_by_partition(
+    config: DataOptions, rows: Rows, labels: np.ndarray, label_names: list[str], embed: Embed | None
+) -> Assignment:
     spec = config.partition or "iid"
     if spec.startswith("file:"):
         return _load(Path(spec.removeprefix("file:")).expanduser(), config, rows)
@@ -67,29 +69,29 @@ def dealt(config: Dealing, rows: Rows, labels: np.ndarray, label_names: list[str
         mixes = dict(_mix(entry, names, label_names) for entry in config.label_mix)
         partition = replace(partition, deal=partial(strategies.mixed, partition.parts, mixes, label_names))
     places = partition.deal(labels[firsts], len(names), seeds.generator(config.seed, "partition"))
-    return Owners(names, places[units], clusters)
+    return Assignment(names, places[units], clusters)
 
 
-def check(config: Dealing) -> None:
+def check(config: DataOptions) -> None:
     """Refuse a misspelt partition before any file is read."""
     spec = config.partition or "iid"
     if (spec.startswith("file:") or not strategies.parse(spec).parts) and config.label_mix:
         raise FedloomError("--label-mix needs each client's size. Add --partition ratios:A,B,...")
 
 
-def refuse_idle_clusters(config: Dealing, owners: Owners) -> None:
+def refuse_idle_clusters(config: DataOptions, owners: Assignment) -> None:
     is_used = owners.clusters is not None and not strategies.parse(config.partition or "iid").clusters
     if not is_used and not config.is_default("clusters"):
         raise FedloomError("--clusters stands in for labels, and this deal needs none. For K of them, use clusters:K.")
 
 
-def record(owners: Owners, rows: Rows) -> dict[str, Any]:
+def partition_record(owners: Assignment, rows: Rows) -> dict[str, Any]:
     """What `file:PATH` reads, as JSON. Clients are numbered from 1."""
     found = {"version": _VERSION, "texts": _digest(rows), "clients": len(owners.names)}
     return found | {"owners": (owners.places + 1).tolist()}
 
 
-def _load(path: Path, config: Dealing, rows: Rows) -> Owners:
+def _load(path: Path, config: DataOptions, rows: Rows) -> Assignment:
     try:
         stored = json.loads(path.read_bytes())
         version, texts, count, places = (stored[key] for key in ("version", "texts", "clients", "owners"))
@@ -109,7 +111,7 @@ def _load(path: Path, config: Dealing, rows: Rows) -> Owners:
         )
     if rows.groups and len(set(zip(rows.groups, places, strict=True))) > len(set(rows.groups)):
         raise FedloomError(f"{path} deals a group to several clients. Save it again with this --group-column.")
-    return Owners(_names(config, count), np.array(places, np.int64) - 1)
+    return Assignment(_names(config, count), np.array(places, np.int64) - 1)
 
 
 def _digest(rows: Rows) -> str:
@@ -119,7 +121,7 @@ def _digest(rows: Rows) -> str:
     return digest.hexdigest()
 
 
-def _names(config: Dealing, count: int) -> list[str]:
+def _names(config: DataOptions, count: int) -> list[str]:
     if config.clients not in (None, count):
         raise FedloomError(
             f"--partition {config.partition} makes {count:,} clients, and --clients is {config.clients:,}. "
@@ -152,7 +154,9 @@ def _mix(entry: str, clients: list[str], labels: list[str]) -> tuple[int, np.nda
     mix = np.zeros(len(labels))
     for given, label in vocabulary.match(parts, labels).items():
         if label is None:
-            raise FedloomError(f"--label-mix names {given!r}, but the labels are {listing(labels, 20)}. Name those.")
+            raise FedloomError(
+                f"--label-mix names {given!r}, but the labels are {quoted_list(labels, 20)}. Name those."
+            )
         mix[labels.index(label)] = parts[given]
     return clients.index(find_clients("--label-mix", [client.strip()], clients)[0]), mix
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.iob import OUTSIDE, is_prefixed, marks_spans
 from fedloom.data.readers.cells import cell_of
 from fedloom.data.readers.table import Columns
@@ -78,7 +78,7 @@ def is_conll(layout: Layout, is_expected: bool) -> bool:
     )
 
 
-def read_conll(document: Document, layout: Layout, reading: Reading) -> Columns:
+def read_conll(document: Document, layout: Layout, reading: ReadOptions) -> Columns:
     width = len(layout.counts)
     if width < 2:
         raise FedloomError(
@@ -164,7 +164,7 @@ def is_header(row: Sequence[str]) -> bool:
     return bool(names & _TOKEN_HEADS and names & _TAG_HEADS)
 
 
-def token_and_tag(source: str, layout: Layout, reading: Reading) -> tuple[int, int, list[str]]:
+def token_and_tag(source: str, layout: Layout, reading: ReadOptions) -> tuple[int, int, list[str]]:
     counts = layout.counts
     token = _given(source, layout, reading.text[0], "--text") if reading.text else None
     tag = _given(source, layout, reading.label, "--label") if reading.label else None
@@ -183,13 +183,17 @@ def token_and_tag(source: str, layout: Layout, reading: Reading) -> tuple[int, i
         named = [at for at in worded if layout.names and layout.names[at] in _TOKEN_HEADS]
         most = max(len(counts[at]) for at in worded)
         token = (named or [at for at in worded if len(counts[at]) >= 0.7 * most])[0]
-    rivals = [at for at in spans if at != tag and _marked(counts[at])]
+    pending_baselines = [at for at in spans if at != tag and _marked(counts[at])]
     if tag is None:
         rest = [at for at in worded if at != token] or [at for at in free if at != token]
         named = [at for at in rest if layout.names and layout.names[at] in _TAG_HEADS]
-        *rivals, tag = named or [at for at in rest if 1 < len(counts[at]) < 0.7 * len(counts[token])] or rest
-    if rivals and reading.label is None:
-        return token, tag, [f"Took the tags in column {tag + 1}. For those in column {rivals[0] + 1}, give --label."]
+        *pending_baselines, tag = named or [at for at in rest if 1 < len(counts[at]) < 0.7 * len(counts[token])] or rest
+    if pending_baselines and reading.label is None:
+        return (
+            token,
+            tag,
+            [f"Took the tags in column {tag + 1}. For those in column {pending_baselines[0] + 1}, give --label."],
+        )
     return token, tag, []
 
 

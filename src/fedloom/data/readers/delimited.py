@@ -10,7 +10,7 @@ from itertools import chain
 
 import duckdb
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.readers import limits
 from fedloom.data.readers.database import open_database
 from fedloom.data.readers.plain import SEPARATORS
@@ -36,7 +36,7 @@ def may_have_columns(text: str) -> bool:
     return any(mark in text for mark in SEPARATORS) or bool(_DECLARATION.match(text))
 
 
-def read_table(document: Document, reading: Reading) -> Table:
+def read_table(document: Document, reading: ReadOptions) -> Table:
     separator = _character("--separator", reading.separator, SEPARATOR_WORDS, "such as ';', or 'tab'")
     quote = _character("--quote", reading.quote, QUOTE_WORDS, "such as '\"', or 'none'")
     text = document.text

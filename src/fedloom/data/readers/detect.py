@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedloom.config import Reading, TaskName
+from fedloom.config import ReadOptions, TaskName
 from fedloom.data.readers import conll, limits, plain
 from fedloom.data.readers.delimited import may_have_columns, read_table
 from fedloom.data.readers.excel import is_workbook, read_sheet
@@ -22,7 +22,7 @@ PLAIN = ("lines", "paragraphs", "files")
 _PREAMBLE = r'#|"?sep='  # a line that an export puts above its header
 
 
-def read_columns(source: object, reading: Reading, wanted: Sequence[str], task: TaskName | None) -> Columns:
+def read_columns(source: object, reading: ReadOptions, wanted: Sequence[str], task: TaskName | None) -> Columns:
     """`wanted` are names that the caller expects among the columns, and `task` what it expects to learn."""
     with limits.within_memory(source):
         columns = open_source(source, reading, wanted)
@@ -33,7 +33,7 @@ def read_columns(source: object, reading: Reading, wanted: Sequence[str], task: 
         return checked(columns, wanted)
 
 
-def open_source(source: object, reading: Reading, wanted: Sequence[str]) -> Columns | Document:
+def open_source(source: object, reading: ReadOptions, wanted: Sequence[str]) -> Columns | Document:
     """The columns of a source that is not a text file, or else its text. Bytes are standard input."""
     if isinstance(source, bytes):
         name, data = "standard input", unpacked("standard input", source)
@@ -53,7 +53,7 @@ def open_source(source: object, reading: Reading, wanted: Sequence[str]) -> Colu
     return decode(name, data, reading.encoding)
 
 
-def structured(document: Document, reading: Reading, task: TaskName | None) -> Columns | None:
+def structured(document: Document, reading: ReadOptions, task: TaskName | None) -> Columns | None:
     """The columns of a text in a format that --format names or that is unmistakable."""
     given = reading.format
     if given in PLAIN:
@@ -76,7 +76,7 @@ def checked(columns: Columns, wanted: Sequence[str]) -> Columns:
     return with_inner_keys(columns, wanted)
 
 
-def _table_or_text(document: Document, reading: Reading, wanted: Sequence[str], task: TaskName | None) -> Columns:
+def _table_or_text(document: Document, reading: ReadOptions, wanted: Sequence[str], task: TaskName | None) -> Columns:
     if reading.format is None:
         refuse_other_formats(document, is_text_expected=task == "lm")
     if not document.text.strip(" \t\n,;"):
@@ -114,7 +114,7 @@ def _table_or_text(document: Document, reading: Reading, wanted: Sequence[str], 
 
 
 def _several_columns(
-    document: Document, reading: Reading, wanted: Sequence[str], is_declared: bool, is_text_expected: bool
+    document: Document, reading: ReadOptions, wanted: Sequence[str], is_declared: bool, is_text_expected: bool
 ) -> Columns | None:
     if not may_have_columns(document.text):
         return None

@@ -9,7 +9,7 @@ from fedloom.data.readers import limits
 from fedloom.data.readers.cells import cell_of
 from fedloom.data.readers.table import Table
 from fedloom.data.schema.known_names import name_key
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 
 
 def is_workbook(data: bytes) -> bool:
@@ -52,7 +52,7 @@ def _only_sheet(source: str, book: CalamineWorkbook) -> str:
         tallest = max((height for height, _ in sizes.values()), default=0)
         shown = [name for name, (height, width) in sizes.items() if width > 1 or height >= min(tallest, 5)]
     if len(shown) > 1:
-        raise FedloomError(f"{source} has rows in the sheets {listing(shown)}. Name one with --sheet.")
+        raise FedloomError(f"{source} has rows in the sheets {quoted_list(shown)}. Name one with --sheet.")
     if not shown:
         raise FedloomError(
             f"{source} is empty. Give a workbook with one text a row, or name a hidden sheet with --sheet."
@@ -65,6 +65,6 @@ def _named_sheet(source: str, names: list[str], wanted: str) -> str:
     name = (numbers | {name_key(name): name for name in names}).get(name_key(wanted))
     if name is None:
         raise FedloomError(
-            f"--sheet is {wanted!r}, but the sheets of {source} are {listing(names, 20)}. Give a name, or its number."
+            f"--sheet is {wanted!r}, but the sheets of {source} are {quoted_list(names, 20)}. Give a name, or its number."
         )
     return name

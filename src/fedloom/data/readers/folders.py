@@ -3,20 +3,20 @@
 import re
 from pathlib import Path
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.spans import Span
 from fedloom.data.readers.cells import cell_of
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import NotText, decode, read_bytes
 from fedloom.data.schema.known_names import SPLIT_NAMES, name_key
-from fedloom.errors import FedloomError, counted, listing
+from fedloom.errors import FedloomError, counted, quoted_list
 
 _DATA_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx", ".conll", ".conllu", ".iob2", ".bio", ".gz"}
 _CLUTTER = re.compile(r"\..*|__macosx|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _ABOUT = {"readme", "license", "licence"}
 
 
-def read_folder(source: str, reading: Reading) -> Columns:
+def read_folder(source: str, reading: ReadOptions) -> Columns:
     root = Path(source).expanduser()
     files = _files(root, set())
     if not files:
@@ -26,7 +26,7 @@ def read_folder(source: str, reading: Reading) -> Columns:
     tables = [path.relative_to(root).as_posix() for path in files if path.suffix.lower() in _DATA_SUFFIXES]
     if 2 * len(tables) >= len(files) and reading.format != "files":
         raise FedloomError(
-            f"{source} is a folder of files that each hold many rows: {listing(tables)}. Name the one to read, "
+            f"{source} is a folder of files that each hold many rows: {quoted_list(tables)}. Name the one to read, "
             "or several for one client each. If each file is one text, give --format files."
         )
     places = [path.relative_to(root) for path in files]
@@ -34,7 +34,7 @@ def read_folder(source: str, reading: Reading) -> Columns:
     has_classes = labels.count("") <= len(labels) / 2
     if has_classes and all(name_key(label) in SPLIT_NAMES for label in labels if label):
         raise FedloomError(
-            f"{source} holds the splits {listing(sorted(set(labels) - {''}))}. "
+            f"{source} holds the splits {quoted_list(sorted(set(labels) - {''}))}. "
             "Name the training folder, and give the others with --val and --test."
         )
     texts, faults, encodings = [""] * len(files), {}, set()
@@ -64,7 +64,7 @@ def read_folder(source: str, reading: Reading) -> Columns:
     )
 
 
-def read_brat(source: str, root: Path, files: list[Path], reading: Reading) -> Columns:
+def read_brat(source: str, root: Path, files: list[Path], reading: ReadOptions) -> Columns:
     stems = sorted({path.with_suffix("") for path in files if path.suffix in (".txt", ".ann")})
     texts, spans, faults, encodings, broken = [""] * len(stems), [""] * len(stems), {}, set(), 0
     for row, stem in enumerate(stems):
@@ -140,7 +140,7 @@ def _files(folder: Path, seen: set[Path]) -> list[Path]:
     return [file for path in entries for file in (_files(path, seen) if path.is_dir() else [path]) if file.is_file()]
 
 
-def _encoding_notes(encodings: set[str], reading: Reading) -> list[str]:
+def _encoding_notes(encodings: set[str], reading: ReadOptions) -> list[str]:
     guessed = [] if reading.encoding else sorted(name for name in encodings if not name.startswith("utf"))
     note = f"Read some files as {', '.join(guessed)}. If letters look wrong, name the encoding with --encoding."
     return [note] if guessed else []

@@ -13,7 +13,7 @@ from fedloom.data.readers.cells import cell_of
 from fedloom.data.readers.database import open_database
 from fedloom.data.readers.json_records import from_cells
 from fedloom.data.readers.table import Columns
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 
 
 def read_object(data: Any) -> Columns:
@@ -29,7 +29,9 @@ def read_object(data: Any) -> Columns:
         return _from_values("the dataset", "dataset", data.column_names, values)
     if _is_instance(data, "datasets", "DatasetDict"):
         first = "train" if "train" in data else next(iter(data), "train")
-        raise FedloomError(f"The dataset has the splits {listing(data)}. Pass one of them, such as dataset[{first!r}].")
+        raise FedloomError(
+            f"The dataset has the splits {quoted_list(data)}. Pass one of them, such as dataset[{first!r}]."
+        )
     raise FedloomError(
         f"Cannot read rows from an object of type {type(data).__name__}. "
         "Give a path, a pandas DataFrame or a Hugging Face Dataset."

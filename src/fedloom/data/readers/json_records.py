@@ -14,7 +14,7 @@ from fedloom.data.readers.cells import Packed, cell_of, unpack
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import Document
 from fedloom.data.schema.known_names import TEXT_NAMES, TOKEN_NAMES, is_usual, name_key
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 
 _START = re.compile(r"""\s*(\{\s*(["'][^\n]*?["']\s*:|\})|\[\s*(\{\s*["'}]|\]\s*\Z|\[\s*[\["{\d]|"[^\n]*"\s*[,\]]))""")
 
@@ -126,7 +126,7 @@ def _wrapped_rows(document: Document, whole: Any) -> list[Any] | None:
     tables = [key for key, value in lists.items() if isinstance(value[0], dict)]
     if len(tables) > 1:
         raise FedloomError(
-            f"{document.source} is one JSON object that holds several lists of rows: {listing(tables)}. "
+            f"{document.source} is one JSON object that holds several lists of rows: {quoted_list(tables)}. "
             "Save each as a file of its own."
         )
     if tables:

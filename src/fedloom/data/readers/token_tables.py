@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.iob import is_prefixed
 from fedloom.data.readers.conll import Layout, Sentences, is_header, token_and_tag
 from fedloom.data.readers.table import Columns
@@ -14,7 +14,7 @@ from fedloom.errors import FedloomError, counted
 _NUMBERING = re.compile(r"sent(ence)?(id|idx|no)?")
 
 
-def token_rows(columns: Columns, reading: Reading, is_expected: bool) -> Columns | None:
+def token_rows(columns: Columns, reading: ReadOptions, is_expected: bool) -> Columns | None:
     """A table with one token a row, as sentences. They end at empty rows, or where a column numbers them anew."""
     rows = columns.sample(2000)
     counts = [Counter(filter(None, (cells[row] for row in rows))) for cells in columns.cells]

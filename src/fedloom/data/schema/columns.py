@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.labels.normalize import FRACTION
 from fedloom.data.readers.cells import Packed, strings
 from fedloom.data.readers.table import Columns, excerpt
@@ -19,14 +19,14 @@ from fedloom.data.schema.known_names import (
     rank,
     words,
 )
-from fedloom.errors import FedloomError, listing, suggestion
+from fedloom.errors import FedloomError, quoted_list, suggestion
 
 NO_LABEL = "To learn the text alone, give --task lm."
 SAMPLE = 5000
 CLEAR_LEAD = 3  # how many times more prose makes one column the text and another a title or a remark
 
 
-def wanted_names(reading: Reading, prefer: Mapping[str, Any]) -> list[str]:
+def wanted_names(reading: ReadOptions, prefer: Mapping[str, Any]) -> list[str]:
     """The names that the flags and the training file lead one to expect in a header."""
     single = [name for job in ("pair", "label", "target") for name in (getattr(reading, job), prefer.get(job))]
     return list(filter(None, [*reading.text, *(prefer.get("text") or ()), *single]))
@@ -43,7 +43,7 @@ def resolve(columns: Columns, wanted: str, option: str) -> int:
     found = find(columns, wanted)
     if len(found) > 1:
         raise FedloomError(
-            f"{option} {wanted!r} matches columns {listing(at + 1 for at in found)} of {columns.source}. "
+            f"{option} {wanted!r} matches columns {quoted_list(at + 1 for at in found)} of {columns.source}. "
             "Give the number of one."
         )
     if found:
@@ -63,7 +63,7 @@ def resolve(columns: Columns, wanted: str, option: str) -> int:
     names = {name_key(name): name for name in columns.names if name}
     nearest = suggestion(wanted, names.values()) or suggestion(name_key(wanted), names)
     raise FedloomError(
-        f"{option} is {wanted!r}, but the columns of {columns.source} are {listing(names.values(), 20)}."
+        f"{option} is {wanted!r}, but the columns of {columns.source} are {quoted_list(names.values(), 20)}."
         + (nearest or f" Give one of these, or {numbers}.")
     )
 
@@ -105,7 +105,7 @@ def recall_text(columns: Columns, wanted: Sequence[str], taken: Collection[int])
     lacking = [name for name in wanted if not recall(columns, [name], taken)]
     if 0 < len(lacking) < len(wanted):
         raise FedloomError(
-            f"Training joins the columns {listing(wanted)}, and {columns.source} has no {listing(lacking)}. "
+            f"Training joins the columns {quoted_list(wanted)}, and {columns.source} has no {quoted_list(lacking)}. "
             "Rename its columns to match, or name them with --text."
         )
     return recall(columns, wanted, taken)
@@ -127,13 +127,13 @@ def infer_text(columns: Columns, taken: Collection[int], may_be_pair: bool = Fal
     named = certain or [at for at in wordy if ranks[at] is not None]
     best = (named or wordy)[0]
     if certain:
-        rivals = certain[1:]
+        pending_baselines = certain[1:]
     else:
-        rivals = [at for at in named or wordy if at != best and prose[at] * CLEAR_LEAD > prose[best]]
-        rivals += [at for at in wordy if at not in named and prose[at] > prose[best] * CLEAR_LEAD]
-    if rivals:
+        pending_baselines = [at for at in named or wordy if at != best and prose[at] * CLEAR_LEAD > prose[best]]
+        pending_baselines += [at for at in wordy if at not in named and prose[at] > prose[best] * CLEAR_LEAD]
+    if pending_baselines:
         raise FedloomError(
-            f"Cannot tell which column of {columns.source} is the text: {references(columns, [best, *rivals])} "
+            f"Cannot tell which column of {columns.source} is the text: {references(columns, [best, *pending_baselines])} "
             "could each be. Name it with --text, and repeat --text to join several."
             + " Name a second text with --pair, or the text to write with --target."
             * may_be_pair
@@ -262,7 +262,7 @@ def _is_bookkeeping(name: str, counts: Counter[str]) -> bool:
 
 
 def references(columns: Columns, chosen: Iterable[int]) -> str:
-    return listing(map(columns.reference, chosen), 20)
+    return quoted_list(map(columns.reference, chosen), 20)
 
 
 def offer(columns: Columns, option: str) -> str:

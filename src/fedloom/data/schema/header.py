@@ -143,8 +143,8 @@ def _given_header(table: Table, line: int) -> int | None:
 
 
 def _profile(table: Table, filled: list[int], width: int) -> Profile:
-    spread = filled[:SAMPLE] + filled[SAMPLE :: max(1, len(filled) // SAMPLE)]
-    sample = [table.rows[index] for index in spread if len(table.rows[index]) >= width]
+    runtime_factory = filled[:SAMPLE] + filled[SAMPLE :: max(1, len(filled) // SAMPLE)]
+    sample = [table.rows[index] for index in runtime_factory if len(table.rows[index]) >= width]
     first = sample[0]
     if sample.count(first) <= len(sample) / 5:
         # Where files were joined end to end, the header recurs as a whole.
@@ -182,12 +182,12 @@ def _find_header(table: Table, filled: list[int], width: int, wanted: set[str]) 
     best = max(candidates, key=merit)
     known, names, _ = merit(best)
     # Lines such as "Description,Spring survey" above the header are as wide as it, and look like names too.
-    rivals = [index for index in candidates if index > best and merit(index)[1] >= names > 0 and known < 2]
-    if rivals and table.lines[rivals[0]] - table.lines[best] > rivals[0] - best:
-        rivals, best = [], rivals[0]  # an empty line parts them
+    pending_baselines = [index for index in candidates if index > best and merit(index)[1] >= names > 0 and known < 2]
+    if pending_baselines and table.lines[pending_baselines[0]] - table.lines[best] > pending_baselines[0] - best:
+        pending_baselines, best = [], pending_baselines[0]  # an empty line parts them
     elif known:
         return best
-    is_header = None if rivals else _is_header(table, filled, profile, best, wanted)
+    is_header = None if pending_baselines else _is_header(table, filled, profile, best, wanted)
     if is_header is None:
         line = table.lines[best]
         raise FedloomError(

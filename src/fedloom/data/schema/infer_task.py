@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from fedloom.config import Reading, TaskName, flag
+from fedloom.config import ReadOptions, TaskName, flag
 from fedloom.corpus import Form
 from fedloom.data.labels.chats import chat_columns
 from fedloom.data.labels.spans import holds_spans, holds_tags
@@ -54,7 +54,7 @@ class _Known:
     taken: set[int]
 
 
-def task_of(reading: Reading, task: TaskName | None, form: Form | None) -> TaskName | None:
+def task_of(reading: ReadOptions, task: TaskName | None, form: Form | None) -> TaskName | None:
     """The task that the options give or imply, after checking that they agree."""
     task = TASKS[form] if form else task or ("seq2seq" if reading.target else "classify" if reading.pair else None)
     uses = {"target": ("seq2seq", "lm"), "pair": ("classify",), "label": ("classify", "tag", None)}
@@ -67,7 +67,7 @@ def task_of(reading: Reading, task: TaskName | None, form: Form | None) -> TaskN
 
 def assign(
     columns: Columns,
-    reading: Reading,
+    reading: ReadOptions,
     task: TaskName | None,
     form: Form | None,
     taken: set[int],

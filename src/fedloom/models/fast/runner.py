@@ -16,41 +16,43 @@ from fedloom.models.device import Machine
 from fedloom.models.fast.attention import bucketed
 from fedloom.models.fast.batch import Batch, Family
 from fedloom.models.fast.cpu_kernels import linear, overwriting
-from fedloom.models.flat_params import Slot, zeros
-from fedloom.models.runner import Network
+from fedloom.models.flat_params import ParamSlice, zeros
+from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, runs, starts_of
-from fedloom.models.trainable import Tuning
+from fedloom.models.trainable import TrainableParams
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
 
 
-class PackedNetwork(Network):
-    def __init__(self, model: Any, tokenizer: Any, tuning: Tuning, machine: Machine, family: Family) -> None:
-        super().__init__(model, tokenizer, tuning, machine)
+class FastModelRunner(ModelRunner):
+    def __init__(
+        self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine, family: Family
+    ) -> None:
+        super().__init__(model, tokenizer, trainable, machine)
         self.family = family
-        fitting = _LOGITS_AT_ONCE[self.device.type] // tuning.last.out_features
-        self.outputs_at_once = max(fitting - fitting % 64, 256)  # so that bf16 pads little or nothing
-        self.keeps_frozen = False  # whether the frozen layers' outputs are kept, which `frozen_bytes` prices
+        fitting = _LOGITS_AT_ONCE[self.device.type] // trainable.last.out_features
+        self.logits_chunk_size = max(fitting - fitting % 64, 256)  # so that bf16 pads little or nothing
+        self.caches_frozen = False  # whether the frozen layers' outputs are kept, which `frozen_bytes` prices
         self._frozen: WeakKeyDictionary[Tokens, tuple[Tensor, Indices]] = WeakKeyDictionary()
-        self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `own_tokens`
+        self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `used_embeddings`
 
     def frozen_bytes(self, tokens: Tokens) -> int:
-        return int(self._states(tokens).sum()) * 4 * self.tuning.shape.width if self.tuning.frozen_layers else 0
+        return int(self._states(tokens).sum()) * 4 * self.trainable.shape.width if self.trainable.frozen_layers else 0
 
     def _states(self, tokens: Tokens) -> Indices:
         """How many states the frozen layers leave of each row."""
-        if self.tuning.frozen_layers != len(self.family.layers) or tokens.answers is not None:
+        if self.trainable.frozen_layers != len(self.family.layers) or tokens.answers is not None:
             return tokens.lengths
         return tokens.by_window()[1] if tokens.window else tokens.outputs
 
     @contextmanager
-    def own_tokens(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
+    def used_embeddings(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
         """Train a copy of only those embeddings that the rows use, at the start of the table's place in `working`."""
         if (whole := self.layout.table) is None:
             yield None, self.layout.trained
             return
         used = tokens.distinct_ids(rows)
-        token_ids, slot = self._tensor(used), Slot(whole.start, (len(used), whole.shape[1]))
+        token_ids, slot = self._tensor(used), ParamSlice(whole.start, (len(used), whole.shape[1]))
         table = torch.index_select(whole.of(self.weights), 0, token_ids, out=slot.of(self.working))
         table = table.detach().requires_grad_()
         table.grad = slot.of(self.gradient)
@@ -71,7 +73,7 @@ class PackedNetwork(Network):
             yield
 
     @cached_property
-    def _matrices(self) -> list[tuple[Tensor, Slot]]:
+    def _matrices(self) -> list[tuple[Tensor, ParamSlice]]:
         """The trained weights whose gradients `linear` alone writes: on a CPU, those of the stacks' linear layers."""
         if self.device.type != "cpu":
             return []
@@ -81,19 +83,19 @@ class PackedNetwork(Network):
         return [(weight, slot) for weight, slot in named if weight in own and weight.requires_grad]
 
     def logits(self, features: Tensor) -> Tensor:
-        if not self.tuning.writes:
+        if not self.trainable.is_generative:
             return super().logits(features)
         with self.precision():
-            logits = linear(self.tuning.last, features, self.machine.kernel).float()
+            logits = linear(self.trainable.last, features, self.machine.kernel).float()
         return logits if (bias := getattr(self.model, "final_logits_bias", None)) is None else logits + bias
 
     def _rows_that_fit(self, sizes: Indices) -> int:
-        return int(np.searchsorted(np.cumsum(sizes), self.tokens_at_once, side="right"))
+        return int(np.searchsorted(np.cumsum(sizes), self.micro_batch_tokens, side="right"))
 
     def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
-        frozen, batch = self.tuning.frozen_layers or 0, self._batch(sequences)
+        frozen, batch = self.trainable.frozen_layers or 0, self._batch(sequences)
         with self.precision():
-            if self.keeps_frozen and not self.exact:
+            if self.caches_frozen and not self.exact:
                 states, counts = self._frozen_outputs(tokens)
                 hidden = states[self._tensor(runs(starts_of(counts)[rows], counts[rows]))]
             else:
@@ -102,7 +104,15 @@ class PackedNetwork(Network):
 
     def _batch(self, sequences: Tokens) -> Batch:
         buckets, machine = bucketed(sequences.lengths, self.device), self.machine
-        return Batch(sequences, buckets, self.family.heads, self.device, machine.kernel, self.recomputes, self._look_up)
+        return Batch(
+            sequences,
+            buckets,
+            self.family.heads,
+            self.device,
+            machine.kernel,
+            self.gradient_checkpointing,
+            self._look_up,
+        )
 
     def _layers(self, hidden: Tensor, batch: Batch, start: int, stop: int | None) -> Tensor:
         for layer in self.family.layers[start:stop]:
@@ -113,12 +123,12 @@ class PackedNetwork(Network):
     def _frozen_outputs(self, tokens: Tokens) -> tuple[Tensor, Indices]:
         # All rows at once: a row's rounding depends on its batch, which must not depend on where a run was resumed.
         if tokens not in self._frozen:
-            states = zeros(self.frozen_bytes(tokens) // 4, self.device).view(-1, self.tuning.shape.width)
+            states = zeros(self.frozen_bytes(tokens) // 4, self.device).view(-1, self.trainable.shape.width)
             counts = self._states(tokens)
             starts = starts_of(counts)
             for rows in self.micro_batches(tokens, np.arange(len(tokens))):
                 batch = self._batch(tokens.take(rows).by_window()[0] if tokens.window else tokens.take(rows))
-                hidden = self._layers(self.family.embed(batch), batch, 0, self.tuning.frozen_layers)
+                hidden = self._layers(self.family.embed(batch), batch, 0, self.trainable.frozen_layers)
                 states[self._tensor(runs(starts[rows], counts[rows]))] = hidden.float()
             self._frozen[tokens] = states, counts
         return self._frozen[tokens]

@@ -11,8 +11,8 @@ from unittest.mock import patch
 from fedloom.config.plan import Release
 from fedloom.runs.journal import Journal
 
-LEAST_NOISE = 0.3  # below it, the accountant's grid outgrows memory
-USUAL_DELTA = 1e-5
+MIN_NOISE_MULTIPLIER = 0.3  # below it, the accountant's grid outgrows memory
+DEFAULT_DELTA = 1e-5
 _SLACK = 0.003  # of ε, by which the accountant's bound may lie above the truth
 _ROUGH = 0.05  # the same for a first estimate, in ε itself
 
@@ -20,7 +20,7 @@ _History = tuple[tuple[float, float, int], ...]  # noise, rate and steps
 
 
 @dataclass(frozen=True)
-class Account:
+class PrivacyAccountant:
     journal: Journal
     budget: float
     delta: float
@@ -48,7 +48,7 @@ def epsilon_of(releases: Iterable[Release], delta: float) -> float:
     return max(_bound(history, delta, _SLACK * max(_bound(history, delta, _ROUGH) - _ROUGH, 0.05)), 0.0)
 
 
-def least_noise(releases: Callable[[float], list[Release]], budget: float, delta: float) -> float:
+def smallest_noise_multiplier(releases: Callable[[float], list[Release]], budget: float, delta: float) -> float:
     """To within 0.5%, the least noise with which `releases(noise)` stay in the budget."""
 
     def fits(noise: float) -> bool:
@@ -60,8 +60,8 @@ def least_noise(releases: Callable[[float], list[Release]], budget: float, delta
     low, high = 0.0, 8.0
     while not fits(high):
         low, high = high, 4 * high
-    while high > 1.005 * max(low, LEAST_NOISE):
-        middle = float(f"{math.sqrt(max(low, high / 4, LEAST_NOISE) * high):.4g}")
+    while high > 1.005 * max(low, MIN_NOISE_MULTIPLIER):
+        middle = float(f"{math.sqrt(max(low, high / 4, MIN_NOISE_MULTIPLIER) * high):.4g}")
         low, high = (low, middle) if fits(middle) else (middle, high)
     return high
 

@@ -18,7 +18,7 @@ def uniform(count: int) -> NDArray[np.float64]:
     return np.asarray((bits + 0.5) / 2.0**52)
 
 
-def drawn(count: int, rate: float) -> NDArray[np.bool_]:
+def poisson_sample(count: int, rate: float) -> NDArray[np.bool_]:
     """Poisson sampling: whether each of `count` units is in, apart from all others."""
     return uniform(count) < rate
 

@@ -34,7 +34,7 @@ class Turn:
     letter: bytes = b""
 
 
-def weights(counts: ArrayLike) -> NDArray[np.float64]:
+def duplicate_weights(counts: ArrayLike) -> NDArray[np.float64]:
     """FedRW's weight of a row that occurs so many times."""
     return 1 / (np.log1p(np.asarray(counts, np.float64)) + EPSILON)
 
@@ -143,7 +143,7 @@ class Party:
     def _intersect(self, peer_rows: int, peer_half_size: int, side: int, code_key: bytes) -> Dialogue[_Shared]:
         if len(self._own.places) + peer_rows <= SMALL:
             whole, points = self._on_the_curve
-            return whole.texts, (yield from diffie_hellman.intersect(whole, points, peer_rows))
+            return whole.texts, (yield from ecdh.intersect(whole, points, peer_rows))
         asked, offered = self._halves[side], self._halves[1 - side]
         if side not in self._tables:
             self._tables[side] = cuckoo.build(asked.digests)

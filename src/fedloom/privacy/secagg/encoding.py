@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from fedloom.models.flat_params import Layout, zeros
+from fedloom.models.flat_params import ParamLayout, zeros
 from fedloom.privacy.secagg.masks import Ring, to_fixed
 from fedloom.protocol.messages import (
     DirectionSums,
@@ -31,7 +31,7 @@ def topic_of(request: Summable) -> str:
     return f"round {request.round}: {'centre' if is_first_of_two else request.kind}"
 
 
-def shapes_of(request: Summable, layout: Layout) -> list[tuple[int, ...]]:
+def shapes_of(request: Summable, layout: ParamLayout) -> list[tuple[int, ...]]:
     """Of the tensors in the reply to a request for the head's sums."""
     assert layout.head and not isinstance(request, Train)
     outputs, features = layout.head[0].shape
@@ -44,14 +44,14 @@ def shapes_of(request: Summable, layout: Layout) -> list[tuple[int, ...]]:
             return [(features + 2 if request.centre is None else 1 + outputs * (features + 1) + features**2,)]
 
 
-def sizes_of(request: Summable, layout: Layout) -> tuple[int, int]:
+def sizes_of(request: Summable, layout: ParamLayout) -> tuple[int, int]:
     """Of the two arrays that `encode` makes of its reply."""
     if isinstance(request, Train):
         return layout.trained, 5
     return 0, sum(map(math.prod, shapes_of(request, layout))) + 1
 
 
-def encode(reply: Summand, layout: Layout, step: float, members: int, *, truncates: bool) -> tuple[Ring, Ring]:
+def encode(reply: Summand, layout: ParamLayout, step: float, members: int, *, truncates: bool) -> tuple[Ring, Ring]:
     """An update is weighted, and covers every trained value. The last wide number counts the values that were cut."""
     values, weight = torch.empty(0), 1.0
     if isinstance(reply, Update):
@@ -69,7 +69,7 @@ def encode(reply: Summand, layout: Layout, step: float, members: int, *, truncat
     return narrow, wide
 
 
-def decode(request: Summable, narrow: Ring, wide: Ring, layout: Layout, step: float) -> tuple[Summand, int]:
+def decode(request: Summable, narrow: Ring, wide: Ring, layout: ParamLayout, step: float) -> tuple[Summand, int]:
     """The reply of one client that held all the rows, and how many values were cut."""
     numbers, overflows = torch.from_numpy(wide[:-1] * WIDE_STEP), int(wide[-1])
     match request:

@@ -14,7 +14,7 @@ from Crypto.Protocol.SecretSharing import Shamir
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.secagg import masks
 from fedloom.privacy.secagg.masks import SEED, Pad
-from fedloom.protocol.messages import Deal, Shares, Unmask, Unmasking
+from fedloom.protocol.messages import KeyShares, ShareKeys, Unmask, Unmasking
 from fedloom.runs.journal import Journal
 
 
@@ -22,7 +22,7 @@ from fedloom.runs.journal import Journal
 class _Hand:
     """What a client holds of one sum."""
 
-    deal: Deal
+    deal: ShareKeys
     seeds: tuple[bytes, bytes] | None  # of its own mask and of its key, until they have been used
     shares: dict[str, bytes] = field(default_factory=dict)  # of each member's two seeds, end to end
 
@@ -37,7 +37,7 @@ class Masker:
         self._keyring, self._journal = keyring, journal
         self._hand: _Hand | None = None
 
-    def deal(self, request: Deal) -> Shares:
+    def deal(self, request: ShareKeys) -> KeyShares:
         members, name, needed = request.members, self._keyring.name, threshold_of(request)
         if name not in members or len(set(members)) != len(members) or len(members) < needed:
             raise Refusal(f"a secure sum needs it and at least {needed - 1} others, each named once")
@@ -47,9 +47,11 @@ class Masker:
         shares = {member: first + second for member, (_, first), (_, second) in zip(members, own, key, strict=True)}
         hand.shares[name], self._hand = shares.pop(name), hand
         seal = self._keyring.seal
-        return Shares(public_key, {peer: seal(peer, hand.context, both + public_key) for peer, both in shares.items()})
+        return KeyShares(
+            public_key, {peer: seal(peer, hand.context, both + public_key) for peer, both in shares.items()}
+        )
 
-    def pads(self, topic: str, letters: Mapping[str, bytes]) -> tuple[list[Pad], Deal]:
+    def pads(self, topic: str, letters: Mapping[str, bytes]) -> tuple[list[Pad], ShareKeys]:
         """The masks for one reply, and the terms of the sum. Two replies under them would show their difference."""
         hand = self._holding(topic)
         seeds, hand.seeds, members = hand.seeds, None, hand.deal.members
@@ -86,7 +88,7 @@ class Masker:
         return self._hand
 
 
-def threshold_of(deal: Deal) -> int:
+def threshold_of(deal: ShareKeys) -> int:
     return max(masks.threshold(len(deal.members)), deal.fewest)
 
 

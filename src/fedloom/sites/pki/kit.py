@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from fedloom.errors import FedloomError
 from fedloom.privacy.channel import Keyring
-from fedloom.runs.files import PRIVATE_FILE, aside, make_private_folder, writing
+from fedloom.runs.files import PRIVATE_FILE, atomic_write, make_private_folder, wrap_io_errors
 from fedloom.sites.pki.permissions import protect
 
 SERVER = "server"
@@ -73,7 +73,7 @@ class Kit:
     def held(self) -> Iterator[None]:
         # The last holder's processes may still be ending.
         lock = FileLock(self.path / ".lock", timeout=2, mode=PRIVATE_FILE)
-        with writing(self.path):
+        with wrap_io_errors(self.path):
             try:
                 lock.acquire()
             except Timeout:
@@ -133,7 +133,7 @@ def read(schema: type[Stored], path: Path, fault: str = "is not what `provision`
 
 def store(path: Path, content: bytes | BaseModel) -> None:
     """Write a file of a kit. Only the owner can read it, or any folder that is made for it."""
-    with writing(path):
+    with wrap_io_errors(path):
         make_private_folder(path.parent)
-        with aside(path) as partial:
+        with atomic_write(path) as partial:
             partial.write_bytes(content if isinstance(content, bytes) else content.model_dump_json(indent=1).encode())

@@ -7,8 +7,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedloom.errors import FedloomError, listing
-from fedloom.runs.files import writing
+from fedloom.errors import FedloomError, quoted_list
+from fedloom.runs.files import wrap_io_errors
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +27,13 @@ def protect(kit: Path, contents: Iterable[Path]) -> None:
     _refuse_if_writable(kit, present)
     exposed = [path for path in present if _has(path, _OTHERS_ANY) and _must_be_private(path)]
     for path in exposed:
-        with writing(path):
+        with wrap_io_errors(path):
             path.chmod(stat.S_IMODE(path.stat().st_mode) & ~_OTHERS_ANY)
     if not exposed:
         return
-    message = f"In the kit {kit}, {listing((path.name for path in exposed), 12)} can now be read by the owner alone."
+    message = (
+        f"In the kit {kit}, {quoted_list((path.name for path in exposed), 12)} can now be read by the owner alone."
+    )
     if any(path.suffix == ".key" for path in exposed):
         message += " If another account may have read the keys, have the coordinator replace them."
     logger.warning(message)

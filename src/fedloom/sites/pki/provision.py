@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedloom.errors import FedloomError, listing
-from fedloom.runs.files import writing
+from fedloom.errors import FedloomError, quoted_list
+from fedloom.runs.files import wrap_io_errors
 from fedloom.sites.pki.authority import AUTHORITY, REQUEST, Authority, SigningRequest, make_keys, public_key_of
 from fedloom.sites.pki.kit import CARD, POLICY, SERVER, read, store
 from fedloom.sites.site.policy import TEMPLATE
@@ -27,7 +27,7 @@ class Changes:
     days: int
 
 
-def carry_out(out: Path, changes: Changes) -> dict[str, Any]:
+def provision_kits(out: Path, changes: Changes) -> dict[str, Any]:
     if changes.request is not None:
         return _request(out, changes.request, changes)
     if not 1 <= changes.days <= 3650:
@@ -97,14 +97,14 @@ def _changed(out: Path, changes: Changes, new: list[str]) -> Authority:
     members = authority.card.sites
     if changes.server or changes.sites or not (new or changes.remove or changes.renew):
         raise FedloomError(
-            f"{out} already holds a federation, of {listing(members)}. Change it with --add, --remove, --renew or "
+            f"{out} already holds a federation, of {quoted_list(members)}. Change it with --add, --remove, --renew or "
             "--sign, or give --out another folder."
         )
     for option, names, known in (("--remove", changes.remove, members), ("--renew", changes.renew, [*members, SERVER])):
         if unknown := [
             name for name in names if name not in known or Counter(changes.remove + changes.renew)[name] > 1
         ]:
-            raise FedloomError(f"{option} names {unknown[0]!r}. Name each once, from {listing(known, 20)}.")
+            raise FedloomError(f"{option} names {unknown[0]!r}. Name each once, from {quoted_list(known, 20)}.")
     _check_names(new, list(members))
     for name in new:
         if (out / name).exists():
@@ -122,6 +122,6 @@ def _check_names(new: list[str], members: list[str]) -> None:
 
 
 def _check_empty(out: Path) -> None:
-    with writing(out):
+    with wrap_io_errors(out):
         if out.exists() and any(out.iterdir()):
             raise FedloomError(f"{out} already holds other files. Give --out a new or empty folder.")

@@ -8,38 +8,50 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from fedloom.errors import listing
+from fedloom.errors import quoted_list
 from fedloom.privacy.secagg.masker import threshold_of
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Conclude, Deal, Declined, Malformed, Mask, NotFinite, Request, Train, Unmask
+from fedloom.protocol.messages import (
+    Declined,
+    DeliverModel,
+    Malformed,
+    Mask,
+    NotFinite,
+    Request,
+    ShareKeys,
+    Train,
+    Unmask,
+)
 from fedloom.reasons import DropReason
-from fedloom.runs.files import writing
+from fedloom.runs.files import wrap_io_errors
 from fedloom.runtimes.local import failure_of
 from fedloom.server.accumulators import Accumulator, Failure
 from fedloom.sites.job import Job
-from fedloom.sites.server.validation import Vetting
-from fedloom.sites.transport.chunks import Cutter
-from fedloom.sites.transport.server import Order, Switchboard
+from fedloom.sites.server.validation import ReplyValidator
+from fedloom.sites.transport.chunks import Chunker
+from fedloom.sites.transport.server import Order, RpcServer
 
 _GLANCE = 0.2  # seconds
 
 
 @dataclass
 class SitesRuntime:
-    board: Switchboard
+    board: RpcServer
     job: Job
     spool: Path  # replies wait here, so the server's memory does not grow with the sites
     tell: Callable[[str, str, str], None]  # what happened, to which site, and why
     deadline: float
     grace: float
     may_miss: int = 0
-    vetting: Vetting = field(default_factory=Vetting)
+    validator: ReplyValidator = field(default_factory=ReplyValidator)
     _threshold: int = field(default=0, init=False)  # of the secure sum that is under way
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
-        cutter, job = Cutter(), self.job.model_dump()
+        cutter, job = Chunker(), self.job.model_dump()
         orders = {
-            name: Order({"job": job, "request": cutter.listing(each)}, self.vetting.most_bytes(each), self.spool / name)
+            name: Order(
+                {"job": job, "request": cutter.listing(each)}, self.validator.most_bytes(each), self.spool / name
+            )
             for name, each in requests.items()
         }
         failures: dict[str, Failure | None] = {}
@@ -50,7 +62,7 @@ class SitesRuntime:
 
         first = next(iter(requests.values()), None)
         with self.board.offering(orders, cutter.parts):
-            self._wait(orders, self._quorum(first, len(orders)), fold if isinstance(first, Conclude) else None)
+            self._wait(orders, self._quorum(first, len(orders)), fold if isinstance(first, DeliverModel) else None)
         for name in orders:  # as a simulation does, so that the order of arrival changes no digit
             fold(name)
         self.glance(0)
@@ -65,15 +77,17 @@ class SitesRuntime:
         while board.news:
             self.tell(*board.news.popleft())
         if board.failure:
-            with writing(self.spool, ", and resume"):
+            with wrap_io_errors(self.spool, ", and resume"):
                 raise board.failure
         return connected
 
     def _quorum(self, request: Request | None, asked: int) -> int:
-        if isinstance(request, Deal):
+        if isinstance(request, ShareKeys):
             self._threshold = threshold_of(request)
-        least = self._threshold if isinstance(request, Deal | Mask | Unmask) else int(not isinstance(request, Train))
-        return 0 if isinstance(request, Conclude) else max(asked - self.may_miss, least)
+        least = (
+            self._threshold if isinstance(request, ShareKeys | Mask | Unmask) else int(not isinstance(request, Train))
+        )
+        return 0 if isinstance(request, DeliverModel) else max(asked - self.may_miss, least)
 
     def _wait(self, orders: Mapping[str, Order], quorum: int, on_answer: Callable[[str], None] | None) -> None:
         started, has_said = time.monotonic(), False
@@ -91,7 +105,7 @@ class SitesRuntime:
                     self.board.sites[name].is_overdue = True
                 return
             if not has_said:
-                self.tell("waiting", "", f"too few sites have answered without {listing(waiting)}")
+                self.tell("waiting", "", f"too few sites have answered without {quoted_list(waiting)}")
                 has_said = True
 
     def _expects(self, names: list[str], connected: Collection[str]) -> bool:
@@ -106,7 +120,7 @@ class SitesRuntime:
                 why = "it missed the deadline" if self.board.sites[name].line else "it was not connected"
                 return Failure(DropReason.NO_ANSWER, why)
             if not order.fault:
-                self.vetting.check(request, reply := _read(order.file), name)
+                self.validator.check(request, reply := _read(order.file), name)
                 if isinstance(reply, Declined):
                     return Failure(DropReason(reply.code), reply.reason[:300])
                 accumulator.add(name, reply)

@@ -16,36 +16,36 @@ from fedloom.api.run import Run
 from fedloom.api.train import resume
 from fedloom.config import Config, flag
 from fedloom.config.client_names import find_clients
-from fedloom.config.task_defaults import for_task
+from fedloom.config.task_defaults import with_task_defaults
 from fedloom.corpus import Form
-from fedloom.data.dataset import FORMS, server_rows
+from fedloom.data.dataset import FORMS, load_server_dataset
 from fedloom.data.labels.tag_map import check_clients, parse_unannotated
 from fedloom.data.labels.vocabulary import NAMES_IN, label_list
 from fedloom.data.schema.infer_task import TASKS
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
 from fedloom.privacy.secagg import masks
-from fedloom.protocol.messages import Describe, Findings, Request, Survey
+from fedloom.protocol.messages import Describe, GetSiteInfo, Request, SiteInfo
 from fedloom.reporting.progress import Progress
-from fedloom.runs.config_file import anchored
-from fedloom.runs.files import write_json, writing
+from fedloom.runs.config_file import with_absolute_paths
+from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.locations import Location, new_folder
 from fedloom.runs.writer import check_vacant, locked
 from fedloom.server.accumulators import Gather
-from fedloom.server.federation import Parties
-from fedloom.server.roles import enrol
-from fedloom.simulation.inputs import Sources, describe_reading, gather
-from fedloom.simulation.simulation import simulate
+from fedloom.server.federation import ClientGroup
+from fedloom.server.roles import enrol_clients
+from fedloom.simulation.inputs import Inputs, describe_reading, gather_inputs
+from fedloom.simulation.simulation import build_simulation
 from fedloom.sites.job import READING, SIMULATED, Job, shared_options
 from fedloom.sites.pki.kit import Kit, read
-from fedloom.sites.server.session import Sitting, may_miss, sitting, vetting_of
-from fedloom.training.fork import settle_fork
+from fedloom.sites.server.session import ServerSession, may_miss, open_session, reply_validator
+from fedloom.training.fork import resolve_fork
 from fedloom.training.personalization import check_personal
 from fedloom.training.prepare import manifest_of, plan_run, resolve
 from fedloom.training.privacy_checks import check_privacy, describe_privacy
-from fedloom.training.setup_notes import describe
-from fedloom.training.trainer import Execution
+from fedloom.training.setup_notes import describe_setup
+from fedloom.training.trainer import Trainer
 
 _LAST_RUN = "last-run.json"
 _HEAD_SUMS = "Without --secure, a site sends the sums of a solved head only if it has changed its policy to allow it."
@@ -58,8 +58,8 @@ class _LastRun(BaseModel):
 
 
 def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Run:
-    sources, progress = gather(None, file, options), Progress(quiet)
-    config, notes = _for_sites(anchored(sources.config, Path.cwd()), options.get("head_init") == "solved")
+    sources, progress = gather_inputs(None, file, options), Progress(quiet)
+    config, notes = _for_sites(with_absolute_paths(sources.config, Path.cwd()), options.get("head_init") == "solved")
     asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATED))
     if unfinished := _unfinished(kit, out, asked):
         return resume(unfinished, val=sources.objects.get("val"), test=sources.objects.get("test"), quiet=quiet)
@@ -69,45 +69,45 @@ def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool
     for sentence in notes:
         progress.say(sentence)
     job = Job(run=f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}", options=shared_options(config), keys={})
-    with sitting(kit, config, job, progress) as sat:
-        present = sat.wait_for(names, config.quorum or len(names), sat.runtime.grace)
-        sat.runtime.job = job.model_copy(update={"keys": {name: kit.card.sites[name].key for name in present}})
+    with open_session(kit, config, job, progress) as session:
+        present = session.wait_for(names, config.quorum or len(names), session.runtime.grace)
+        session.runtime.job = job.model_copy(update={"keys": {name: kit.card.sites[name].key for name in present}})
         if absent := [name for name in names if name not in present]:
-            progress.say(note := f"The run begins without {listing(absent)}.")
-            notes, sat.runtime.board.notice = [*notes, note], "A run is going on among other sites."
+            progress.say(note := f"The run begins without {quoted_list(absent)}.")
+            notes, session.runtime.board.notice = [*notes, note], "A run is going on among other sites."
         folder = RunFolder(Path(out) if out is not None else new_folder("sites"))
-        _carry_out(sat, kit, replace(sources, config=config), asked, notes, folder)
+        _carry_out(session, kit, replace(sources, config=config), asked, notes, folder)
     return Run(folder.path)
 
 
 def _carry_out(
-    sat: Sitting, kit: Kit, sources: Sources, asked: dict[str, Any], earlier: list[str], folder: RunFolder
+    session: ServerSession, kit: Kit, sources: Inputs, asked: dict[str, Any], earlier: list[str], folder: RunFolder
 ) -> None:
-    runtime, progress = sat.runtime, sat.log.progress
-    findings: dict[str, Findings] = _from_all(sat, Survey())
+    runtime, progress = session.runtime, session.log.progress
+    findings: dict[str, SiteInfo] = _from_all(session, GetSiteInfo())
     config, form, notes = _agree(sources.config, findings)
-    simulation = simulate(config, dealt := server_rows(config, form, sources.servers()))
+    simulation = build_simulation(config, dataset := load_server_dataset(config, form, sources.servers()))
     has_pairs = any(each.has_pairs for each in findings.values())
-    if dealt.server_files and has_pairs != (dealt.corpus.pairs is not None):
+    if dataset.server_files and has_pairs != (dataset.corpus.pairs is not None):
         raise FedloomError("Only the sites' rows or the server's have a second text. Give --pair to all, or to none.")
     config = config.model_copy(update={"revision": simulation.revision})
-    config, forking = settle_fork(config, simulation)
+    config, forking = resolve_fork(config, simulation)
     check_personal(config, simulation)
     check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), findings)
-    settled: dict[str, Any] = {"options": shared_options(config), "fingerprint": fingerprint(simulation.network)}
+    settled: dict[str, Any] = {"options": shared_options(config), "fingerprint": fingerprint(simulation.runner)}
     settled |= {"form": form, "fewest": max(each.min_sites for each in findings.values())}
-    runtime.job, runtime.vetting = runtime.job.model_copy(update=settled), vetting_of(simulation)
+    runtime.job, runtime.validator = runtime.job.model_copy(update=settled), reply_validator(simulation)
 
-    described = _from_all(sat, Describe())
-    runtime.vetting, runtime.may_miss = vetting_of(simulation, described.values()), may_miss(config, runtime.job)
-    roster = enrol(config.model_copy(update={"exclude": []}), Parties(runtime, described))
-    federation = sat.federation(config, simulation, roster, folder)
+    described = _from_all(session, Describe())
+    runtime.validator, runtime.may_miss = reply_validator(simulation, described.values()), may_miss(config, runtime.job)
+    roster = enrol_clients(config.model_copy(update={"exclude": []}), ClientGroup(runtime, described))
+    federation = session.federation(config, simulation, roster, folder)
     plan, reason = plan_run(config, simulation, federation)
     check_privacy(config, plan, simulation, federation)
-    notes += [sentence for rows in dealt.all_files for sentence in describe_reading(rows)]
-    notes += [*describe(config, simulation, federation, roster, plan, reason), *forking]
+    notes += [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
+    notes += [*describe_setup(config, simulation, federation, roster, plan, reason), *forking]
     notes += describe_privacy(config, plan, simulation, federation, roster)
-    notes += federation.head_cautions(plan, dealt.label_names)
+    notes += federation.head_warnings(plan, dataset.label_names)
     for sentence in notes:
         progress.say(sentence)
 
@@ -121,12 +121,12 @@ def _carry_out(
     served |= {key: asdict(roster)[key] for key in ("described", "counted")}
     manifest |= {"sources": [theirs, *manifest["sources"]], "served": served}
     with locked(folder) as writer:
-        with writing(kit.path):
+        with wrap_io_errors(kit.path):
             write_json(kit.path / _LAST_RUN, _LastRun(run=str(folder.path.absolute())).model_dump())
         writer.create(resolved, manifest | {"given": sorted(asked), "notes": earlier + notes}, None)
-        sat.log.keep_in(folder)
+        session.log.keep_in(folder)
         progress.say(f"Writing to {folder.path}.")
-        Execution(resolved, plan, simulation, federation, roster, writer, progress, sat.deliver).carry_out()
+        Trainer(resolved, plan, simulation, federation, roster, writer, progress, session.deliver).run()
 
 
 def _for_sites(config: Config, must_solve: bool) -> tuple[Config, list[str]]:
@@ -190,9 +190,9 @@ def _unfinished(kit: Kit, out: Location | None, asked: dict[str, Any]) -> Path |
     return folder.path
 
 
-def _from_all(sat: Sitting, request: Request) -> dict[str, Any]:
+def _from_all(session: ServerSession, request: Request) -> dict[str, Any]:
     answers = Gather()
-    if failures := sat.runtime.exchange(dict.fromkeys(sat.runtime.job.keys, request), answers):
+    if failures := session.runtime.exchange(dict.fromkeys(session.runtime.job.keys, request), answers):
         causes = (f"{name!r} answered with {failure.reason}" for name, failure in failures.items())
         raise FedloomError(
             f"Not every site can take part: {'; '.join(causes)}. Change the options, have the site put it right, "
@@ -201,7 +201,7 @@ def _from_all(sat: Sitting, request: Request) -> dict[str, Any]:
     return answers.replies
 
 
-def _agree(config: Config, findings: Mapping[str, Findings]) -> tuple[Config, Form, list[str]]:
+def _agree(config: Config, findings: Mapping[str, SiteInfo]) -> tuple[Config, Form, list[str]]:
     """The configuration with the task's defaults and the labels, the form of the rows, and what to say of them."""
     forms: dict[str, Any] = {name: each.form for name, each in findings.items()}
     if set(forms.values()) == {"label", "labels"}:
@@ -211,19 +211,23 @@ def _agree(config: Config, findings: Mapping[str, Findings]) -> tuple[Config, Fo
     if odd := next((name for name, kind in kinds.items() if kind != usual), None):
         others = [name for name, kind in kinds.items() if kind == usual]
         raise FedloomError(
-            f"The rows of {odd!r} hold {kinds[odd]}, and those of {listing(others)} {usual}. Give `serve` a --task, "
+            f"The rows of {odd!r} hold {kinds[odd]}, and those of {quoted_list(others)} {usual}. Give `serve` a --task, "
             "or have the site give `join` its columns."
         )
     form, lists, notes = next(iter(forms.values())), [each.labels for each in findings.values()], []
     labels = config.labels or label_list(Counter(label for own in lists for label in own), lists)
     if form in NAMES_IN and len(labels) < (2 if form in ("label", "words") else 1):
-        raise FedloomError(f"The sites have too few labels between them ({listing(labels) or 'none'}). Give --labels.")
+        raise FedloomError(
+            f"The sites have too few labels between them ({quoted_list(labels) or 'none'}). Give --labels."
+        )
     if labels and not config.labels:
-        notes.append(f"The sites agree on the labels {listing(labels, 20)}.")
+        notes.append(f"The sites agree on the labels {quoted_list(labels, 20)}.")
     keeping = [name for name, each in findings.items() if not each.gives_head_sums]
     if keeping and not config.head_init and form in NAMES_IN and config.solves_head:
         config = config.model_copy(update={"head_init": "random"})
-        notes.append(f"The head is trained and not solved, since the policy of {listing(keeping)} keeps its sums back.")
+        notes.append(
+            f"The head is trained and not solved, since the policy of {quoted_list(keeping)} keeps its sums back."
+        )
     for name, each in findings.items():
         unlike = [
             f"{key} {each.versions.get(key)}"
@@ -231,4 +235,4 @@ def _agree(config: Config, findings: Mapping[str, Findings]) -> tuple[Config, Fo
             if each.versions.get(key) != version(key)
         ]
         notes += [f"{name!r} has {' and '.join(unlike)}, unlike the server, so its rounding may differ."] * bool(unlike)
-    return for_task(config, TASKS[form], form, labels).model_copy(update={"labels": labels}), form, notes
+    return with_task_defaults(config, TASKS[form], form, labels).model_copy(update={"labels": labels}), form, notes

@@ -8,28 +8,28 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedloom.analysis.site_status import attendance
+from fedloom.analysis.site_status import site_status
 from fedloom.config import Config
-from fedloom.data.dataset import server_rows
-from fedloom.errors import FedloomError, listing
+from fedloom.data.dataset import load_server_dataset
+from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
-from fedloom.protocol.messages import Conclude, Description
+from fedloom.protocol.messages import DeliverModel, Description
 from fedloom.reporting.progress import Progress
 from fedloom.runs import checkpoints
-from fedloom.runs.files import PRIVATE_FOLDER, writing
+from fedloom.runs.files import PRIVATE_FOLDER, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal, now
 from fedloom.server.accumulators import Gather
-from fedloom.server.federation import Federation, Parties
+from fedloom.server.federation import ClientGroup, Federation
 from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import Sources, records
-from fedloom.simulation.simulation import Simulation, simulate
+from fedloom.simulation.inputs import Inputs, source_records
+from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.sites.job import Job
 from fedloom.sites.pki.kit import Kit, open_kit
 from fedloom.sites.server.runtime import SitesRuntime
-from fedloom.sites.server.validation import Vetting
+from fedloom.sites.server.validation import ReplyValidator
 from fedloom.sites.transport.flare import listening
-from fedloom.sites.transport.server import Presence, Switchboard
+from fedloom.sites.transport.server import Presence, RpcServer
 from fedloom.training.prepare import plan_run
 from fedloom.training.resume import check_same_model, check_same_rows
 from fedloom.training.trainer import Deliver
@@ -71,7 +71,7 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Sitting:
+class ServerSession:
     runtime: SitesRuntime
     log: Log
 
@@ -82,18 +82,18 @@ class Sitting:
             if len(names) - len(missing) >= quorum and time.monotonic() >= (until := until or time.monotonic() + grace):
                 break
             if missing != said:
-                self.log.progress.say(f"Waiting for {listing(said := missing)}.")
+                self.log.progress.say(f"Waiting for {quoted_list(said := missing)}.")
         return [name for name in names if name not in missing]
 
     def federation(self, config: Config, simulation: Simulation, roster: Roster, folder: RunFolder) -> Federation:
         """Under --dp the sites score nothing, and only the server's own files are scored."""
-        nothing = {split: simulation.dealt.rows_of(split) for split in ("val", "test") if config.dp != "none"}
-        members = Parties(self.runtime, roster.members())
-        federation = simulation.federation(members, nothing | simulation.dealt.server, folder)
+        nothing = {split: simulation.dataset.rows_of(split) for split in ("val", "test") if config.dp != "none"}
+        members = ClientGroup(self.runtime, roster.members())
+        federation = simulation.federation(members, nothing | simulation.dataset.server, folder)
         federation.may_miss, federation.fewest = self.runtime.may_miss, self.runtime.job.fewest
         return federation
 
-    def deliver(self, conclusion: Conclude, names: Collection[str] = ()) -> None:
+    def deliver(self, conclusion: DeliverModel, names: Collection[str] = ()) -> None:
         runtime, names = self.runtime, names or self.runtime.job.keys
         receipts = Gather(lambda name: self.log.tell("delivered", name, round=conclusion.round))
         for site in runtime.board.sites.values():  # one that is slow is still worth the wait
@@ -103,20 +103,20 @@ class Sitting:
 
 
 @contextmanager
-def sitting(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[Sitting]:
-    board, log, spool = Switchboard(kit.card), Log(progress), kit.path / ".spool"
+def open_session(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[ServerSession]:
+    board, log, spool = RpcServer(kit.card), Log(progress), kit.path / ".spool"
     for name in job.keys:  # one that has been removed since its run began never connects
         board.sites.setdefault(name, Presence())
     for sentence in kit.cautions():
         progress.say(sentence)
     with kit.held(), listening(kit, board.answer, board.hung_up):
-        with writing(spool):
+        with wrap_io_errors(spool):
             shutil.rmtree(spool, ignore_errors=True)
             spool.mkdir(PRIVATE_FOLDER)
         progress.say(f"Listening for sites at {kit.address}.")
         grace = _GRACE if config.grace is None else config.grace
         try:
-            yield Sitting(SitesRuntime(board, job, spool, log.tell, config.deadline or _DEADLINE, grace), log)
+            yield ServerSession(SitesRuntime(board, job, spool, log.tell, config.deadline or _DEADLINE, grace), log)
         finally:
             shutil.rmtree(spool, ignore_errors=True)
 
@@ -126,52 +126,54 @@ def may_miss(config: Config, job: Job) -> int:
     return max(sites - max(config.quorum or sites // 2 + 1, job.fewest), 0)
 
 
-def vetting_of(simulation: Simulation, described: Collection[Description] = ()) -> Vetting:
+def reply_validator(simulation: Simulation, described: Collection[Description] = ()) -> ReplyValidator:
     most_rows = max((each.rows["train"] for each in described), default=0)
-    return Vetting(simulation.task, simulation.network.layout, len(simulation.dealt.label_names), most_rows)
+    return ReplyValidator(simulation.task, simulation.runner.layout, len(simulation.dataset.label_names), most_rows)
 
 
 @contextmanager
-def reconvene(
-    folder: RunFolder, sources: Sources, progress: Progress
+def reopen_session(
+    folder: RunFolder, sources: Inputs, progress: Progress
 ) -> Iterator[tuple[Simulation, Federation, Roster, Deliver]]:
     """The run folder holds all that the sites said of themselves, so a quorum of them is enough to go on."""
-    with _reopened(folder, sources, progress) as (sat, simulation, roster):
-        names = sat.runtime.job.keys
-        sat.wait_for(names, len(names) - sat.runtime.may_miss)
-        yield simulation, sat.federation(sources.config, simulation, roster, folder), roster, sat.deliver
+    with _reopened(folder, sources, progress) as (session, simulation, roster):
+        names = session.runtime.job.keys
+        session.wait_for(names, len(names) - session.runtime.may_miss)
+        yield simulation, session.federation(sources.config, simulation, roster, folder), roster, session.deliver
 
 
-def deliver_again(folder: RunFolder, sources: Sources, progress: Progress) -> None:
+def deliver_again(folder: RunFolder, sources: Inputs, progress: Progress) -> None:
     """To the sites that were away when the run ended."""
-    with _reopened(folder, sources, progress) as (sat, simulation, roster):
-        weights, layout, round = simulation.network.weights, simulation.network.layout, folder.manifest()["best_round"]
+    with _reopened(folder, sources, progress) as (session, simulation, roster):
+        weights, layout, round = simulation.runner.weights, simulation.runner.layout, folder.manifest()["best_round"]
         checkpoints.load_into(folder.weights_path(round), layout.named(weights))
         for label, threshold in (thresholds := folder.results().get("thresholds", {})).items():
             assert layout.bias
             layout.bias.of(weights)[simulation.task.head.labels.index(label)] -= math.log(threshold / (1 - threshold))
-        plan, _ = plan_run(sources.config, simulation, sat.federation(sources.config, simulation, roster, folder))
-        lacking = [site["name"] for site in attendance(folder) if not site["has_model"]]
-        sat.wait_for(lacking, 1)
-        sat.deliver(Conclude(weights, round, plan, thresholds), lacking)
+        plan, _ = plan_run(sources.config, simulation, session.federation(sources.config, simulation, roster, folder))
+        lacking = [site["name"] for site in site_status(folder) if not site["has_model"]]
+        session.wait_for(lacking, 1)
+        session.deliver(DeliverModel(weights, round, plan, thresholds), lacking)
 
 
 @contextmanager
-def _reopened(folder: RunFolder, sources: Sources, progress: Progress) -> Iterator[tuple[Sitting, Simulation, Roster]]:
+def _reopened(
+    folder: RunFolder, sources: Inputs, progress: Progress
+) -> Iterator[tuple[ServerSession, Simulation, Roster]]:
     manifest, config = folder.manifest(), sources.config
     served = manifest["served"]
     if config.data or config.workers > 1:
         raise FedloomError("The run is on real sites, so --data and --workers have no use. Leave them out.")
     if (kit := open_kit(served["kit"], is_server=True)).card.federation != served["federation"]:
         raise FedloomError(f"{kit.path} is now another federation's kit. Give the run's own to `serve`, with --out.")
-    with sitting(kit, config, job := Job.model_validate(served["job"]), progress) as sat:
-        sat.log.keep_in(folder)
-        simulation = simulate(config, server_rows(config, manifest["form"], sources.servers()))
-        check_same_rows(manifest["sources"][1:], records(simulation.dealt))
-        check_same_model(manifest, config, fingerprint(simulation.network))
+    with open_session(kit, config, job := Job.model_validate(served["job"]), progress) as session:
+        session.log.keep_in(folder)
+        simulation = build_simulation(config, load_server_dataset(config, manifest["form"], sources.servers()))
+        check_same_rows(manifest["sources"][1:], source_records(simulation.dataset))
+        check_same_model(manifest, config, fingerprint(simulation.runner))
         described, counted = (
             {n: Description(**each) for n, each in served[key].items()} for key in ("described", "counted")
         )
-        sat.runtime.vetting, sat.runtime.may_miss = vetting_of(simulation), may_miss(config, job)
+        session.runtime.validator, session.runtime.may_miss = reply_validator(simulation), may_miss(config, job)
         roles = {each["name"]: each["role"] for each in manifest["clients"]}
-        yield sat, simulation, Roster(roles, described, counted)
+        yield session, simulation, Roster(roles, described, counted)

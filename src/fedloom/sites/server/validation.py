@@ -13,37 +13,37 @@ from torch import Tensor
 from fedloom.algorithms import compression
 from fedloom.config import SPLITS
 from fedloom.corpus import Form
-from fedloom.models.flat_params import Layout
+from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.protocol import messages as m
 from fedloom.tasks.base import Task
 from fedloom.tasks.metrics.curves import BINS
 
 REPLIES: dict[type, type] = {
-    m.Survey: m.Findings,
+    m.GetSiteInfo: m.SiteInfo,
     m.Describe: m.Description,
-    m.Settle: m.Description,
+    m.ApplyDedup: m.Description,
     m.Train: m.Update,
     m.SumFeatures: m.FeatureSums,
     m.TryScales: m.ScaleLosses,
     m.SumDirections: m.DirectionSums,
-    m.Evaluate: m.Tally,
-    m.Deal: m.Shares,
+    m.Evaluate: m.MetricCounts,
+    m.ShareKeys: m.KeyShares,
     m.Mask: m.Masked,
     m.Unmask: m.Unmasking,
-    m.Meet: m.Letter,
-    m.Conclude: m.Receipt,
+    m.PsiStep: m.EncryptedMessage,
+    m.DeliverModel: m.Ack,
 }
 _SLACK = 2**20  # bytes, for all but a reply's large tensors
 _LETTER_ROW = 400  # bytes of a letter, at most, for each row of the largest site
 
 
 @dataclass
-class Vetting:
+class ReplyValidator:
     """Its fields are filled in as the run is settled."""
 
     task: Task | None = None
-    layout: Layout | None = None
+    layout: ParamLayout | None = None
     labels: int = 0
     most_rows: int = 0
 
@@ -55,7 +55,7 @@ class Vetting:
         if isinstance(request, m.Summable):
             assert self.layout
             return _SLACK + 8 * encoding.sizes_of(request, self.layout)[1]
-        if isinstance(request, m.Meet):
+        if isinstance(request, m.PsiStep):
             return _SLACK + _LETTER_ROW * self.most_rows
         # A filled cell of a sparse tensor takes 8 bytes for its count, and 8 for each index.
         confusion = 24 * self.labels**2
@@ -76,9 +76,9 @@ class Vetting:
 
     def _conditions(self, request: Any, reply: Any, name: str) -> Iterator[object]:
         layout = self.layout
-        yield isinstance(reply, m.Tally) or not any(each.is_sparse for each in m.tensors_of(reply).values())
+        yield isinstance(reply, m.MetricCounts) or not any(each.is_sparse for each in m.tensors_of(reply).values())
         match reply:
-            case m.Findings():
+            case m.SiteInfo():
                 yield reply.form in get_args(Form) and "" not in reply.labels
             case m.Description():
                 yield reply.rows.keys() == reply.tokens.keys() == set(SPLITS) and len(reply.labels) == self.labels
@@ -100,21 +100,21 @@ class Vetting:
                 assert layout
                 narrow, wide = encoding.sizes_of(request.request, layout)
                 yield _is(reply.narrow, (narrow,), torch.int32) and _is(reply.wide, (wide,), torch.int64)
-            case m.Tally():
+            case m.MetricCounts():
                 assert self.task
                 yield self._has_sound_sparse_counts(reply)
                 if not all(each.isfinite().all() for each in reply.counts.values() if not each.is_sparse):
                     return  # the accumulator reports it as an overflow
                 yield (self.task.report if request.full else self.task.scores)(reply.counts)
-            case m.Shares():
+            case m.KeyShares():
                 yield reply.letters.keys() == set(request.members) - {name} and len(reply.public_key) == 32
             case m.Unmasking():
                 yield all(len(share) == masks.SEED for share in reply.shares.values())
 
-    def _has_sound_sparse_counts(self, tally: m.Tally) -> bool:
+    def _has_sound_sparse_counts(self, metric_counts: m.MetricCounts) -> bool:
         """Return whether just the counts that should be sparse are, each with its shape and positive whole numbers."""
         shapes = {"confusion": (self.labels, self.labels), "histograms": (self.labels * 2 * BINS,)}
-        for name, counts in tally.counts.items():
+        for name, counts in metric_counts.counts.items():
             if counts.is_sparse != (name in shapes):
                 return False
             if not counts.is_sparse:
@@ -127,7 +127,7 @@ class Vetting:
         return True
 
 
-def _update(request: m.Train, update: m.Update, layout: Layout) -> Iterator[object]:
+def _update(request: m.Train, update: m.Update, layout: ParamLayout) -> Iterator[object]:
     yield update.count >= 0 and 0 <= update.weight < math.inf and bool(update.count) == bool(update.weight)
     if not update.count:
         return

@@ -10,15 +10,15 @@ from fedloom.runs.journal import Journal
 from fedloom.runs.locations import Location
 from fedloom.sites.pki.kit import JOURNAL, POLICY, open_kit
 from fedloom.sites.site.policy import Policy, read_policy
-from fedloom.sites.site.site_data import hold, read_own
+from fedloom.sites.site.site_data import read_site_rows, split_site_rows
 from fedloom.sites.site.supervisor import own_options
 
 
 def dry_run(kit: str, data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
     own, config = open_kit(kit, is_server=False), validate(Config, own_options(data, options))
     policy, name = read_policy(own.path / POLICY), own.card.name
-    dealt = hold(config, rows := read_own(config), name)
-    counts = dealt.label_counts(np.arange(len(rows.texts))).tolist()
+    dataset = split_site_rows(config, rows := read_site_rows(config), name)
+    counts = dataset.label_counts(np.arange(len(rows.texts))).tolist()
     spent = Journal(own.path / JOURNAL).spent(())
     return {
         "site": name,
@@ -28,12 +28,12 @@ def dry_run(kit: str, data: Location, options: Mapping[str, Any]) -> dict[str, A
         "task": rows.task,
         "rows": len(rows.texts),
         "columns": rows.columns,
-        "labels": dict(zip(dealt.label_names, counts, strict=True)),
+        "labels": dict(zip(dataset.label_names, counts, strict=True)),
         "skipped": rows.skipped,
         "notes": own.cautions() + rows.notes,
         "policy": policy.model_dump(),
         "epsilon_spent": spent,
-        "leaves": [{"what": what, "when": when} for what, when in _leaving(policy, bool(dealt.label_names))],
+        "leaves": [{"what": what, "when": when} for what, when in _leaving(policy, bool(dataset.label_names))],
     }
 
 

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from fedloom.client.private_client import Guard, charge
+from fedloom.client.private_client import PrivateClient, charge
 from fedloom.privacy.channel import Refusal
-from fedloom.privacy.dp.accountant import Account
+from fedloom.privacy.dp.accountant import PrivacyAccountant
 from fedloom.privacy.secagg.masker import threshold_of
 from fedloom.protocol.messages import (
-    Deal,
     Description,
     Evaluate,
     Mask,
     Reply,
     Request,
+    ShareKeys,
     SumDirections,
     SumFeatures,
     Train,
@@ -23,8 +23,8 @@ from fedloom.sites.site.policy import Policy
 
 
 @dataclass(frozen=True)
-class Gate:
-    guard: Guard
+class PolicyEnforcer:
+    guard: PrivateClient
     policy: Policy
     journal: Journal  # of all runs
 
@@ -46,8 +46,12 @@ class Gate:
         if isinstance(request, Evaluate) and not policy.label_counts:
             raise Refusal("its policy keeps back `label_counts`, which scores would show")
         # Its masks are shared at this threshold, and every peer's letters are sealed to it, so no fewer can unmask it.
-        if isinstance(request, Deal) and threshold_of(request) < policy.min_sites:
+        if isinstance(request, ShareKeys) and threshold_of(request) < policy.min_sites:
             raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
         # Without a total in the policy the account is still kept, so that one which is added later counts these runs.
         if isinstance(request, Train | SumDirections) and self.guard.adds_noise:
-            charge(Account(self.journal, policy.epsilon or float("inf"), policy.delta), request, "total for all runs")
+            charge(
+                PrivacyAccountant(self.journal, policy.epsilon or float("inf"), policy.delta),
+                request,
+                "total for all runs",
+            )

@@ -3,15 +3,15 @@
 import shutil
 from dataclasses import replace
 
-from fedloom.algorithms.planning import plan_alone
-from fedloom.protocol.messages import Conclude
-from fedloom.runs.files import aside, writing
+from fedloom.algorithms.planning import plan_baseline
+from fedloom.protocol.messages import DeliverModel
+from fedloom.runs.files import atomic_write, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import locked
 from fedloom.server.roles import TRAINS, Roster
 from fedloom.simulation.inputs import describe_reading
 from fedloom.sites.pki.kit import JOURNAL
-from fedloom.sites.site.site import Seat, Site
+from fedloom.sites.site.site import Site, SiteSession
 from fedloom.training import personalization
 from fedloom.training.baselines import Baseline, train_baseline
 from fedloom.training.forecast.resources import peak_memory_mb
@@ -19,16 +19,16 @@ from fedloom.training.prepare import manifest_of, resolve
 from fedloom.training.trainer import write_model
 
 
-def write_report(site: Site, seat: Seat, conclusion: Conclude, folder: RunFolder, alone: bool) -> None:
+def write_report(site: Site, seat: SiteSession, conclusion: DeliverModel, folder: RunFolder, alone: bool) -> None:
     """It goes on with a report that was cut short."""
     name, progress, simulation = site.name, site.progress, seat.simulation
-    held, notes = simulation.dealt.clients[name], describe_reading(simulation.dealt.files[0])
+    held, notes = simulation.dataset.clients[name], describe_reading(simulation.dataset.files[0])
     parties = simulation.parties({name: held})
     if not len(held["test"]):
         stand_in = "so it is scored on its validation rows" if len(held["val"]) else "so it has no scores"
         progress.say(note := f"The run holds no test rows out at this site, {stand_in}.")
         held, notes = held | {"test": held["val"]}, [*notes, note]
-        simulation = replace(simulation, dealt=replace(simulation.dealt, clients={name: held}))
+        simulation = replace(simulation, dataset=replace(simulation.dataset, clients={name: held}))
     config = resolve(seat.config, simulation, conclusion.plan).model_copy(update={"clients": None, "partition": None})
     about = {"name": name, "run": seat.job.run, "federation": site.kit.card.federation, "sites": list(seat.job.keys)}
     manifest = manifest_of(config, simulation, Roster({name: TRAINS}, parties.described))
@@ -37,22 +37,24 @@ def write_report(site: Site, seat: Seat, conclusion: Conclude, folder: RunFolder
         if not folder.manifest_path.exists() or folder.manifest().get("site") != about:
             writer.create(config, manifest, None)
         if (seat.state / JOURNAL).exists():
-            with writing(folder.journal_path), aside(folder.journal_path) as partial:
+            with wrap_io_errors(folder.journal_path), atomic_write(folder.journal_path) as partial:
                 shutil.copyfile(seat.state / JOURNAL, partial)
-        simulation.network.bind(weights := conclusion.weights.clone())
+        simulation.runner.bind(weights := conclusion.weights.clone())
         write_model(writer, simulation, config)
         progress.say(f"The final model is in {folder.model}.")
         training = simulation.parties({name: {split: held[split] for split in ("train", "val")}})
         federation = simulation.federation(training, {"test": held["test"]}, folder)
-        test, _ = federation.evaluate(weights, federation.judges["test"], "test")
+        test, _ = federation.evaluate(weights, federation.evaluators["test"], "test")
         thresholds = {"thresholds": conclusion.thresholds} if conclusion.thresholds else {}
         writer.add_results(best_round=conclusion.round, test=test, clients={name: test}, dropped={}, **thresholds)
         if config.personalize != "none":
-            personalization.train_all(config, simulation, [name], writer, progress)
+            personalization.train_personal_models(config, simulation, [name], writer, progress)
         if alone and test and (examples := training.described[name].examples):
             progress.say("Training alone, to compare.")
-            plan = plan_alone(config, simulation.habits, conclusion.plan, examples, simulation.network.tuning.shape)
-            baseline, simulation.network.on_work = Baseline(name, federation, plan), progress.advance
+            plan = plan_baseline(
+                config, simulation.task_defaults, conclusion.plan, examples, simulation.runner.trainable.shape
+            )
+            baseline, simulation.runner.on_work = Baseline(name, federation, plan), progress.advance
             with progress.working(baseline.work):
                 train_baseline(baseline, config, seat.start, writer, progress)
         writer.update(status="finished", last_round=-1, peak_memory_mb=peak_memory_mb())

@@ -13,36 +13,36 @@ from torch import Tensor
 
 from fedloom import seeds
 from fedloom.client.client import Client
-from fedloom.client.private_client import Guard
+from fedloom.client.private_client import PrivateClient
 from fedloom.config import Config, conflicts, flag, validate
 from fedloom.config.plan import Release
 from fedloom.corpus import Form
-from fedloom.data.dataset import Dealt
+from fedloom.data.dataset import FederatedDataset
 from fedloom.data.dataset import fingerprint as rows_fingerprint
 from fedloom.data.load import Rows
 from fedloom.data.partition.row_keys import row_keys
-from fedloom.errors import FedloomError, listing
+from fedloom.errors import FedloomError, quoted_list
 from fedloom.models import hub
 from fedloom.models.build import fingerprint
 from fedloom.privacy.channel import Refusal
-from fedloom.privacy.dp.accountant import USUAL_DELTA, Account, least_noise
-from fedloom.protocol.messages import Findings
+from fedloom.privacy.dp.accountant import DEFAULT_DELTA, PrivacyAccountant, smallest_noise_multiplier
+from fedloom.protocol.messages import SiteInfo
 from fedloom.reporting.progress import Progress
 from fedloom.runs.client_state import StateStore
-from fedloom.runs.files import make_private_folder, write_json, writing
+from fedloom.runs.files import make_private_folder, wrap_io_errors, write_json
 from fedloom.runs.journal import Journal
-from fedloom.simulation.simulation import Simulation, simulate
+from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.sites.job import SHARED, Job
 from fedloom.sites.pki.kit import JOURNAL, Kit, read
-from fedloom.sites.site.enforcer import Gate
+from fedloom.sites.site.enforcer import PolicyEnforcer
 from fedloom.sites.site.policy import Policy
-from fedloom.sites.site.site_data import hold, read_own
+from fedloom.sites.site.site_data import read_site_rows, split_site_rows
 from fedloom.training.privacy_checks import check_separator
 
 _JOB = "job.json"
 
 
-class Beginning(BaseModel):
+class RunRecord(BaseModel):
     """What a run began with at this site."""
 
     format: Literal[1] = 1
@@ -50,18 +50,18 @@ class Beginning(BaseModel):
     rows: str  # their digest
 
 
-def beginning_of(state: Path) -> Beginning:
-    return read(Beginning, state / _JOB, "is damaged. Restore it from a copy, or have the server start a new run")
+def read_run_record(state: Path) -> RunRecord:
+    return read(RunRecord, state / _JOB, "is damaged. Restore it from a copy, or have the server start a new run")
 
 
 @dataclass(frozen=True)
-class Seat:
+class SiteSession:
     """A site's part in one job."""
 
     job: Job
     config: Config
     simulation: Simulation
-    gate: Gate
+    gate: PolicyEnforcer
     start: Tensor  # the weights before any training
     state: Path
 
@@ -72,7 +72,7 @@ class Site:
     policy: Policy
     options: dict[str, Any]  # its own
     progress: Progress
-    _seat: Seat | None = field(default=None, init=False)
+    _seat: SiteSession | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
@@ -81,7 +81,7 @@ class Site:
     @cached_property
     def rows(self) -> Rows:
         """As the site's own options read them, which is what its dry run showed."""
-        return read_own(validate(Config, self.options))
+        return read_site_rows(validate(Config, self.options))
 
     def _rows_for(self, config: Config, form: Form | None) -> Rows:
         """A job may ask for less than that: fewer rows, or their text alone. It never gets another column.
@@ -95,49 +95,51 @@ class Site:
         if (task, form, config.limit) == (own.task, None, self.options.get("limit")):
             return own
         with self._refusing("it could not read its rows as the job asks"):
-            rows = read_own(config.model_copy(update={"task": task}), form)
+            rows = read_site_rows(config.model_copy(update={"task": task}), form)
         if any(rows.columns[role] not in (None, own.columns[role]) for role in ("text", "pair", "label", "target")):
             raise Refusal("the job would read other columns than it has joined with")
         return rows
 
-    def survey(self, job: Job) -> Findings:
-        config, dealt = self._deal(job)
+    def survey(self, job: Job) -> SiteInfo:
+        config, dataset = self._deal(job)
         self._check_total(config)
-        if dealt.label_names and not config.labels and not self.policy.label_names:
+        if dataset.label_names and not config.labels and not self.policy.label_names:
             raise Refusal("its policy keeps back `label_names`, so the job must declare --labels")
-        labels = [] if config.labels else dealt.label_names
+        labels = [] if config.labels else dataset.label_names
         versions = {name: version(name) for name in ("torch", "transformers")}
-        has_pairs, gives_head_sums = dealt.corpus.pairs is not None, self.policy.gives_head_sums(config.secure)
-        return Findings(dealt.form, has_pairs, labels, gives_head_sums, self.policy.min_sites, versions)
+        has_pairs, gives_head_sums = dataset.corpus.pairs is not None, self.policy.gives_head_sums(config.secure)
+        return SiteInfo(dataset.form, has_pairs, labels, gives_head_sums, self.policy.min_sites, versions)
 
-    def seat(self, job: Job) -> Seat:
+    def seat(self, job: Job) -> SiteSession:
         if not self._seat or self._seat.job != job:
             self._seat = None  # so that two models are never held
             self._seat = self._sit(job)
         return self._seat
 
-    def _sit(self, job: Job) -> Seat:
-        config, dealt = self._deal(job)
-        if dealt.form != job.form or dealt.label_names != config.labels:
+    def _sit(self, job: Job) -> SiteSession:
+        config, dataset = self._deal(job)
+        if dataset.form != job.form or dataset.label_names != config.labels:
             raise Refusal("its rows are not of the job's kind")
         state = self.kit.path / "state" / job.run
-        self._remember(job, dealt.files[0], state)
-        self.progress.say(f"Run {job.run}: {config.task} with {config.model}, among {listing(job.keys)}.")
+        self._remember(job, dataset.files[0], state)
+        self.progress.say(f"Run {job.run}: {config.task} with {config.model}, among {quoted_list(job.keys)}.")
         with self._refusing("it could not load the model, which must be in its cache or in the folder of its --model"):
             if hub.cached_commit(hub.Source(config.model, config.revision)) is None:
                 # A site downloads nothing. Its own commit may hold the same model, which the fingerprint shows.
                 config = config.model_copy(update={"revision": None})
-            simulation = simulate(config, dealt)
-        if fingerprint(simulation.network) != job.fingerprint:
+            simulation = build_simulation(config, dataset)
+        if fingerprint(simulation.runner) != job.fingerprint:
             raise Refusal("its copy of the model is not the server's")
-        examples, network = simulation.holding(dealt.clients[self.name]), simulation.network
-        client = Client(self.name, examples, simulation.task, network, StateStore(state))
-        keys = row_keys(dealt.corpus, dealt.form) if config.dedup != "none" else []
-        guard = Guard(client, config, self.kit.keyring(), Journal(state / JOURNAL), keys, state / "counts.safetensors")
-        gate = Gate(guard, self.policy, Journal(self.kit.path / JOURNAL))
-        return Seat(job, config, simulation, gate, network.weights, state)
+        examples, runner = simulation.holding(dataset.clients[self.name]), simulation.runner
+        client = Client(self.name, examples, simulation.task, runner, StateStore(state))
+        keys = row_keys(dataset.corpus, dataset.form) if config.dedup != "none" else []
+        guard = PrivateClient(
+            client, config, self.kit.keyring(), Journal(state / JOURNAL), keys, state / "counts.safetensors"
+        )
+        gate = PolicyEnforcer(guard, self.policy, Journal(self.kit.path / JOURNAL))
+        return SiteSession(job, config, simulation, gate, runner.weights, state)
 
-    def _deal(self, job: Job) -> tuple[Config, Dealt]:
+    def _deal(self, job: Job) -> tuple[Config, FederatedDataset]:
         asked, own = self._asked(job), {key: value for key, value in self.options.items() if key != "task"}
         if "split_column" in own:
             own |= {split: None for split in ("val", "test") if getattr(asked, split)}
@@ -156,14 +158,16 @@ class Site:
             {"seed": seeds.derive(0, "split", bytes(self.kit.keyring().secret).hex())} if self.policy.epsilon else {}
         )
         with self._refusing("its labels or splits do not fit the job's"):
-            check_separator(config, dealt := hold(config.model_copy(update=secret), rows, self.name))
-        return config.model_copy(update={"task": rows.task}), dealt
+            check_separator(config, dataset := split_site_rows(config.model_copy(update=secret), rows, self.name))
+        return config.model_copy(update={"task": rows.task}), dataset
 
     def _check_total(self, config: Config) -> None:
         """Before a run has spent anything. One Gaussian release of the run's ε stands in for all that it will make."""
         if self.policy.epsilon and config.epsilon:
-            noise = least_noise(lambda noise: [Release(noise)], config.epsilon, config.delta or USUAL_DELTA)
-            account = Account(Journal(self.kit.path / JOURNAL), self.policy.epsilon, self.policy.delta)
+            noise = smallest_noise_multiplier(
+                lambda noise: [Release(noise)], config.epsilon, config.delta or DEFAULT_DELTA
+            )
+            account = PrivacyAccountant(Journal(self.kit.path / JOURNAL), self.policy.epsilon, self.policy.delta)
             if not account.affords(Release(noise)):
                 raise Refusal(f"the run's ε would take it past its total for all runs of ε = {account.budget:g}")
 
@@ -180,17 +184,17 @@ class Site:
         pinned = {name: member.key for name, member in self.kit.card.sites.items()}
         strangers = [name for name, key in job.keys.items() if pinned.get(name) != key]
         if strangers and (asked.secure or asked.dedup != "none"):
-            raise Refusal(f"its kit.json does not pin the server's key for {listing(strangers)}")
+            raise Refusal(f"its kit.json does not pin the server's key for {quoted_list(strangers)}")
         return asked
 
     def _remember(self, job: Job, rows: Rows, state: Path) -> None:
         """A run goes on only with the job and the rows that it began with. Their digest never leaves."""
-        record = Beginning(job=job, rows=rows_fingerprint(rows))
-        with writing(state):
+        record = RunRecord(job=job, rows=rows_fingerprint(rows))
+        with wrap_io_errors(state):
             if not (state / _JOB).exists():
                 make_private_folder(state)
                 write_json(state / _JOB, record.model_dump())
-        stored = beginning_of(state)
+        stored = read_run_record(state)
         if stored.job.model_dump() != job.model_dump():
             raise Refusal("the job is not the one that the run began with")
         if stored.rows != record.rows:

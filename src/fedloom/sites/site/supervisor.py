@@ -11,7 +11,7 @@ from fedloom import processes
 from fedloom.config import Config, flag, validate
 from fedloom.errors import FedloomError
 from fedloom.reporting.progress import Progress
-from fedloom.runs.config_file import anchored
+from fedloom.runs.config_file import with_absolute_paths
 from fedloom.runs.locations import Location
 from fedloom.sites.job import JOINING
 from fedloom.sites.pki.kit import POLICY, Kit
@@ -28,7 +28,7 @@ def own_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
         raise FedloomError(f"{flag(min(foreign))} is the server's to set. Leave it out of `join`.")
     if config.model and not Path(config.model).expanduser().is_dir():
         raise FedloomError(f"There is no folder {config.model}. At a site, --model says where the server's model lies.")
-    return anchored(config, Path.cwd()).model_dump(include=config.model_fields_set)
+    return with_absolute_paths(config, Path.cwd()).model_dump(include=config.model_fields_set)
 
 
 def supervise(
@@ -44,14 +44,16 @@ def supervise(
         outcome = Path(folder, "outcome.json")
         while True:
             again = settings | {"outcome": str(outcome), "is_restart": bool(deaths)}
-            with processes.child("fedloom.sites", again, {"HF_HUB_OFFLINE": "1"}) as job:
+            with processes.child_process("fedloom.sites", again, {"HF_HUB_OFFLINE": "1"}) as job:
                 code = job.wait()
             if outcome.exists():
                 break
             deaths = [each for each in deaths if each > time.monotonic() - _SPAN] + [time.monotonic()]
             if code >= 0 or len(deaths) >= _DEATHS:
-                raise FedloomError(f"The job process {processes.fate(code)}. Remove the cause, and join again.")
-            progress.say(f"The job process {processes.fate(code)}. Starting it again.")
+                raise FedloomError(
+                    f"The job process {processes.describe_exit(code)}. Remove the cause, and join again."
+                )
+            progress.say(f"The job process {processes.describe_exit(code)}. Starting it again.")
         ending = json.loads(outcome.read_bytes())
     if "error" in ending:
         raise FedloomError(ending["error"])

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Conclude, Declined, Mask, NotFinite, Receipt, Reply, Survey, Train
+from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Mask, NotFinite, Reply, Train
 from fedloom.reporting.logs import log_error
 from fedloom.reporting.progress import Progress
-from fedloom.runs.files import aside, writing
+from fedloom.runs.files import atomic_write, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import check_vacant
 from fedloom.runtimes.local import failure_of
@@ -21,14 +21,14 @@ from fedloom.sites.job import Job
 from fedloom.sites.pki.kit import POLICY, open_kit
 from fedloom.sites.site.policy import read_policy
 from fedloom.sites.site.report import write_report
-from fedloom.sites.site.site import Site, beginning_of
-from fedloom.sites.transport.client import Line, Withdrawn
-from fedloom.sites.transport.flare import Words, dialled, knock
+from fedloom.sites.site.site import Site, read_run_record
+from fedloom.sites.transport.client import RpcClient, Withdrawn
+from fedloom.sites.transport.flare import Header, connect, probe_tls
 
 _CONCLUSION = "conclusion.safetensors"  # it lies in a run's state until the report is written
 
 
-def attend(kit: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool) -> Path:
+def run_site(kit: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool) -> Path:
     own, progress = open_kit(kit, is_server=False), Progress(quiet)
     site = Site(own, read_policy(own.path / POLICY), options, progress)
     for sentence in describe_reading(site.rows) * (not is_restart):
@@ -42,19 +42,19 @@ def attend(kit: str, options: dict[str, Any], out: str | None, alone: bool, quie
     if out:
         check_vacant(RunFolder(Path(out)))
     said = None
-    while why_not := knock(own):
+    while why_not := probe_tls(own):
         if why_not != said:
             progress.say(f"Waiting for the server at {own.address} ({why_not}).")
         said = why_not
         time.sleep(0.5)
-    with dialled(own) as call:
-        line = Line(own, call, progress.say)
+    with connect(own) as call:
+        line = RpcClient(own, call, progress.say)
         while not (concluded := _carry_out(site, line, line.next_order())):
             pass
     return _report(site, concluded, out, alone)
 
 
-def _carry_out(site: Site, line: Line, order: Words) -> Path | None:
+def _carry_out(site: Site, line: RpcClient, order: Header) -> Path | None:
     """Return the file of the conclusion, if that is what the order was."""
     run, concluded = "", None
     with line.working(), contextlib.suppress(Withdrawn):
@@ -62,10 +62,10 @@ def _carry_out(site: Site, line: Line, order: Words) -> Path | None:
         try:
             run = (job := _job(order)).run
             match request := line.request_of(order):
-                case Survey():
+                case GetSiteInfo():
                     reply = site.survey(job)
-                case Conclude():
-                    concluded, reply = _keep(request, site.seat(job).state), Receipt()
+                case DeliverModel():
+                    concluded, reply = _keep(request, site.seat(job).state), Ack()
                 case _:
                     reply = site.seat(job).gate.answer(request)
             if isinstance(trained := request.request if isinstance(request, Mask) else request, Train):
@@ -83,21 +83,21 @@ def _carry_out(site: Site, line: Line, order: Words) -> Path | None:
     return concluded
 
 
-def _job(order: Words) -> Job:
+def _job(order: Header) -> Job:
     try:
         return Job.model_validate(order.get("job"))
     except ValidationError:
         raise Refusal("the job holds something other than settings") from None
 
 
-def _keep(request: Conclude, state: Path) -> Path:
-    with writing(state), aside(state / _CONCLUSION) as partial:
+def _keep(request: DeliverModel, state: Path) -> Path:
+    with wrap_io_errors(state), atomic_write(state / _CONCLUSION) as partial:
         partial.write_bytes(serialization.to_bytes(request))
     return state / _CONCLUSION
 
 
 def _report(site: Site, conclusion: Path, out: str | None, alone: bool) -> Path:
-    seat = site.seat(beginning_of(conclusion.parent).job)
+    seat = site.seat(read_run_record(conclusion.parent).job)
     request = serialization.from_bytes(conclusion.read_bytes())
     folder = RunFolder(Path(out) if out else site.kit.path / "runs" / f"{seat.job.run}-round-{request.round}")
     write_report(site, seat, request, folder, alone)

@@ -18,7 +18,7 @@ from fedloom.server.traffic import PART, is_sent_in_parts
 Listing = dict[str, Any]
 
 
-class Cutter:
+class Chunker:
     """The parts are views of the tensors, so those must not change while the parts are offered."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Cutter:
         return digests
 
 
-class Joiner:
+class Assembler:
     """It keeps the parts of the last weights."""
 
     def __init__(self, fetch: Callable[[str], bytes]) -> None:

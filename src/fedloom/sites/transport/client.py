@@ -13,8 +13,8 @@ from fedloom.protocol.messages import Declined, Reply
 from fedloom.runs.journal import Journal, now
 from fedloom.server.traffic import PART
 from fedloom.sites.pki.kit import LEDGER, Kit
-from fedloom.sites.transport.chunks import Joiner
-from fedloom.sites.transport.flare import VERSION, Call, Said, Unreachable, Words, knock
+from fedloom.sites.transport.chunks import Assembler
+from fedloom.sites.transport.flare import VERSION, Call, Header, Response, Unreachable, probe_tls
 from fedloom.sites.transport.server import HOLD
 
 _PAUSE = 0.2  # seconds
@@ -25,13 +25,13 @@ class Withdrawn(Exception):
     """The server no longer wants an answer to this order."""
 
 
-class Line:
+class RpcClient:
     def __init__(self, kit: Kit, call: Call, say: Callable[[str], None]) -> None:
         self._kit, self._link, self._say = kit, call, say
-        self._ledger, self._joiner = Journal(kit.path / LEDGER), Joiner(self._fetch)
+        self._ledger, self._joiner = Journal(kit.path / LEDGER), Assembler(self._fetch)
         self._is_up, self._notice = False, ""
 
-    def next_order(self) -> Words:
+    def next_order(self) -> Header:
         while True:
             words, _ = self._call("next")
             if "ticket" in words:
@@ -41,7 +41,7 @@ class Line:
             self._notice = notice
             time.sleep(min(words.get("pause", 0), HOLD))
 
-    def request_of(self, order: Words) -> Any:
+    def request_of(self, order: Header) -> Any:
         return self._joiner.request(order["request"])
 
     @contextlib.contextmanager
@@ -60,7 +60,7 @@ class Line:
         finally:
             done.set()
 
-    def send(self, order: Words, run: str, reply: Reply, *, is_patient: bool = True) -> None:
+    def send(self, order: Header, run: str, reply: Reply, *, is_patient: bool = True) -> None:
         data = serialization.to_bytes(reply)
         about = {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}
         reason = {"reason": reply.reason} if isinstance(reply, Declined) else {}
@@ -78,7 +78,7 @@ class Line:
             raise Withdrawn
         return part
 
-    def _call(self, kind: str, data: bytes = b"", is_patient: bool = True, **words: object) -> Said:
+    def _call(self, kind: str, data: bytes = b"", is_patient: bool = True, **words: object) -> Response:
         """Again and again, until the server answers."""
         knocked = time.monotonic()
         while True:
@@ -92,7 +92,7 @@ class Line:
                 self._say(f"The connection to {self._kit.address} is lost. Waiting for it to come back.")
             self._is_up = False
             if time.monotonic() - knocked > _KNOCKS:  # another federation's server may have taken its place
-                knock(self._kit)
+                probe_tls(self._kit)
                 knocked = time.monotonic()
             time.sleep(_PAUSE)
         if said[0].get("is_unknown"):

@@ -23,9 +23,9 @@ from nvflare.fuel.f3.stats_pool import StatsPoolManager
 from fedloom.errors import FedloomError
 from fedloom.sites.pki.kit import CERTIFICATE, ROOT, SERVER, TLS_KEY, Kit
 
-Words = dict[str, Any]
-Said = tuple[Words, bytes]
-Call = Callable[[Words, bytes], Said]
+Header = dict[str, Any]
+Response = tuple[Header, bytes]
+Call = Callable[[Header, bytes], Response]
 
 VERSION = version("fedloom")  # a site and its server must have the same
 _CHANNEL, _TOPIC = "fedloom", "call"
@@ -38,7 +38,7 @@ class Unreachable(Exception):
 
 @contextmanager
 def listening(
-    kit: Kit, answer: Callable[[str, str, Words, bytes], Said], hung_up: Callable[[str], None]
+    kit: Kit, answer: Callable[[str, str, Header, bytes], Response], hung_up: Callable[[str], None]
 ) -> Iterator[None]:
     """`answer` is told the certificate that called, and the line, which is new with each start of a site."""
     host, port = "127.0.0.1" if kit.card.host == "localhost" else "0.0.0.0", kit.card.port
@@ -66,11 +66,11 @@ def listening(
 
 
 @contextmanager
-def dialled(kit: Kit) -> Iterator[Call]:
+def connect(kit: Kit) -> Iterator[Call]:
     """FLARE connects, and connects again, in the background."""
     line = f"{kit.card.sites[kit.card.name].identity}.{secrets.token_hex(4)}"
 
-    def call(words: Words, data: bytes) -> Said:
+    def call(words: Header, data: bytes) -> Response:
         reply = cell.send_request(_CHANNEL, _TOPIC, SERVER, _message(words, data), timeout=_TIMEOUT, optional=True)
         if not reply or reply.get_header(MessageHeaderKey.RETURN_CODE) != ReturnCode.OK:
             raise Unreachable
@@ -86,7 +86,7 @@ def dialled(kit: Kit) -> Iterator[Call]:
         yield call
 
 
-def knock(kit: Kit) -> str | None:
+def probe_tls(kit: Kit) -> str | None:
     """Why the server cannot be reached yet, if it cannot. FLARE would not say that it is another federation's."""
     context = ssl.create_default_context(cafile=kit.path / ROOT)
     context.check_hostname = False  # FLARE holds the certificate to the name `server`
@@ -121,10 +121,10 @@ def _cell(kit: Kit, name: str, address: str, role: str) -> Iterator[Any]:
         StatsPoolManager.pools.clear()
 
 
-def _message(words: Words, data: bytes) -> Any:
+def _message(words: Header, data: bytes) -> Any:
     return Message(payload=json.dumps(words).encode() + b"\n" + data)
 
 
-def _said(message: Any) -> Said:
+def _said(message: Any) -> Response:
     words, _, data = bytes(message.payload).partition(b"\n")
     return dict(json.loads(words)), data

@@ -16,7 +16,7 @@ from typing import Any
 
 from fedloom.runs.files import PRIVATE_FILE
 from fedloom.sites.pki.kit import Card
-from fedloom.sites.transport.flare import VERSION, Said, Words
+from fedloom.sites.transport.flare import VERSION, Header, Response
 
 HOLD = 2.0  # seconds for which a call waits for an order, and between the calls of a site that is working
 _SILENCE = 30.0  # seconds without a call, after which a site is taken to have gone
@@ -25,7 +25,7 @@ _MOST_HELD = 64  # calls, of the 100 that FLARE answers at once
 
 @dataclass
 class Order:
-    words: Words
+    words: Header
     most_bytes: int
     file: Path  # where the reply arrives
     ticket: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -41,7 +41,7 @@ class Presence:
     is_overdue: bool = False  # it has missed a deadline, and has not asked for an order since
 
 
-class Switchboard:
+class RpcServer:
     def __init__(self, card: Card) -> None:
         self._names = {member.identity: name for name, member in card.sites.items()}
         self.sites = {name: Presence() for name in card.sites}
@@ -76,7 +76,7 @@ class Switchboard:
             for name in (name for name, site in self.sites.items() if site.line == line):
                 self._lose(name, "it closed the connection")
 
-    def answer(self, caller: str, line: str, words: Words, data: bytes) -> Said:
+    def answer(self, caller: str, line: str, words: Header, data: bytes) -> Response:
         with self.changed:
             if (name := self._names.get(caller)) is None:
                 self._tell("ignored", "", "a call with a certificate that was removed or replaced")
@@ -101,7 +101,7 @@ class Switchboard:
                     return {"is_taken": self._put(name, words, data)}, b""
             return {}, b""
 
-    def _next(self, name: str) -> Words:
+    def _next(self, name: str) -> Header:
         self.sites[name].is_overdue = False
         if is_held := self._held < _MOST_HELD:
             self._held += 1

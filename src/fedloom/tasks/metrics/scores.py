@@ -77,8 +77,8 @@ def ratio(sums: Tensor) -> float:
 def ratio_interval(sums: Tensor, *, is_share: bool = True) -> list[float]:
     """By the delta method, with rows as the independent units: a row's words or tokens are not."""
     (rows, _, below, aa, ab, bb), found = sums.tolist(), ratio(sums)
-    spread = max(aa - 2 * found * ab + found**2 * bb, 0.0) * rows / max(rows - 1, 1)
-    reach = _Z * math.sqrt(spread) / max(below, 1)
+    runtime_factory = max(aa - 2 * found * ab + found**2 * bb, 0.0) * rows / max(rows - 1, 1)
+    reach = _Z * math.sqrt(runtime_factory) / max(below, 1)
     if not is_share:
         return [found - reach, found + reach]
     if reach < 1e-6:  # as in `_middle`

@@ -10,7 +10,7 @@ from fedloom.algorithms.server_optimizers import state_vectors
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
-from fedloom.models.fast.runner import PackedNetwork
+from fedloom.models.fast.runner import FastModelRunner
 from fedloom.server import diagnostics
 from fedloom.simulation.simulation import Simulation
 from fedloom.training.forecast.disk import personal_bytes, results_bytes
@@ -23,10 +23,10 @@ _JSON_IN_MEMORY = 6  # Python's objects and the text made of them, over the file
 
 def memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
     """Return about how many more bytes the run's first process will take on its device."""
-    network = simulation.network
-    weights = 4 * network.layout.size
+    runner = simulation.runner
+    weights = 4 * runner.layout.size
     vectors = _server_vectors(plan, simulation)
-    if network.device.type == "cpu":
+    if runner.device.type == "cpu":
         vectors += weights  # the best checkpoint is mapped while it is loaded
     if config.baselines:
         # The starting weights; a baseline's weights, best weights, sum and two moments; and the one before's best.
@@ -34,15 +34,15 @@ def memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
     total: float = vectors + _client_vectors(plan, simulation) + _frozen_outputs(config, plan, simulation)
     total += max(_working_memory(config, plan, simulation), _merged_model(config, simulation))
     if config.personalize != "none":  # a second model, with the shared and best weights and what a client needs
-        total += model_bytes(simulation) + 4 * personal_bytes(config, network)
-    if network.device.type == "cpu":
+        total += model_bytes(simulation) + 4 * personal_bytes(config, runner)
+    if runner.device.type == "cpu":
         total += _LATE_IMPORTS + _diagnostics(plan, simulation) + _JSON_IN_MEMORY * results_bytes(config, simulation)
     return total
 
 
 def worker_memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
     """Return the same for each further worker, which trains clients and does nothing else."""
-    received_and_sum = 2 * 4 * simulation.network.layout.size
+    received_and_sum = 2 * 4 * simulation.runner.layout.size
     alone = config.model_copy(update={"baselines": False})
     return (
         _LATE_IMPORTS + received_and_sum + _client_vectors(plan, simulation) + _working_memory(alone, plan, simulation)
@@ -51,7 +51,7 @@ def worker_memory_to_come(config: Config, plan: Plan, simulation: Simulation) ->
 
 def model_bytes(simulation: Simulation) -> int:
     """Return the bytes of all the model's parameters, frozen or not."""
-    return sum(parameter.nbytes for parameter in simulation.network.model.parameters())
+    return sum(parameter.nbytes for parameter in simulation.runner.model.parameters())
 
 
 def _server_vectors(plan: Plan, simulation: Simulation) -> int:
@@ -63,14 +63,14 @@ def _server_vectors(plan: Plan, simulation: Simulation) -> int:
         count += 2  # the masked sum, and its decoded copy
     if plan.compress != "none":
         count += 1  # an expanded update
-    return count * 4 * simulation.network.layout.trained
+    return count * 4 * simulation.runner.layout.trained
 
 
 def _client_vectors(plan: Plan, simulation: Simulation) -> int:
     """Return the bytes of the model-sized vectors that clients work in. They take turns, so these are shared."""
-    network = simulation.network
-    layout = network.layout
-    is_fast = isinstance(network, PackedNetwork)
+    runner = simulation.runner
+    layout = runner.layout
+    is_fast = isinstance(runner, FastModelRunner)
     if not plan.rounds:
         return 0
     own = layout.trained
@@ -94,7 +94,7 @@ def _client_vectors(plan: Plan, simulation: Simulation) -> int:
 
 
 def _most_rows(simulation: Simulation) -> int:
-    return max(len(held["train"]) for held in simulation.dealt.clients.values())
+    return max(len(held["train"]) for held in simulation.dataset.clients.values())
 
 
 def _rows_a_round(plan: Plan, simulation: Simulation) -> int:
@@ -104,8 +104,8 @@ def _rows_a_round(plan: Plan, simulation: Simulation) -> int:
 
 def _working_memory(config: Config, plan: Plan, simulation: Simulation) -> float:
     """Return the most that a training pass, a scoring pass or solving the head takes."""
-    network = simulation.network
-    all_rows = len(simulation.dealt.rows_of("train"))
+    runner = simulation.runner
+    all_rows = len(simulation.dataset.rows_of("train"))
     length = float(simulation.examples.tokens.sizes.mean())
     held_rows = all_rows if config.baselines else _most_rows(simulation)  # one baseline pools them all
     if plan.dp == "sample":
@@ -119,26 +119,26 @@ def _working_memory(config: Config, plan: Plan, simulation: Simulation) -> float
     if config.baselines:
         batch = max(batch, _BASELINE_BATCH)
 
-    def a_pass(rows: int, recomputes: bool) -> float:
-        tokens = min(network.tokens_at_once, rows * length)
-        total = _FRAGMENTATION * tokens * memory.token_bytes(network, length, recomputes)
-        if isinstance(network, PackedNetwork):  # logits, their softmax and its gradient
+    def a_pass(rows: int, gradient_checkpointing: bool) -> float:
+        tokens = min(runner.micro_batch_tokens, rows * length)
+        total = _FRAGMENTATION * tokens * memory.token_bytes(runner, length, gradient_checkpointing)
+        if isinstance(runner, FastModelRunner):  # logits, their softmax and its gradient
             outputs = tokens / length * float(simulation.examples.tokens.outputs.mean())
-            total += 3 * 4 * min(network.outputs_at_once, outputs) * network.tuning.last.out_features
+            total += 3 * 4 * min(runner.logits_chunk_size, outputs) * runner.trainable.last.out_features
         return total
 
-    training = a_pass(batch, network.recomputes) if plan.rounds else 0
-    scoring = a_pass(held_rows, recomputes=True)  # which, like checkpointing, holds one layer's activations
+    training = a_pass(batch, runner.gradient_checkpointing) if plan.rounds else 0
+    scoring = a_pass(held_rows, gradient_checkpointing=True)  # which, like checkpointing, holds one layer's activations
     return max(training, scoring + _solved_head(plan, simulation, held_rows))
 
 
 def _solved_head(plan: Plan, simulation: Simulation, held_rows: int) -> float:
     """Return the bytes that the closed-form head takes, when no party holds more than `held_rows`."""
-    head = simulation.network.layout.head
+    head = simulation.runner.layout.head
     if not head:
         return 0
     labels, features = head[0].shape
-    all_rows = len(simulation.dealt.rows_of("train"))
+    all_rows = len(simulation.dataset.rows_of("train"))
     sampled = min(plan.head_rows / all_rows, 1) * float(simulation.examples.tokens.outputs.mean())
     kept_features = 4 * all_rows * sampled * features
     one_party = 8 * held_rows * sampled * (3 * features + labels)
@@ -148,10 +148,10 @@ def _solved_head(plan: Plan, simulation: Simulation, held_rows: int) -> float:
 
 def _frozen_outputs(config: Config, plan: Plan, simulation: Simulation) -> int:
     """Return the bytes of the frozen layers' outputs, if --cache-mb lets them be kept."""
-    network = simulation.network
-    if not isinstance(network, PackedNetwork) or not plan.rounds:
+    runner = simulation.runner
+    if not isinstance(runner, FastModelRunner) or not plan.rounds:
         return 0
-    needed = network.frozen_bytes(simulation.examples.tokens)
+    needed = runner.frozen_bytes(simulation.examples.tokens)
     if config.baselines:
         needed *= 2
     return needed if needed <= config.cache_mb * 1e6 else 0
@@ -161,12 +161,12 @@ def _merged_model(config: Config, simulation: Simulation) -> int:
     """Return the bytes of the layers that are copied when adapters are merged into them."""
     if config.tune != "lora":
         return 0
-    return model_bytes(simulation) - int(simulation.network.model.get_input_embeddings().weight.nbytes)
+    return model_bytes(simulation) - int(simulation.runner.model.get_input_embeddings().weight.nbytes)
 
 
 def _diagnostics(plan: Plan, simulation: Simulation) -> int:
     """Return the bytes of a round's samples of the updates, with the fp64 copies in which they are compared."""
     if plan.hides_clients or not plan.rounds:
         return 0
-    trainers = plan.clients_a_round(len(simulation.dealt.clients))
-    return (4 + 5 * 8) * trainers * diagnostics.sample_size(simulation.network.layout, trainers)
+    trainers = plan.clients_a_round(len(simulation.dataset.clients))
+    return (4 + 5 * 8) * trainers * diagnostics.sample_size(simulation.runner.layout, trainers)

@@ -17,12 +17,12 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.models.device import find_device
 from fedloom.runs.folder import RunFolder
-from fedloom.runtimes.collectives import Broken, Group, joined
+from fedloom.runtimes.collectives import WorkerGroup, WorkerLost, process_group
 from fedloom.runtimes.distributed import DistributedRuntime, balance
 from fedloom.server.accumulators import Runtime
-from fedloom.simulation.clients import Cast
-from fedloom.simulation.simulation import Simulation, Spread
-from fedloom.training.workers.worker import Briefing, work
+from fedloom.simulation.clients import ClientFactory
+from fedloom.simulation.simulation import RuntimeFactory, Simulation
+from fedloom.training.workers.worker import WorkerInit, work
 
 
 def launched_workers() -> int:
@@ -33,7 +33,7 @@ def launched_workers() -> int:
 def serve_first_worker() -> None:
     """Under torchrun, every rank but the first works for that one, and exits when its run is over."""
     if launched_workers() and int(os.environ["RANK"]):
-        with joined():
+        with process_group():
             work(int(os.environ["LOCAL_RANK"]))
         raise SystemExit
 
@@ -41,12 +41,12 @@ def serve_first_worker() -> None:
 def dismiss_launched() -> None:
     """For a first worker that finds nothing to do, while the others wait for it."""
     if launched_workers() > 1:
-        with joined():
-            Group().tell(None)
+        with process_group():
+            WorkerGroup().broadcast(None)
 
 
 @contextmanager
-def crew(config: Config) -> Iterator[tuple[Config, Spread | None]]:
+def launch_workers(config: Config) -> Iterator[tuple[Config, RuntimeFactory | None]]:
     """The configuration with each worker's threads, and what spreads the clients. With one worker nothing does."""
     if (size := launched_workers() or config.workers) == 1:
         yield config, None
@@ -57,43 +57,47 @@ def crew(config: Config) -> Iterator[tuple[Config, Spread | None]]:
         stack.callback(torch.set_num_threads, threads)
         children: list[Popen[bytes]] = []
         if launched_workers():
-            group_stack.enter_context(joined())
+            group_stack.enter_context(process_group())
             meet: Callable[[], None] = lambda: None  # noqa: E731
         else:
             config = config.model_copy(update={"threads": config.threads or max(threads // size, 1)})
             store = str(Path(group_stack.enter_context(tempfile.TemporaryDirectory()), "store"))
             group_stack.enter_context(_on_loopback())
             settings = ({"store": store, "rank": rank, "size": size} for rank in range(1, size))
-            children = [stack.enter_context(processes.child("fedloom.training.workers", each, {})) for each in settings]
+            children = [
+                stack.enter_context(processes.child_process("fedloom.training.workers", each, {})) for each in settings
+            ]
 
             def meet() -> None:
                 while not all(Path(f"{store}-{rank}").exists() for rank in range(1, size)):
                     if any(each.poll() is not None for each in children):
-                        raise Broken
+                        raise WorkerLost
                     time.sleep(0.02)
-                group_stack.enter_context(joined(init_method=Path(store).as_uri(), rank=0, world_size=size))
+                group_stack.enter_context(process_group(init_method=Path(store).as_uri(), rank=0, world_size=size))
 
-        def spread(simulation: Simulation, cast: Cast, config: Config, folder: RunFolder) -> Runtime:
+        def runtime_factory(simulation: Simulation, cast: ClientFactory, config: Config, folder: RunFolder) -> Runtime:
             meet()
-            return _briefed(Group(), simulation, cast, config, folder)
+            return _briefed(WorkerGroup(), simulation, cast, config, folder)
 
         try:
-            yield config, spread
+            yield config, runtime_factory
             if dist.is_initialized():
-                Group().tell(None)
-        except Broken:
+                WorkerGroup().broadcast(None)
+        except WorkerLost:
             raise FedloomError(_loss(children)) from None
 
 
-def _briefed(group: Group, simulation: Simulation, cast: Cast, config: Config, folder: RunFolder) -> Runtime:
-    ranks, network = balance(cast.training_tokens(), group.size), simulation.network
-    group.tell(Briefing.of(simulation, cast, config, folder, ranks))
-    own = cast.runtime([name for name, rank in ranks.items() if not rank], simulation.task, network, config, folder)
+def _briefed(
+    group: WorkerGroup, simulation: Simulation, cast: ClientFactory, config: Config, folder: RunFolder
+) -> Runtime:
+    ranks, runner = balance(cast.training_tokens(), group.size), simulation.runner
+    group.broadcast(WorkerInit.of(simulation, cast, config, folder, ranks))
+    own = cast.runtime([name for name, rank in ranks.items() if not rank], simulation.task, runner, config, folder)
     for rank, error in enumerate(group.gather(None, [])):
         if error:
             raise FedloomError(f"Worker {rank} could not start. {error}")
-    group.use(network.device)
-    return DistributedRuntime(group, own, ranks, network.layout)
+    group.use(runner.device)
+    return DistributedRuntime(group, own, ranks, runner.layout)
 
 
 def _check(config: Config) -> None:
@@ -126,6 +130,6 @@ def _loss(children: "list[Popen[bytes]]") -> str:
     for _ in range(40 * bool(children)):
         for rank, each in enumerate(children, 1):
             if code := each.poll():
-                return f"Worker {rank} {processes.fate(code)}. {remedy}"
+                return f"Worker {rank} {processes.describe_exit(code)}. {remedy}"
         time.sleep(0.05)
     return f"Another worker has died, or cannot be reached. {remedy}"

@@ -12,24 +12,24 @@ from fedloom.corpus import Corpus
 from fedloom.data.partition.splits import text_key
 from fedloom.errors import FedloomError
 from fedloom.models.attention_maps import Attention, attention_maps
-from fedloom.training.best_model import Best
-from fedloom.web.model_cache import Workbench
+from fedloom.training.best_model import TrainedModel
+from fedloom.web.model_cache import ModelCache
 from fedloom.web.views.overview import packed
 
 _MOST_TOKENS = 48
 _FITTING_LETTERS = 150  # about what so many tokens hold
 
 
-def opening_texts(bench: Workbench) -> dict[str, Any]:
+def opening_texts(bench: ModelCache) -> dict[str, Any]:
     """What the views start on: for a tagger the two test sentences that are most alike, and otherwise a short row."""
     rows = next((own for split in ("test", "val") if len(own := bench.rows(split, None))), None)
     if rows is None:
         raise FedloomError("The run has no held-out row to start on. Type a text.")
-    corpus = bench.dealt.corpus.take(rows.tolist())
-    if bench.dealt.task == "tag" and (found := most_alike(corpus)):
+    corpus = bench.dataset.corpus.take(rows.tolist())
+    if bench.dataset.task == "tag" and (found := most_alike(corpus)):
         return {"text": corpus.texts[found[0]], "second": corpus.texts[found[1]], "cosine": found[2]}
     row = min(range(len(rows)), key=lambda at: abs(len(corpus.texts[at]) - _FITTING_LETTERS // 2))
-    answer = corpus.answers[row] if bench.dealt.form in ("target", "completion") else ""
+    answer = corpus.answers[row] if bench.dataset.form in ("target", "completion") else ""
     return {"text": corpus.texts[row], "second": corpus.pairs[row] if corpus.pairs else answer}
 
 
@@ -58,23 +58,25 @@ def most_alike(corpus: Corpus) -> tuple[int, int, float] | None:
     return None if best is None or best[0] < 0 else (best[3], best[4], float(best[0]))
 
 
-def attention(bench: Workbench, client: str | None, text: str, second: str) -> dict[str, Any]:
+def attention(bench: ModelCache, client: str | None, text: str, second: str) -> dict[str, Any]:
     best, title = bench.model_of(client)
     inputs, cut_at = _inputs(bench.best, text, second)
-    tokens = {key: _names(best.encoder.tokenizer, ids) for key, ids in inputs.items() if key.endswith("input_ids")}
+    tokens = {
+        key: _names(best.text_tokenizer.tokenizer, ids) for key, ids in inputs.items() if key.endswith("input_ids")
+    }
     read, written = tokens["input_ids"], tokens.get("decoder_input_ids")
     sides = {"self": (read, read), "encoder": (read, read), "decoder": (written, written), "cross": (written, read)}
     parts = [
         {"name": part, "from": sides[part][0], "to": sides[part][1], "layers": len(layers)}
         | {"heads": len(layers[0].weights), "weights": _packed(torch.stack([each.weights for each in layers]))}
-        for part, layers in attention_maps(best.network, inputs).items()
+        for part, layers in attention_maps(best.runner, inputs).items()
     ]
     return {"title": title, "parts": parts, "cut_at": cut_at}
 
 
-def vectors(bench: Workbench, client: str | None, text: str, second: str, place: Sequence[int]) -> dict[str, Any]:
+def vectors(bench: ModelCache, client: str | None, text: str, second: str, place: Sequence[int]) -> dict[str, Any]:
     """The queries and keys of one (part, layer, head)."""
-    parts = list(attention_maps(bench.model_of(client)[0].network, _inputs(bench.best, text, second)[0]).values())
+    parts = list(attention_maps(bench.model_of(client)[0].runner, _inputs(bench.best, text, second)[0]).values())
     try:
         layer: Attention = parts[place[0]][place[1]]
         if layer.queries is None or layer.keys is None:
@@ -85,23 +87,23 @@ def vectors(bench: Workbench, client: str | None, text: str, second: str, place:
     return {"width": queries.shape[1], "queries": _packed(queries), "keys": _packed(keys)}
 
 
-def _inputs(best: Best, text: str, second: str) -> tuple[dict[str, list[int]], int | None]:
+def _inputs(best: TrainedModel, text: str, second: str) -> tuple[dict[str, list[int]], int | None]:
     """And the length that they were cut to, if they were.
 
     `second` is the other half of a pair, a continuation, or what a decoder reads: by default, its own output.
     """
     if not text.strip():
         raise FedloomError("There is no text. Type one.")
-    tokenizer, settings, kind = best.encoder.tokenizer, best.network.model.config, best.task.head.kind
+    tokenizer, settings, kind = best.text_tokenizer.tokenizer, best.runner.model.config, best.task.head.kind
     text, second = as_corpus([text, second], "text", has_pair=False).texts
-    most, texts = min(_MOST_TOKENS, best.encoder.max_length), [text, second] if second else [text]
+    most, texts = min(_MOST_TOKENS, best.text_tokenizer.max_length), [text, second] if second else [text]
     if kind == "causal":
         texts = ["\n".join(texts)]
     elif kind == "seq2seq":
         texts = [f"{best.config.prefix.rstrip()} {text}".lstrip()]
         second = second or best.predict(Corpus([text], [None]))[0]["output"]
     made = tokenizer(*texts, truncation=True, max_length=most)
-    inputs, is_cut = {"input_ids": best.encoder.filled(made["input_ids"])}, False
+    inputs, is_cut = {"input_ids": best.text_tokenizer.filled(made["input_ids"])}, False
     if any(made.get("token_type_ids", ())) and getattr(settings, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = made["token_type_ids"]
     if kind == "seq2seq":

@@ -8,11 +8,11 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fedloom.config import IN_MEMORY, Config, Repeated, conflicts, flag, validate
 from fedloom.config.fields import explanation, is_plugin, metavar, section_of
-from fedloom.config.sites import Serving
-from fedloom.config.task_defaults import for_privacy
+from fedloom.config.sites import SiteOptions
+from fedloom.config.task_defaults import with_privacy_defaults
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 
 Values = dict[str, str | bool | list[str]]  # as they would be typed after each flag
 
@@ -27,7 +27,9 @@ def fields() -> list[dict[str, Any]]:
         about = {"section": section_of(Config, key), "help": explanation(Config, key), "example": metavar(Config, key)}
         return {"key": key, "kind": kind, "choices": choices} | about
 
-    return [field(key) for key in Config.model_fields if key != "data" and section_of(Config, key) != Serving.__doc__]
+    return [
+        field(key) for key in Config.model_fields if key != "data" and section_of(Config, key) != SiteOptions.__doc__
+    ]
 
 
 def values_of(folder: RunFolder) -> Values:
@@ -52,9 +54,9 @@ def arguments(values: Values) -> list[str]:
     return found
 
 
-def checked(values: Values, shelf: Shelf) -> Config:
+def checked(values: Values, shelf: RunStore) -> Config:
     """The configuration, unless it names code to run or a path out of the dashboard's reach."""
-    config = for_privacy(validate(Config, _filled(values)))
+    config = with_privacy_defaults(validate(Config, _filled(values)))
     conflicts.check(config)
     if not config.data:
         raise FedloomError("There is no data. Choose a file, or upload one.")
@@ -84,7 +86,7 @@ def refuse_code(config: Config) -> None:
             )
 
 
-def data_files(shelf: Shelf) -> list[str]:
+def data_files(shelf: RunStore) -> list[str]:
     """Uploads, and what the runs trained on."""
     used = (path for config in _configs(shelf) for path in config.data if path != IN_MEMORY)
     return list(dict.fromkeys([*map(str, shelf.files()), *used]))
@@ -101,7 +103,7 @@ def _paths(config: Config) -> Iterator[tuple[str, str]]:
             yield key, name
 
 
-def _configs(shelf: Shelf) -> Iterator[Config]:
+def _configs(shelf: RunStore) -> Iterator[Config]:
     for folder in shelf.runs():
         with contextlib.suppress(FedloomError):  # the list of runs shows the damage
             yield folder.config()

@@ -8,11 +8,11 @@ from fedloom.errors import FedloomError
 from fedloom.reporting.format import headline
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.web.launcher import Launch, Launches
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 from fedloom.web.snapshots import reading, stamp
 
 
-def list_runs(shelf: Shelf, launches: Launches) -> list[dict[str, Any]]:
+def list_runs(shelf: RunStore, launches: Launches) -> list[dict[str, Any]]:
     """The newest first."""
     started = launches.all()
     # Whether a process lives is asked first, so that one which ends meanwhile is not taken to have failed.

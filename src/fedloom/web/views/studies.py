@@ -8,10 +8,10 @@ from typing import Any
 from fedloom.errors import FedloomError
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.tables import cells, method
-from fedloom.web.run_store import Shelf
+from fedloom.web.run_store import RunStore
 
 
-def list_studies(shelf: Shelf) -> list[dict[str, Any]]:
+def list_studies(shelf: RunStore) -> list[dict[str, Any]]:
     return [
         {"name": name} | _entry(folder.path, folder.manifest_path.stat().st_mtime_ns)
         for name, folder in shelf.studies().items()
@@ -32,7 +32,7 @@ def _entry(path: Path, stamp: int) -> dict[str, Any]:
         return {"stamp": str(stamp), "title": path.name, "done": 0, "jobs": 0}
 
 
-def study_view(shelf: Shelf, name: str) -> dict[str, Any]:
+def study_view(shelf: RunStore, name: str) -> dict[str, Any]:
     if not (folder := shelf.studies().get(name)):
         raise FedloomError(f"{name!r} is not a study in {shelf.root}. Choose one from the list.")
 

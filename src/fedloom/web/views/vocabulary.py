@@ -7,7 +7,7 @@ import numpy as np
 
 from fedloom import seeds
 from fedloom.corpus import WORD
-from fedloom.web.model_cache import Workbench
+from fedloom.web.model_cache import ModelCache
 
 _MOST_ROWS = 3000
 _MOST_CHARACTERS = 2**20  # of a text, whose list of words takes ten times its room
@@ -16,16 +16,16 @@ _SHOWN = 14
 _BINS = 20
 
 
-def words(bench: Workbench, client: str | None) -> dict[str, Any]:
+def words(bench: ModelCache, client: str | None) -> dict[str, Any]:
     """With no client, the words that most set any of a sample of the clients apart."""
-    seed, texts = bench.folder.config().seed, bench.dealt.corpus.texts
+    seed, texts = bench.folder.config().seed, bench.dataset.corpus.texts
 
     def read(name: str | None) -> list[list[str]]:
         rows = seeds.generator(seed, "words").permutation(bench.rows("train", name))[:_MOST_ROWS]
         return [WORD.findall(texts[row][:_MOST_CHARACTERS].casefold()) for row in rows.tolist()]
 
     whole = read(None)
-    names = [client] if client is not None else seeds.sample(list(bench.dealt.clients), _MOST_CLIENTS, seed, "words")
+    names = [client] if client is not None else seeds.sample(list(bench.dataset.clients), _MOST_CLIENTS, seed, "words")
     owns, overall = {name: read(name) for name in names}, _counts(whole)
     typical: list[dict[str, Any]] = []
     for name, own in owns.items():
