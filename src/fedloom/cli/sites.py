@@ -14,7 +14,7 @@ from fedloom.cli.tables import grid, paragraph, say
 from fedloom.config import Config
 from fedloom.errors import counted, quoted_list
 from fedloom.reporting.format import roles
-from fedloom.sites.job import JOINING
+from fedloom.sites.job import JOIN_OPTIONS
 
 Kit = Annotated[str, typer.Argument(metavar="KIT", help="A folder that `provision` wrote.")]
 
@@ -45,7 +45,7 @@ def serve(
     )
 
 
-@with_flags(Config, without=tuple(key for key in Config.model_fields if key not in JOINING or key == "model"))
+@with_flags(Config, without=tuple(key for key in Config.model_fields if key not in JOIN_OPTIONS or key == "model"))
 def join(
     kit: Kit,
     data: Annotated[str, typer.Option(metavar="FILE", help="The site's rows: a file or a folder.")],

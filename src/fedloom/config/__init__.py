@@ -3,7 +3,7 @@
 from fedloom.config.analysis import AnalysisOptions
 from fedloom.config.data import IN_MEMORY, SPLITS, DataOptions, ReadOptions, Split, TaskName
 from fedloom.config.fields import Options, Repeated, flag, option_name, validate
-from fedloom.config.machine import Config
+from fedloom.config.schema import Config
 from fedloom.config.training import GenerationOptions, PredictOptions
 
 __all__ = [

@@ -5,7 +5,7 @@ A rule reads a configuration as it was given, once the task is known, and with t
 
 from collections.abc import Callable
 
-from fedloom.config.machine import Config
+from fedloom.config.schema import Config
 from fedloom.errors import FedloomError
 
 _WRITING = ("seq2seq", "lm")
@@ -63,7 +63,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.weight_decay and not c.is_default("weight_decay") and "adamw" not in (c.optimizer, c.server_optimizer)
     ),
     "FedSGD has one optimiser, which --optimizer, --lr and --schedule set. Leave --server-optimizer out.": lambda c: (
-        c.algorithm == "fedsgd" and c.server_optimizer
+        c.algorithm_info.sends_gradient and c.server_optimizer
     ),
     "The server has a rate, a schedule and a momentum only with an optimiser. Add --server-optimizer.": lambda c: (
         not c.server_optimizer and (c.server_lr or c.server_schedule or c.server_momentum is not None)
@@ -71,14 +71,14 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     "--server-epsilon is for an adaptive server. Add --server-optimizer adam, or leave it out.": lambda c: (
         c.server_epsilon and c.server_optimizer in (None, "sgd")
     ),
-    "--mu is FedProx's. Add --algorithm fedprox, or leave it out.": lambda c: (
-        c.mu is not None and c.algorithm != "fedprox"
+    "--mu weights a proximal term, and the algorithm has none. Add --algorithm fedprox, or leave it out.": lambda c: (
+        c.mu is not None and c.algorithm_info.default_mu is None
     ),
     f"SCAFFOLD's control variates are summed, so a robust --aggregate would not guard them. {_ONE}": lambda c: (
-        c.algorithm == "scaffold" and c.is_robust
+        c.algorithm_info.has_control_variates and c.is_robust
     ),
     f"SCAFFOLD's control variates must arrive exactly, so --compress could at best halve its bytes. {_ONE}": lambda c: (
-        c.algorithm == "scaffold" and c.compress != "none"
+        c.algorithm_info.has_control_variates and c.compress != "none"
     ),
     f"Under topk most values of an update are 0, and so would their median or trimmed mean be. {_ONE}": lambda c: (
         c.compress.startswith("topk") and c.aggregate.partition(":")[0] in ("median", "trimmed")
@@ -99,7 +99,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.secure and c.compress != "none"
     ),
     f"SCAFFOLD's control variates would reach the server unmasked, which --secure forbids. {_ONE}": lambda c: (
-        c.secure and c.algorithm == "scaffold"
+        c.secure and c.algorithm_info.has_control_variates
     ),
     "--dp needs a budget. Add --epsilon, such as 3.": lambda c: c.dp != "none" and not c.epsilon,
     "--epsilon, --delta, --dp-clip and --dp-noise are for differential privacy. Add --dp sample or client.": lambda c: (
@@ -124,13 +124,13 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.dp == "sample" and c.dropout
     ),
     "Under --dp sample, FedSGD's --epochs is the chance that a row is in a step. Give at most 1.": lambda c: (
-        c.dp == "sample" and c.algorithm == "fedsgd" and (c.epochs or 0) > 1
+        c.dp == "sample" and c.algorithm_info.sends_gradient and (c.epochs or 0) > 1
     ),
     f"--dp client sets its noise for a plain sum, so --aggregate must be the mean. {_ONE}": lambda c: (
         c.dp == "client" and c.aggregate != "mean"
     ),
     f"SCAFFOLD and --compress send more than a clipped update, which --dp client cannot bound. {_ONE}": lambda c: (
-        c.dp == "client" and (c.algorithm == "scaffold" or c.compress != "none")
+        c.dp == "client" and (c.algorithm_info.has_control_variates or c.compress != "none")
     ),
     "--dp client draws and weights all clients alike. Leave out --selection size and --weighting size.": lambda c: (
         c.dp == "client" and "size" in (c.selection, c.weighting)
@@ -140,7 +140,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     ),
     "--weight-decay goes by a client's number of steps, which --dp client keeps back. Leave it out.": lambda c: (
         c.dp == "client"
-        and ((c.epochs or 0) > 1 or c.server_optimizer if c.algorithm == "auto" else c.algorithm != "fedsgd")
+        and (
+            (c.epochs or 0) > 1 or c.server_optimizer if c.algorithm == "auto" else not c.algorithm_info.sends_gradient
+        )
         and c.weight_decay
         and not c.is_default("weight_decay")
     ),

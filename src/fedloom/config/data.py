@@ -6,7 +6,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import field_validator, model_validator
 
-from fedloom.config.fields import Holdout, Location, Locations, Names, Options, Repeated, flag, option
+from fedloom.config.fields import Holdout, Location, Locations, Names, Options, Repeated, Scope, flag, option
 
 Split = Literal["train", "val", "test"]
 TaskName = Literal["classify", "tag", "seq2seq", "lm"]
@@ -22,88 +22,153 @@ class ReadOptions(Options):
         "NAME",
         "table, json, conll or fasttext; or, for plain text, what a row is: lines, paragraphs or files. "
         "Default: detected.",
+        Scope.SITE,
     )
     text: Repeated = option(
-        [], "COLUMN", "The text column, by name or by number from 1. Repeat it to join several. Default: inferred."
+        [],
+        "COLUMN",
+        "The text column, by name or by number from 1. Repeat it to join several. Default: inferred.",
+        Scope.SITE,
     )
-    pair: str | None = option(None, "COLUMN", "A second text, which a classifier reads beside the first.")
-    label: str | None = option(None, "COLUMN", "The column of labels, tags or spans. Default: inferred.")
-    label_separator: str | None = option(None, "CHAR", "What parts several labels in one cell. Default: detected.")
+    pair: str | None = option(None, "COLUMN", "A second text, which a classifier reads beside the first.", Scope.SITE)
+    label: str | None = option(None, "COLUMN", "The column of labels, tags or spans. Default: inferred.", Scope.SITE)
+    label_separator: str | None = option(
+        None, "CHAR", "What parts several labels in one cell. Default: detected.", Scope.SITE
+    )
     target: str | None = option(
-        None, "COLUMN", "The text to write, such as a summary. It implies seq2seq; with --task lm it is the completion."
+        None,
+        "COLUMN",
+        "The text to write, such as a summary. It implies seq2seq; with --task lm it is the completion.",
+        Scope.SITE,
     )
-    sheet: str | None = option(None, "NAME", "A workbook's sheet, by name or by number from 1. Default: the only one.")
-    encoding: str | None = option(None, "NAME", "The file's encoding, such as cp1252. Default: detected.")
-    separator: str | None = option(None, "CHAR", "What parts the fields; 'tab' for a tab. Default: detected.")
-    quote: str | None = option(None, "CHAR", "What quotes a field; 'none' for nothing. Default: detected.")
+    sheet: str | None = option(
+        None, "NAME", "A workbook's sheet, by name or by number from 1. Default: the only one.", Scope.SITE
+    )
+    encoding: str | None = option(None, "NAME", "The file's encoding, such as cp1252. Default: detected.", Scope.SITE)
+    separator: str | None = option(
+        None, "CHAR", "What parts the fields; 'tab' for a tab. Default: detected.", Scope.SITE
+    )
+    quote: str | None = option(None, "CHAR", "What quotes a field; 'none' for nothing. Default: detected.", Scope.SITE)
     header_row: int | None = option(
-        None, "N", "The line that names the columns, from 1; 0 for no header. Default: detected.", ge=0
+        None, "N", "The line that names the columns, from 1; 0 for no header. Default: detected.", Scope.SITE, ge=0
     )
 
 
-class DataOptions(ReadOptions):
+class ClientOptions(Options):
     """Clients and hold-outs"""
 
-    data: Locations = option([], "DATA", "The training file. Several files are one client each.")
-    task: TaskName | None = option(None, "TASK", "What to learn: classify, tag, seq2seq or lm. Default: inferred.")
-    limit: int | None = option(None, "N", "Use only the first N rows of each training file.", ge=1)
+    data: Locations = option([], "DATA", "The training file. Several files are one client each.", Scope.SIMULATION)
+    task: TaskName | None = option(
+        None, "TASK", "What to learn: classify, tag, seq2seq or lm. Default: inferred.", Scope.SHARED, site_may_set=True
+    )
+    limit: int | None = option(
+        None, "N", "Use only the first N rows of each training file.", Scope.SHARED, site_may_set=True, ge=1
+    )
     sample: int | None = option(
-        None, "N", "Use only N rows, drawn from all over each training file. Every --seed gets the same ones.", ge=1
+        None,
+        "N",
+        "Use only N rows, drawn from all over each training file. Every --seed gets the same ones.",
+        Scope.SIMULATION,
+        ge=1,
     )
     labels: Names = option(
-        [], "A,B,...", "The labels or entity types, in the model's order. Default: those of the training data, sorted."
+        [],
+        "A,B,...",
+        "The labels or entity types, in the model's order. Default: those of the training data, sorted.",
+        Scope.SHARED,
     )
     tag_map: Repeated = option(
-        [], "[CLIENT:]OLD=NEW,...", "Rename a client's entity types, or everyone's; OLD=O drops one. May be repeated."
+        [],
+        "[CLIENT:]OLD=NEW,...",
+        "Rename a client's entity types, or everyone's; OLD=O drops one. May be repeated.",
+        Scope.SITE,
     )
     unannotated: Repeated = option(
-        [], "CLIENT:TYPE,...", "Entity types that a client never marked, and so are not trained as O. May be repeated."
+        [],
+        "CLIENT:TYPE,...",
+        "Entity types that a client never marked, and so are not trained as O. May be repeated.",
+        Scope.SHARED,
     )
-    clients: int | None = option(None, "K", "How many clients one file is dealt to. Default: 10.", ge=1)
+    clients: int | None = option(
+        None, "K", "How many clients one file is dealt to. Default: 10.", Scope.SIMULATION, ge=1
+    )
     partition: str | None = option(
         None,
         "SPEC",
         "How one file is dealt: iid (the default), blocks, dirichlet:ALPHA, shards:N, quantity:ALPHA[,LEAST], "
         "per-class:ROWS, ratios:A,B,..., clusters:K[,even] or file:PATH.",
+        Scope.SIMULATION,
     )
     label_mix: Repeated = option(
         [],
         "CLIENT:LABEL=PARTS,...",
         "Under ratios, a client's own mix of labels, as in 1:spam=3,ham=1. May be repeated.",
+        Scope.SIMULATION,
     )
-    clusters: int = option(8, "K", "Rows with no labels are dealt by this many clusters of their texts.", ge=2)
+    clusters: int = option(
+        8, "K", "Rows with no labels are dealt by this many clusters of their texts.", Scope.SIMULATION, ge=2
+    )
     embedder: Location = option(
-        "sentence-transformers/all-MiniLM-L6-v2", "NAME|DIR", "The model whose sentence embeddings are clustered."
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "NAME|DIR",
+        "The model whose sentence embeddings are clustered.",
+        Scope.SIMULATION,
     )
     fault: Repeated = option(
         [],
         "CLIENTS:KIND[=AMOUNT]",
         "Plant a fault in simulated clients: labels, text, scale, reverse or drop, as in 3,4:labels. May be repeated.",
+        Scope.SIMULATION,
     )
-    client_column: str | None = option(None, "COLUMN", "A column that names each row's client.")
+    client_column: str | None = option(None, "COLUMN", "A column that names each row's client.", Scope.SIMULATION)
     group_column: str | None = option(
-        None, "COLUMN", "Rows with the same value here, such as one patient's, stay in one split and one dealt client."
+        None,
+        "COLUMN",
+        "Rows with the same value here, such as one patient's, stay in one split and one dealt client.",
+        Scope.SHARED,
+        site_may_set=True,
     )
-    split_column: str | None = option(None, "COLUMN", "A column that says train, val or test for each row.")
+    split_column: str | None = option(
+        None, "COLUMN", "A column that says train, val or test for each row.", Scope.SHARED, site_may_set=True
+    )
     val: Holdout | None = option(
-        None, "FILE|SHARE", "Validation data: a file, or the share held out in each client; 0 for none. Default: 0.1."
+        None,
+        "FILE|SHARE",
+        "Validation data: a file, or the share held out in each client; 0 for none. Default: 0.1.",
+        Scope.SHARED,
     )
     test: Holdout | None = option(
-        None, "FILE|SHARE", "Test data: a file, or the share held out in each client; 0 for none. Default: 0.1."
+        None,
+        "FILE|SHARE",
+        "Test data: a file, or the share held out in each client; 0 for none. Default: 0.1.",
+        Scope.SHARED,
     )
-    seed: int = option(0, "N", "The source of every random choice.", ge=0, lt=2**63)
-    model: Location = option("", "NAME|DIR", "A Hugging Face model, by name or folder. Default: by task.")
+    seed: int = option(0, "N", "The source of every random choice.", Scope.SHARED, ge=0, lt=2**63)
+    model: Location = option(
+        "", "NAME|DIR", "A Hugging Face model, by name or folder. Default: by task.", Scope.SHARED, site_may_set=True
+    )
     revision: str | None = option(
         None,
         "REVISION",
         "A branch, tag or commit of a --model on the hub. A run records the commit. Default: main, as it is cached.",
+        Scope.SHARED,
     )
     max_length: int | None = option(
-        None, "TOKENS", "How much the model reads at once. Default: 256, or the model's limit if that is less.", ge=4
+        None,
+        "TOKENS",
+        "How much the model reads at once. Default: 256, or the model's limit if that is less.",
+        Scope.SHARED,
+        ge=4,
     )
-    windows: int = option(1, "N", "Classify a long text from up to N windows of --max-length, pooled.", ge=1)
-    max_target_length: int = option(128, "TOKENS", "In seq2seq, longer targets are cut for training.", ge=3)
-    prefix: str = option("", "TEXT", "In seq2seq, words to put before each text, such as T5's 'summarize:'.")
+    windows: int = option(
+        1, "N", "Classify a long text from up to N windows of --max-length, pooled.", Scope.SHARED, ge=1
+    )
+    max_target_length: int = option(
+        128, "TOKENS", "In seq2seq, longer targets are cut for training.", Scope.SHARED, ge=3
+    )
+    prefix: str = option(
+        "", "TEXT", "In seq2seq, words to put before each text, such as T5's 'summarize:'.", Scope.SHARED
+    )
 
     @field_validator("val", "test")
     @classmethod
@@ -144,3 +209,7 @@ class DataOptions(ReadOptions):
         """The share of each client's rows that is held out by hash for `val` or `test`."""
         value = getattr(self, split)
         return 0.1 if value is None else value if isinstance(value, float) else 0.0
+
+
+class DataOptions(ClientOptions, ReadOptions):
+    """All that decides the clients' rows. These are the options of `inspect`."""

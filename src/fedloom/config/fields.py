@@ -4,6 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -53,8 +55,40 @@ def is_plugin(name: str) -> bool:
     return bool(re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name))
 
 
-def option(default: Any, metavar: str, description: str, **limits: Any) -> Any:
-    return Field(default, description=description, json_schema_extra={"metavar": metavar}, **limits)
+class Scope(Enum):
+    """Whose an option is, when a run is served to real sites."""
+
+    SIMULATION = "only a simulation uses it, and `serve` leaves it out"
+    SERVER = "the server uses it, and no site is told"
+    SHARED = "the server sends it to the sites"
+    SITE = "each party sets its own, and the server cannot set a site's"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What `option` records beside a field's type, default and help."""
+
+    metavar: str
+    scope: Scope
+    site_may_set: bool
+
+
+def option(
+    default: Any,
+    metavar: str,
+    description: str,
+    scope: Scope = Scope.SERVER,
+    *,
+    site_may_set: bool = False,
+    **limits: Any,
+) -> Any:
+    """Declare an option. It reaches a site only with `Scope.SHARED`.
+
+    With `site_may_set`, `join` takes a shared option too. `limits` are pydantic's, such as `ge=1`.
+    """
+    field = Field(default, description=description, **limits)
+    field.metadata.append(Declaration(metavar, scope, site_may_set or scope is Scope.SITE))
+    return field
 
 
 class Options(BaseModel):
@@ -90,9 +124,18 @@ def explanation(schema: type[Options], key: str) -> str:
     return f"{field.description}" + (f" Default: {field.default}." if has_default else "")
 
 
+def declaration(schema: type[Options], key: str) -> Declaration:
+    """Return what was declared for an option."""
+    return next(each for each in schema.model_fields[key].metadata if isinstance(each, Declaration))
+
+
+def options_in(schema: type[Options], scope: Scope) -> list[str]:
+    """Return the options that have this scope."""
+    return [key for key in schema.model_fields if declaration(schema, key).scope is scope]
+
+
 def metavar(schema: type[Options], key: str) -> str:
-    extra = schema.model_fields[key].json_schema_extra
-    return str(extra["metavar"]) if isinstance(extra, dict) else ""
+    return declaration(schema, key).metavar
 
 
 def validate(schema: type[Schema], options: Mapping[str, object], origin: str = "") -> Schema:

@@ -5,62 +5,102 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from fedloom.config.fields import Names, Plugin, is_plugin, option
-from fedloom.config.training import TrainingOptions
+from fedloom.config.algorithms import ALGORITHMS
+from fedloom.config.fields import Names, Options, Plugin, Scope, is_plugin, option
 
 OptimizerName = Literal["adamw", "adam", "sgd", "adagrad", "yogi"]
+_DEFAULT_MU = ", ".join(f"{each.default_mu} for {name}" for name, each in ALGORITHMS.items() if each.default_mu)
 _SHARE = r"0?\.\d*[1-9]\d*"
 
 
-class OptimizerOptions(TrainingOptions):
+class OptimizerOptions(Options):
     """Optimisers"""
 
     optimizer: OptimizerName = option(
-        "adamw", "NAME", "adamw, adam, sgd, adagrad or yogi, for a client's steps; under FedSGD, for the server's."
+        "adamw",
+        "NAME",
+        "adamw, adam, sgd, adagrad or yogi, for a client's steps; under FedSGD, for the server's.",
+        Scope.SHARED,
     )
-    momentum: float | None = option(None, "SHARE", "The momentum of --optimizer sgd. Default: 0.9.", ge=0, lt=1)
+    momentum: float | None = option(
+        None, "SHARE", "The momentum of --optimizer sgd. Default: 0.9.", Scope.SHARED, ge=0, lt=1
+    )
     server_optimizer: OptimizerName | None = option(
-        None, "NAME", "One of the same, which steps on the clients' mean change (FedOpt). Default: add that change."
+        None,
+        "NAME",
+        "One of the same, which steps on the clients' mean change (FedOpt). Default: add that change.",
+        Scope.SHARED,
     )
-    server_lr: float | None = option(None, "RATE", "Its rate. Default: 1 for sgd, and otherwise 0.003.", gt=0)
+    server_lr: float | None = option(
+        None, "RATE", "Its rate. Default: 1 for sgd, and otherwise 0.003.", Scope.SHARED, gt=0
+    )
     server_schedule: Literal["constant", "linear"] | None = option(
-        None, "constant|linear", "Its schedule. Default: constant."
+        None, "constant|linear", "Its schedule. Default: constant.", Scope.SHARED
     )
     server_momentum: float | None = option(
-        None, "SHARE", "Its momentum, or β₁. Default: 0 for adagrad, and otherwise 0.9.", ge=0, lt=1
+        None, "SHARE", "Its momentum, or β₁. Default: 0 for adagrad, and otherwise 0.9.", Scope.SHARED, ge=0, lt=1
     )
     server_epsilon: float | None = option(
-        None, "TAU", "Changes well below this are not scaled up by an adaptive server. Default: 0.001.", gt=0
+        None,
+        "TAU",
+        "Changes well below this are not scaled up by an adaptive server. Default: 0.001.",
+        Scope.SHARED,
+        gt=0,
     )
-    mu: float | None = option(None, "MU", "How hard FedProx pulls a client back to the start. Default: 0.01.", ge=0)
+    mu: float | None = option(
+        None,
+        "MU",
+        f"The weight of the proximal term, which keeps a client near the global model. Default: {_DEFAULT_MU}.",
+        Scope.SHARED,
+        ge=0,
+    )
     logit_adjust: float = option(
-        0.0, "POWER", "In training, shift a client's logits by its own label mix; 1 is the whole shift.", ge=0
+        0.0,
+        "POWER",
+        "In training, shift a client's logits by its own label mix; 1 is the whole shift.",
+        Scope.SHARED,
+        ge=0,
     )
 
 
-class HeterogeneityOptions(OptimizerOptions):
+class HeterogeneityOptions(Options):
     """Clients that differ"""
 
     selection: Literal["uniform", "size"] = option(
-        "uniform", "uniform|size", "With --fraction, draw clients alike, or in proportion to their rows."
+        "uniform", "uniform|size", "With --fraction, draw clients alike, or in proportion to their rows.", Scope.SHARED
     )
-    min_rows: int = option(1, "ROWS", "A client with fewer training rows is scored, and does not train.", ge=1)
-    exclude: Names = option([], "A,B,...", "Clients that take no part, by name or number.")
+    min_rows: int = option(
+        1, "ROWS", "A client with fewer training rows is scored, and does not train.", Scope.SHARED, ge=1
+    )
+    exclude: Names = option([], "A,B,...", "Clients that take no part, by name or number.", Scope.SERVER)
     unseen: Names = option(
-        [], "A,B,...|SHARE", "Clients, or a share of them, that are held out whole and scored at the end."
+        [], "A,B,...|SHARE", "Clients, or a share of them, that are held out whole and scored at the end.", Scope.SERVER
     )
     aggregate: Plugin = option(
-        "mean", "NAME", "How updates are joined: mean, median, trimmed[:SHARE], clip[:NORM], or your own module:Name."
+        "mean",
+        "NAME",
+        "How updates are joined: mean, median, trimmed[:SHARE], clip[:NORM], or your own module:Name.",
+        Scope.SHARED,
     )
-    compress: str = option("none", "NAME", "How an update is sent: none, fp16, int8, or topk[:SHARE] of its values.")
+    compress: str = option(
+        "none", "NAME", "How an update is sent: none, fp16, int8, or topk[:SHARE] of its values.", Scope.SHARED
+    )
     skip_diagnostics: bool = option(
-        False, "", "Record nothing of a single client's update. Simulated FedSGD then runs all clients' rows at once."
+        False,
+        "",
+        "Record nothing of a single client's update. Simulated FedSGD then runs all clients' rows at once.",
+        Scope.SHARED,
     )
     personalize: Literal["none", "finetune", "head", "adapter"] = option(
-        "none", "NAME", "After the rounds each client tunes a model of its own: finetune, head, adapter or none."
+        "none",
+        "NAME",
+        "After the rounds each client tunes a model of its own: finetune, head, adapter or none.",
+        Scope.SHARED,
     )
-    personal_epochs: int | None = option(None, "PASSES", "For at most this long. Default: 3, or 20 for a head.", ge=1)
-    personal_lr: float | None = option(None, "RATE", "At this rate. Default: by what trains.", gt=0)
+    personal_epochs: int | None = option(
+        None, "PASSES", "For at most this long. Default: 3, or 20 for a head.", Scope.SHARED, ge=1
+    )
+    personal_lr: float | None = option(None, "RATE", "At this rate. Default: by what trains.", Scope.SHARED, gt=0)
 
     @field_validator("aggregate")
     @classmethod

@@ -1,41 +1,67 @@
-"""The options that suit a run to its machine. They complete the schema."""
+"""The options that suit a run to its machine."""
 
 import re
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from fedloom.config.fields import option
-from fedloom.config.sites import SiteOptions
+from fedloom.config.fields import Options, Scope, option
 
 
-class Config(SiteOptions):
+class MachineOptions(Options):
     """The machine"""
 
-    device: str = option("auto", "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU where there is one.")
+    device: str = option("auto", "DEVICE", "cpu, cuda or cuda:N; auto takes a GPU where there is one.", Scope.SITE)
     precision: Literal["auto", "fp32", "bf16"] = option(
-        "auto", "auto|fp32|bf16", "The precision of matrix products; auto times both, once a machine."
+        "auto",
+        "auto|fp32|bf16",
+        "The precision of matrix products; auto times both, once a machine.",
+        Scope.SHARED,
+        site_may_set=True,
     )
     kernel: Literal["auto", "blas", "onednn", "mixed"] = option(
-        "auto", "NAME", "The library for fp32 products on a CPU: blas, onednn or mixed; auto times them."
+        "auto", "NAME", "The library for fp32 products on a CPU: blas, onednn or mixed; auto times them.", Scope.SITE
     )
     workers: int = option(
-        1, "N", "Spread a simulation's clients over N processes, each with a GPU if any.", ge=1, le=1024
+        1,
+        "N",
+        "Spread a simulation's clients over N processes, each with a GPU if any.",
+        Scope.SIMULATION,
+        ge=1,
+        le=1024,
     )
     threads: int | None = option(
-        None, "N", "CPU threads of each worker. Default: PyTorch's choice, shared among them.", ge=1, le=4096
+        None,
+        "N",
+        "CPU threads of each worker. Default: PyTorch's choice, shared among them.",
+        Scope.SITE,
+        ge=1,
+        le=4096,
     )
     base_precision: Literal["fp32", "bf16"] = option(
-        "fp32", "fp32|bf16", "How frozen weights are stored. bf16 halves their memory, and computes in bf16."
+        "fp32",
+        "fp32|bf16",
+        "How frozen weights are stored. bf16 halves their memory, and computes in bf16.",
+        Scope.SHARED,
     )
     micro_batch: Annotated[int, Field(ge=1)] | Literal["auto"] = option(
-        "auto", "TOKENS", "The tokens in one pass; a batch's gradient is accumulated over passes. auto fits memory."
+        "auto",
+        "TOKENS",
+        "The tokens in one pass; a batch's gradient is accumulated over passes. auto fits memory.",
+        Scope.SITE,
     )
     checkpointing: Literal["auto", "on", "off"] = option(
-        "auto", "auto|on|off", "Compute activations again in the backward pass; auto does if a row would not fit."
+        "auto",
+        "auto|on|off",
+        "Compute activations again in the backward pass; auto does if a row would not fit.",
+        Scope.SITE,
     )
-    cache_mb: int = option(2048, "MB", "Frozen layers run once if their outputs fit in this much memory.", ge=0)
-    reference: bool = option(False, "", "Turn the fast path off: padded batches, the stock model and optimiser.")
+    cache_mb: int = option(
+        2048, "MB", "Frozen layers run once if their outputs fit in this much memory.", Scope.SITE, ge=0
+    )
+    reference: bool = option(
+        False, "", "Turn the fast path off: padded batches, the stock model and optimiser.", Scope.SHARED
+    )
 
     @field_validator("device")
     @classmethod

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fedloom.config.algorithms import AlgorithmInfo, algorithm_info
+
 
 @dataclass(frozen=True)
 class Release:
@@ -51,6 +53,10 @@ class Plan:
     dp_noise: float | None = None
 
     @property
+    def algorithm_info(self) -> AlgorithmInfo:
+        return algorithm_info(self.algorithm)
+
+    @property
     def hides_clients(self) -> bool:
         """Whether nothing is recorded of a single client's update."""
         return self.secure or self.dp != "none" or self.skip_diagnostics
@@ -58,13 +64,15 @@ class Plan:
     @property
     def needs_only_the_sum(self) -> bool:
         """Whether all clients compute at the same weights, and nothing reads or changes one's own gradient."""
-        is_plain = (self.algorithm, self.aggregate, self.compress, self.dp) == ("fedsgd", "mean", "none", "none")
-        return is_plain and self.skip_diagnostics and not (self.secure or self.logit_adjust)
+        if not self.algorithm_info.sends_gradient or not self.skip_diagnostics:
+            return False
+        is_private = self.secure or self.dp != "none"
+        return self.aggregate == "mean" and self.compress == "none" and not is_private and not self.logit_adjust
 
     @property
     def keeps_state(self) -> bool:
         """Whether a client carries anything from one round to the next."""
-        return self.algorithm == "scaffold" or self.compress.startswith("topk")
+        return self.algorithm_info.client_state is not None or self.compress.startswith("topk")
 
     def clients_a_round(self, clients: int) -> int:
         """Return how many of this many clients are selected for a round."""

@@ -2,37 +2,71 @@
 
 from typing import Literal
 
-from fedloom.config.fields import option
-from fedloom.config.heterogeneity import HeterogeneityOptions
+from fedloom.config.fields import Options, Scope, option
 
 
-class PrivacyOptions(HeterogeneityOptions):
+class PrivacyOptions(Options):
     """Privacy"""
 
     dedup: Literal["none", "drop", "reweight"] = option(
-        "none", "none|drop|reweight", "Count repeated rows privately; keep one copy of each, or weight them down."
+        "none",
+        "none|drop|reweight",
+        "Count repeated rows privately; keep one copy of each, or weight them down.",
+        Scope.SHARED,
     )
-    secure: bool = option(False, "", "Mask what the clients send, so that the server learns only the sum.")
+    secure: bool = option(
+        False, "", "Mask what the clients send, so that the server learns only the sum.", Scope.SHARED
+    )
     dp: Literal["none", "client", "sample"] = option(
-        "none", "none|client|sample", "Differential privacy for each client, or for each row or --group-column group."
+        "none",
+        "none|client|sample",
+        "Differential privacy for each client, or for each row or --group-column group.",
+        Scope.SHARED,
     )
-    epsilon: float | None = option(None, "EPSILON", "The budget of --dp for the whole run.", ge=0.05, le=50)
+    epsilon: float | None = option(
+        None, "EPSILON", "The budget of --dp for the whole run.", Scope.SHARED, ge=0.05, le=50
+    )
     delta: float | None = option(
-        None, "DELTA", "Its δ. Default: 1e-5, or 1 over the protected units if that is less.", ge=1e-10, le=0.1
+        None,
+        "DELTA",
+        "Its δ. Default: 1e-5, or 1 over the protected units if that is less.",
+        Scope.SHARED,
+        ge=1e-10,
+        le=0.1,
     )
     dp_clip: float | None = option(
-        None, "NORM", "The most that one unit adds to a step. Default: 1 for a gradient; by rate for a change.", gt=0
+        None,
+        "NORM",
+        "The most that one unit adds to a step. Default: 1 for a gradient; by rate for a change.",
+        Scope.SHARED,
+        gt=0,
     )
     dp_noise: float | None = option(
-        None, "TIMES", "A step's noise, over that norm. Default: the least that the budget allows.", ge=0.3
+        None,
+        "TIMES",
+        "A step's noise, over that norm. Default: the least that the budget allows.",
+        Scope.SHARED,
+        ge=0.3,
     )
     duplicates: float = option(
-        0.0, "RATE", "In a simulation, add this many copies of training rows for each, such as 0.3.", ge=0, le=10
+        0.0,
+        "RATE",
+        "In a simulation, add this many copies of training rows for each, such as 0.3.",
+        Scope.SIMULATION,
+        ge=0,
+        le=10,
     )
     canaries: int = option(
-        0, "N", "Plant N secrets in the training rows, and report how well they are memorised.", ge=0, le=1000
+        0,
+        "N",
+        "Plant N secrets in the training rows, and report how well they are memorised.",
+        Scope.SIMULATION,
+        ge=0,
+        le=1000,
     )
-    canary_copies: int = option(10, "N", "The copies of each canary, which are spread over the clients.", ge=1)
+    canary_copies: int = option(
+        10, "N", "The copies of each canary, which are spread over the clients.", Scope.SIMULATION, ge=1
+    )
 
     @property
     def is_private(self) -> bool:

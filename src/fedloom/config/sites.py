@@ -1,18 +1,25 @@
 """The options of a server of real sites. A simulation accepts them, so that one file can serve both."""
 
-from fedloom.config.fields import option
-from fedloom.config.privacy import PrivacyOptions
+from fedloom.config.fields import Options, Scope, option
 
 
-class SiteOptions(PrivacyOptions):
+class SiteOptions(Options):
     """Sites"""
 
     quorum: int | None = option(
-        None, "N", "The sites that `serve` needs. Default: all of them to start, and over half in a round.", ge=1
+        None,
+        "N",
+        "The sites that `serve` needs. Default: all of them to start, and over half in a round.",
+        Scope.SERVER,
+        ge=1,
     )
     deadline: float | None = option(
-        None, "SECONDS", "How long a site has for each request, once a quorum has answered. Default: 3600.", gt=0
+        None,
+        "SECONDS",
+        "How long a site has for each request, once a quorum has answered. Default: 3600.",
+        Scope.SERVER,
+        gt=0,
     )
     grace: float | None = option(
-        None, "SECONDS", "How long a round waits for a site that is not connected. Default: 60.", ge=0
+        None, "SECONDS", "How long a round waits for a site that is not connected. Default: 60.", Scope.SERVER, ge=0
     )

@@ -5,19 +5,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedloom.config.data import DataOptions, ReadOptions
-from fedloom.config.fields import Location, Names, Options, Plugin, is_plugin, option
+from fedloom.config.algorithms import ALGORITHMS, AlgorithmInfo, algorithm_info
+from fedloom.config.data import ReadOptions
+from fedloom.config.fields import Location, Names, Options, Plugin, Scope, is_plugin, option
 
 
 class GenerationOptions(Options):
     """Writing text"""
 
-    beams: int = option(1, "N", "The width of the beam search; 1 is greedy.", ge=1, le=64)
-    max_new_tokens: int = option(128, "TOKENS", "The most that the model may write.", ge=1)
-    min_new_tokens: int = option(0, "TOKENS", "The least that it must write.", ge=0)
-    length_penalty: float = option(1.0, "POWER", "With several beams, more than 1 favours long texts.")
-    no_repeat: int = option(0, "N", "Never write the same N tokens in a row twice; 0 allows it.", ge=0)
-    temperature: float = option(0.0, "T", "Above 0, tokens are sampled at this temperature.", ge=0)
+    beams: int = option(1, "N", "The width of the beam search; 1 is greedy.", Scope.SHARED, ge=1, le=64)
+    max_new_tokens: int = option(128, "TOKENS", "The most that the model may write.", Scope.SHARED, ge=1)
+    min_new_tokens: int = option(0, "TOKENS", "The least that it must write.", Scope.SHARED, ge=0)
+    length_penalty: float = option(1.0, "POWER", "With several beams, more than 1 favours long texts.", Scope.SHARED)
+    no_repeat: int = option(0, "N", "Never write the same N tokens in a row twice; 0 allows it.", Scope.SHARED, ge=0)
+    temperature: float = option(0.0, "T", "Above 0, tokens are sampled at this temperature.", Scope.SHARED, ge=0)
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -30,77 +31,127 @@ class PredictOptions(GenerationOptions, ReadOptions):
     """The options of `evaluate` and `predict`."""
 
 
-class TrainingOptions(GenerationOptions, DataOptions):
+class TrainingOptions(Options):
     """Training"""
 
     algorithm: Plugin = option(
-        "auto", "NAME", "fedavg, fedsgd, fedprox, scaffold, or your own module:Name; auto chooses and says why."
+        "auto", "NAME", f"{', '.join(ALGORITHMS)}, or your own module:Name; auto chooses and says why.", Scope.SHARED
     )
     head_init: Literal["solved", "random"] | None = option(
-        None, "solved|random", "Solve the last layer in closed form, or train it. Default: by task."
+        None, "solved|random", "Solve the last layer in closed form, or train it. Default: by task.", Scope.SHARED
     )
     new_head: bool = option(
-        False, "", "Train the last layer from random weights even if the model has a trained one for the same labels."
+        False,
+        "",
+        "Train the last layer from random weights even if the model has a trained one for the same labels.",
+        Scope.SERVER,
     )
     head_rows: int | None = option(
-        None, "N", "About how many rows, at most, the head is solved from. Default: 4000, or 1000 for tagging.", ge=2
+        None,
+        "N",
+        "About how many rows, at most, the head is solved from. Default: 4000, or 1000 for tagging.",
+        Scope.SHARED,
+        ge=2,
     )
     tune: str = option(
-        "full", "PART", "What trains: full; or head, alone or with last:N layers or lora; or the last linear:N layers."
+        "full",
+        "PART",
+        "What trains: full; or head, alone or with last:N layers or lora; or the last linear:N layers.",
+        Scope.SHARED,
     )
     embeddings: Literal["trained", "frozen"] | None = option(
-        None, "trained|frozen", "The table of word embeddings, under --tune full. Default: trained; on sites, frozen."
+        None,
+        "trained|frozen",
+        "The table of word embeddings, under --tune full. Default: trained; on sites, frozen.",
+        Scope.SHARED,
     )
-    lora_rank: int = option(16, "R", "The rank of LoRA's adapters.", ge=1)
-    lora_alpha: int = option(32, "ALPHA", "An adapter's output is scaled by this over the rank.", ge=1)
+    lora_rank: int = option(16, "R", "The rank of LoRA's adapters.", Scope.SHARED, ge=1)
+    lora_alpha: int = option(32, "ALPHA", "An adapter's output is scaled by this over the rank.", Scope.SHARED, ge=1)
     lora_targets: Names = option(
-        [], "A,B,...", "The linear layers to adapt, by name, or all-linear. Default: attention's queries and values."
+        [],
+        "A,B,...",
+        "The linear layers to adapt, by name, or all-linear. Default: attention's queries and values.",
+        Scope.SHARED,
     )
     lora_average: Literal["plain", "ffa"] = option(
-        "plain", "plain|ffa", "plain averages A and B apart; ffa freezes A, so that the average is exact."
+        "plain", "plain|ffa", "plain averages A and B apart; ffa freezes A, so that the average is exact.", Scope.SHARED
     )
-    scratch: bool = option(False, "", "Start from random weights.")
-    fork: Location | None = option(None, "RUN", "Start from the weights of this run. It gives no other setting.")
+    scratch: bool = option(False, "", "Start from random weights.", Scope.SHARED)
+    fork: Location | None = option(
+        None, "RUN", "Start from the weights of this run. It gives no other setting.", Scope.SERVER
+    )
     fork_round: Annotated[int, Field(ge=0)] | Literal["best", "last"] | None = option(
-        None, "best|last|N", "The round of --fork to start from. Default: best."
+        None, "best|last|N", "The round of --fork to start from. Default: best.", Scope.SERVER
     )
-    rounds: int | None = option(None, "N", "How many rounds. Default: by algorithm and data.", ge=0)
-    fraction: float = option(1.0, "SHARE", "The share of the clients that train in a round.", gt=0, le=1)
+    rounds: int | None = option(None, "N", "How many rounds. Default: by algorithm and data.", Scope.SHARED, ge=0)
+    fraction: float = option(1.0, "SHARE", "The share of the clients that train in a round.", Scope.SHARED, gt=0, le=1)
     epochs: float | None = option(
-        None, "PASSES", "Passes over a client's rows in a round; may be a fraction. Default: by algorithm.", gt=0
+        None,
+        "PASSES",
+        "Passes over a client's rows in a round; may be a fraction. Default: by algorithm.",
+        Scope.SHARED,
+        gt=0,
     )
-    batch_size: int = option(32, "ROWS", "Rows in one local step of FedAvg.", ge=1)
-    lr: float | None = option(None, "RATE", "The learning rate. Default: by algorithm, optimiser and model size.", gt=0)
+    batch_size: int = option(32, "ROWS", "Rows in one local step of FedAvg.", Scope.SHARED, ge=1)
+    lr: float | None = option(
+        None, "RATE", "The learning rate. Default: by algorithm, optimiser and model size.", Scope.SHARED, gt=0
+    )
     schedule: Literal["constant", "linear"] | None = option(
-        None, "constant|linear", "linear rises over a tenth of the run, then falls to 0. Default: by algorithm."
+        None,
+        "constant|linear",
+        "linear rises over a tenth of the run, then falls to 0. Default: by algorithm.",
+        Scope.SHARED,
     )
-    weight_decay: float = option(0.01, "RATE", "AdamW's weight decay.", ge=0)
-    dropout: float | None = option(None, "SHARE", "Dropout throughout. Default: the model's own.", ge=0, le=0.9)
+    weight_decay: float = option(0.01, "RATE", "AdamW's weight decay.", Scope.SHARED, ge=0)
+    dropout: float | None = option(
+        None, "SHARE", "Dropout throughout. Default: the model's own.", Scope.SHARED, ge=0, le=0.9
+    )
     weighting: Literal["size", "uniform"] = option(
-        "size", "size|uniform", "Weight an update by its loss's denominator (rows, words or tokens), or all alike."
+        "size",
+        "size|uniform",
+        "Weight an update by its loss's denominator (rows, words or tokens), or all alike.",
+        Scope.SHARED,
     )
     eval_every: int | None = option(
-        None, "ROUNDS", "Rounds between validations, each with a newly solved head. Default: by algorithm.", ge=1
+        None,
+        "ROUNDS",
+        "Rounds between validations, each with a newly solved head. Default: by algorithm.",
+        Scope.SHARED,
+        ge=1,
     )
     best_by: str | None = option(
-        None, "SCORE", "The validation score that chooses the best round, such as macro_f1 or loss. Default: by task."
+        None,
+        "SCORE",
+        "The validation score that chooses the best round, such as macro_f1 or loss. Default: by task.",
+        Scope.SHARED,
     )
     threshold: str | None = option(
         None,
         "f1|recall:R|none",
         "For two classes or several labels a row, set thresholds on validation data. Default: f1 for several labels.",
+        Scope.SHARED,
     )
-    positive: str | None = option(None, "LABEL", "Of two classes, the one that --threshold is for. Default: the rarer.")
-    patience: int | None = option(None, "N", "Stop after N validations without a better score. Default: never.", ge=1)
-    baselines: bool = option(False, "", "Also train on the pooled data and on each client alone, and compare.")
-    baseline_lr: float | None = option(None, "RATE", "The baselines' learning rate. Default: by model size.", gt=0)
-    baseline_clients: int = option(10, "N", "How many clients, at most, train alone for --baselines.", ge=0)
+    positive: str | None = option(
+        None, "LABEL", "Of two classes, the one that --threshold is for. Default: the rarer.", Scope.SHARED
+    )
+    patience: int | None = option(
+        None, "N", "Stop after N validations without a better score. Default: never.", Scope.SHARED, ge=1
+    )
+    baselines: bool = option(
+        False, "", "Also train on the pooled data and on each client alone, and compare.", Scope.SIMULATION
+    )
+    baseline_lr: float | None = option(
+        None, "RATE", "The baselines' learning rate. Default: by model size.", Scope.SHARED, gt=0
+    )
+    baseline_clients: int = option(
+        10, "N", "How many clients, at most, train alone for --baselines.", Scope.SIMULATION, ge=0
+    )
 
     @field_validator("algorithm")
     @classmethod
     def _algorithm_is_known(cls, value: str) -> str:
-        if value not in ("auto", "fedavg", "fedsgd", "fedprox", "scaffold") and not is_plugin(value):
-            raise ValueError("give auto, fedavg, fedsgd, fedprox, scaffold, or module:Name")
+        if value not in ("auto", *ALGORITHMS) and not is_plugin(value):
+            raise ValueError(f"give auto, {', '.join(ALGORITHMS)}, or module:Name")
         return value
 
     @field_validator("tune")
@@ -116,6 +167,10 @@ class TrainingOptions(GenerationOptions, DataOptions):
         if not re.fullmatch(r"f1|none|recall:(0?\.\d*[1-9]\d*|1(\.0*)?)", value):
             raise ValueError("give f1, none, or recall:R with R above 0 and at most 1, such as recall:0.95")
         return value
+
+    @property
+    def algorithm_info(self) -> AlgorithmInfo:
+        return algorithm_info(self.algorithm)
 
     @property
     def solves_head(self) -> bool:

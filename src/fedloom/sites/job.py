@@ -4,18 +4,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedloom.config import Config, ReadOptions
+from fedloom.config import Config, DataOptions
+from fedloom.config.fields import Scope, declaration, options_in
 from fedloom.corpus import Form
 
-# For dealing one file to simulated clients, and for what only a simulation can see.
-_DEALING = ("data", "sample", "clients", "partition", "label_mix", "clusters", "embedder", "client_column", "workers")
-SIMULATED = (*_DEALING, "fault", "duplicates", "canaries", "canary_copies", "baselines", "baseline_clients")
-# Each party's own. The server never chooses a site's columns, since the names of the labels may leave it.
-READING = (*ReadOptions.model_fields, "tag_map")
-MACHINE = ("device", "kernel", "threads", "micro_batch", "checkpointing", "cache_mb")
-_SERVERS = ("fork", "fork_round", "new_head", "exclude", "unseen", "quorum", "deadline", "grace")
-JOINING = (*READING, *MACHINE, "precision", "model", "task", "limit", "group_column", "split_column")  # join's options
-SHARED = frozenset(Config.model_fields) - {*SIMULATED, *READING, *MACHINE, *_SERVERS}
+SIMULATION_OPTIONS = options_in(Config, Scope.SIMULATION)
+SHARED_OPTIONS = options_in(Config, Scope.SHARED)  # all that a job may hold
+JOIN_OPTIONS = [key for key in Config.model_fields if declaration(Config, key).site_may_set]
+# The server never chooses a site's columns, since the names of the labels may leave the site.
+SITE_READ_OPTIONS = [key for key in options_in(Config, Scope.SITE) if key in DataOptions.model_fields]
 
 
 class Job(BaseModel):
@@ -31,7 +28,7 @@ class Job(BaseModel):
 
 
 def shared_options(config: Config) -> dict[str, Any]:
-    options = config.model_dump(include=set(SHARED), exclude_none=True)
+    options = config.model_dump(include=set(SHARED_OPTIONS), exclude_none=True)
     options |= {split: 0.0 for split in ("val", "test") if isinstance(options.get(split), str)}  # the server's files
     unused = ["precision"] * (config.precision != "fp32")  # bf16 is fast on one machine, and very slow on another
     unused += ["threshold", "positive", "patience"] * (options.get("val") == 0)

@@ -37,7 +37,7 @@ from fedloom.server.federation import ClientGroup
 from fedloom.server.roles import enrol_clients
 from fedloom.simulation.inputs import Inputs, describe_reading, gather_inputs
 from fedloom.simulation.simulation import build_simulation
-from fedloom.sites.job import READING, SIMULATED, Job, shared_options
+from fedloom.sites.job import SIMULATION_OPTIONS, SITE_READ_OPTIONS, Job, shared_options
 from fedloom.sites.pki.kit import Kit, read
 from fedloom.sites.server.session import ServerSession, may_miss, open_session, reply_validator
 from fedloom.training.fork import resolve_fork
@@ -60,7 +60,7 @@ class _LastRun(BaseModel):
 def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Run:
     sources, progress = gather_inputs(None, file, options), Progress(quiet)
     config, notes = _for_sites(with_absolute_paths(sources.config, Path.cwd()), options.get("head_init") == "solved")
-    asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATED))
+    asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATION_OPTIONS))
     if unfinished := _unfinished(kit, out, asked):
         return resume(unfinished, val=sources.objects.get("val"), test=sources.objects.get("test"), quiet=quiet)
     if out is not None:
@@ -132,7 +132,9 @@ def _carry_out(
 def _for_sites(config: Config, must_solve: bool) -> tuple[Config, list[str]]:
     """The configuration without what only a simulation can do, and what to say before the sites are waited for."""
     usual = {key: field.default for key, field in Config.model_fields.items()}
-    idle, own = ([key for key in keys if getattr(config, key) != usual[key]] for keys in (SIMULATED, READING))
+    idle, own = (
+        [key for key in keys if getattr(config, key) != usual[key]] for keys in (SIMULATION_OPTIONS, SITE_READ_OPTIONS)
+    )
     notes = [f"These are for a simulation, and are left out: {', '.join(map(flag, idle))}."] * bool(idle)
     notes += [
         f"These are for the server's own files; each site gives `join` its own: {', '.join(map(flag, own))}."

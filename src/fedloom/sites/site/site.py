@@ -32,7 +32,7 @@ from fedloom.runs.client_state import StateStore
 from fedloom.runs.files import make_private_folder, wrap_io_errors, write_json
 from fedloom.runs.journal import Journal
 from fedloom.simulation.simulation import Simulation, build_simulation
-from fedloom.sites.job import SHARED, Job
+from fedloom.sites.job import SHARED_OPTIONS, Job
 from fedloom.sites.pki.kit import JOURNAL, Kit, read
 from fedloom.sites.site.enforcer import PolicyEnforcer
 from fedloom.sites.site.policy import Policy
@@ -172,7 +172,7 @@ class Site:
                 raise Refusal(f"the run's ε would take it past its total for all runs of ε = {account.budget:g}")
 
     def _asked(self, job: Job) -> Config:
-        if not job.options.keys() <= SHARED:
+        if not job.options.keys() <= set(SHARED_OPTIONS):
             raise Refusal("the job holds something other than the options that a server may set")
         with self._refusing("the job's options are not valid"):
             asked = validate(Config, job.options)

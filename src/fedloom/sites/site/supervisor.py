@@ -13,7 +13,7 @@ from fedloom.errors import FedloomError
 from fedloom.reporting.progress import Progress
 from fedloom.runs.config_file import with_absolute_paths
 from fedloom.runs.locations import Location
-from fedloom.sites.job import JOINING
+from fedloom.sites.job import JOIN_OPTIONS
 from fedloom.sites.pki.kit import POLICY, Kit
 from fedloom.sites.site.policy import read_policy
 
@@ -24,7 +24,7 @@ def own_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
     """A site's options as JSON, checked, with absolute paths."""
     given = {key: value for key, value in options.items() if value is not None}
     config = validate(Config, given | {"data": data})
-    if foreign := given.keys() - set(JOINING):
+    if foreign := given.keys() - set(JOIN_OPTIONS):
         raise FedloomError(f"{flag(min(foreign))} is the server's to set. Leave it out of `join`.")
     if config.model and not Path(config.model).expanduser().is_dir():
         raise FedloomError(f"There is no folder {config.model}. At a site, --model says where the server's model lies.")

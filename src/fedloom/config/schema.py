@@ -1,0 +1,27 @@
+"""The configuration of a run, composed of its sections."""
+
+from fedloom.config.data import DataOptions
+from fedloom.config.heterogeneity import HeterogeneityOptions, OptimizerOptions
+from fedloom.config.machine import MachineOptions
+from fedloom.config.privacy import PrivacyOptions
+from fedloom.config.sites import SiteOptions
+from fedloom.config.training import GenerationOptions, TrainingOptions
+
+
+# Help and config.toml list the sections from the last of these to the first.
+class Config(
+    MachineOptions,
+    SiteOptions,
+    PrivacyOptions,
+    HeterogeneityOptions,
+    OptimizerOptions,
+    TrainingOptions,
+    GenerationOptions,
+    DataOptions,
+):
+    """Every option of a run, as the user gave it. A `Plan` has the rounds' settings once all defaults are chosen."""
+
+    @property
+    def has_personal_models(self) -> bool:
+        """Whether each client ends with a model of its own."""
+        return self.personalize != "none" or self.algorithm_info.is_personal
