@@ -9,7 +9,8 @@ from sklearn import metrics
 import fedloom
 from fedloom.client import client
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Evaluate, Malformed, MetricCounts, ScaleLosses, TryScales, payload_bytes
+from fedloom.protocol.base import Malformed
+from fedloom.protocol.messages import Evaluate, MetricCounts, ScaleLosses, TryScales, payload_bytes
 from fedloom.server.accumulators import Sum
 from fedloom.sites.server.validation import ReplyValidator
 from fedloom.tasks import base

@@ -24,14 +24,13 @@ from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
 from fedloom.privacy.psi.party import duplicate_weights as row_weights
+from fedloom.protocol.base import Reply, Request
 from fedloom.protocol.messages import (
     Describe,
     Description,
     Evaluate,
     FeatureSums,
     MetricCounts,
-    Reply,
-    Request,
     ScaleLosses,
     SumFeatures,
     Train,

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedloom.client.client import Client
 from fedloom.client.dp_sgd import count_units
 from fedloom.config import Config
+from fedloom.config.plan import Release
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.dp import lda_head
 from fedloom.privacy.dp.accountant import DEFAULT_DELTA, MIN_NOISE_MULTIPLIER, PrivacyAccountant
@@ -18,6 +19,7 @@ from fedloom.privacy.dp.noise import add_noise
 from fedloom.privacy.psi import party as counting
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.privacy.secagg.masker import Masker
+from fedloom.protocol.base import Reply, Request, SummedRequest
 from fedloom.protocol.messages import (
     ApplyDedup,
     Describe,
@@ -28,12 +30,8 @@ from fedloom.protocol.messages import (
     Mask,
     Masked,
     PsiStep,
-    Reply,
-    Request,
     ShareKeys,
     SumDirections,
-    Summable,
-    Summand,
     Train,
     Unmask,
 )
@@ -43,21 +41,21 @@ from fedloom.runs.journal import Journal
 from fedloom.tasks.base import Examples, Solvable
 
 
-def charge(account: PrivacyAccountant, request: Train | SumDirections, limit: str) -> None:
-    """A request that is repeated is charged again."""
-    release = request.release
-    if not release or not (release.noise >= MIN_NOISE_MULTIPLIER and 0 < release.rate <= 1 and release.steps >= 1):
+def charge(account: PrivacyAccountant, request: SummedRequest, limit: str) -> None:
+    """Spend a request's privacy cost, or refuse it. A request that is repeated is charged again."""
+    cost = request.privacy_cost
+    if cost is None or not _is_valid(cost):
         raise Refusal("the request does not say how it is noised")
-    # The head's sums are one release over every row, and a gradient is one draw.
-    if isinstance(request, SumDirections):
-        is_as_charged = (release.rate, release.steps) == (1, 1)
-    else:
-        is_as_charged = (request.plan.dp_clip or 0) > 0 and (request.plan.algorithm != "fedsgd" or release.steps == 1)
-    if not is_as_charged:
+    if not request.matches_privacy_cost():
         raise Refusal("the request would spend more than it says")
-    if not account.affords(release):
+    if not account.affords(cost):
         raise Refusal(f"the request would take it past its {limit} of ε = {account.budget:g}")
-    account.charge(release)
+    account.charge(cost)
+
+
+def _is_valid(cost: Release) -> bool:
+    has_enough_noise = cost.noise >= MIN_NOISE_MULTIPLIER
+    return has_enough_noise and 0 < cost.rate <= 1 and cost.steps >= 1
 
 
 class PrivateClient:
@@ -106,7 +104,7 @@ class PrivateClient:
                 return self._masker.unmask(request)
             case PsiStep() | ApplyDedup():
                 return self._count(request)
-        if not isinstance(request, Summable):
+        if not isinstance(request, SummedRequest):
             raise Refusal("the request is not one for a client")
         if self._policy.secure:
             raise Refusal("it sends nothing to be summed without masks")
@@ -121,16 +119,22 @@ class PrivateClient:
         rows = plain.rows["train"]
         return Description(plain.rows, dict.fromkeys(plain.tokens, 0), [0] * len(plain.labels), rows, None, units)
 
-    def _summand(self, request: Summable) -> Summand:
+    def _summand(self, request: SummedRequest) -> Reply:
+        """Return the client's part of a sum. Under sample-level DP, its cost is charged before anything is computed."""
         dp = self._policy.dp
-        is_noised = isinstance(request, SumDirections)
-        if request.plan.dp != dp if isinstance(request, Train) else is_noised == (dp == "none"):
+        if isinstance(request, Train):
+            is_for_this_dp = request.plan.dp == dp
+        elif dp == "none":
+            is_for_this_dp = request.privacy_cost is None
+        else:
+            is_for_this_dp = request.privacy_cost is not None
+        if not is_for_this_dp:
             raise Refusal(f"the request is not one for --dp {dp}")
-        if isinstance(request, Train | SumDirections) and self._account:
+        if self._account:
             charge(self._account, request, "budget")
-        reply = self._sum_directions(request) if isinstance(request, SumDirections) else self.client.answer(request)
-        assert isinstance(reply, Summand)
-        return reply
+        if isinstance(request, SumDirections):
+            return self._sum_directions(request)
+        return self.client.answer(request)
 
     def _sum_directions(self, request: SumDirections) -> DirectionSums:
         task, runner, examples = self.client.task, self.client.runner, self.client.examples["train"]
@@ -149,7 +153,9 @@ class PrivateClient:
         return DirectionSums(sums)
 
     def _mask(self, request: Mask) -> Masked:
-        pads, deal = self._masker.pads(encoding.topic_of(request.request), request.letters)
+        if not isinstance(request.request, SummedRequest):
+            raise Refusal("the request is not one that can be masked")
+        pads, deal = self._masker.pads(request.request.topic, request.letters)
         reply, layout = self._summand(request.request), self.client.runner.layout
         rings = encoding.encode(reply, layout, deal.step, len(deal.members), truncates=self._policy.dp == "client")
         masks.apply(pads, rings)

@@ -1,25 +1,26 @@
-"""All that passes between the server and a client. docs/architecture.md lists every field of every reply."""
+"""Every message between the server and a client. Each reply comes before the request that asks for it.
 
-from dataclasses import dataclass, fields, is_dataclass
-from typing import ClassVar, Literal
+docs/architecture.md lists every field of every reply.
+"""
+
+from dataclasses import dataclass, is_dataclass
+from typing import Literal
 
 from torch import Tensor
 
 from fedloom.config import Split
 from fedloom.config.plan import Plan, Release
-from fedloom.reasons import DropReason
+from fedloom.config.policy_keys import PolicyKey
+from fedloom.protocol.base import HeadRequest, Reply, Request, SummedRequest
+
+# Training and evaluation
 
 
 @dataclass(frozen=True)
-class Describe:
-    """Asks for a `Description`."""
+class Description(Reply):
+    """How much data a client holds."""
 
-    kind: ClassVar[str] = "Describe"
-
-
-@dataclass(frozen=True)
-class Description:
-    kind: ClassVar[str] = "Description"
+    kind = "Description"
 
     rows: dict[str, int]  # by split
     tokens: dict[str, int]  # by split
@@ -30,28 +31,22 @@ class Description:
 
 
 @dataclass(frozen=True)
-class Train:
-    """Asks for an `Update`."""
+class Describe(Request):
+    """Asks how much data the client holds."""
 
-    kind: ClassVar[str] = "Train"
-
-    round: int
-    turn: int  # rounds that this client has trained in so far, which says where in its rows it goes on
-    plan: Plan
-    weights: Tensor
-    control: Tensor | None = None  # SCAFFOLD's estimate of the whole federation's gradient
-    label_shares: list[float] | None = None  # in all clients' training rows, for logit adjustment
-    release: Release | None = None  # under differential privacy
+    kind = "Describe"
+    reply_type = Description
+    policy_key = PolicyKey.TAKE_PART
 
 
 @dataclass(frozen=True)
-class Update:
-    """A change to the weights under FedAvg, or a gradient under FedSGD: `values + shrink * weights`.
+class Update(Reply):
+    """A change to the weights after local steps, or a gradient. It stands for `values + shrink * weights`.
 
-    `values` and `control` may be views of the resident model's buffers, which hold only until its next request.
+    `values` and `control` may be views of the model runner's buffers, which hold only until its next request.
     """
 
-    kind: ClassVar[str] = "Update"
+    kind = "Update"
 
     values: Tensor  # the trained weights in the layout's order, with the embedding table cut down to `token_ids`
     token_ids: Tensor | None  # None when the table is whole, or does not train
@@ -59,36 +54,75 @@ class Update:
     weight: float  # the update's share of the average, before normalising
     loss: float  # summed over `count`
     count: int  # the rows, words or tokens trained on
-    control: Tensor | None = None  # the change in SCAFFOLD's estimate of the client's gradient, times its size
-    scales: Tensor | None = None  # compressed: what each block of `values` is to be multiplied by
-    places: Tensor | None = None  # compressed: where `values` belong in the whole vector, whose rest is 0
+    control: Tensor | None = None  # the change in the client's control variate, times the client's size
+    scales: Tensor | None = None  # if quantised: what each block of `values` is to be multiplied by
+    places: Tensor | None = None  # if sparsified: the indices of `values` in the whole vector, whose rest is 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class JointUpdate(Update):
-    """In a simulation, the mean of several clients' updates, whose weight is that of them all."""
-
-    kind: ClassVar[str] = "JointUpdate"
+    """The mean of several simulated clients' updates, with the weight of them all. It is never serialised."""
 
     bytes: int  # that the clients would have sent
 
 
 @dataclass(frozen=True)
-class SumFeatures:
-    """Asks for `FeatureSums` over a sample of the training rows."""
+class Train(SummedRequest):
+    """Asks the client to train for one round from these weights."""
 
-    kind: ClassVar[str] = "SumFeatures"
+    kind = "Train"
+    reply_type = Update
+    policy_key = PolicyKey.TAKE_PART
 
-    round: int
-    rate: float
+    turn: int  # the rounds that this client has trained in, which says where in its rows it goes on
+    plan: Plan
     weights: Tensor
+    control: Tensor | None = None  # the server's control variate: an estimate of the whole federation's gradient
+    label_shares: list[float] | None = None  # in all clients' training rows, for logit adjustment
+    release: Release | None = None  # under differential privacy
+
+    @property
+    def privacy_cost(self) -> Release | None:
+        return self.release
+
+    def matches_privacy_cost(self) -> bool:
+        if self.release is None or not (self.plan.dp_clip or 0) > 0:
+            return False
+        if self.plan.algorithm_info.sends_gradient:  # one gradient is one draw of rows and of noise
+            return self.release.steps == 1
+        return True
 
 
 @dataclass(frozen=True)
-class FeatureSums:
-    """X is the features that enter the last linear layer, then a column of ones. Y is the targets."""
+class MetricCounts(Reply):
+    """The numerators and denominators of a task's metrics. They add up across clients."""
 
-    kind: ClassVar[str] = "FeatureSums"
+    kind = "Tally"
+
+    counts: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Evaluate(Request):
+    """Asks the client to score these weights on one of its splits."""
+
+    kind = "Evaluate"
+    reply_type = MetricCounts
+    policy_key = PolicyKey.LABEL_COUNTS  # scores show how many rows each label has
+
+    split: Split
+    weights: Tensor
+    full: bool = False  # all that a test report needs, computed as the exported model would
+
+
+# The closed-form head
+
+
+@dataclass(frozen=True)
+class FeatureSums(Reply):
+    """The sums for ridge regression. X is the features that enter the last layer, then ones. Y is the targets."""
+
+    kind = "FeatureSums"
 
     xx: Tensor  # the upper triangle of XᵀX, row by row
     xy: Tensor  # (features + 1, labels)
@@ -96,129 +130,168 @@ class FeatureSums:
 
 
 @dataclass(frozen=True)
-class TryScales:
-    """Asks for `ScaleLosses` on the same sample, once `weights` hold the solved head."""
+class SumFeatures(HeadRequest):
+    """Asks for the sums that the ridge head is solved from."""
 
-    kind: ClassVar[str] = "TryScales"
+    kind = "SumFeatures"
+    reply_type = FeatureSums
 
-    round: int
-    rate: float
-    weights: Tensor
+    def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
+        triangle = (features + 1) * (features + 2) // 2
+        return [(triangle,), (features + 1, labels), ()]
+
+
+@dataclass(frozen=True)
+class ScaleLosses(Reply):
+    """The loss at each scale of the logits, summed over the sampled outputs."""
+
+    kind = "ScaleLosses"
+
+    losses: Tensor
+
+
+@dataclass(frozen=True)
+class TryScales(HeadRequest):
+    """Asks for the loss at each of these scales of the logits, once `weights` hold the solved head."""
+
+    kind = "TryScales"
+    reply_type = ScaleLosses
+
     scales: list[float]
-    leverage: float  # the share of a row's fitted value that is owed to its own target, on average
+    leverage: float  # the share of a row's fitted value that comes from its own target, on average
+
+    def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
+        return [(len(self.scales),)]
 
 
 @dataclass(frozen=True)
-class ScaleLosses:
-    kind: ClassVar[str] = "ScaleLosses"
+class DirectionSums(Reply):
+    """Sums of bounded features, as privacy/dp/lda_head.py lays them out."""
 
-    losses: Tensor  # summed over outputs, for each scale
+    kind = "DirectionSums"
 
-
-@dataclass(frozen=True)
-class Evaluate:
-    """Asks for a `MetricCounts`."""
-
-    kind: ClassVar[str] = "Evaluate"
-
-    split: Split
-    weights: Tensor
-    full: bool = False  # all that a report needs, computed as the exported model would
+    values: Tensor
 
 
 @dataclass(frozen=True)
-class MetricCounts:
-    kind: ClassVar[str] = "Tally"
+class SumDirections(HeadRequest):
+    """Asks for the sums that the head is solved from under differential privacy."""
 
-    counts: dict[str, Tensor]  # numerators and denominators, which the task turns into scores once they are summed
+    kind = "SumDirections"
+    reply_type = DirectionSums
 
-
-@dataclass(frozen=True)
-class SumDirections:
-    """Asks for `DirectionSums`, from which the head is solved under differential privacy."""
-
-    kind: ClassVar[str] = "SumDirections"
-
-    round: int
-    rate: float
-    weights: Tensor
     release: Release
     centre: Tensor | None = None  # of the features. The first of two requests finds it
 
+    @property
+    def topic(self) -> str:
+        if self.centre is None:
+            return f"round {self.round}: centre"
+        return super().topic
+
+    @property
+    def privacy_cost(self) -> Release:
+        return self.release
+
+    def matches_privacy_cost(self) -> bool:
+        """The sums are one release over every row."""
+        return self.release.rate == 1 and self.release.steps == 1
+
+    def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
+        if self.centre is None:
+            return [(features + 2,)]
+        return [(1 + labels * (features + 1) + features**2,)]
+
+
+# Secure aggregation
+
 
 @dataclass(frozen=True)
-class DirectionSums:
-    kind: ClassVar[str] = "DirectionSums"
+class KeyShares(Reply):
+    """A client's new public key, and the shares of its secrets."""
 
-    values: Tensor  # as privacy/dp/lda_head.py lays them out
+    kind = "Shares"
 
-
-Summable = Train | SumFeatures | TryScales | SumDirections
-Summand = Update | FeatureSums | ScaleLosses | DirectionSums
+    public_key: bytes
+    letters: dict[str, bytes]  # the shares, encrypted for each other member
 
 
 @dataclass(frozen=True)
-class ShareKeys:
-    """Begins a secure sum, and asks for `KeyShares` of new secrets."""
+class ShareKeys(Request):
+    """Begins a secure sum, and asks the client to share new secrets with the other members."""
 
-    kind: ClassVar[str] = "Deal"
+    kind = "Deal"
+    reply_type = KeyShares
+    policy_key = PolicyKey.TAKE_PART
 
-    topic: str  # what is summed, and in which round
+    topic: str
     members: list[str]
     step: float  # what 1 stands for, in an update's fixed-point values
     fewest: int = 0  # members that must last to the end, where a site demands more than the usual threshold
 
 
 @dataclass(frozen=True)
-class KeyShares:
-    kind: ClassVar[str] = "Shares"
+class Masked(Reply):
+    """A reply as integers that are uniformly random until all clients' are added up."""
 
-    public_key: bytes
-    letters: dict[str, bytes]  # sealed, for each other member
-
-
-@dataclass(frozen=True)
-class Mask:
-    """Asks for the reply to `request` as a `Masked`."""
-
-    kind: ClassVar[str] = "Mask"
-
-    request: Summable
-    letters: dict[str, bytes]  # from each other member that dealt
-
-
-@dataclass(frozen=True)
-class Masked:
-    """Integers that are uniformly random until all clients' are added up."""
-
-    kind: ClassVar[str] = "Masked"
+    kind = "Masked"
 
     narrow: Tensor  # int32: an update's values
     wide: Tensor  # int64: all other numbers
 
 
 @dataclass(frozen=True)
-class Unmask:
-    """Asks for the `Unmasking` of a sum over these clients."""
+class Mask(Request):
+    """Asks for the masked reply to `request`, which a site's policy must permit too."""
 
-    kind: ClassVar[str] = "Unmask"
+    kind = "Mask"
+    reply_type = Masked
+    policy_key = PolicyKey.TAKE_PART
+
+    request: SummedRequest
+    letters: dict[str, bytes]  # the encrypted shares from each other member
+
+
+@dataclass(frozen=True)
+class Unmasking(Reply):
+    """For each member, a share of its own mask if it survived, or else of its key. Never both."""
+
+    kind = "Unmasking"
+
+    shares: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Unmask(Request):
+    """Asks for the shares that unmask the sum over these clients."""
+
+    kind = "Unmask"
+    reply_type = Unmasking
+    policy_key = PolicyKey.TAKE_PART
 
     topic: str
     survivors: list[str]
 
 
-@dataclass(frozen=True)
-class Unmasking:
-    kind: ClassVar[str] = "Unmasking"
-
-    shares: dict[str, bytes]  # of a survivor's own mask, or else of a dropped member's key; never of both
+# Counting duplicates
 
 
 @dataclass(frozen=True)
-class PsiStep:
-    """Asks for the next `EncryptedMessage` to a peer, with whom the client counts duplicates."""
+class EncryptedMessage(Reply):
+    """A message for a peer, which the server passes on and cannot read."""
 
-    kind: ClassVar[str] = "Meet"
+    kind = "Letter"
+
+    sealed: bytes
+
+
+@dataclass(frozen=True)
+class PsiStep(Request):
+    """Passes on a peer's message in their private set intersection, and asks for the client's next."""
+
+    kind = "Meet"
+    reply_type = EncryptedMessage
+    policy_key = PolicyKey.DUPLICATE_COUNTS
 
     session: str
     peer: str
@@ -227,31 +300,24 @@ class PsiStep:
 
 
 @dataclass(frozen=True)
-class EncryptedMessage:
-    kind: ClassVar[str] = "Letter"
+class ApplyDedup(Request):
+    """Asks the client to drop or to down-weight its duplicate rows, and to describe itself again."""
 
-    sealed: bytes
-
-
-@dataclass(frozen=True)
-class ApplyDedup:
-    """Asks the client to drop or to weight its repeated rows, and for its new `Description`."""
-
-    kind: ClassVar[str] = "Settle"
+    kind = "Settle"
+    reply_type = Description
+    policy_key = PolicyKey.DUPLICATE_COUNTS
 
     covered: list[str]  # the clients whose rows count
 
 
-@dataclass(frozen=True)
-class GetSiteInfo:
-    """Asks a site for its `SiteInfo`, from which the task and the labels are settled."""
-
-    kind: ClassVar[str] = "Survey"
+# Real sites only
 
 
 @dataclass(frozen=True)
-class SiteInfo:
-    kind: ClassVar[str] = "Findings"
+class SiteInfo(Reply):
+    """What the server needs of a site to choose the task, the labels and the head."""
+
+    kind = "Findings"
 
     form: str  # of its rows, as corpus.py names them
     has_pairs: bool
@@ -262,10 +328,28 @@ class SiteInfo:
 
 
 @dataclass(frozen=True)
-class DeliverModel:
-    """Hands a site the run's model, and asks for a `Ack`."""
+class GetSiteInfo(Request):
+    """Asks a site what kind of rows it has, before the job is complete."""
 
-    kind: ClassVar[str] = "Conclude"
+    kind = "Survey"
+    reply_type = SiteInfo
+    policy_key = PolicyKey.TAKE_PART
+
+
+@dataclass(frozen=True)
+class Ack(Reply):
+    """The site has the final model on its disk."""
+
+    kind = "Receipt"
+
+
+@dataclass(frozen=True)
+class DeliverModel(Request):
+    """Gives a site the run's final model."""
+
+    kind = "Conclude"
+    reply_type = Ack
+    policy_key = PolicyKey.TAKE_PART
 
     weights: Tensor
     round: int
@@ -274,63 +358,28 @@ class DeliverModel:
 
 
 @dataclass(frozen=True)
-class Ack:
-    """The site has the model on its disk."""
+class Declined(Reply):
+    """What a site sends in place of any reply that it cannot or will not give."""
 
-    kind: ClassVar[str] = "Receipt"
-
-
-@dataclass(frozen=True)
-class Declined:
-    """What a site sends when it has no other answer."""
-
-    kind: ClassVar[str] = "Declined"
+    kind = "Declined"
 
     code: Literal["refused", "update_not_finite", "outputs_not_finite", "error"]  # the value of a `DropReason`
     reason: str  # in fedloom's own words, which never quote a row, a path or an error
 
 
-class NotFinite(Exception):
-    """A reply holds an infinity or a NaN."""
-
-    def __init__(self, *, is_update: bool) -> None:
-        if is_update:
-            super().__init__("its update was not finite")
-            self.code = DropReason.UPDATE_NOT_FINITE
-        else:
-            super().__init__("the model's outputs on its rows were not finite")
-            self.code = DropReason.OUTPUTS_NOT_FINITE
-
-
-class Malformed(Exception):
-    """A reply is not one that its request can have."""
-
-
-Request = Describe | Summable | Evaluate | ShareKeys | Mask | Unmask | PsiStep | ApplyDedup | GetSiteInfo | DeliverModel
-Reply = (
-    Description | Summand | MetricCounts | KeyShares | Masked | Unmasking | EncryptedMessage | SiteInfo | Ack | Declined
-)
-
-
-def tensors_of(message: Request | Reply) -> dict[str, Tensor]:
-    """A message's tensors by field name, or by `field.key` for a field that holds several."""
-    found: dict[str, Tensor] = {}
-    for field in fields(message):
-        value = getattr(message, field.name)
-        parts = {f"{field.name}.{key}": part for key, part in value.items()} if isinstance(value, dict) else {}
-        found |= {name: part for name, part in (parts or {field.name: value}).items() if isinstance(part, Tensor)}
-    return found
-
-
-def payload_bytes(part: object) -> int:
-    """The bytes of a message's tensors and letters, beside which its other fields are a rounding error."""
-    if isinstance(part, JointUpdate):
-        return part.bytes
-    if isinstance(part, Tensor) and part.is_sparse:
-        filled = part.coalesce()
-        return filled.indices().nbytes + filled.values().nbytes
-    if isinstance(part, Tensor | bytes):
-        return part.nbytes if isinstance(part, Tensor) else len(part)
-    return sum(
-        map(payload_bytes, (vars(part) if is_dataclass(part) else part if isinstance(part, dict) else {}).values())
-    )
+def payload_bytes(value: object) -> int:
+    """Return the bytes of the tensors and byte strings in a message. Its other fields are negligible."""
+    if isinstance(value, JointUpdate):
+        return value.bytes
+    if isinstance(value, Tensor):
+        if value.is_sparse:
+            filled = value.coalesce()
+            return filled.indices().nbytes + filled.values().nbytes
+        return value.nbytes
+    if isinstance(value, bytes):
+        return len(value)
+    if is_dataclass(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        return sum(map(payload_bytes, value.values()))
+    return 0

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fedloom.config.plan import Plan, Release
-from fedloom.protocol.messages import Reply, Request
+from fedloom.protocol import messages  # noqa: F401 - importing them fills MESSAGE_TYPES
+from fedloom.protocol.base import MESSAGE_TYPES, Message
 
 VERSION = 1
-_MESSAGES = (*get_args(Request), *get_args(Reply), Plan, Release)
 _KIND = "\0"  # a key that is neither a field's name nor a client's
 
 
@@ -44,7 +44,7 @@ def pack(value: object) -> tuple[str, dict[str, Tensor]]:
 
 def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[type] = ()) -> Any:
     """`kinds` are the dataclasses that may occur, beside the messages."""
-    known = {_kind_of(kind): kind for kind in (*_MESSAGES, *kinds)}
+    known = {_kind_of(kind): kind for kind in (*MESSAGE_TYPES.values(), Plan, Release, *kinds)}
 
     def whole(part: dict[str, Any]) -> object:
         match part.pop(_KIND, None):
@@ -87,8 +87,9 @@ def from_bytes(data: bytes | Path, kinds: Iterable[type] = (), more: Mapping[str
 
 def _kind_of(dataclass_type: type) -> str:
     """Return the string that stands for a dataclass. A message's is fixed, since it may be stored."""
-    is_message = dataclass_type in (*get_args(Request), *get_args(Reply))
-    return vars(dataclass_type)["kind"] if is_message else dataclass_type.__name__
+    if issubclass(dataclass_type, Message):
+        return dataclass_type.kind
+    return dataclass_type.__name__
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:

@@ -13,7 +13,8 @@ from torch import Tensor
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.flat_params import ParamLayout, zeros
 from fedloom.privacy.secagg import encoding
-from fedloom.protocol.messages import Mask, NotFinite, Request, Train
+from fedloom.protocol.base import NotFinite, Request
+from fedloom.protocol.messages import Mask, Train
 from fedloom.reasons import StopReason
 from fedloom.runtimes.collectives import WorkerGroup
 from fedloom.runtimes.local import LocalRuntime, failure_of

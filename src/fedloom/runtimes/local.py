@@ -7,7 +7,8 @@ from fedloom.client.fused_fedsgd import can_fuse, fused_update
 from fedloom.client.private_client import PrivateClient
 from fedloom.config.faults import DroppedOut
 from fedloom.privacy.channel import Refusal
-from fedloom.protocol.messages import NotFinite, Request, Train
+from fedloom.protocol.base import NotFinite, Request
+from fedloom.protocol.messages import Train
 from fedloom.reasons import DropReason
 from fedloom.server.accumulators import Accumulator, Failure
 

@@ -6,7 +6,8 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from fedloom.protocol.messages import Malformed, NotFinite, Reply, Request, payload_bytes, tensors_of
+from fedloom.protocol.base import Malformed, NotFinite, Reply, Request, tensors_of
+from fedloom.protocol.messages import payload_bytes
 from fedloom.reasons import DropReason
 
 

@@ -14,9 +14,9 @@ from fedloom.config import SPLITS, Split
 from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.flat_params import ParamLayout
-from fedloom.privacy.secagg.encoding import topic_of
 from fedloom.privacy.secagg.masker import survivors_of
-from fedloom.protocol.messages import Describe, Description, Evaluate, Request, SumFeatures, Summable, TryScales
+from fedloom.protocol.base import Request, SummedRequest
+from fedloom.protocol.messages import Describe, Description, Evaluate, SumFeatures, TryScales
 from fedloom.reasons import DropReason, StopReason
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
@@ -119,7 +119,7 @@ class Federation:
             self.bytes_down += self.downloads.send({name: requests[name] for name in requests if name not in absent})
 
     def total(
-        self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, *, has_others: bool = False
+        self, plan: Plan, requests: Mapping[str, SummedRequest], accumulator: Accumulator, *, has_others: bool = False
     ) -> list[str]:
         """Ask for replies that are summed, and return who is in the sum. A secure one is added as a single reply."""
         quorum = 0 if self.may_miss is None else len(requests) - self.may_miss
@@ -132,7 +132,7 @@ class Federation:
         return self._secure_total(plan, requests, accumulator, quorum)
 
     def _secure_total(
-        self, plan: Plan, requests: Mapping[str, Summable], accumulator: Accumulator, quorum: int
+        self, plan: Plan, requests: Mapping[str, SummedRequest], accumulator: Accumulator, quorum: int
     ) -> list[str]:
         ask, step = (
             partial(self.ask, self.clients),
@@ -151,7 +151,7 @@ class Federation:
             self.overflows, self._failed_sums = self.overflows + total.overflows, 0
             return total.survivors
         # A sum that has been unmasked once may be past saving, and then only giving it up lets the run go on.
-        is_spent = survivors_of(self.journal, topic_of(next(iter(requests.values())))) is not None
+        is_spent = survivors_of(self.journal, next(iter(requests.values())).topic) is not None
         if is_real and self._failed_sums > 1 and not is_spent:
             causes = "".join(f"; {name!r} failed with {failure.reason}" for name, failure in self.dropped.items())
             raise FedloomError(f"The run cannot go on, since {why}{causes}. Remove the cause, and resume.")

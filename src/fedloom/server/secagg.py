@@ -14,7 +14,8 @@ from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.privacy.secagg.masker import note_survivors, survivors_of, threshold_of
 from fedloom.privacy.secagg.masks import Pad, Ring
-from fedloom.protocol.messages import Description, Mask, Masked, Reply, Request, ShareKeys, Summable, Summand, Unmask
+from fedloom.protocol.base import Reply, Request, SummedRequest
+from fedloom.protocol.messages import Description, Mask, Masked, ShareKeys, Unmask
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Accumulator, Gather
 
@@ -29,7 +30,7 @@ class Abandoned(Exception):
 
 @dataclass(frozen=True)
 class Total:
-    reply: Summand
+    reply: Reply
     survivors: list[str]
     overflows: int
 
@@ -71,7 +72,7 @@ def fixed_point_step(plan: Plan, clients: Collection[Description], members: int)
 
 def secure_sum(
     ask: Ask,
-    requests: Mapping[str, Summable],
+    requests: Mapping[str, SummedRequest],
     layout: ParamLayout,
     step: float,
     journal: Journal,
@@ -79,7 +80,7 @@ def secure_sum(
     fewest: int = 0,
 ) -> Total:
     members, any_request = list(requests), next(iter(requests.values()))
-    deal = ShareKeys(topic := encoding.topic_of(any_request), members, step, fewest)
+    deal = ShareKeys(topic := any_request.topic, members, step, fewest)
     needed = max(threshold_of(deal), quorum)
 
     def lasting(answered: Mapping[str, Any] | set[str], verb: str) -> list[str]:

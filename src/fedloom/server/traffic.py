@@ -13,7 +13,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from fedloom.protocol.messages import Request, payload_bytes
+from fedloom.protocol.base import Request
+from fedloom.protocol.messages import payload_bytes
 
 PART = 2**21  # bytes. FLARE's client takes messages of up to twice this
 

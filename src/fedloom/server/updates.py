@@ -17,7 +17,8 @@ from fedloom.algorithms.compression import expand
 from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
-from fedloom.protocol.messages import NotFinite, Reply, Update
+from fedloom.protocol.base import NotFinite, Reply
+from fedloom.protocol.messages import Update
 from fedloom.runs.files import wrap_io_errors
 from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 

@@ -11,17 +11,8 @@ from safetensors import SafetensorError
 from fedloom.errors import quoted_list
 from fedloom.privacy.secagg.masker import threshold_of
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import (
-    Declined,
-    DeliverModel,
-    Malformed,
-    Mask,
-    NotFinite,
-    Request,
-    ShareKeys,
-    Train,
-    Unmask,
-)
+from fedloom.protocol.base import Malformed, NotFinite, Request
+from fedloom.protocol.messages import Declined, DeliverModel, Mask, ShareKeys, Train, Unmask
 from fedloom.reasons import DropReason
 from fedloom.runs.files import wrap_io_errors
 from fedloom.runtimes.local import failure_of

@@ -25,7 +25,8 @@ from fedloom.data.schema.infer_task import TASKS
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
 from fedloom.privacy.secagg import masks
-from fedloom.protocol.messages import Describe, GetSiteInfo, Request, SiteInfo
+from fedloom.protocol.base import Request
+from fedloom.protocol.messages import Describe, GetSiteInfo, SiteInfo
 from fedloom.reporting.progress import Progress
 from fedloom.runs.config_file import with_absolute_paths
 from fedloom.runs.files import wrap_io_errors, write_json

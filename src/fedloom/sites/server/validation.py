@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 import torch
 from pydantic import ConfigDict, TypeAdapter
@@ -16,24 +16,10 @@ from fedloom.corpus import Form
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.protocol import messages as m
+from fedloom.protocol.base import HeadRequest, Malformed, Reply, Request, SummedRequest, tensors_of
 from fedloom.tasks.base import Task
 from fedloom.tasks.metrics.curves import BINS
 
-REPLIES: dict[type, type] = {
-    m.GetSiteInfo: m.SiteInfo,
-    m.Describe: m.Description,
-    m.ApplyDedup: m.Description,
-    m.Train: m.Update,
-    m.SumFeatures: m.FeatureSums,
-    m.TryScales: m.ScaleLosses,
-    m.SumDirections: m.DirectionSums,
-    m.Evaluate: m.MetricCounts,
-    m.ShareKeys: m.KeyShares,
-    m.Mask: m.Masked,
-    m.Unmask: m.Unmasking,
-    m.PsiStep: m.EncryptedMessage,
-    m.DeliverModel: m.Ack,
-}
 _SLACK = 2**20  # bytes, for all but a reply's large tensors
 _LETTER_ROW = 400  # bytes of a letter, at most, for each row of the largest site
 
@@ -47,12 +33,12 @@ class ReplyValidator:
     labels: int = 0
     most_rows: int = 0
 
-    def most_bytes(self, request: m.Request) -> int:
+    def most_bytes(self, request: Request) -> int:
         request = request.request if isinstance(request, m.Mask) else request
         if isinstance(request, m.Train):
             assert self.layout
             return _SLACK + 9 * self.layout.trained  # with control variates, or with the places of top-k
-        if isinstance(request, m.Summable):
+        if isinstance(request, SummedRequest):
             assert self.layout
             return _SLACK + 8 * encoding.sizes_of(request, self.layout)[1]
         if isinstance(request, m.PsiStep):
@@ -62,21 +48,21 @@ class ReplyValidator:
         histograms = 16 * 2 * BINS * self.labels
         return _SLACK + confusion + histograms
 
-    def check(self, request: m.Request, reply: object, name: str) -> None:
-        if type(reply) not in (REPLIES[type(request)], m.Declined):
-            raise m.Malformed(f"it is no {REPLIES[type(request)].__name__}")
+    def check(self, request: Request, reply: Any, name: str) -> None:
+        if type(reply) not in (request.reply_type, m.Declined):
+            raise Malformed(f"it is no {request.reply_type.kind}")
         try:
-            for field, checker in _checkers(type(reply).__name__).items():
+            for field, checker in _checkers(type(reply)).items():
                 checker.validate_python(getattr(reply, field))
             is_sound = all(self._conditions(request, reply, name))
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError):
             is_sound = False
         if not is_sound:
-            raise m.Malformed(f"its {type(reply).__name__} does not fit the request")
+            raise Malformed(f"its {reply.kind} does not fit the request")
 
     def _conditions(self, request: Any, reply: Any, name: str) -> Iterator[object]:
         layout = self.layout
-        yield isinstance(reply, m.MetricCounts) or not any(each.is_sparse for each in m.tensors_of(reply).values())
+        yield isinstance(reply, m.MetricCounts) or not any(each.is_sparse for each in tensors_of(reply).values())
         match reply:
             case m.SiteInfo():
                 yield reply.form in get_args(Form) and "" not in reply.labels
@@ -90,7 +76,7 @@ class ReplyValidator:
             case m.Update():
                 assert layout
                 yield from _update(request, reply, layout)
-            case m.FeatureSums() | m.ScaleLosses() | m.DirectionSums():
+            case _ if isinstance(request, HeadRequest) and not isinstance(reply, m.Declined):
                 assert layout
                 shapes = encoding.shapes_of(request, layout)
                 yield from (
@@ -150,10 +136,7 @@ def _within(places: Tensor, size: int) -> bool:
 
 
 @cache
-def _checkers(kind: str) -> Mapping[str, TypeAdapter[Any]]:
+def _checkers(reply_type: type[Reply]) -> Mapping[str, TypeAdapter[Any]]:
+    """Return a strict type check for each field of a reply."""
     strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
-    return {
-        field: TypeAdapter(hint, config=strict)
-        for field, hint in get_type_hints(getattr(m, kind)).items()
-        if field != "kind"
-    }
+    return {field.name: TypeAdapter(field.type, config=strict) for field in fields(reply_type)}

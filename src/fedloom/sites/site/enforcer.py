@@ -1,57 +1,66 @@
-"""A site's gate. It stands before the guard, and holds each request to the site's policy, whatever the job said."""
+"""Hold each request to the site's own policy, whatever the job said."""
 
+import math
 from dataclasses import dataclass, replace
 
 from fedloom.client.private_client import PrivateClient, charge
 from fedloom.privacy.channel import Refusal
 from fedloom.privacy.dp.accountant import PrivacyAccountant
 from fedloom.privacy.secagg.masker import threshold_of
-from fedloom.protocol.messages import (
-    Description,
-    Evaluate,
-    Mask,
-    Reply,
-    Request,
-    ShareKeys,
-    SumDirections,
-    SumFeatures,
-    Train,
-    TryScales,
-)
+from fedloom.protocol.base import Reply, Request, SummedRequest
+from fedloom.protocol.messages import Description, Mask, ShareKeys, Train
 from fedloom.runs.journal import Journal
 from fedloom.sites.site.policy import Policy
 
 
+def check_request(policy: Policy, request: object, *, is_masked: bool = False) -> None:
+    """Raise `Refusal` unless the policy permits the request, and the request inside it if it has one."""
+    if not isinstance(request, Request):
+        raise Refusal("the message is not a request")
+    policy.check_permission(request.policy_key, is_masked=is_masked)
+    if isinstance(request, Mask):
+        check_request(policy, request.request, is_masked=True)
+    if isinstance(request, Train):
+        policy.check_algorithm(request.plan.algorithm)
+    # The site's masks are shared at this threshold, so no fewer sites than that can unmask its reply.
+    if isinstance(request, ShareKeys) and threshold_of(request) < policy.min_sites:
+        raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
+
+
 @dataclass(frozen=True)
 class PolicyEnforcer:
+    """Stands between the server and a site's client."""
+
     guard: PrivateClient
     policy: Policy
-    journal: Journal  # of all runs
+    journal: Journal  # of the privacy that all runs with this kit have spent
 
     def answer(self, request: Request) -> Reply:
-        self._check(request.request if isinstance(request, Mask) else request, is_masked=isinstance(request, Mask))
+        check_request(self.policy, request)
+        self._charge_total(request.request if isinstance(request, Mask) else request)
         reply = self.guard.answer(request)
         if isinstance(reply, Description) and not self.policy.label_counts:
-            unscored = {"val": 0, "test": 0}
-            rows, tokens, labels = reply.rows | unscored, reply.tokens | unscored, [0] * len(reply.labels)
-            return replace(reply, rows=rows, tokens=tokens, labels=labels, adjacent_tags=None)
+            return _without_label_counts(reply)
         return reply
 
-    def _check(self, request: Request, is_masked: bool) -> None:
-        policy = self.policy
-        if isinstance(request, Train):
-            policy.check_algorithm(request.plan.algorithm)
-        if isinstance(request, SumFeatures | TryScales | SumDirections) and not policy.gives_head_sums(is_masked):
-            raise Refusal("its policy keeps back `head_sums`")
-        if isinstance(request, Evaluate) and not policy.label_counts:
-            raise Refusal("its policy keeps back `label_counts`, which scores would show")
-        # Its masks are shared at this threshold, and every peer's letters are sealed to it, so no fewer can unmask it.
-        if isinstance(request, ShareKeys) and threshold_of(request) < policy.min_sites:
-            raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
-        # Without a total in the policy the account is still kept, so that one which is added later counts these runs.
-        if isinstance(request, Train | SumDirections) and self.guard.adds_noise:
-            charge(
-                PrivacyAccountant(self.journal, policy.epsilon or float("inf"), policy.delta),
-                request,
-                "total for all runs",
-            )
+    def _charge_total(self, request: Request) -> None:
+        """Charge a noised request to the site's total over all runs.
+
+        The account is kept even if the policy has no total, so that one which is added later counts these runs.
+        """
+        if not self.guard.adds_noise or not isinstance(request, SummedRequest):
+            return
+        account = PrivacyAccountant(self.journal, self.policy.epsilon or math.inf, self.policy.delta)
+        charge(account, request, "total for all runs")
+
+
+def _without_label_counts(description: Description) -> Description:
+    """Return the description without its labels, and without held-out rows, so that the site is not asked to score."""
+    no_held_out_rows = {"val": 0, "test": 0}
+    return replace(
+        description,
+        rows=description.rows | no_held_out_rows,
+        tokens=description.tokens | no_held_out_rows,
+        labels=[0] * len(description.labels),
+        adjacent_tags=None,
+    )

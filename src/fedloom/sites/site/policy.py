@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedloom.config import Config, TaskName
-from fedloom.config.fields import is_plugin
+from fedloom.config.algorithms import ALGORITHMS
+from fedloom.config.policy_keys import PolicyKey
 from fedloom.errors import FedloomError, suggestion
 from fedloom.privacy.channel import Refusal
 
@@ -58,8 +59,22 @@ class Policy(BaseModel):
         return _allows(self.head_sums, is_secure) and (self.label_counts or is_secure)
 
     def check_algorithm(self, algorithm: str) -> None:
-        if is_plugin(algorithm) and algorithm not in self.plugins:
+        """Refuse any algorithm but fedloom's own and the plug-ins that the policy lists."""
+        if algorithm not in ("auto", *ALGORITHMS, *self.plugins):
             raise Refusal("the job names code to run, which its policy's `plugins` does not list")
+
+    def check_permission(self, key: PolicyKey | None, *, is_masked: bool) -> None:
+        """Refuse a request unless the policy permits the key that it declares."""
+        permitted = {
+            PolicyKey.TAKE_PART: True,
+            PolicyKey.LABEL_COUNTS: self.label_counts,
+            PolicyKey.HEAD_SUMS: self.gives_head_sums(is_masked),
+            PolicyKey.DUPLICATE_COUNTS: self.duplicate_counts,
+        }
+        if key is None or key not in permitted:
+            raise Refusal("its policy does not cover a request of this kind")
+        if not permitted[key]:
+            raise Refusal(f"its policy keeps back `{key}`")
 
     def check_job(self, config: Config, sites: int, *, is_settled: bool) -> None:
         """Until the job is settled, the model and the head may be left open."""

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Mask, NotFinite, Reply, Train
+from fedloom.protocol.base import NotFinite, Reply
+from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Mask, Train
 from fedloom.reporting.logs import log_error
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import atomic_write, wrap_io_errors
@@ -19,6 +20,7 @@ from fedloom.runtimes.local import failure_of
 from fedloom.simulation.inputs import describe_reading
 from fedloom.sites.job import Job
 from fedloom.sites.pki.kit import POLICY, open_kit
+from fedloom.sites.site.enforcer import check_request
 from fedloom.sites.site.policy import read_policy
 from fedloom.sites.site.report import write_report
 from fedloom.sites.site.site import Site, read_run_record
@@ -61,7 +63,9 @@ def _carry_out(site: Site, line: RpcClient, order: Header) -> Path | None:
         reply: Reply
         try:
             run = (job := _job(order)).run
-            match request := line.request_of(order):
+            request = line.request_of(order)
+            check_request(site.policy, request)
+            match request:
                 case GetSiteInfo():
                     reply = site.survey(job)
                 case DeliverModel():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Request
+from fedloom.protocol.base import Request
 from fedloom.server.traffic import PART, is_sent_in_parts
 
 Listing = dict[str, Any]

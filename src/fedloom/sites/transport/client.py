@@ -9,7 +9,8 @@ from typing import Any
 
 from fedloom.errors import FedloomError
 from fedloom.protocol import serialization
-from fedloom.protocol.messages import Declined, Reply
+from fedloom.protocol.base import Reply
+from fedloom.protocol.messages import Declined
 from fedloom.runs.journal import Journal, now
 from fedloom.server.traffic import PART
 from fedloom.sites.pki.kit import LEDGER, Kit
