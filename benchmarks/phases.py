@@ -25,15 +25,15 @@ WORKLOADS = {
 }
 HEAD = "Solving the head"
 PHASES = {
-    "Reading": ["api.training:gather", "api.sources:Sources.deal"],
-    "Loading and tokenising": ["api.training:simulate", "api.simulation:Simulation.convene"],
+    "Reading": ["api.train:gather_inputs", "simulation.inputs:Inputs.load_dataset"],
+    "Loading and tokenising": ["training.start:build_simulation", "simulation.simulation:Simulation.build_federation"],
     "Clients' steps": ["server.federation:Federation.total"],
     HEAD: ["server.federation:Federation.solve_head"],
     "Evaluation": ["server.federation:Federation.evaluate"],
     "Generation": ["tasks.seq2seq:generate"],
     "Checkpoints": ["runs.writer:RunWriter.commit", "runs.writer:RunWriter.write_tensors"],
-    "Saving the model": ["api.execution:write_model"],
-    "The rest of the rounds": ["api.execution:run_rounds"],
+    "Saving the model": ["training.trainer:write_model"],
+    "The rest of the rounds": ["server.loop:RoundLoop.run"],
 }
 
 

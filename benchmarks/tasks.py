@@ -18,11 +18,11 @@ import numpy as np
 import torch
 
 from fedloom.algorithms.planning import plan_rounds
-from fedloom.algorithms.server_optimizers import Average
 from fedloom.client.sampler import passes
 from fedloom.models.load import load_model
 from fedloom.runs.folder import RunFolder
-from fedloom.server.loop import ServerState, run_rounds
+from fedloom.server.loop import RoundLoop
+from fedloom.server.state import ServerState
 from fedloom.simulation.inputs import gather_inputs
 from fedloom.simulation.simulation import build_simulation
 
@@ -52,7 +52,7 @@ class Workload:
 
     def fast_round(self):
         weights = self.start.clone()
-        run_rounds(self.federation, self.plan, weights, Average(self.plan, weights), ServerState(0), lambda *_: None)
+        RoundLoop(self.federation, self.plan, weights).run(ServerState(0), lambda *_: None)
         return weights
 
     def plain_round(self):

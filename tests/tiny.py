@@ -14,12 +14,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fedloom
 from fedloom.algorithms.planning import plan_rounds
-from fedloom.algorithms.server_optimizers import open_optimizer
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
 from fedloom.server.dp_budget import calibrate_noise
-from fedloom.server.loop import ServerState, run_rounds
+from fedloom.server.loop import RoundLoop
+from fedloom.server.state import ServerState
 from fedloom.server.updates import RunningMean
 from fedloom.simulation.inputs import gather_inputs
 from fedloom.simulation.simulation import build_simulation
@@ -127,13 +127,6 @@ class Bench:
     def run(self):
         """The weights after the last round."""
         weights = self.start.clone()
-        optimizer = open_optimizer(self.plan, weights[: self.layout.trained])
-        self.ending = run_rounds(
-            self.federation,
-            self.plan,
-            weights,
-            optimizer,
-            ServerState(),
-            lambda _, done: self.records.append(done.record),
-        )
+        loop = RoundLoop(self.federation, self.plan, weights)
+        self.ending = loop.run(ServerState(), lambda _, result: self.records.append(result.record))
         return weights

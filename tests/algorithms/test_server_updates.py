@@ -3,9 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fedloom.algorithms.server_optimizers import open_optimizer
+from fedloom.algorithms.base import MeanUpdate, ServerRound, create_algorithm
 from fedloom.config.plan import Plan
-from fedloom.server.updates import MeanUpdate
 
 PLAN = Plan("fedavg", 2, 1.0, 1e-3, "constant", 1, 32, 0.5, 1.0, "size", 100, "loss", None, 0)
 ADAPTIVE = replace(PLAN, server_lr=0.1, server_schedule="constant", server_momentum=0.9, server_epsilon=1.0)
@@ -13,9 +12,10 @@ ADAPTIVE = replace(PLAN, server_lr=0.1, server_schedule="constant", server_momen
 
 def after(plan, changes, start=0.0):
     weights = torch.tensor([start])
-    optimizer = open_optimizer(plan, weights)
+    algorithm = create_algorithm(plan)
+    state = algorithm.initial_server_state(weights)
     for round, change in enumerate(changes, 1):
-        optimizer.step(weights, MeanUpdate(torch.tensor([change]), 0.0, 0.0), round)
+        algorithm.server_update(ServerRound(round, weights, MeanUpdate(torch.tensor([change]), 0.0, 0.0), state))
     return weights.item()
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.simulation.simulation import build_simulation
-from fedloom.training.resume import reload_dataset_for_analysis
+from fedloom.training.reload import reload_dataset_for_analysis
 
 TEXTS = [text for text, _ in tiny.make_rows(20, seed=5)]
 

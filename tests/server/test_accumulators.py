@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from fedloom.algorithms.server_optimizers import Average
+from fedloom.algorithms.base import ServerRound
+from fedloom.algorithms.fedavg import FedAvg
 from fedloom.models.flat_params import ParamLayout, ParamSlice
 from fedloom.protocol.messages import MetricCounts, Update
 from fedloom.server.accumulators import NotFinite, Sum
@@ -28,7 +31,7 @@ def mean_of(**updates):
 
 def test_a_weighted_average_worked_by_hand():
     weights, mean = torch.tensor([10.0, 20.0, 30.0, 40.0]), mean_of(small=SMALL, large=LARGE).finish()
-    Average(None, weights).step(weights, mean, 1)
+    FedAvg(SimpleNamespace(server_optimizer=None)).server_update(ServerRound(1, weights, mean, {}))
     # small ends at 0.6 × weights + (4, 0, 0, 8) = (10, 12, 18, 32), large at (6, 24, 30, 44); they count 1 : 3.
     assert weights.tolist() == pytest.approx([7, 21, 27, 41])
     assert mean.loss == 5 / 4

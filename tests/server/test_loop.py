@@ -11,6 +11,7 @@ from fedloom import FedloomError
 from fedloom.client.client import Client
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import messages
+from fedloom.protocol.base import MESSAGE_TYPES, Reply
 from fedloom.protocol.messages import Evaluate, MetricCounts, Train
 from fedloom.protocol.serialization import from_bytes, to_bytes
 
@@ -247,7 +248,9 @@ def test_a_run_that_diverges_stops_says_so_and_keeps_its_best_model(train, val, 
 
 def test_the_docs_list_every_field_of_every_reply():
     page = (tiny.Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
-    for kind in messages.Reply.__args__:
+    for kind in {
+        each for each in MESSAGE_TYPES.values() if issubclass(each, Reply) and each.__module__ == messages.__name__
+    }:
         (row,) = [line for line in page.splitlines() if f"| `{kind.__name__}` |" in line]
         assert [field.name for field in fields(kind) if f"`{field.name}`" not in row] == []
 

@@ -15,6 +15,9 @@ from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.tasks.base import Examples
 
+# It is given the flat gradient, the weights and the starting weights before each step, and changes the gradient.
+GradientHook = Callable[[Tensor, Tensor, Tensor], None]
+
 
 @dataclass(frozen=True)
 class Change:
@@ -24,6 +27,7 @@ class Change:
     token_ids: Tensor | None
     shrink: float
     loss: float
+    control: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,6 @@ class LocalTrainer:
     runner: ModelRunner
     examples: Examples
     loss: Loss
-    correct: Callable[[Tensor, Tensor, Tensor], None] | None = None  # a method's `gradient` hook
 
     def gradient(self, rows: Indices) -> Change:
         """The gradient of the mean loss over the rows' outputs."""
@@ -41,22 +44,27 @@ class LocalTrainer:
             loss = self._backward(rows, size)
         return Change(self.runner.gradient[:size], token_ids, 0.0, float(loss))
 
-    def steps(self, batches: list[Indices], rates: list[float], rule: FlatOptimizer) -> Change:
+    def steps(
+        self, batches: list[Indices], rates: list[float], rule: FlatOptimizer, gradient_hook: GradientHook | None = None
+    ) -> Change:
         """The change after a step on each batch, from a new optimiser."""
         runner = self.runner
-        if len(batches) == 1 and isinstance(runner, FastModelRunner) and not self.correct:
+        if len(batches) == 1 and isinstance(runner, FastModelRunner) and not gradient_hook:
             only = self.gradient(batches[0])
             return Change(rule.first_step(only.values, rates[0]), only.token_ids, -rates[0] * rule.decay, only.loss)
         start, working, layout = runner.weights, runner.working, runner.layout
-        with self._own_tokens(np.concatenate(batches)) as (token_ids, size):
+        embeddings = self._own_tokens(np.concatenate(batches))
+        if gradient_hook:  # it may move embeddings that the rows do not use
+            embeddings = nullcontext((None, layout.trained))
+        with embeddings as (token_ids, size):
             dense = size if token_ids is None or layout.table is None else layout.table.start
             working[:dense], working[layout.trained :] = start[:dense], start[layout.trained :]
             runner.bind(working)
             step, kept, losses = self._stepper(rule, size), 1.0, []
             for done, (rows, rate) in enumerate(zip(batches, rates, strict=True)):
                 losses.append(self._backward(rows, size))
-                if self.correct:
-                    self.correct(runner.gradient, working[:size], start[:size])
+                if gradient_hook:
+                    gradient_hook(runner.gradient, working[:size], start[:size])
                 step(done, rate)
                 kept *= 1 - rate * rule.decay
             runner.bind(start)
@@ -67,8 +75,6 @@ class LocalTrainer:
         return Change(working[:size], token_ids, kept - 1, float(torch.stack(losses).sum()))
 
     def _own_tokens(self, rows: Indices) -> AbstractContextManager[tuple[Tensor | None, int]]:
-        if self.correct:  # it may move embeddings that the rows do not use
-            return nullcontext((None, self.runner.layout.trained))
         return self.runner.used_embeddings(self.examples.tokens, rows)
 
     def _stepper(self, rule: FlatOptimizer, size: int) -> Callable[[int, float], None]:

@@ -12,12 +12,12 @@ import numpy as np
 
 from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.label_skew import label_skew
+from fedloom.algorithms.plugin import check_plugin
 from fedloom.config import Config
+from fedloom.config.algorithms import algorithm_info
 from fedloom.config.fields import is_plugin
 from fedloom.config.plan import Plan
-from fedloom.config.plugins import Plugin
 from fedloom.config.task_defaults import TaskDefaults
-from fedloom.errors import FedloomError
 from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
@@ -38,7 +38,8 @@ def plan_rounds(
     counts = np.array([client.labels for client in clients if client.examples])
     sizes = np.array([client.examples for client in clients])
     algorithm, reason = _algorithm(config, counts, sizes)
-    if algorithm != "fedsgd":
+    sends_gradient = algorithm_info(algorithm).sends_gradient
+    if not sends_gradient:
         usual = min(math.ceil(_PASSES / config.fraction / min(config.epochs or 1, 1)), 30)
         rounds = usual if config.rounds is None else config.rounds
         epochs, eval_every, schedule = 1.0, math.ceil(rounds / 10), "constant"
@@ -53,8 +54,8 @@ def plan_rounds(
     elif not rounds:
         reason = "as asked"
     # Nothing averages a lone client's steps, so they are as short as those of ordinary fine-tuning.
-    usual_rate = task_defaults.rates["fedsgd" if algorithm == "fedsgd" else "pooled" if len(sizes) == 1 else "fedavg"]
-    if algorithm == "fedsgd" and config.task == "classify":  # with two labels, one step can swing every logit alike
+    usual_rate = task_defaults.rates["fedsgd" if sends_gradient else "pooled" if len(sizes) == 1 else "fedavg"]
+    if sends_gradient and config.task == "classify":  # with two labels, one step can swing every logit alike
         usual_rate *= math.sqrt(min(counts.shape[1], _ENOUGH_LABELS) / 2)
     rate = _rate(config, usual_rate, shape, config.optimizer)
     chosen = {"epochs": epochs, "lr": rate, "schedule": schedule, "eval_every": max(eval_every, 1)} | _methods(config)
@@ -68,11 +69,7 @@ def check_plugins(config: Config) -> None:
     """Refuse a researcher's own code before the run starts, if it cannot be what its option needs."""
     find_aggregator(config.aggregate)
     if is_plugin(config.algorithm):
-        method = Plugin("--algorithm", config.algorithm).load()
-        if not isinstance(method, type) or not (hasattr(method, "loss") or hasattr(method, "gradient")):
-            raise FedloomError(
-                f"--algorithm {config.algorithm} changes nothing. Make it a class with `loss` or `gradient`."
-            )
+        check_plugin(config.algorithm)
 
 
 def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, rows: int, shape: ModelShape) -> Plan:
@@ -106,7 +103,7 @@ def plan_personal(config: Config, task_defaults: TaskDefaults, shape: ModelShape
 def _methods(config: Config) -> dict[str, Any]:
     """The defaults of the methods that are in use."""
     chosen: dict[str, Any] = {"momentum": 0.9} if config.optimizer == "sgd" else {}
-    chosen |= {"mu": 0.01} if config.algorithm == "fedprox" else {}
+    chosen |= {"mu": config.algorithm_info.default_mu}
     if name := config.server_optimizer:
         chosen |= {"server_schedule": "constant", "server_momentum": 0.0 if name == "adagrad" else 0.9}
         chosen |= {"server_lr": 1.0} if name == "sgd" else {"server_lr": 3e-3, "server_epsilon": 1e-3}

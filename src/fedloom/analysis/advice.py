@@ -6,6 +6,7 @@ from typing import Any
 
 from fedloom.analysis.flags import Flag
 from fedloom.config import Config, flag
+from fedloom.config.algorithms import ONE_GRADIENT
 from fedloom.config.conflicts import CONFLICTS
 from fedloom.config.fields import is_plugin
 from fedloom.reasons import DropReason, StopReason
@@ -109,8 +110,10 @@ def _for_flagged_clients(config: Config, flags: Mapping[str, Sequence[Flag]], *,
             steps.append(f"To keep such clients but limit what they can do, try --aggregate {allowed[0]}.")
     if not different_causes & {"labels", "direction", "loss"}:
         return steps
-    if config.algorithm != "fedsgd" and config.rounds and _allows(config, algorithm="fedsgd"):
-        steps.append("Local steps pull non-IID clients apart. --algorithm fedsgd takes none, and needs more rounds.")
+    if not config.algorithm_info.sends_gradient and config.rounds and _allows(config, algorithm=ONE_GRADIENT):
+        steps.append(
+            f"Local steps pull non-IID clients apart. --algorithm {ONE_GRADIENT} takes none, and needs more rounds."
+        )
     if config.personalize == "none":
         part = "head" if _allows(config, personalize="head") else "adapter"
         steps.append(f"Clients that differ may gain from models of their own: try --personalize {part}.")

@@ -55,7 +55,7 @@ def _signs(profile: ClientStats, config: Config) -> list[float]:
     # Under a head that has just been solved, the loss is free of the swings that it takes in training.
     losses = [fit["head_loss"] for fit in profile.fits] or [turn["train_loss"] for turn in turns]
     third, rows = max(len(losses) // 3, 1), profile.rows * (config.epochs or 1)
-    if config.algorithm == "fedsgd":  # a gradient grows with the loss, and shrinks as more rows are averaged
+    if config.algorithm_info.sends_gradient:  # a gradient grows with the loss, and shrinks as more rows are averaged
         norm, loss = (fmean([turn[key] for turn in turns]) for key in ("norm", "train_loss"))
         size = norm * max(rows, 1) ** 0.25 / max(loss, 0.01) ** 0.5
     else:  # local steps wander

@@ -37,7 +37,7 @@ def analyze(folder: RunFolder, options: AnalysisOptions, moved: dict[str, Any], 
     found["updates"] = None if is_hidden else _updates(folder, rounds, options)
     if options.slope or options.mauve:
         from fedloom.simulation.simulation import rows_in_use
-        from fedloom.training.resume import reload_dataset_for_analysis
+        from fedloom.training.reload import reload_dataset_for_analysis
 
         settings, dataset = reload_dataset_for_analysis(folder, **moved)
         test = rows_in_use(dataset, {each["name"]: each["role"] for each in folder.manifest()["clients"]}).rows_of(
@@ -136,7 +136,7 @@ def minor_mauve(
 ) -> dict[str, float | None]:
     """Between the training rows that --min-rows kept, those that it dropped, and the test rows."""
     from fedloom.analysis.mauve import mauve
-    from fedloom.training.resume import reload_dataset_for_analysis
+    from fedloom.training.reload import reload_dataset_for_analysis
 
     config, dataset = reload_dataset_for_analysis(folder, **moved)
     rows = {"kept": np.empty(0, np.int64), "dropped": np.empty(0, np.int64), "test": dataset.rows_of("test")}

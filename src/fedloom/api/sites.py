@@ -47,7 +47,7 @@ def serve(
     own = open_kit(kit, is_server=True)
     from fedloom.sites.server.serve import serve_run
 
-    return serve_run(own, config, out, quiet, options)
+    return Run(serve_run(own, config, out, quiet, options))
 
 
 def join(

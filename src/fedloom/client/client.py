@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedloom import seeds
-from fedloom.algorithms import compression
-from fedloom.algorithms import losses as methods
+from fedloom.algorithms.base import ClientRound, create_algorithm
 from fedloom.algorithms.local_training import LocalTrainer
+from fedloom.algorithms.losses import Loss, adjusted, weighted
 from fedloom.client import sampler
-from fedloom.client.dp_sgd import DPSGDTrainer, clip_by_norm, count_units, poisson_batches
+from fedloom.client.dp_sgd import DPSGDTrainer, count_units, poisson_batches
+from fedloom.client.transforms import Transform, update_transforms
 from fedloom.config import Split
 from fedloom.config.plan import Plan
-from fedloom.config.plugins import Plugin
-from fedloom.models.optim import lr_at, optimizer_for
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
@@ -40,6 +38,8 @@ from fedloom.protocol.messages import (
 from fedloom.runs.client_state import StateStore
 from fedloom.tasks.base import SCORES_AT_ONCE, Examples, Solvable, Task
 from fedloom.tasks.tag import Tag
+
+_RESIDUAL = "kept"  # the key of what top-k has not yet sent, in a client's stored state
 
 
 @dataclass
@@ -81,91 +81,93 @@ class Client:
         )
 
     def _train(self, request: Train) -> Update:
-        plan, runner = request.plan, self.runner
-        state = {}
-        if plan.keeps_state:
-            assert self.store
-            state = {"kept": runner.private[0].zero_()}  # a control variate, or what top-k owes
-            self.store.load(request.turn, state)
-        if batches := self.batches(request):
-            update = self._compressed(self._clipped(self._update(request, batches, state), plan), plan, state)
+        """Train for one round: load the state, run the algorithm, transform its update, and save the state."""
+        plan = request.plan
+        state = self._load_state(request)
+        batches = self.batches(request)
+        if batches:
+            update = self._update(request, batches, state)
+            for transform in self._transforms(plan, state.get(_RESIDUAL)):
+                update = transform(update)
         else:
             update = Update(torch.empty(0), None, shrink=0.0, weight=0.0, loss=0.0, count=0)
-        if state and self.store:
+        if state:
+            assert self.store
             self.store.save(request.turn + 1, state)
         return update
 
     def batches(self, request: Train) -> list[Indices]:
-        plan, examples = request.plan, self.examples["train"]
+        """Return the training examples of each of this round's steps."""
+        plan = request.plan
+        examples = self.examples["train"]
         if plan.dp == "sample":
             assert request.release
             return poisson_batches(examples, request.release)
-        laps = sampler.passes(plan.seed, self.name, len(examples), plan.epochs, request.turn)
-        return [np.concatenate(laps)] if laps and plan.algorithm == "fedsgd" else sampler.batches(laps, plan.batch_size)
+        epochs = sampler.passes(plan.seed, self.name, len(examples), plan.epochs, request.turn)
+        if epochs and plan.algorithm_info.sends_gradient:
+            return [np.concatenate(epochs)]
+        return sampler.batches(epochs, plan.batch_size)
+
+    def _load_state(self, request: Train) -> dict[str, Tensor]:
+        """Return the vectors that this client keeps between rounds, as they were after its last turn."""
+        info = request.plan.algorithm_info
+        layout = self.runner.layout
+        state = {}
+        if info.client_state:
+            size = layout.size if info.is_personal else layout.trained
+            state[info.client_state] = self.runner.buffer("client state", size).zero_()
+        if request.plan.keeps_residual:
+            if _RESIDUAL in state:
+                raise Refusal("its algorithm cannot be used with top-k compression")
+            state[_RESIDUAL] = self.runner.buffer("residual").zero_()
+        if state:
+            assert self.store
+            self.store.load(request.turn, state)
+        return state
 
     def _update(self, request: Train, batches: list[Indices], state: dict[str, Tensor]) -> Update:
-        plan, examples, method = request.plan, self.examples["train"], self._method(request, state)
-        loss: methods.Loss = self.task.loss
-        if request.label_shares:
-            loss = methods.adjusted(loss, self.task.label_counts(examples), request.label_shares, plan.logit_adjust)
-        if hasattr(method, "loss"):
-            loss = methods.wrapped(loss, method.loss)
-        tools, rows = (self.runner, examples, loss, getattr(method, "gradient", None)), np.concatenate(batches)
-        trainer, count, weight = (
-            LocalTrainer(*tools),
-            int(examples.tokens.outputs[rows].sum()),
-            examples.weight_of(rows),
-        )
-        if is_noised := plan.dp == "sample":  # how many units were drawn is secret
+        """Run the algorithm's client half, and return its change with a weight that goes by size."""
+        plan = request.plan
+        examples = self.examples["train"]
+        loss = self._loss(request)
+        dropout: AbstractContextManager[None]
+        if plan.dp == "sample":
             assert request.release and plan.dp_clip
-            trainer = DPSGDTrainer(*tools, release=request.release, clip=plan.dp_clip)
-            count = math.ceil(weight := request.release.steps * request.release.rate * count_units(examples))
-        dropout = self.runner.training(seeds.derive(plan.seed, "dropout", request.round, self.name))
-        with nullcontext() if is_noised else dropout:
-            if plan.algorithm == "fedsgd":
-                change = trainer.gradient(rows)
-            else:
-                done = [(request.round - 1 + (step + 0.5) / len(batches)) / plan.rounds for step in range(len(batches))]
-                rates = [lr_at(plan.lr, plan.schedule, share) for share in done]
-                if hasattr(method, "loss"):  # a fault in a plug-in's loss may show only in the backward pass
-                    change = Plugin("--algorithm", plan.algorithm).call(
-                        trainer.steps, batches, rates, optimizer_for(plan)
-                    )
-                else:
-                    change = trainer.steps(batches, rates, optimizer_for(plan))
-        is_sized = plan.weighting == "size"
-        update = Update(change.values, change.token_ids, change.shrink, weight if is_sized else 1, change.loss, count)
-        if isinstance(method, methods.Scaffold):
-            before, state["kept"] = state["kept"], method.control()
-            update = replace(update, control=before.sub_(state["kept"]).mul_(-examples.rows if is_sized else -1))
-        return update
-
-    def _method(self, request: Train, state: dict[str, Tensor]) -> Any:
-        match request.plan.algorithm:
-            case "fedavg" | "fedsgd":
-                return None
-            case "fedprox":
-                return methods.FedProx(request.plan.mu or 0.0)
-            case "scaffold":
-                assert request.control is not None
-                return methods.Scaffold(request.control.to(self.runner.device), *self.runner.private)
-            case spec:
-                return methods.from_plugin(Plugin("--algorithm", spec))
-
-    def _clipped(self, update: Update, plan: Plan) -> Update:
-        """Under client-level DP, nothing but the clipped values may depend on the rows, or on their number."""
-        if plan.dp != "client":
-            return update
-        assert plan.dp_clip
-        return Update(
-            clip_by_norm(update.values, plan.dp_clip), update.token_ids, shrink=0.0, weight=1, loss=0.0, count=1
+            trainer: LocalTrainer = DPSGDTrainer(
+                self.runner, examples, loss, release=request.release, clip=plan.dp_clip
+            )
+            dropout = nullcontext()
+            # How many units were drawn is secret, so their expected number stands in.
+            weight = request.release.steps * request.release.rate * count_units(examples)
+            count = math.ceil(weight)
+        else:
+            trainer = LocalTrainer(self.runner, examples, loss)
+            dropout = self.runner.training(seeds.derive(plan.seed, "dropout", request.round, self.name))
+            rows = np.concatenate(batches)
+            weight = examples.weight_of(rows)
+            count = int(examples.tokens.outputs[rows].sum())
+        client_round = ClientRound(
+            name=self.name,
+            round=request.round,
+            turn=request.turn,
+            trainer=trainer,
+            batches=batches,
+            size=examples.rows if plan.weighting == "size" else 1,
+            state=state.get(plan.algorithm_info.client_state or ""),
+            control=request.control,
         )
+        with dropout:
+            change = create_algorithm(plan).client_update(client_round)
+        return Update(change.values, change.token_ids, change.shrink, weight, change.loss, count, change.control)
 
-    def _compressed(self, update: Update, plan: Plan, state: dict[str, Tensor]) -> Update:
-        if plan.compress.startswith("topk"):
-            owed = self.runner.layout.add_into(state["kept"], update.values, update.token_ids)
-            return compression.keep_largest(update, owed, plan.compress)
-        return update if plan.compress == "none" else compression.quantise(update, plan.compress)
+    def _loss(self, request: Train) -> Loss:
+        if not request.label_shares:
+            return self.task.loss
+        label_counts = self.task.label_counts(self.examples["train"])
+        return adjusted(self.task.loss, label_counts, request.label_shares, request.plan.logit_adjust)
+
+    def _transforms(self, plan: Plan, residual: Tensor | None) -> list[Transform]:
+        return update_transforms(plan, self.runner.layout, residual)
 
     def _sample(self, request: SumFeatures | TryScales) -> tuple[Tensor, Tensor, np.ndarray]:
         """Return the features, the target and the weight of each output that the head is solved from.
@@ -204,5 +206,5 @@ class Client:
             fitted = self.runner.logits(features[chunk]).double()
             unseen = (fitted - request.leverage * self.task.head_targets(targets[chunk])) / (1 - request.leverage)
             for place, scale in enumerate(request.scales):
-                losses[place] += methods.weighted(self.task.loss, unseen * scale, targets[chunk], weights[chunk])
+                losses[place] += weighted(self.task.loss, unseen * scale, targets[chunk], weights[chunk])
         return ScaleLosses(losses.cpu())

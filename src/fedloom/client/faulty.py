@@ -1,16 +1,20 @@
-"""A simulated client whose updates are scaled or reversed, or that drops out."""
+"""A simulated client with planted faults: it drops out, or is Byzantine and scales or reverses its updates."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from fedloom import seeds
 from fedloom.client.client import Client
+from fedloom.client.transforms import Transform, scale
 from fedloom.config.faults import DroppedOut, Fault
-from fedloom.models.tokens import Indices
+from fedloom.config.plan import Plan
 from fedloom.protocol.messages import Train, Update
+
+_SIGNS = {"scale": 1, "reverse": -1}
 
 
 @dataclass
@@ -18,14 +22,22 @@ class FaultyClient(Client):
     faults: Sequence[Fault] = ()
 
     def _train(self, request: Train) -> Update:
-        phase = seeds.generator(request.plan.seed, "fault", "drop", self.name).random()
-        for share in (fault.amount for fault in self.faults if fault.kind == "drop"):
-            # Evenly spread, so that a run of few rounds has its share of them too.
-            if math.floor(share * request.round + phase) > math.floor(share * (request.round - 1) + phase):
-                raise DroppedOut
+        if self._drops_out(request):
+            raise DroppedOut
         return super()._train(request)
 
-    def _update(self, request: Train, batches: list[Indices], state: dict[str, Tensor]) -> Update:
-        update, signs = super()._update(request, batches, state), {"scale": 1, "reverse": -1}
-        factor = math.prod(signs[fault.kind] * fault.amount for fault in self.faults if fault.kind in signs)
-        return replace(update, values=update.values.mul_(factor), shrink=update.shrink * factor)
+    def _drops_out(self, request: Train) -> bool:
+        """Return whether the client misses this round. Misses are evenly spread, so a short run has its share too."""
+        phase = seeds.generator(request.plan.seed, "fault", "drop", self.name).random()
+        for fault in self.faults:
+            if fault.kind != "drop":
+                continue
+            missed_before = math.floor(fault.amount * (request.round - 1) + phase)
+            missed_after = math.floor(fault.amount * request.round + phase)
+            if missed_after > missed_before:
+                return True
+        return False
+
+    def _transforms(self, plan: Plan, residual: Tensor | None) -> list[Transform]:
+        factor = math.prod(_SIGNS[fault.kind] * fault.amount for fault in self.faults if fault.kind in _SIGNS)
+        return [partial(scale, factor), *super()._transforms(plan, residual)]

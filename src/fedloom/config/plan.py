@@ -72,7 +72,12 @@ class Plan:
     @property
     def keeps_state(self) -> bool:
         """Whether a client carries anything from one round to the next."""
-        return self.algorithm_info.client_state is not None or self.compress.startswith("topk")
+        return self.algorithm_info.client_state is not None or self.keeps_residual
+
+    @property
+    def keeps_residual(self) -> bool:
+        """Whether a client keeps what compression has left out, to send later (error feedback)."""
+        return self.compress.startswith("topk")
 
     def clients_a_round(self, clients: int) -> int:
         """Return how many of this many clients are selected for a round."""

@@ -41,6 +41,7 @@ class ModelRunner:
         self.parameters = {name: model.get_parameter(name) for name in self.layout.slots}
         self.weights = self.layout.flatten(self.parameters, torch.device("cpu")).to(self.device)
         self._point_at(self.weights)
+        self._buffers: dict[tuple[str, int], Tensor] = {}
         # Frozen tensors may be mapped from the model's file, at whatever alignment they have there.
         for tensor in [*model.parameters(), *model.buffers()]:
             if not any(tensor is parameter for parameter in self.parameters.values()):
@@ -90,10 +91,15 @@ class ModelRunner:
         """Room for one client's optimiser state."""
         return zeros(self.layout.trained, self.device), zeros(self.layout.trained, self.device)
 
-    @cached_property
-    def private(self) -> tuple[Tensor, ...]:
-        """Room for one client's private state, and for working on it. New room for each would fragment the heap."""
-        return tuple(zeros(self.layout.trained, self.device) for _ in range(3))
+    def buffer(self, name: str, size: int | None = None) -> Tensor:
+        """Return a vector that every client reuses, by default as long as the weights that train.
+
+        A new one for each client would fragment the heap.
+        """
+        size = self.layout.trained if size is None else size
+        if (name, size) not in self._buffers:
+            self._buffers[name, size] = zeros(size, self.device)
+        return self._buffers[name, size]
 
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:

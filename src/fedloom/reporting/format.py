@@ -24,7 +24,6 @@ TITLES = {
     "auroc": "AUROC",
     "auprc": "AUPRC",
 }
-ALGORITHMS = {"fedavg": "FedAvg", "fedsgd": "FedSGD", "fedprox": "FedProx", "scaffold": "SCAFFOLD"}
 
 
 def score_names(scores: Mapping[str, Any]) -> list[str]:

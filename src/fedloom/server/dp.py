@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from fedloom.algorithms.base import MeanUpdate
 from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import zeros
@@ -12,7 +13,6 @@ from fedloom.protocol.messages import SumDirections
 from fedloom.server.accumulators import Sum
 from fedloom.server.dp_budget import head_releases, round_release
 from fedloom.server.federation import Federation
-from fedloom.server.updates import MeanUpdate
 
 
 class DPServer:

@@ -29,7 +29,7 @@ def round_release(plan: Plan, clients: Collection[Description]) -> Release:
     noise, units = plan.dp_noise or math.inf, [client.weight for client in clients if client.examples]
     if plan.dp == "client":
         return Release(noise, plan.fraction)
-    if plan.algorithm == "fedsgd":
+    if plan.algorithm_info.sends_gradient:
         return Release(noise, plan.epochs)
     rate = min(plan.batch_size * len(units) / sum(units), 1.0)
     return Release(noise, rate, max(round(plan.epochs / rate), 1))
@@ -55,7 +55,7 @@ def calibrate_noise(plan: Plan, clients: Collection[Description], layout: ParamL
     assert plan.epsilon
     delta = plan.delta or min(DEFAULT_DELTA, 1 / sum(client.weight for client in clients if client.examples))
     # A first step of Adam moves every weight by the rate.
-    is_change = plan.dp == "client" and plan.algorithm != "fedsgd"
+    is_change = plan.dp == "client" and not plan.algorithm_info.sends_gradient
     clip = plan.dp_clip or (float(f"{plan.lr * math.sqrt(layout.trained):.2g}") if is_change else 1.0)
     budget, plan = plan.epsilon, replace(plan, delta=delta, dp_clip=clip)
     if not plan.rounds:

@@ -1,191 +1,216 @@
-"""The round loop."""
+"""The round loop. It sees no row, and knows neither which algorithm runs nor how the clients are reached."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from statistics import median
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from fedloom.algorithms.aggregators import find_aggregator
-from fedloom.algorithms.server_optimizers import ServerOptimizer
+from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
 from fedloom.reasons import StopReason
 from fedloom.server.diagnostics import UpdateSketcher
+from fedloom.server.divergence import check_divergence, diverged_result
 from fedloom.server.dp import DPServer
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.traffic import Downloads, Holders
-from fedloom.server.updates import MeanUpdate, RunningMean, StoredUpdates
+from fedloom.server.state import RoundResult, RunResult, ServerState
+from fedloom.server.traffic import Downloads
+from fedloom.server.updates import RunningMean, StoredUpdates
 from fedloom.tasks.base import Scores
 
+# Once this many clients have failed with no success between, the fault is the model's and not their own.
+_MOST_FAILING = 5
 
-@dataclass(frozen=True)
-class ServerState:
-    """Where a run stands after a round. With the weights and the optimiser's state, it is all that a resume needs."""
-
-    round: int = -1
-    best_round: int = 0
-    best_score: list[float] | None = None  # higher is better; None without validation data
-    waited: int = 0  # validations since the best
-    first_fit: float = 0.0  # how well round 0's solved head fitted
-    failing: list[str] = field(default_factory=list)  # the clients that have failed since any last succeeded
-    turns: dict[str, int] = field(default_factory=dict)  # the rounds that each client has trained in
-    held_parts: list[Holders] = field(default_factory=list)  # of the weights, which clients need not fetch again
+Commit = Callable[[ServerState, RoundResult], None]  # makes a round count, as by writing its checkpoint
+ScoresByClient = dict[str, Scores]
 
 
-@dataclass(frozen=True)
-class RunResult:
-    status: str  # finished, stopped_early or diverged
-    best_round: int
-    code: StopReason | None = None
-    reason: str = ""
-    outlier: str | None = None  # a client whose update was far larger than the others' in the round that diverged
+class RoundLoop:
+    """Trains `weights` in place. To resume, fill `weights` and `algorithm_state` from a checkpoint before `run`."""
 
+    def __init__(
+        self, federation: Federation, plan: Plan, weights: Tensor, sketcher: UpdateSketcher | None = None
+    ) -> None:
+        self.federation = federation
+        self.plan = plan
+        self.weights = weights
+        self._trained_weights = weights[: federation.layout.trained]
+        self._algorithm = create_algorithm(plan)
+        self.algorithm_state = self._algorithm.initial_server_state(self._trained_weights)
+        self._aggregator = find_aggregator(plan.aggregate)
+        self._dp = DPServer(federation, plan) if plan.dp != "none" else None
+        self._sketcher = sketcher
 
-@dataclass(frozen=True)
-class RoundResult:
-    """What a round leaves, beside its weights."""
+    def run(self, state: ServerState, commit: Commit) -> RunResult:
+        """Run the rounds after `state.round`, and commit each. Round 0 trains no client."""
+        self.federation.downloads = Downloads(state.held_parts)
+        sum_buffer = zeros(len(self._trained_weights), self.weights.device)
+        for round in range(state.round + 1, self.plan.rounds + 1):
+            early_stop = self._early_stop(round, state)
+            if early_stop:
+                return early_stop
+            updates = self._new_accumulator(sum_buffer)
+            try:
+                state, result = self._run_round(round, state, updates)
+            except Diverged as error:
+                return diverged_result(error, round, self._best_before_divergence(state), updates)
+            commit(state, result)
+        return RunResult("finished", state.best_round)
 
-    record: dict[str, Any]
-    samples: dict[str, Tensor]  # of the updates, with a row for each of `about["clients"]`; empty without a probe
-    about: dict[str, list[str]]
+    def _run_round(self, round: int, state: ServerState, updates: RunningMean) -> tuple[ServerState, RoundResult]:
+        """Run one round, and return the new state and what is recorded of the round."""
+        self.federation.clear()
+        started = time.perf_counter()
 
+        selected = self._select_clients(round)
+        trained = self._train_clients(round, selected, state, updates)
+        mean = updates.finish()
+        if self._dp and round > 0:
+            mean = self._dp.noised(mean, sum(each.count for each in updates.records.values()), self.weights)
+        if mean:
+            total_size = self.federation.size(self.plan)
+            self._algorithm.server_update(
+                ServerRound(round, self._trained_weights, mean, self.algorithm_state, total_size)
+            )
+        update_stats, sketches = self._diagnose(updates)
+        head, head_losses = self._solve_head(round)
+        check_divergence(self.federation, self.weights, mean, head, state.first_fit)
+        seconds = time.perf_counter() - started
 
-Commit = Callable[[ServerState, RoundResult], None]  # makes a round count
+        val, val_by_client = self._validate(round)
+        state = self._next_state(state, round, selected, trained, head, val)
+        record = self._record(round, seconds, mean, head, val)
+        record["clients"] = _client_records(update_stats, head_losses, val_by_client)
+        layers = self._sketcher.layers if self._sketcher else []
+        return state, RoundResult(record, sketches, {"clients": list(update_stats), "layers": layers})
 
-
-def run_rounds(
-    federation: Federation,
-    plan: Plan,
-    weights: Tensor,
-    optimizer: ServerOptimizer,
-    state: ServerState,
-    commit: Commit,
-    sketcher: UpdateSketcher | None = None,
-) -> RunResult:
-    """Train `weights` in place, from the round after `standing`. Round 0 takes no gradient step."""
-    layout, evaluators = federation.layout, federation.evaluators["val"]
-    noising = DPServer(federation, plan) if plan.dp != "none" else None
-    is_vouched_for = bool((layout.head and not noising) or evaluators.holding("val"))
-    room, aggregator = zeros(layout.trained, weights.device), find_aggregator(plan.aggregate)
-    shares, release = federation.label_shares(plan), noising.release if noising else None
-    federation.downloads = Downloads(state.held_parts)
-    for round in range(state.round + 1, plan.rounds + 1):
+    def _early_stop(self, round: int, state: ServerState) -> RunResult | None:
+        """Return the run's result if this round should not begin."""
+        plan = self.plan
         if plan.patience and state.waited >= plan.patience:
-            reason = f"the validation {plan.best_by} was no better in {plan.patience} checks since round"
-            return RunResult("stopped_early", state.best_round, StopReason.PATIENCE, f"{reason} {state.best_round}")
-        if noising and round and not noising.account.affords(noising.release):
+            reason = f"the validation {plan.best_by} was no better in {plan.patience} checks"
+            reason += f" since round {state.best_round}"
+            return RunResult("stopped_early", state.best_round, StopReason.PATIENCE, reason)
+        if self._dp and round > 0 and not self._dp.account.affords(self._dp.release):
             reason = f"round {round} would have passed the budget of ε = {plan.epsilon:g}"
             return RunResult("stopped_early", state.best_round, StopReason.PRIVACY_BUDGET, reason)
-        federation.clear()
-        started, is_checked, control = time.perf_counter(), plan.is_eval_round(round), optimizer.state.get("control")
-        chosen = [] if not round else noising.begin(round) if noising else federation.select(plan, round)
-        updates = (
-            StoredUpdates(layout, room, sketcher, aggregator, weights, federation.folder.path)
-            if aggregator
-            else RunningMean(layout, room, sketcher)
-        )
-        try:
-            requests = {
-                name: Train(round, state.turns.get(name, 0), plan, weights, control, shares, release) for name in chosen
-            }
-            # The fault is the model's, and not a few clients' own, once five have failed with no success between.
-            suspects = sorted({*state.failing, *chosen})
-            has_others = len(suspects) < min(len(federation.clients.holding("train")), 5)
-            trained, mean = federation.total(plan, requests, updates, has_others=has_others), updates.finish()
-            if noising and round:
-                mean = noising.noised(mean, sum(each.count for each in updates.records.values()), weights)
-            if mean:
-                optimizer.step(weights[: layout.trained], mean, round)
-                if control is not None and mean.control is not None:
-                    control.add_(mean.control, alpha=1 / federation.size(plan))
-            clients, samples = ({}, {}) if plan.hides_clients else updates.figures()
-            head, fits = _solve_head(federation, noising, weights, plan, round)
-            _check_health(federation, weights, mean, head, state.first_fit)
-            seconds = time.perf_counter() - started
-            val, client_vals = federation.evaluate(weights, evaluators, "val") if is_checked else (None, {})
-        except Diverged as error:
-            # If nothing has vouched for the last round's model, this round speaks against it.
-            best = state.best_round if is_vouched_for else max(state.best_round - 1, 0)
-            return _diverged(error, round, best, updates)
+        return None
 
-        turns = state.turns | {name: state.turns.get(name, 0) + 1 for name in trained}
-        state = replace(state, round=round, turns=turns, failing=[] if trained else suspects)
-        state = replace(state, held_parts=federation.downloads.stored())
-        if head and not round:
-            state = replace(state, first_fit=head["fit"])
-        if is_checked if is_vouched_for else not state.failing:
-            state = _judge(state, val, plan.best_by)
-        loss = mean.loss if mean and not noising else None
-        record: dict[str, Any] = {"round": round, "train_seconds": seconds}
-        record |= {"train_loss": loss, "val": val, "head": head}
-        record |= {"bytes_down": federation.bytes_down, "bytes_up": federation.bytes_up}
-        record |= federation.dropped_record()
-        record |= {"abandoned": federation.abandoned, "overflows": federation.overflows} if plan.secure else {}
-        record |= {"epsilon": noising.account.spent} if noising else {}
-        record["clients"] = {
-            name: clients.get(name, {}) | fits.get(name, {}) | {"val": client_vals.get(name)}
-            for name in clients | fits | client_vals
+    def _new_accumulator(self, sum_buffer: Tensor) -> RunningMean:
+        layout = self.federation.layout
+        if self._aggregator is None:
+            return RunningMean(layout, sum_buffer, self._sketcher)
+        folder = self.federation.folder.path
+        return StoredUpdates(layout, sum_buffer, self._sketcher, self._aggregator, self.weights, folder)
+
+    def _select_clients(self, round: int) -> list[str]:
+        if round == 0:
+            return []
+        if self._dp:
+            return self._dp.begin(round)
+        return self.federation.select(self.plan, round)
+
+    def _train_clients(self, round: int, selected: list[str], state: ServerState, updates: RunningMean) -> list[str]:
+        """Send the weights to the selected clients, add their updates to `updates`, and return who answered."""
+        control = self.algorithm_state.get(CONTROL)
+        label_shares = self.federation.label_shares(self.plan)
+        release = self._dp.release if self._dp else None
+        requests = {
+            name: Train(round, state.turns.get(name, 0), self.plan, self.weights, control, label_shares, release)
+            for name in selected
         }
-        commit(
-            state,
-            RoundResult(record, samples, {"clients": list(clients), "layers": sketcher.layers if sketcher else []}),
-        )
-    return RunResult("finished", state.best_round)
+        failing_if_all_fail = len({*state.failing, *selected})
+        has_others = failing_if_all_fail < min(len(self.federation.clients.holding("train")), _MOST_FAILING)
+        return self.federation.total(self.plan, requests, updates, has_others=has_others)
+
+    def _diagnose(self, updates: RunningMean) -> tuple[ScoresByClient, dict[str, Tensor]]:
+        """Return the statistics and the sketch of each client's update, unless the plan hides them."""
+        if self.plan.hides_clients:
+            return {}, {}
+        return updates.figures()
+
+    def _solve_head(self, round: int) -> tuple[Scores | None, ScoresByClient]:
+        """Solve the closed-form head if this round is evaluated. Return how it fits, and each client's loss."""
+        if not self.federation.layout.head or not self.plan.is_eval_round(round):
+            return None, {}
+        if self._dp:
+            if round == 0:  # each solution spends privacy
+                self._dp.solve_head(self.weights)
+            return None, {}
+        head, losses = self.federation.solve_head(self.weights, self.plan, round)
+        if head is None and round == 0:
+            raise self.federation.without_head()
+        return head, losses
+
+    def _validate(self, round: int) -> tuple[Scores | None, ScoresByClient]:
+        if not self.plan.is_eval_round(round):
+            return None, {}
+        return self.federation.evaluate(self.weights, self.federation.evaluators["val"], "val")
+
+    def _is_model_checked(self) -> bool:
+        """Return whether validation, or solving the head, tests the model in the rounds that are evaluated."""
+        has_validation = bool(self.federation.evaluators["val"].holding("val"))
+        solves_head_again = self.federation.layout.head is not None and self._dp is None
+        return has_validation or solves_head_again
+
+    def _best_before_divergence(self, state: ServerState) -> int:
+        if self._is_model_checked():
+            return state.best_round
+        # Nothing tested the last round's model, and the round that diverged began from it.
+        return max(state.best_round - 1, 0)
+
+    def _next_state(
+        self,
+        state: ServerState,
+        round: int,
+        selected: list[str],
+        trained: list[str],
+        head: Scores | None,
+        val: Scores | None,
+    ) -> ServerState:
+        turns = state.turns | {name: state.turns.get(name, 0) + 1 for name in trained}
+        failing = [] if trained else sorted({*state.failing, *selected})
+        state = replace(state, round=round, turns=turns, failing=failing, held_parts=self.federation.downloads.stored())
+        if head and round == 0:
+            state = replace(state, first_fit=head["fit"])
+        if self._is_model_checked():
+            can_be_best = self.plan.is_eval_round(round)
+        else:
+            can_be_best = not failing
+        if can_be_best:
+            state = state.with_validation(val, self.plan.best_by)
+        return state
+
+    def _record(
+        self, round: int, seconds: float, mean: MeanUpdate | None, head: Scores | None, val: Scores | None
+    ) -> dict[str, Any]:
+        """Return the round's line of events.jsonl, without its clients."""
+        federation = self.federation
+        record: dict[str, Any] = {
+            "round": round,
+            "train_seconds": seconds,
+            "train_loss": mean.loss if mean and not self._dp else None,
+            "val": val,
+            "head": head,
+            "bytes_down": federation.bytes_down,
+            "bytes_up": federation.bytes_up,
+            **federation.dropped_record(),
+        }
+        if self.plan.secure:
+            record["abandoned"] = federation.abandoned
+            record["overflows"] = federation.overflows
+        if self._dp:
+            record["epsilon"] = self._dp.account.spent
+        return record
 
 
-def _solve_head(
-    federation: Federation, noising: DPServer | None, weights: Tensor, plan: Plan, round: int
-) -> tuple[Scores | None, dict[str, Scores]]:
-    """In each round that is checked; or in round 0 alone, where each solution spends privacy."""
-    if not federation.layout.head or not plan.is_eval_round(round) or (noising and round):
-        return None, {}
-    if noising:
-        noising.solve_head(weights)
-        return None, {}
-    head, fits = federation.solve_head(weights, plan, round)
-    if not head and not round:
-        raise federation.without_head()
-    return head, fits
-
-
-def _check_health(
-    federation: Federation, weights: Tensor, mean: MeanUpdate | None, head: dict[str, float] | None, first_fit: float
-) -> None:
-    """A solved head can go stale and recover, so under one the loss says little, and the next solution is the test."""
-    if not math.isfinite(weights.sum().item()):
-        raise Diverged(StopReason.NOT_FINITE, "the weights were no longer finite")
-    if mean and not federation.layout.head and mean.loss > 20 * federation.task.chance_loss:
-        raise Diverged(StopReason.LOSS_TOO_HIGH, f"the training loss reached {mean.loss:.3g}")
-    # A fit times the rows is about a χ² statistic: one under 20 may have been luck, and losing it means nothing.
-    if head and first_fit * head["rows"] > 20 and head["fit"] < first_fit / 10:
-        raise Diverged(StopReason.FEATURES_COLLAPSED, "the model's features no longer told the labels apart")
-
-
-def _diverged(error: Diverged, round: int, best_round: int, updates: RunningMean) -> RunResult:
-    """Return the ending of a run that diverged, and name a client whose update stood out.
-
-    The round that diverges is not recorded, so no flag can name that client later.
-    """
-    ending = RunResult("diverged", best_round, error.code, f"in round {round} {error}")
-    norms = sorted((each.reading.norm, name) for name, each in updates.records.items() if each.reading)
-    if len(norms) < 2:
-        return ending
-    largest_norm, name = norms.pop()
-    usual_norm = median(norm for norm, _ in norms)
-    if not 0 < usual_norm < largest_norm / 4:
-        return ending
-    size = f"{largest_norm / usual_norm:,.0f} times the others' median size"
-    return replace(ending, reason=f"{ending.reason}, after an update from {name!r} of {size}", outlier=name)
-
-
-def _judge(state: ServerState, val: Scores | None, best_by: str) -> ServerState:
-    """The lower loss breaks a tie. With no validation the last round is the best."""
-    score = [-val["loss"] if best_by == "loss" else val[best_by], -val["loss"]] if val else None
-    if score and state.best_score and score <= state.best_score:
-        return replace(state, waited=state.waited + 1)
-    return replace(state, best_round=state.round, best_score=score, waited=0)
+def _client_records(update_stats: ScoresByClient, head_losses: ScoresByClient, val: ScoresByClient) -> ScoresByClient:
+    """Return what is recorded of each client that took any part in the round."""
+    records = {}
+    for name in update_stats | head_losses | val:
+        records[name] = update_stats.get(name, {}) | head_losses.get(name, {}) | {"val": val.get(name)}
+    return records

@@ -66,7 +66,7 @@ class RingSum:
 def fixed_point_step(plan: Plan, clients: Collection[Description], members: int) -> float:
     """The scale that all clients share, since each weights its update before it is masked."""
     heaviest = max(1.0, max(client.weight for client in clients) * plan.epochs) if plan.weighting == "size" else 1.0
-    largest = _LARGEST_GRADIENT if plan.algorithm == "fedsgd" else _LARGEST_CHANGE
+    largest = _LARGEST_GRADIENT if plan.algorithm_info.sends_gradient else _LARGEST_CHANGE
     return heaviest * largest / masks.room(32, members)
 
 

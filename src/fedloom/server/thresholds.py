@@ -1,13 +1,26 @@
 """Choose thresholds on validation data, and move the head's biases so that the usual decision applies them."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor
 
 from fedloom.config import Config
+from fedloom.models.flat_params import ParamLayout
 from fedloom.protocol.messages import Evaluate
 from fedloom.server.accumulators import Sum
 from fedloom.server.federation import Federation
 from fedloom.tasks.metrics import curves
+
+
+def apply_thresholds(
+    weights: Tensor, layout: ParamLayout, labels: Sequence[str], thresholds: Mapping[str, float]
+) -> None:
+    """Move the head's biases in place, by thresholds that `set_thresholds` once returned."""
+    for label, probability in thresholds.items():
+        assert layout.bias
+        logit = float(torch.tensor(probability, dtype=torch.float64).logit())
+        layout.bias.of(weights)[labels.index(label)] -= logit
 
 
 def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> dict[str, float]:

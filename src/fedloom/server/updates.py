@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.aggregators import Aggregator, Updates
+from fedloom.algorithms.base import MeanUpdate
 from fedloom.algorithms.compression import expand
 from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
@@ -23,16 +24,6 @@ from fedloom.runs.files import wrap_io_errors
 from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 
 _SLICE = 2**21  # floats, over all clients
-
-
-@dataclass(frozen=True)
-class MeanUpdate:
-    """The joined update, which is `values + shrink * weights`."""
-
-    values: Tensor
-    shrink: float
-    loss: float  # for each row, word or token
-    control: Tensor | None = None  # the sum of the clients' own
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,13 @@ from fedloom.runs.folder import RunFolder
 from fedloom.server.federation import ClientGroup, Federation
 from fedloom.server.roles import Roster, assign_roles
 from fedloom.simulation.inputs import Inputs, gather_inputs
-from fedloom.simulation.simulation import Simulation, build_simulation, rows_in_use
+from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.studies.jobs import Job
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
 from fedloom.training.forecast.memory import memory_to_come, model_bytes
 from fedloom.training.forecast.resources import training_work
-from fedloom.training.prepare import check_model, check_splits, plan_run
-from fedloom.training.privacy_checks import check_privacy
+from fedloom.training.prepare import prepare_run
 
 _START = 10.0  # seconds to import, read and load
 _PROCESS = 7e8  # bytes of the interpreter, the libraries and the rows
@@ -159,7 +158,7 @@ class _Estimator:
         analyzing, turns = AnalysisOptions(mauve=True, **self._agenda.design.analyze), np.minimum(sizes, 1).sum()
         if "slope" in needs:
             tokens += min(analyzing.most_clients / len(members), 1) * (len(members) * tested + 4 * training)
-        if plan.algorithm == "fedsgd":
+        if plan.algorithm_info.sends_gradient:
             steps = sizes.sum() if plan.dp == "sample" else 1 if plan.needs_only_the_sum else turns
             turns, vectors = min(turns, steps), 3
         else:
@@ -171,17 +170,17 @@ class _Estimator:
 
 
 def _planned(given: Config, config: Config, simulation: Simulation) -> tuple[Federation, Plan]:
-    """With the checks of `train`, but no duplicates are counted."""
-    check_model(config, simulation)
-    dataset, everyone = simulation.dataset, simulation.parties(simulation.dataset.clients)
-    roster = Roster(assign_roles(config, everyone.described), everyone.described)
-    check_splits(given, rows_in_use(dataset, roster.roles))
-    federation = simulation.federation(
-        ClientGroup(everyone.runtime, roster.members()), dataset.server, RunFolder(Path())
-    )
-    plan, _ = plan_run(config, simulation, federation)
-    check_privacy(config, plan, simulation, federation)
-    return federation, plan
+    """Prepare the run as `train` would, but count no duplicates and load no fork."""
+
+    def connect(config: Config) -> tuple[Federation, Roster]:
+        dataset = simulation.dataset
+        everyone = simulation.parties(dataset.clients)
+        roster = Roster(assign_roles(config, everyone.described), everyone.described)
+        members = ClientGroup(everyone.runtime, roster.members())
+        return simulation.federation(members, dataset.server, RunFolder(Path())), roster
+
+    run = prepare_run(config.model_copy(update={"fork": None}), simulation, connect, given=given)
+    return run.federation, run.plan
 
 
 def _part(options: Settings, keys: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from fedloom.config import Config, GenerationOptions, ReadOptions, conflicts, flag, validate
+from fedloom.config.algorithms import LOCAL_STEPS
 from fedloom.config.fields import is_plugin
 from fedloom.config.plugins import Plugin
 from fedloom.config.task_defaults import with_privacy_defaults
@@ -31,7 +32,7 @@ _COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "hea
 _COMMON |= {"revision", "new_head", "weight_decay", "threshold", "positive", "device", "threads", "precision"}
 _COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
 _CHANGING_ROWS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
-_POOLED = {"clients": 1, "algorithm": "fedavg", "schedule": "linear"}
+_POOLED = {"clients": 1, "algorithm": LOCAL_STEPS, "schedule": "linear"}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from fedloom.errors import FedloomError
 from fedloom.models.build import build_runner, fingerprint, has_base, save_base
 from fedloom.runs.folder import RunFolder
 from fedloom.tasks.registry import open_task
-from fedloom.training.resume import check_same_model
+from fedloom.training.manifest import check_same_model
 
 logger = logging.getLogger(__name__)
 

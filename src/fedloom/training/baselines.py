@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fedloom import seeds
 from fedloom.algorithms.planning import plan_baseline
-from fedloom.algorithms.server_optimizers import open_optimizer
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.reporting.format import headline
@@ -16,7 +15,8 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import RunWriter
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.loop import RoundResult, ServerState, run_rounds
+from fedloom.server.loop import RoundLoop
+from fedloom.server.state import RoundResult, ServerState
 from fedloom.server.thresholds import set_thresholds
 from fedloom.simulation.simulation import Simulation
 from fedloom.training.forecast.resources import training_work
@@ -69,8 +69,7 @@ def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: Ru
         if state.best_round == state.round and plan.is_eval_round(state.round):
             best.copy_(weights)
 
-    optimizer = open_optimizer(plan, weights[: federation.layout.trained])
-    ending = run_rounds(federation, plan, weights, optimizer, ServerState(), keep_best)
+    ending = RoundLoop(federation, plan, weights).run(ServerState(), keep_best)
     entry = {"client": baseline.client, "plan": asdict(plan), "status": ending.status, "test": None, "own_test": None}
     try:
         set_thresholds(federation, best, config)

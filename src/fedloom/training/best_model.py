@@ -22,11 +22,12 @@ from fedloom.runs import checkpoints
 from fedloom.runs.damage import has_checksums, model_damage
 from fedloom.runs.files import damaged
 from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.server.thresholds import apply_thresholds
 from fedloom.tasks.base import Task
 from fedloom.tasks.registry import open_task
 from fedloom.tasks.tokenization import TextTokenizer
+from fedloom.training.manifest import check_same_model
 from fedloom.training.personalization import personal_runner
-from fedloom.training.resume import check_same_model
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +170,4 @@ def _apply_thresholds(folder: RunFolder, runner: ModelRunner, task: Task) -> Non
     """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
     if not folder.results_path.exists():
         raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())
-    assert runner.layout.bias
-    bias = runner.layout.bias.of(runner.weights)
-    for label, probability in folder.results().get("thresholds", {}).items():
-        bias[task.head.labels.index(label)] -= float(torch.tensor(probability, dtype=torch.float64).logit())
+    apply_thresholds(runner.weights, runner.layout, task.head.labels, folder.results().get("thresholds", {}))

@@ -1,8 +1,11 @@
-"""What is fixed before a run's first round, and written into its folder."""
+"""Prepare a run: check it, reach its clients, and choose every setting that was left open.
 
-import platform
-from dataclasses import asdict
-from importlib.metadata import version
+`train`, `resume`, `serve` and a study's estimate all go through `prepare_run`. They differ only in how they reach the
+clients.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,80 +16,107 @@ from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.models.build import fingerprint
 from fedloom.runs.config_file import with_absolute_paths
-from fedloom.runs.journal import now
 from fedloom.server.dp_budget import calibrate_noise
 from fedloom.server.federation import Federation
 from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import source_records
-from fedloom.simulation.simulation import Simulation
+from fedloom.simulation.inputs import data_warnings
+from fedloom.simulation.simulation import Simulation, rows_in_use
 from fedloom.training.canaries import check_canaries
+from fedloom.training.fork import resolve_fork
+from fedloom.training.manifest import check_same_model
 from fedloom.training.personalization import check_personal
-from fedloom.training.resume import client_records, counted_records
+from fedloom.training.privacy_checks import check_privacy, describe_privacy
+from fedloom.training.setup_notes import describe_setup
+
+Connect = Callable[[Config], tuple[Federation, Roster]]  # reaches the clients, and gives each its role
 
 
-def check_model(config: Config, simulation: Simulation) -> None:
-    check_personal(config, simulation)
-    check_canaries(config, simulation)
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run that has passed its checks, and is ready for its next round."""
+
+    config: Config  # as it was asked for, with the task's defaults
+    plan: Plan
+    simulation: Simulation
+    federation: Federation
+    roster: Roster
+    algorithm_reason: str
+    fork_notes: list[str]
+
+    def resolved_config(self) -> Config:
+        """Return the configuration that the run stores."""
+        return resolve_config(self.config, self.simulation, self.plan)
+
+    def notes(self) -> list[str]:
+        """Return what a new run says about its set-up."""
+        dataset = self.simulation.dataset
+        notes = describe_setup(
+            self.config, self.simulation, self.federation, self.roster, self.plan, self.algorithm_reason
+        )
+        notes += self.fork_notes
+        notes += describe_privacy(self.config, self.plan, self.simulation, self.federation, self.roster)
+        if dataset.clients:  # a server of real sites sees none of their rows
+            notes += data_warnings(self.config, dataset, rows_in_use(dataset, self.roster.roles))
+        return notes + self.federation.head_warnings(self.plan, dataset.label_names)
 
 
-def check_splits(given: Config, used: FederatedDataset) -> None:
-    """`given` is without the task's defaults, which make do with the rows that there are."""
-    if given.threshold not in (None, "none") and not len(used.rows_of("val")):
-        raise FedloomError("--threshold is set on validation data, and no row fell into that split. Give --val a file.")
-    if given.baselines and not len(used.rows_of("test")):
-        raise FedloomError("--baselines compares test scores, and no row fell into the test split. Give --test a file.")
+def prepare_run(
+    config: Config,
+    simulation: Simulation,
+    connect: Connect,
+    *,
+    given: Config | None = None,
+    stored_manifest: dict[str, Any] | None = None,
+) -> PreparedRun:
+    """Check a run, connect to its clients, and plan its rounds.
 
-
-def plan_run(config: Config, simulation: Simulation, federation: Federation) -> tuple[Plan, str]:
+    `given` is a new simulation's configuration before the task's defaults. `stored_manifest` is the run.json of a run
+    that is resumed. Such a run passed the checks when it began, so it is only checked to have the same model.
+    """
     check_plugins(config)
-    described = federation.clients.described.values()
-    plan, reason = plan_rounds(config, simulation.task_defaults, described, simulation.runner.trainable.shape)
-    return calibrate_noise(plan, described, federation.layout), reason
+    fork_notes: list[str] = []
+    if stored_manifest is None:
+        config, fork_notes = resolve_fork(config, simulation)
+        check_personal(config, simulation)
+        check_canaries(config, simulation)
+    else:
+        check_same_model(stored_manifest, config, fingerprint(simulation.runner))
+
+    federation, roster = connect(config)
+    if given is not None:
+        _check_splits(given, rows_in_use(simulation.dataset, roster.roles))
+
+    clients = federation.clients.described.values()
+    plan, algorithm_reason = plan_rounds(config, simulation.task_defaults, clients, simulation.runner.trainable.shape)
+    plan = calibrate_noise(plan, clients, federation.layout)
+    if stored_manifest is None:
+        check_privacy(config, plan, simulation, federation)
+    return PreparedRun(config, plan, simulation, federation, roster, algorithm_reason, fork_notes)
 
 
-def resolve(config: Config, simulation: Simulation, plan: Plan) -> Config:
-    """The configuration with every default and inference written out."""
-    dataset, runner = simulation.dataset, simulation.runner
-    chosen = asdict(plan) | runner.options()
-    chosen |= {"max_length": simulation.text_tokenizer.max_length, "labels": dataset.label_names}
+def resolve_config(config: Config, simulation: Simulation, plan: Plan) -> Config:
+    """Return the configuration with every default and inference written out, and with absolute paths."""
+    dataset = simulation.dataset
+    chosen = asdict(plan) | simulation.runner.options()
+    chosen["max_length"] = simulation.text_tokenizer.max_length
+    chosen["labels"] = dataset.label_names
     chosen["revision"] = simulation.revision
-    # Naming a column of several labels would make each combination a class.
-    if (
-        dataset.files
-        and dataset.form != "labels"
-        and all(rows.columns == dataset.files[0].columns for rows in dataset.all_files)
-    ):
-        chosen |= dataset.files[0].columns
+    # To name a column of several labels would make each combination a class.
+    if dataset.files and dataset.form != "labels":
+        columns = dataset.files[0].columns
+        if all(rows.columns == columns for rows in dataset.all_files):
+            chosen |= columns
     if len(dataset.files) == 1 and not config.client_column:
-        chosen |= {"clients": len(dataset.clients) + len(dataset.left_out), "partition": config.partition or "iid"}
+        chosen["clients"] = len(dataset.clients) + len(dataset.left_out)
+        chosen["partition"] = config.partition or "iid"
     if not config.split_column:
         chosen |= {split: config.share(split) for split in ("val", "test") if split not in dataset.server}
     return with_absolute_paths(config.model_copy(update=chosen), Path.cwd())
 
 
-def manifest_of(config: Config, simulation: Simulation, roster: Roster) -> dict[str, Any]:
-    libraries = {name: version(name) for name in ("torch", "transformers", "numpy", "safetensors")}
-    return {
-        "created": now(),
-        "versions": {"fedloom": version("fedloom"), "python": platform.python_version(), **libraries},
-        "form": simulation.dataset.form,
-        "labels": simulation.dataset.label_names,
-        "sources": source_records(simulation.dataset),
-        "model_fingerprint": fingerprint(simulation.runner),
-        "clients": client_records(simulation.dataset, roster),
-        "tags": list(simulation.task.head.labels) if simulation.dataset.task == "tag" else None,
-        "is_partition_pinned": simulation.dataset.owners.clusters is not None
-        or str(config.partition).startswith("file:"),
-        "left_out": simulation.dataset.left_out,
-        "counted": counted_records(roster),
-        "default_rates": _default_rates(config, simulation, roster),
-    }
-
-
-def _default_rates(config: Config, simulation: Simulation, roster: Roster) -> dict[str, float | None]:
-    """Return the learning rates that the run would have had by default. Advice compares the real ones with them."""
-    without_rates = config.model_copy(update={"lr": None, "server_lr": None})
-    plan, _ = plan_rounds(
-        without_rates, simulation.task_defaults, roster.members().values(), simulation.runner.trainable.shape
-    )
-    return {"lr": plan.lr, "server_lr": plan.server_lr}
+def _check_splits(given: Config, dataset: FederatedDataset) -> None:
+    """Refuse an option that needs a split which has no rows. A task's defaults make do with the rows that there are."""
+    if given.threshold not in (None, "none") and not len(dataset.rows_of("val")):
+        raise FedloomError("--threshold is set on validation data, and no row fell into that split. Give --val a file.")
+    if given.baselines and not len(dataset.rows_of("test")):
+        raise FedloomError("--baselines compares test scores, and no row fell into the test split. Give --test a file.")

@@ -6,21 +6,24 @@ from torch import Tensor
 
 from fedloom.algorithms.planning import plan_rounds
 from fedloom.config import Config
+from fedloom.config.algorithms import LOCAL_STEPS
 from fedloom.data.dataset import FederatedDataset
 from fedloom.protocol.messages import Train, Update
 from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
-from fedloom.training.resume import reopen
+from fedloom.training.reload import reopen_simulation
 
 
 class Replay:
     def __init__(self, folder: RunFolder, config: Config, dataset: FederatedDataset, round: int) -> None:
         self.folder, self.round, self._rounds = folder, round, folder.rounds()
-        self.simulation, self._federation, _ = reopen(folder, config, dataset)
+        run = reopen_simulation(folder, config, dataset)
+        self.simulation = run.simulation
+        self._federation = run.federation
         runner, described = self.simulation.runner, self._federation.clients.described.values()
         # FedSGD makes no client's model, and SCAFFOLD's state of that round is gone: a pass of FedAvg stands in.
-        self.is_exact = config.algorithm not in ("fedsgd", "scaffold")
-        plain = {} if self.is_exact else {"algorithm": "fedavg"} | dict.fromkeys(("epochs", "lr", "schedule"))
+        self.is_exact = not config.algorithm_info.sends_gradient and not config.algorithm_info.client_state
+        plain = {} if self.is_exact else {"algorithm": LOCAL_STEPS} | dict.fromkeys(("epochs", "lr", "schedule"))
         self._plan, _ = plan_rounds(
             config.model_copy(update=plain), self.simulation.task_defaults, described, runner.trainable.shape
         )

@@ -1,99 +1,127 @@
-"""Build a stored run's simulation again, and refuse data or a model that is no longer the same."""
+"""Resume a run, add rounds to one that has finished, or repair one that has ended."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
+from fedloom.analysis.summary import summarize
 from fedloom.config import Config
-from fedloom.data.dataset import FederatedDataset
-from fedloom.errors import FedloomError, quoted_list
-from fedloom.models import hub
-from fedloom.models.build import fingerprint
-from fedloom.models.device import find_device
-from fedloom.runs.folder import RunFolder
-from fedloom.server.federation import Federation
-from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import Inputs, gather_inputs, source_records
-from fedloom.simulation.simulation import RuntimeFactory, Simulation, build_simulation
+from fedloom.errors import FedloomError
+from fedloom.reasons import StopReason
+from fedloom.reporting.progress import Progress
+from fedloom.runs.folder import ENDED, RunFolder
+from fedloom.runs.writer import RunWriter, locked
+from fedloom.server.dp import DPServer
+from fedloom.simulation.inputs import Inputs, gather_inputs
+from fedloom.training.prepare import PreparedRun
+from fedloom.training.reload import reload_dataset, reopen_simulation
+from fedloom.training.repair import repair_ended_run
+from fedloom.training.trainer import Deliver, Trainer
+from fedloom.training.workers.launch import dismiss_launched, launch_workers
+
+ALREADY_ENDED = "The run has already ended. --rounds adds more to a finished run."
 
 
-def reload_dataset(folder: RunFolder, sources: Inputs) -> tuple[Config, FederatedDataset]:
-    manifest, given = folder.manifest(), sources.config
-    if "served" in manifest or "site" in manifest:
-        raise FedloomError("The run was made on real sites, and only a simulation can read its clients' rows again.")
-    dealing = ("partition", "label_mix", "clusters")
-    if manifest.get("is_partition_pinned"):  # another machine's clusters may differ, and a saved file may be gone
-        pinned = {key: Config.model_fields[key].default for key in dealing}
-        pinned["partition"] = f"file:{folder.partition_path}"
-        sources = replace(sources, config=given.model_copy(update=pinned))
-    settings, dataset = sources.load_dataset()
-    if "new_head" not in given.model_fields_set and settings.task in ("classify", "tag") and not settings.solves_head:
-        # Runs from before that option always began with a new head, unless a fork's weights replaced it.
-        awaits_fork = bool(settings.fork) and folder.last_round() < 0
-        settings = settings.model_copy(update={"new_head": not awaits_fork})
-    check_same_rows(manifest["sources"], source_records(dataset))
-    if len(dataset.files) > 1 and list(dataset.clients) != (names := [each["name"] for each in manifest["clients"]]):
-        raise FedloomError(f"Files name their clients, and this run's are {quoted_list(names)}. Restore those names.")
-    return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dataset
+@dataclass(frozen=True)
+class ResumeOptions:
+    """What a resume may change. None keeps what the run has."""
+
+    rounds: int | None = None
+    data: object = None
+    val: object = None
+    test: object = None
+    device: str | None = None
+    workers: int | None = None
 
 
-def reload_dataset_for_analysis(
-    folder: RunFolder, data: object = None, **moved: object
-) -> tuple[Config, FederatedDataset]:
-    """To look at a run, and not to go on with it: one from a GPU is opened on the CPU where that GPU is absent."""
-    config = folder.config()
-    try:
-        find_device(config.device)
-    except FedloomError:
-        moved |= {"device": "cpu", "precision": config.base_precision, "micro_batch": "auto", "checkpointing": "auto"}
-    return reload_dataset(folder, gather_inputs(data, folder.config_path, moved))
+def resume_simulation(folder: RunFolder, options: ResumeOptions, progress: Progress) -> None:
+    """Resume a simulated run to its end."""
+    with locked(folder) as writer:
+        inputs = stored_inputs(folder, options)
+        if not has_work_left(writer, inputs.config):
+            dismiss_launched()
+            progress.say(ALREADY_ENDED)
+            return
+        with launch_workers(inputs.config) as (with_threads, runtime_factory):
+            config, dataset = reload_dataset(folder, replace(inputs, config=with_threads))
+            continue_run(reopen_simulation(folder, config, dataset, runtime_factory), writer, progress)
 
 
-def reopen(
-    folder: RunFolder, settings: Config, dataset: FederatedDataset, runtime_factory: RuntimeFactory | None = None
-) -> tuple[Simulation, Federation, Roster]:
-    manifest, simulation = folder.manifest(), build_simulation(settings, dataset)
-    federation, roster = simulation.build_federation(settings, folder, manifest.get("counted"), runtime_factory)
-    check_same_model(manifest, settings, fingerprint(simulation.runner))
-    if _without_tag_counts(client_records(dataset, roster)) != _without_tag_counts(manifest["clients"]):
-        raise FedloomError(f"The rows no longer fall to the same clients. Undo any change to {folder.config_path}.")
-    if counted_records(roster) != manifest.get("counted", {}):
-        raise FedloomError("The count of duplicates no longer covers the same clients. Resume when all can answer.")
-    return simulation, federation, roster
+def stored_inputs(folder: RunFolder, options: ResumeOptions) -> Inputs:
+    """Return the run's stored configuration and data, with the changes that the resume makes."""
+    stored = folder.config()
+    changes = {
+        "rounds": options.rounds,
+        "val": options.val,
+        "test": options.test,
+        "device": options.device,
+        "workers": options.workers,
+    }
+    if options.workers and stored.threads:  # the same threads in all, shared anew
+        changes["threads"] = max(stored.threads * stored.workers // options.workers, 1)
+    if options.device not in (None, stored.device):  # what was fastest there may be slowest here
+        changes |= {"precision": "auto", "kernel": "auto", "micro_batch": "auto", "checkpointing": "auto"}
+    return gather_inputs(options.data, folder.config_path, changes)
 
 
-def _without_tag_counts(clients: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`adjacent_tags` are only drawn, and a stored run may have them for more tags than a new one would."""
-    return [client | {"adjacent_tags": None} for client in clients]
+def has_work_left(writer: RunWriter, config: Config) -> bool:
+    """Return whether the run needs its clients again, and refuse a resume that cannot be done.
+
+    The model of a run that has ended is repaired here, since that needs no client.
+    """
+    folder = writer.folder
+    stored = folder.config()
+    if folder.manifest()["status"] in ENDED and config.rounds == stored.rounds:
+        if repair_ended_run(writer):
+            return False
+    else:
+        _check_can_go_on(folder)
+        _check_rounds(folder, stored, config)
+    for split in ("val", "test"):
+        if config.share(split) != stored.share(split):
+            raise FedloomError(f"A resume cannot change the {split} split. Leave --{split} out, or train again.")
+    return True
 
 
-def counted_records(roster: Roster) -> dict[str, int]:
-    """The training rows that --dedup left to each client that it covers."""
-    return {name: client.rows["train"] for name, client in roster.counted.items()}
+def continue_run(run: PreparedRun, writer: RunWriter, progress: Progress, deliver: Deliver | None = None) -> None:
+    """Train a prepared run from its last checkpoint to its end."""
+    folder = writer.folder
+    spent = run.federation.journal.spent(folder.rounds())  # it refuses a journal that has lost lines
+    is_extended = folder.manifest()["status"] in ENDED and run.config.rounds != folder.config().rounds
+    if spent and is_extended:
+        _check_budget(DPServer(run.federation, run.plan))
+    next_round = min(folder.last_round() + 1, run.plan.rounds)
+    progress.say(f"Resuming {folder.path} at round {next_round} of {run.plan.rounds}.")
+    Trainer(run, writer, progress, deliver).run()
 
 
-def client_records(dataset: FederatedDataset, roster: Roster) -> list[dict[str, Any]]:
-    """As run.json lists them."""
-    return [
-        {"name": name, "role": roster.roles[name], "rows": sum(client.rows.values())}
-        | {f"{split}_rows": rows for split, rows in client.rows.items()}
-        | {"train_labels": dict(zip(dataset.label_names, client.labels, strict=True))}
-        | ({"adjacent_tags": client.adjacent_tags} if client.adjacent_tags else {})
-        for name, client in roster.described.items()
-    ]
+def _check_can_go_on(folder: RunFolder) -> None:
+    """Refuse more rounds for a run that stopped early or diverged."""
+    manifest = folder.manifest()
+    if manifest["status"] not in ("stopped_early", "diverged"):
+        return
+    if manifest["reason_code"] == StopReason.PATIENCE:
+        remedy = "Train again with a larger --patience."
+    elif manifest["reason_code"] == StopReason.PRIVACY_BUDGET:
+        remedy = "Train again with a larger --epsilon."
+    else:
+        remedy = f"Train again. {summarize(folder)['next_steps'][0]}"
+    raise FedloomError(f"The run has ended, since {manifest['reason']}. {remedy}")
 
 
-def check_same_model(manifest: dict[str, Any], config: Config, found: str) -> None:
-    if found != manifest["model_fingerprint"]:
-        remedy = hub.remedy_for_change(hub.Source(config.model, config.revision))
-        raise FedloomError(f"The model {config.model} has changed since the run began. {remedy}")
+def _check_rounds(folder: RunFolder, stored: Config, config: Config) -> None:
+    """Refuse a number of rounds that the run cannot change to."""
+    if config.rounds == stored.rounds:
+        return
+    if stored.dp != "none" and not stored.rounds:
+        raise FedloomError("The run had no rounds, so none of its budget was kept for any. Train again.")
+    if config.only_solves_head:
+        raise FedloomError("With --tune head the closed-form head is the whole run. Train again with --tune full.")
+    if folder.manifest()["status"] in ENDED:
+        folder.check_unpruned()
+    if (config.rounds or 0) < folder.last_round():
+        raise FedloomError(f"--rounds counts from the start, and {folder.last_round()} are done. Give at least that.")
 
 
-def check_same_rows(before: list[dict[str, Any]], now: list[dict[str, Any]]) -> None:
-    if [each["role"] for each in before] != [each["role"] for each in now]:
-        raise FedloomError(f"The run began with {', '.join(each['source'] for each in before)}. Give the same data.")
-    for old, new in zip(before, now, strict=True):
-        if old["fingerprint"] != new["fingerprint"]:
-            raise FedloomError(
-                f"The data in {new['source']} has changed since the run began ({old['rows']:,} rows then, "
-                f"{new['rows']:,} now). Restore it, point --data at a copy of the original, or train again."
-            )
+def _check_budget(dp: DPServer) -> None:
+    if not dp.account.affords(dp.release):
+        spent = f"ε = {dp.account.spent:.3g} of {dp.account.budget:g}"
+        raise FedloomError(f"The run has spent {spent}, which leaves too little for a round. Train again with more.")

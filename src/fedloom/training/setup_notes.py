@@ -4,7 +4,6 @@ from fedloom.config import SPLITS, Config
 from fedloom.config.plan import Plan
 from fedloom.errors import counted, quoted_list
 from fedloom.models.fast.runner import FastModelRunner
-from fedloom.reporting.format import ALGORITHMS
 from fedloom.server.federation import Federation
 from fedloom.server.roles import EXCLUDED, TOO_SMALL, UNSEEN, Roster
 from fedloom.simulation.simulation import Simulation
@@ -50,10 +49,10 @@ def describe_setup(
         said.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
     if config.personalize != "none" and not federation.clients.holding("test"):
         said.append("No client holds test rows of its own, so the personal models will have no scores.")
-    name = ALGORITHMS.get(plan.algorithm, plan.algorithm)
+    name = plan.algorithm_info.title
     if not plan.rounds:
         return [*said, f"There are no rounds of training, {reason}."]
-    if plan.algorithm == "fedsgd" and plan.batch_size != Config.model_fields["batch_size"].default:
+    if plan.algorithm_info.sends_gradient and plan.batch_size != Config.model_fields["batch_size"].default:
         said.append("--batch-size is for FedAvg's local steps. Under FedSGD, --epochs sets the rows in a step.")
     passes = "one pass" if plan.epochs == 1 else f"{plan.epochs:.3g} passes"
     return [

@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from fedloom.algorithms.server_optimizers import ServerOptimizer, open_optimizer
 from fedloom.config import Config
-from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.build import save_adapter, save_model
 from fedloom.protocol.messages import DeliverModel
@@ -24,14 +22,16 @@ from fedloom.runs.recovery import ResumePoint, find_resume_point
 from fedloom.runs.writer import RunWriter
 from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.federation import Diverged, Federation
-from fedloom.server.loop import RoundResult, RunResult, ServerState, run_rounds
-from fedloom.server.roles import UNSEEN, Roster
+from fedloom.server.loop import RoundLoop
+from fedloom.server.roles import UNSEEN
+from fedloom.server.state import RoundResult, RunResult, ServerState
 from fedloom.server.thresholds import set_thresholds
 from fedloom.server.traffic import Downloads, Holders
 from fedloom.simulation.simulation import Simulation
 from fedloom.training import baselines, canaries, fork, personalization
 from fedloom.training.best_model import TrainedModel
 from fedloom.training.forecast.resources import peak_memory_mb, training_work
+from fedloom.training.prepare import PreparedRun
 
 Deliver = Callable[[DeliverModel], None]
 
@@ -44,29 +44,33 @@ def write_model(writer: RunWriter, source: Simulation | TrainedModel, config: Co
         writer.write_folder(writer.folder.adapter, partial(save_adapter, runner, config, source.task.head))
 
 
-@dataclass(frozen=True)
 class Trainer:
-    config: Config  # resolved
-    plan: Plan
-    simulation: Simulation
-    federation: Federation
-    roster: Roster
-    writer: RunWriter
-    progress: Progress
-    deliver: Deliver | None = None  # on sites, which make their personal models themselves
+    """Runs the rounds, then saves and tests the best model, and trains the personal models and the baselines."""
+
+    def __init__(self, run: PreparedRun, writer: RunWriter, progress: Progress, deliver: Deliver | None = None) -> None:
+        """`deliver` gives the final model to real sites, which make their personal models themselves."""
+        self.config = run.resolved_config()
+        self.plan = run.plan
+        self.simulation = run.simulation
+        self.federation = run.federation
+        self.roster = run.roster
+        self.writer = writer
+        self.progress = progress
+        self.deliver = deliver
 
     def run(self) -> None:
-        layout, weights = self.federation.layout, self.simulation.runner.weights
+        """Train from the last intact checkpoint to the end. If an error stops the run, record why."""
+        weights = self.simulation.runner.weights
         start = weights.clone() if self.config.baselines else weights
-        optimizer = open_optimizer(self.plan, weights[: layout.trained])
-        point = self._load_checkpoint(layout.named(weights), optimizer)
+        loop = RoundLoop(self.federation, self.plan, weights, self._sketcher())
+        point = self._load_checkpoint(loop)
         early_ending = self._early_ending(point)
         try:
             self.writer.reopen(self.config, point)
             if self.config.fork and not point:
                 fork.load_fork(self.config, self.simulation.runner)
             state = ServerState(**point.state) if point else ServerState()
-            self._finish(state, optimizer, start, early_ending)
+            self._finish(state, loop, start, early_ending)
         except BaseException as error:
             known = as_fedloom_error(error)
             with contextlib.suppress(FedloomError):  # on a full disk; the free lock still shows that the run stopped
@@ -74,25 +78,31 @@ class Trainer:
             if known and known is not error:
                 raise known from error
             raise
-        if self.deliver:  # the run has ended whether or not this does, and a resume makes up for what is lacking
+        if self.deliver:  # the run has ended whether or not this succeeds, and a resume makes up for what is lacking
             folder = self.writer.folder
             thresholds = folder.results().get("thresholds", {})
             self.deliver(DeliverModel(weights, folder.manifest()["best_round"], self.plan, thresholds))
 
-    def _load_checkpoint(self, weights: dict[str, Tensor], optimizer: ServerOptimizer) -> ResumePoint | None:
-        """Load the last intact round into the weights and the optimiser. A new run has none."""
+    def _sketcher(self) -> UpdateSketcher | None:
+        if self.plan.hides_clients:
+            return None
+        return UpdateSketcher(self.federation.layout, len(self.federation.select(self.plan, 1)), self.plan.seed)
+
+    def _load_checkpoint(self, loop: RoundLoop) -> ResumePoint | None:
+        """Load the last intact round into the loop's weights and its algorithm's state. A new run has none."""
         folder = self.writer.folder
         has_no_rounds_left = folder.manifest()["status"] in ENDED and self.config.rounds == folder.config().rounds
         point = find_resume_point(
             folder,
-            needs_optimizer=bool(optimizer.state),
+            needs_optimizer=bool(loop.algorithm_state),
             needs_client_state=self.plan.keeps_state,
             keeps_model=has_no_rounds_left and model_damage(folder, folder.model) is None,
         )
         if point:
-            checkpoints.load_into(folder.weights_path(point.state["round"]), weights)
-            if optimizer.state:
-                checkpoints.load_into(folder.optimizer_path(point.state["round"]), optimizer.state)
+            round = point.state["round"]
+            checkpoints.load_into(folder.weights_path(round), self.federation.layout.named(loop.weights))
+            if loop.algorithm_state:
+                checkpoints.load_into(folder.optimizer_path(round), loop.algorithm_state)
         return point
 
     def _early_ending(self, point: ResumePoint | None) -> RunResult | None:
@@ -118,16 +128,11 @@ class Trainer:
             self._set_status("failed", reason=f"{first_line(error)}.", reason_code=StopReason.UNEXPECTED_ERROR)
         self.progress.say(f"The run has failed. Once the cause is removed, {resume_command} goes on.")
 
-    def _finish(
-        self, state: ServerState, optimizer: ServerOptimizer, start: Tensor, early_ending: RunResult | None
-    ) -> None:
+    def _finish(self, state: ServerState, loop: RoundLoop, start: Tensor, early_ending: RunResult | None) -> None:
         runner, folder, plan = self.simulation.runner, self.writer.folder, self.plan
         layout, weights = runner.layout, runner.weights
         pending_baselines = list(
             baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder)
-        )
-        sketcher = (
-            None if plan.hides_clients else UpdateSketcher(layout, len(self.federation.select(plan, 1)), plan.seed)
         )
 
         held_parts = state.held_parts
@@ -137,7 +142,7 @@ class Trainer:
             held_parts = state.held_parts
             if outcome.samples:
                 self.writer.write_tensors(folder.updates_path(state.round), outcome.samples, outcome.about)
-            self.writer.commit(asdict(state), outcome.record, layout.named(weights), optimizer.state)
+            self.writer.commit(asdict(state), outcome.record, layout.named(weights), loop.algorithm_state)
             self.progress.reach(whole - training_work(counted, plan, state.round + 1))
             self._tell(outcome.record)
 
@@ -146,8 +151,8 @@ class Trainer:
         runner.on_work = self.progress.advance
         self.progress.describe(f"Round {state.round + 1} of {plan.rounds}")
         with self.progress.working(whole + sum(each.work for each in pending_baselines)):
-            ending = early_ending or run_rounds(self.federation, plan, weights, optimizer, state, commit, sketcher)
-            optimizer.state.clear()
+            ending = early_ending or loop.run(state, commit)
+            loop.algorithm_state.clear()
             if folder.last_round() < 0:
                 raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
             checkpoints.load_into(folder.weights_path(ending.best_round), layout.named(weights))

@@ -14,8 +14,8 @@ from fedloom.runs.folder import RunFolder
 from fedloom.simulation.simulation import rows_in_use
 from fedloom.training.best_model import TrainedModel, best_model, personal_model
 from fedloom.training.personalization import personal_tune
+from fedloom.training.reload import reload_dataset_for_analysis
 from fedloom.training.replay import Replay
-from fedloom.training.resume import reload_dataset_for_analysis
 from fedloom.web.views.form import refuse_code
 from fedloom.web.views.overview import withheld
 

@@ -12,8 +12,6 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from fedloom.algorithms.planning import check_plugins
-from fedloom.api.run import Run
-from fedloom.api.train import resume
 from fedloom.config import Config, flag
 from fedloom.config.client_names import find_clients
 from fedloom.config.task_defaults import with_task_defaults
@@ -34,18 +32,17 @@ from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.runs.locations import Location, new_folder
 from fedloom.runs.writer import check_vacant, locked
 from fedloom.server.accumulators import Gather
-from fedloom.server.federation import ClientGroup
-from fedloom.server.roles import enrol_clients
+from fedloom.server.federation import ClientGroup, Federation
+from fedloom.server.roles import Roster, enrol_clients
 from fedloom.simulation.inputs import Inputs, describe_reading, gather_inputs
 from fedloom.simulation.simulation import build_simulation
 from fedloom.sites.job import SIMULATION_OPTIONS, SITE_READ_OPTIONS, Job, shared_options
 from fedloom.sites.pki.kit import Kit, read
+from fedloom.sites.server.resume import resume_served
 from fedloom.sites.server.session import ServerSession, may_miss, open_session, reply_validator
-from fedloom.training.fork import resolve_fork
-from fedloom.training.personalization import check_personal
-from fedloom.training.prepare import manifest_of, plan_run, resolve
-from fedloom.training.privacy_checks import check_privacy, describe_privacy
-from fedloom.training.setup_notes import describe_setup
+from fedloom.training.manifest import manifest_of
+from fedloom.training.prepare import prepare_run
+from fedloom.training.resume import ResumeOptions
 from fedloom.training.trainer import Trainer
 
 _LAST_RUN = "last-run.json"
@@ -58,12 +55,15 @@ class _LastRun(BaseModel):
     run: str
 
 
-def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Run:
+def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool, options: Mapping[str, Any]) -> Path:
+    """Start a run on the kit's sites, or resume the one that the same call left unfinished. Return its folder."""
     sources, progress = gather_inputs(None, file, options), Progress(quiet)
     config, notes = _for_sites(with_absolute_paths(sources.config, Path.cwd()), options.get("head_init") == "solved")
     asked = config.model_dump(include=sources.config.model_fields_set - set(SIMULATION_OPTIONS))
     if unfinished := _unfinished(kit, out, asked):
-        return resume(unfinished, val=sources.objects.get("val"), test=sources.objects.get("test"), quiet=quiet)
+        frames = ResumeOptions(val=sources.objects.get("val"), test=sources.objects.get("test"))
+        resume_served(RunFolder(unfinished), frames, progress)
+        return unfinished
     if out is not None:
         check_vacant(RunFolder(Path(out)))
     names = _invited(kit, config)
@@ -78,7 +78,7 @@ def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool
             notes, session.runtime.board.notice = [*notes, note], "A run is going on among other sites."
         folder = RunFolder(Path(out) if out is not None else new_folder("sites"))
         _carry_out(session, kit, replace(sources, config=config), asked, notes, folder)
-    return Run(folder.path)
+    return folder.path
 
 
 def _carry_out(
@@ -92,27 +92,32 @@ def _carry_out(
     if dataset.server_files and has_pairs != (dataset.corpus.pairs is not None):
         raise FedloomError("Only the sites' rows or the server's have a second text. Give --pair to all, or to none.")
     config = config.model_copy(update={"revision": simulation.revision})
-    config, forking = resolve_fork(config, simulation)
-    check_personal(config, simulation)
     check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), findings)
-    settled: dict[str, Any] = {"options": shared_options(config), "fingerprint": fingerprint(simulation.runner)}
-    settled |= {"form": form, "fewest": max(each.min_sites for each in findings.values())}
-    runtime.job, runtime.validator = runtime.job.model_copy(update=settled), reply_validator(simulation)
 
-    described = _from_all(session, Describe())
-    runtime.validator, runtime.may_miss = reply_validator(simulation, described.values()), may_miss(config, runtime.job)
-    roster = enrol_clients(config.model_copy(update={"exclude": []}), ClientGroup(runtime, described))
-    federation = session.federation(config, simulation, roster, folder)
-    plan, reason = plan_run(config, simulation, federation)
-    check_privacy(config, plan, simulation, federation)
+    def connect(config: Config) -> tuple[Federation, Roster]:
+        """Complete the job, and have the sites describe their rows."""
+        completed = {
+            "options": shared_options(config),
+            "fingerprint": fingerprint(simulation.runner),
+            "form": form,
+            "fewest": max(each.min_sites for each in findings.values()),
+        }
+        runtime.job = runtime.job.model_copy(update=completed)
+        runtime.validator = reply_validator(simulation)
+        described = _from_all(session, Describe())
+        runtime.validator = reply_validator(simulation, described.values())
+        runtime.may_miss = may_miss(config, runtime.job)
+        roster = enrol_clients(config.model_copy(update={"exclude": []}), ClientGroup(runtime, described))
+        return session.federation(config, simulation, roster, folder), roster
+
+    run = prepare_run(config, simulation, connect)
+    roster = run.roster
     notes += [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
-    notes += [*describe_setup(config, simulation, federation, roster, plan, reason), *forking]
-    notes += describe_privacy(config, plan, simulation, federation, roster)
-    notes += federation.head_warnings(plan, dataset.label_names)
+    notes += run.notes()
     for sentence in notes:
         progress.say(sentence)
 
-    resolved = resolve(config, simulation, plan)
+    resolved = run.resolved_config()
     manifest = manifest_of(resolved, simulation, roster)
     rows = sum(each["rows"] for each in manifest["clients"])
     theirs: dict[str, Any] = {"role": "train", "source": "the sites", "rows": rows, "skipped": {}, "fingerprint": ""}
@@ -127,7 +132,7 @@ def _carry_out(
         writer.create(resolved, manifest | {"given": sorted(asked), "notes": earlier + notes}, None)
         session.log.keep_in(folder)
         progress.say(f"Writing to {folder.path}.")
-        Trainer(resolved, plan, simulation, federation, roster, writer, progress, session.deliver).run()
+        Trainer(run, writer, progress, session.deliver).run()
 
 
 def _for_sites(config: Config, must_solve: bool) -> tuple[Config, list[str]]:

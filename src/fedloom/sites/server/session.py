@@ -1,6 +1,5 @@
 """The server's sitting with its sites: it listens, waits for them, logs their comings and goings, and hands over."""
 
-import math
 import shutil
 import time
 from collections.abc import Collection, Iterator
@@ -8,31 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedloom.analysis.site_status import site_status
 from fedloom.config import Config
-from fedloom.data.dataset import load_server_dataset
-from fedloom.errors import FedloomError, quoted_list
-from fedloom.models.build import fingerprint
+from fedloom.errors import quoted_list
 from fedloom.protocol.messages import DeliverModel, Description
 from fedloom.reporting.progress import Progress
-from fedloom.runs import checkpoints
 from fedloom.runs.files import PRIVATE_FOLDER, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal, now
 from fedloom.server.accumulators import Gather
 from fedloom.server.federation import ClientGroup, Federation
 from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import Inputs, source_records
-from fedloom.simulation.simulation import Simulation, build_simulation
+from fedloom.simulation.simulation import Simulation
 from fedloom.sites.job import Job
-from fedloom.sites.pki.kit import Kit, open_kit
+from fedloom.sites.pki.kit import Kit
 from fedloom.sites.server.runtime import SitesRuntime
 from fedloom.sites.server.validation import ReplyValidator
 from fedloom.sites.transport.flare import listening
 from fedloom.sites.transport.server import Presence, RpcServer
-from fedloom.training.prepare import plan_run
-from fedloom.training.resume import check_same_model, check_same_rows
-from fedloom.training.trainer import Deliver
 
 _DEADLINE, _GRACE = 3600.0, 60.0  # seconds
 _SENTENCES = {
@@ -129,51 +120,3 @@ def may_miss(config: Config, job: Job) -> int:
 def reply_validator(simulation: Simulation, described: Collection[Description] = ()) -> ReplyValidator:
     most_rows = max((each.rows["train"] for each in described), default=0)
     return ReplyValidator(simulation.task, simulation.runner.layout, len(simulation.dataset.label_names), most_rows)
-
-
-@contextmanager
-def reopen_session(
-    folder: RunFolder, sources: Inputs, progress: Progress
-) -> Iterator[tuple[Simulation, Federation, Roster, Deliver]]:
-    """The run folder holds all that the sites said of themselves, so a quorum of them is enough to go on."""
-    with _reopened(folder, sources, progress) as (session, simulation, roster):
-        names = session.runtime.job.keys
-        session.wait_for(names, len(names) - session.runtime.may_miss)
-        yield simulation, session.federation(sources.config, simulation, roster, folder), roster, session.deliver
-
-
-def deliver_again(folder: RunFolder, sources: Inputs, progress: Progress) -> None:
-    """To the sites that were away when the run ended."""
-    with _reopened(folder, sources, progress) as (session, simulation, roster):
-        weights, layout, round = simulation.runner.weights, simulation.runner.layout, folder.manifest()["best_round"]
-        checkpoints.load_into(folder.weights_path(round), layout.named(weights))
-        for label, threshold in (thresholds := folder.results().get("thresholds", {})).items():
-            assert layout.bias
-            layout.bias.of(weights)[simulation.task.head.labels.index(label)] -= math.log(threshold / (1 - threshold))
-        plan, _ = plan_run(sources.config, simulation, session.federation(sources.config, simulation, roster, folder))
-        lacking = [site["name"] for site in site_status(folder) if not site["has_model"]]
-        session.wait_for(lacking, 1)
-        session.deliver(DeliverModel(weights, round, plan, thresholds), lacking)
-
-
-@contextmanager
-def _reopened(
-    folder: RunFolder, sources: Inputs, progress: Progress
-) -> Iterator[tuple[ServerSession, Simulation, Roster]]:
-    manifest, config = folder.manifest(), sources.config
-    served = manifest["served"]
-    if config.data or config.workers > 1:
-        raise FedloomError("The run is on real sites, so --data and --workers have no use. Leave them out.")
-    if (kit := open_kit(served["kit"], is_server=True)).card.federation != served["federation"]:
-        raise FedloomError(f"{kit.path} is now another federation's kit. Give the run's own to `serve`, with --out.")
-    with open_session(kit, config, job := Job.model_validate(served["job"]), progress) as session:
-        session.log.keep_in(folder)
-        simulation = build_simulation(config, load_server_dataset(config, manifest["form"], sources.servers()))
-        check_same_rows(manifest["sources"][1:], source_records(simulation.dataset))
-        check_same_model(manifest, config, fingerprint(simulation.runner))
-        described, counted = (
-            {n: Description(**each) for n, each in served[key].items()} for key in ("described", "counted")
-        )
-        session.runtime.validator, session.runtime.may_miss = reply_validator(simulation), may_miss(config, job)
-        roles = {each["name"]: each["role"] for each in manifest["clients"]}
-        yield session, simulation, Roster(roles, described, counted)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
-from typing import Any, get_args
+from typing import Any, get_args, get_type_hints
 
 import torch
 from pydantic import ConfigDict, TypeAdapter
@@ -16,7 +16,7 @@ from fedloom.corpus import Form
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.protocol import messages as m
-from fedloom.protocol.base import HeadRequest, Malformed, Reply, Request, SummedRequest, tensors_of
+from fedloom.protocol.base import HeadRequest, Malformed, Request, SummedRequest, tensors_of
 from fedloom.tasks.base import Task
 from fedloom.tasks.metrics.curves import BINS
 
@@ -52,7 +52,7 @@ class ReplyValidator:
         if type(reply) not in (request.reply_type, m.Declined):
             raise Malformed(f"it is no {request.reply_type.kind}")
         try:
-            for field, checker in _checkers(type(reply)).items():
+            for field, checker in _checkers(reply.kind).items():
                 checker.validate_python(getattr(reply, field))
             is_sound = all(self._conditions(request, reply, name))
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError):
@@ -136,7 +136,9 @@ def _within(places: Tensor, size: int) -> bool:
 
 
 @cache
-def _checkers(reply_type: type[Reply]) -> Mapping[str, TypeAdapter[Any]]:
-    """Return a strict type check for each field of a reply."""
+def _checkers(kind: str) -> Mapping[str, TypeAdapter[Any]]:
+    """Return a strict type check for each field of this kind of reply."""
     strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
-    return {field.name: TypeAdapter(field.type, config=strict) for field in fields(reply_type)}
+    reply_type = MESSAGE_TYPES[kind]
+    hints = get_type_hints(reply_type)
+    return {field.name: TypeAdapter(hints[field.name], config=strict) for field in fields(reply_type)}

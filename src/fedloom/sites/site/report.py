@@ -15,7 +15,8 @@ from fedloom.sites.site.site import Site, SiteSession
 from fedloom.training import personalization
 from fedloom.training.baselines import Baseline, train_baseline
 from fedloom.training.forecast.resources import peak_memory_mb
-from fedloom.training.prepare import manifest_of, resolve
+from fedloom.training.manifest import manifest_of
+from fedloom.training.prepare import resolve_config
 from fedloom.training.trainer import write_model
 
 
@@ -29,7 +30,9 @@ def write_report(site: Site, seat: SiteSession, conclusion: DeliverModel, folder
         progress.say(note := f"The run holds no test rows out at this site, {stand_in}.")
         held, notes = held | {"test": held["val"]}, [*notes, note]
         simulation = replace(simulation, dataset=replace(simulation.dataset, clients={name: held}))
-    config = resolve(seat.config, simulation, conclusion.plan).model_copy(update={"clients": None, "partition": None})
+    config = resolve_config(seat.config, simulation, conclusion.plan).model_copy(
+        update={"clients": None, "partition": None}
+    )
     about = {"name": name, "run": seat.job.run, "federation": site.kit.card.federation, "sites": list(seat.job.keys)}
     manifest = manifest_of(config, simulation, Roster({name: TRAINS}, parties.described))
     manifest |= {"site": about, "given": sorted(site.options), "notes": notes, "best_round": conclusion.round}

@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fedloom.algorithms.server_optimizers import state_vectors
+from fedloom.algorithms.base import server_state_vectors
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models.runner import ModelRunner
@@ -54,7 +54,7 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation) -> DiskFor
     trainers = clients if plan.dp == "client" else plan.clients_a_round(clients)
     weights = 4 * runner.layout.size
     update = 4 * runner.layout.trained
-    optimizer = state_vectors(plan) * update
+    optimizer = server_state_vectors(plan) * update
     saves = plan.rounds + 1
     states = 0
     if plan.keeps_state:  # a client keeps its last two

@@ -6,7 +6,7 @@ model-sized vectors, plus the most that any phase works in. benchmarks/forecasts
 
 import math
 
-from fedloom.algorithms.server_optimizers import state_vectors
+from fedloom.algorithms.base import server_state_vectors
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
@@ -56,8 +56,8 @@ def model_bytes(simulation: Simulation) -> int:
 
 def _server_vectors(plan: Plan, simulation: Simulation) -> int:
     """Return the bytes of the model-sized vectors that the server holds in a round."""
-    count = 1 + state_vectors(plan)  # the sum of the updates, and the optimiser's state
-    if plan.algorithm == "scaffold":
+    count = 1 + server_state_vectors(plan)  # the sum of the updates, and the optimiser's state
+    if plan.algorithm_info.has_control_variates:
         count += 2  # this round's sum of control variates, and the last one's
     if plan.secure:
         count += 2  # the masked sum, and its decoded copy
@@ -74,14 +74,16 @@ def _client_vectors(plan: Plan, simulation: Simulation) -> int:
     if not plan.rounds:
         return 0
     own = layout.trained
-    if is_fast and layout.table and plan.algorithm in ("fedavg", "fedsgd") and plan.dp != "sample":
+    if is_fast and layout.table and not plan.algorithm_info.corrects_gradient and plan.dp != "sample":
         # Of the embedding table, a client touches only its own tokens' rows.
         tokens = _rows_a_round(plan, simulation) * simulation.examples.tokens.sizes.mean()
         distinct = min(int(tokens**0.85), layout.table.shape[0])  # Heaps' law
         own = layout.table.start + distinct * layout.table.shape[1]
     values = own  # the gradient
-    takes_one_step = _rows_a_round(plan, simulation) <= plan.batch_size and plan.algorithm == "fedavg" and is_fast
-    if plan.algorithm != "fedsgd" and not takes_one_step:
+    takes_one_step = (
+        _rows_a_round(plan, simulation) <= plan.batch_size and not plan.algorithm_info.corrects_gradient and is_fast
+    )
+    if not plan.algorithm_info.sends_gradient and not takes_one_step:
         values += 3 * own  # a working copy and two moments
     whole_vectors = 0
     if plan.keeps_state:
@@ -112,7 +114,7 @@ def _working_memory(config: Config, plan: Plan, simulation: Simulation) -> float
         batch = 1
     elif plan.needs_only_the_sum:
         batch = math.ceil(all_rows * plan.epochs * plan.fraction)
-    elif plan.algorithm == "fedsgd":
+    elif plan.algorithm_info.sends_gradient:
         batch = _rows_a_round(plan, simulation)
     else:
         batch = min(plan.batch_size, _rows_a_round(plan, simulation))

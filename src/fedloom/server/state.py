@@ -1,0 +1,57 @@
+"""What the round loop keeps between rounds, and what it reports."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from fedloom.reasons import StopReason
+from fedloom.server.traffic import Holders
+from fedloom.tasks.base import Scores
+
+
+@dataclass(frozen=True)
+class ServerState:
+    """Where a run stands after a round. With the weights and the algorithm's state, it is all that a resume needs.
+
+    Checkpoints store these fields by name.
+    """
+
+    round: int = -1
+    best_round: int = 0
+    best_score: list[float] | None = None  # higher is better; None without validation data
+    waited: int = 0  # validations since the best, for early stopping
+    first_fit: float = 0.0  # how well round 0's closed-form head fitted
+    failing: list[str] = field(default_factory=list)  # the clients that have failed since any last succeeded
+    turns: dict[str, int] = field(default_factory=dict)  # how many rounds each client has trained in
+    held_parts: list[Holders] = field(default_factory=list)  # of the weights, which clients need not fetch again
+
+    def with_validation(self, scores: Scores | None, best_by: str) -> "ServerState":
+        """Return the state with this round as the best, if it is. With no scores, the latest round is the best."""
+        score = None
+        if scores:
+            main_score = -scores["loss"] if best_by == "loss" else scores[best_by]
+            score = [main_score, -scores["loss"]]  # the lower loss breaks a tie
+        if score and self.best_score and score <= self.best_score:
+            return replace(self, waited=self.waited + 1)
+        return replace(self, best_round=self.round, best_score=score, waited=0)
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    """What a round leaves, beside its weights."""
+
+    record: dict[str, Any]  # its line in events.jsonl
+    samples: dict[str, Tensor]  # the updates' sketches, with a row for each of `about["clients"]`; may be empty
+    about: dict[str, list[str]]
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """How the rounds ended."""
+
+    status: str  # finished, stopped_early or diverged
+    best_round: int
+    code: StopReason | None = None
+    reason: str = ""
+    outlier: str | None = None  # a client whose update was far larger than the others' in the round that diverged

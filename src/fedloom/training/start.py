@@ -1,0 +1,55 @@
+"""Start a new simulation."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fedloom.data.dataset import why_untrainable
+from fedloom.data.partition.assignment import partition_record
+from fedloom.errors import FedloomError
+from fedloom.reporting.progress import Progress
+from fedloom.runs.folder import RunFolder
+from fedloom.runs.locations import Location, new_folder
+from fedloom.runs.writer import check_vacant, locked
+from fedloom.simulation.inputs import Inputs, describe_reading
+from fedloom.simulation.simulation import build_simulation
+from fedloom.training.forecast.resources import check_resources
+from fedloom.training.manifest import manifest_of
+from fedloom.training.prepare import prepare_run
+from fedloom.training.trainer import Trainer
+from fedloom.training.workers.launch import launch_workers
+
+
+def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -> RunFolder:
+    """Read the data, create the run's folder, train to the end, and return the folder."""
+    if out is not None:
+        check_vacant(RunFolder(Path(out)))
+    given = inputs.config
+    with launch_workers(given) as (with_threads, runtime_factory):
+        config, dataset = replace(inputs, config=with_threads).load_dataset()
+        problem = why_untrainable(config, dataset)
+        if problem:
+            raise FedloomError(problem)
+        reading_notes = [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
+        for sentence in reading_notes:
+            progress.say(sentence)
+
+        folder = RunFolder(new_folder(dataset.files[0].name) if out is None else Path(out))
+        simulation = build_simulation(config, dataset)
+        connect = partial(simulation.build_federation, folder=folder, runtime_factory=runtime_factory)
+        run = prepare_run(config, simulation, connect, given=given)
+        setup_notes = run.notes()
+        forecast = check_resources(run.config, run.plan, simulation, folder.path)
+        for sentence in [*setup_notes, *forecast]:
+            progress.say(sentence)
+
+        resolved = run.resolved_config()
+        manifest = manifest_of(resolved, simulation, run.roster)
+        manifest["given"] = sorted(given.model_fields_set)
+        manifest["notes"] = reading_notes + setup_notes
+        partition = partition_record(dataset.owners, dataset.files[0]) if resolved.partition else None
+        with locked(folder) as writer:
+            writer.create(resolved, manifest, partition)
+            progress.say(f"Writing to {folder.path}.")
+            Trainer(run, writer, progress).run()
+    return folder
