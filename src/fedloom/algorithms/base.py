@@ -30,11 +30,10 @@ class ClientRound:
 
     name: str
     round: int
-    turn: int  # the rounds that this client has trained in before
     trainer: LocalTrainer  # its runner is bound to the global weights
     batches: list[Indices]
     size: int  # the client's weight among all clients: its rows, or 1 under --weighting uniform
-    state: Tensor | None  # the vector that it keeps between rounds, to change in place; zeros in its first turn
+    state: Tensor | None  # the vector that it keeps between rounds, to change in place; zeros until it is first changed
     control: Tensor | None  # the server's control variate
 
 

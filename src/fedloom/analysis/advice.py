@@ -114,7 +114,7 @@ def _for_flagged_clients(config: Config, flags: Mapping[str, Sequence[Flag]], *,
         steps.append(
             f"Local steps pull non-IID clients apart. --algorithm {ONE_GRADIENT} takes none, and needs more rounds."
         )
-    if config.personalize == "none":
+    if not config.has_personal_models:
         part = "head" if _allows(config, personalize="head") else "adapter"
         steps.append(f"Clients that differ may gain from models of their own: try --personalize {part}.")
     return steps

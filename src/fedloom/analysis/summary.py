@@ -77,7 +77,8 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     summary |= {"sites": site_status(folder)} if "served" in manifest else {}
     summary |= {"site": manifest["site"]} if "site" in manifest else {}
     if tested.get("personal"):
-        summary["personal"] = _personal(config.personalize, tested["personal"], tested["clients"])
+        method = config.algorithm if config.algorithm_info.is_personal else config.personalize
+        summary["personal"] = _personal(method, tested["personal"], tested["clients"])
     return summary
 
 

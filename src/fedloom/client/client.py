@@ -149,7 +149,6 @@ class Client:
         client_round = ClientRound(
             name=self.name,
             round=request.round,
-            turn=request.turn,
             trainer=trainer,
             batches=batches,
             size=examples.rows if plan.weighting == "size" else 1,

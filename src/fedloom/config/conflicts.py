@@ -89,6 +89,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     "--personalize head is for classify and tag, whose heads are small. Use --personalize adapter.": lambda c: (
         c.task in _WRITING and c.personalize == "head"
     ),
+    f"This --algorithm trains personal models in the rounds, and --personalize would make others. {_ONE}": lambda c: (
+        c.algorithm_info.is_personal and c.personalize != "none"
+    ),
     "--personal-epochs and --personal-lr are for personal models. Add --personalize.": lambda c: (
         c.personalize == "none" and (c.personal_epochs or c.personal_lr)
     ),
@@ -117,8 +120,8 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"--logit-adjust needs the clients' label counts, which --dp keeps back. {_ONE}": lambda c: (
         c.dp != "none" and c.logit_adjust
     ),
-    f"--personalize and --unseen report scores on a client's own rows, which --dp keeps back. {_ONE}": lambda c: (
-        c.dp != "none" and (c.personalize != "none" or c.unseen)
+    f"Personal models and --unseen report scores on a client's own rows, which --dp keeps back. {_ONE}": lambda c: (
+        c.dp != "none" and (c.has_personal_models or c.unseen)
     ),
     "--dp sample takes each row's gradient without dropout. Leave --dropout out.": lambda c: (
         c.dp == "sample" and c.dropout

@@ -24,6 +24,11 @@ class StateStore:
         if turns:
             checkpoints.load_into(self._path(turns), tensors)
 
+    def last_turn(self) -> int:
+        """Return the number of turns after which the newest state was saved, or 0 if there is none."""
+        saved = self.folder.glob(f"state-{'[0-9]' * 6}.safetensors")
+        return max((int(path.stem.removeprefix("state-")) for path in saved), default=0)
+
     def verify(self, turns: int) -> None:
         """Raise `DamagedFileError` unless the state after that many turns is intact."""
         self.load(turns, {})

@@ -6,6 +6,7 @@ from itertools import combinations, product
 from typing import Any
 
 from fedloom.config import Config, flag, option_name, validate
+from fedloom.config.algorithms import algorithm_info
 from fedloom.errors import FedloomError, quoted_list, suggestion
 from fedloom.studies.spec import Settings, StudySpec, Table
 
@@ -43,7 +44,7 @@ def rows_of(design: StudySpec, table: Table, overrides: Settings) -> list[Row]:
         rows += [Row({key: f"{number:,}" for key, number in size.items()}, size) for size in sizes]
     for name, key in _NEEDS.items():
         tried = (row.settings | candidate for row in rows for candidate in row.candidates)
-        if name in table.report and all(each.get(key) in (None, 0, "none") for each in tried):
+        if name in table.report and not any(_gives(each, key) for each in tried):
             raise FedloomError(
                 f"A table reports {name}, and none of its rows sets `{key}`. Set it, or leave {name} out."
             )
@@ -125,3 +126,10 @@ def _spelt(settings: Mapping[str, Any], design: StudySpec) -> Settings:
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _gives(settings: Settings, option: str) -> bool:
+    """Return whether a run with these settings has the figures that come from this option."""
+    if option == "personalize" and algorithm_info(str(settings.get("algorithm", "auto"))).is_personal:
+        return True
+    return settings.get(option) not in (None, 0, "none")

@@ -47,11 +47,15 @@ class TrainedModel:
 def personal_model(folder: RunFolder, client: str) -> TrainedModel:
     manifest, personal = folder.manifest(), folder.results().get("personal")
     config = folder.config().model_copy(update={"device": "cpu", "kernel": "blas", "threads": None})
-    if config.personalize == "none":
+    if not config.has_personal_models:
         raise FedloomError(f"{folder.path} has no personal models. Train with --personalize, or leave --client out.")
     if not personal or folder.status() not in ENDED:
         raise FedloomError(f"{folder.path} has no personal models yet. Wait, or {folder.resume_command()}.")
     (name,) = find_clients("--client", [client], personal)
+    if config.algorithm_info.is_personal:  # it was trained in the rounds, from the pretrained model
+        model = _pretrained_model(folder, "cpu", GenerationOptions())
+        checkpoints.load_into(folder.personal_path(name), model.runner.layout.named(model.runner.weights))
+        return model
     try:
         verify_saved(folder, folder.model)
     except DamagedFileError as damage:
@@ -84,15 +88,21 @@ def model_from_checkpoint(
     if round is None:
         raise FedloomError(f"{folder.path} has no model yet. Wait for its first round, or {folder.resume_command()}.")
     path = folder.kept_weights(round)
-    config, task, text_tokenizer = _open_task(folder, device, options or GenerationOptions())
-    runner = build_runner(config, text_tokenizer.tokenizer, task.head)
-    check_same_model(manifest, config, fingerprint(runner))
+    model = _pretrained_model(folder, device, options or GenerationOptions())
     try:
-        checkpoints.load_into(path, runner.layout.named(runner.weights))
+        checkpoints.load_into(path, model.runner.layout.named(model.runner.weights))
     except DamagedFileError as damage:
         raise damage.with_remedy(f"Restore it from a copy, or let {folder.resume_command()} repair the run.") from None
-    if manifest["status"] in ENDED and config.threshold not in (None, "none"):
-        _apply_thresholds(folder, runner, task)
+    if manifest["status"] in ENDED and model.config.threshold not in (None, "none"):
+        _apply_thresholds(folder, model.runner, model.task)
+    return model
+
+
+def _pretrained_model(folder: RunFolder, device: str, options: GenerationOptions) -> TrainedModel:
+    """Load the model that the run began with, ready to take one of its checkpoints."""
+    config, task, text_tokenizer = _open_task(folder, device, options)
+    runner = build_runner(config, text_tokenizer.tokenizer, task.head)
+    check_same_model(folder.manifest(), config, fingerprint(runner))
     return TrainedModel(config, task, text_tokenizer, runner)
 
 

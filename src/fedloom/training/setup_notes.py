@@ -47,7 +47,7 @@ def describe_setup(
     said += [f"{title}: {quoted_list(names)}." for role, title in apart.items() if (names := roster.having(role))]
     if config.is_robust and not runner.trainable.is_generative:
         said.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
-    if config.personalize != "none" and not federation.clients.holding("test"):
+    if config.has_personal_models and not federation.clients.holding("test"):
         said.append("No client holds test rows of its own, so the personal models will have no scores.")
     name = plan.algorithm_info.title
     if not plan.rounds:

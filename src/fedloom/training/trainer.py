@@ -161,11 +161,11 @@ class Trainer:
             if folder.results().get("best_round") != ending.best_round:
                 ending = self._test(ending, weights)
             if (
-                self.config.personalize != "none"
+                self.config.has_personal_models
                 and not self.deliver
                 and folder.results().get("best_round") == ending.best_round
             ):
-                members = self.federation.clients.described
+                members = {name: folder.client_folder(name) for name in self.federation.clients.described}
                 personalization.train_personal_models(self.config, self.simulation, members, self.writer, self.progress)
             if pending_baselines and runner.trainable.is_generative and "untouched" not in folder.results():
                 self.progress.describe("The untouched model")

@@ -50,8 +50,8 @@ def write_report(site: Site, seat: SiteSession, conclusion: DeliverModel, folder
         test, _ = federation.evaluate(weights, federation.evaluators["test"], "test")
         thresholds = {"thresholds": conclusion.thresholds} if conclusion.thresholds else {}
         writer.add_results(best_round=conclusion.round, test=test, clients={name: test}, dropped={}, **thresholds)
-        if config.personalize != "none":
-            personalization.train_personal_models(config, simulation, [name], writer, progress)
+        if config.has_personal_models:
+            personalization.train_personal_models(config, simulation, {name: seat.state}, writer, progress)
         if alone and test and (examples := training.described[name].examples):
             progress.say("Training alone, to compare.")
             plan = plan_baseline(

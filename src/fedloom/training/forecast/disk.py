@@ -82,8 +82,8 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation) -> DiskFor
     at_the_end = _model(config, runner) + clients * personal_bytes(config, runner) + results
     if config.baselines:  # each of these adds to results.json, whose old version stays until the new one is whole
         at_the_end += results
-    elif config.personalize != "none":
-        at_the_end += results_bytes(config.model_copy(update={"personalize": "none"}), simulation)
+    elif config.has_personal_models:
+        at_the_end += results_bytes(config.model_copy(update={"personalize": "none", "algorithm": "auto"}), simulation)
     else:
         at_the_end += _thresholds(simulation) + BLOCK
     return DiskForecast(least, kept + max(while_saving_a_round, waiting, at_the_end))
@@ -169,7 +169,7 @@ def results_bytes(config: Config, simulation: Simulation) -> int:
     if config.unseen:  # such clients are scored on all their rows, alone and together
         rows = [sum(map(len, held.values())) for held in dataset.clients.values()]
         total += sum(_report(simulation, count) for count in [*rows, sum(rows)])
-    if config.personalize != "none":
+    if config.has_personal_models:
         total += sum(own)
     if config.baselines:  # the untouched model, the pooled one on the same rows twice, and each client's own
         alone = own[: config.baseline_clients]
@@ -229,7 +229,7 @@ def _tokenizer(runner: ModelRunner) -> int:
 
 def personal_bytes(config: Config, runner: ModelRunner) -> int:
     """Return the bytes of one client's personal weights, with their folder."""
-    if config.personalize == "none":
+    if not config.has_personal_models:
         return 0
     tune = personal_tune(config)
     model = runner.model
