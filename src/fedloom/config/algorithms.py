@@ -28,6 +28,7 @@ ALGORITHMS = {
     "scaffold": AlgorithmInfo(
         "SCAFFOLD", "scaffold.Scaffold", corrects_gradient=True, client_state="kept", has_control_variates=True
     ),
+    "ditto": AlgorithmInfo("Ditto", "ditto.Ditto", default_mu=0.1, client_state="personal", is_personal=True),
 }
 
 # The algorithms that fedloom takes when the user has named none.
