@@ -16,7 +16,7 @@ from fedloom.corpus import Form
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.protocol import messages as m
-from fedloom.protocol.base import HeadRequest, Malformed, Request, SummedRequest, tensors_of
+from fedloom.protocol.base import MESSAGE_TYPES, HeadRequest, Malformed, Request, SummedRequest, tensors_of
 from fedloom.tasks.base import Task
 from fedloom.tasks.metrics.curves import BINS
 
