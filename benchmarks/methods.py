@@ -2,7 +2,7 @@
 
 python benchmarks/methods.py DATA_DIR guards     # robust aggregation and compression, on AG News from a random head
 python benchmarks/methods.py DATA_DIR personal   # personal models, where clients differ and where they do not
-python benchmarks/methods.py DATA_DIR curves     # accuracy against rounds and bytes; it draws docs/methods.svg
+python benchmarks/methods.py DATA_DIR curves     # accuracy against rounds and bytes; it draws docs/results/methods.svg
 """
 
 from itertools import accumulate
@@ -78,7 +78,7 @@ def main():
     parser, parts = trials.parser(__doc__), {"guards": guards, "personal": personal, "curves": curves}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--settings", nargs="+", help="others, for guards or personal")
-    parser.add_argument("--picture", type=Path, default=Path(__file__).parents[1] / "docs" / "methods.svg")
+    parser.add_argument("--picture", type=Path, default=Path(__file__).parents[1] / "docs" / "results/methods.svg")
     args = parser.parse_args()
     parts[args.part](args)
 

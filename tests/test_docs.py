@@ -14,11 +14,12 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def test_the_options_page_is_current():
     page = runpy.run_path(str(DOCS / "make_options.py"))["page"]()
-    assert (DOCS / "options.md").read_text(encoding="utf-8") == page
+    assert (DOCS / "reference/options.md").read_text(encoding="utf-8") == page
 
 
-PAGES = ["guide", "files", "tasks", "unlike", "extending", "privacy", "duplicates", "workers", "studies"]
-PAGES += ["../README dashboard"]  # the two pages on sites are in sites/test_runs.py
+PAGES = ["tutorial", "reference/files", "reference/tasks"]
+PAGES += [f"how-to/{page}" for page in ("non-iid", "extending", "privacy", "duplicates", "workers", "studies")]
+PAGES += ["../README how-to/dashboard"]  # the two pages on sites are in sites/test_runs.py
 
 
 @pytest.mark.parametrize("pages", PAGES)
@@ -53,7 +54,7 @@ def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, 
             exec(code, {})
         elif language == "toml":
             Path("run.toml").write_text(code)
-            assert pages == "studies" or fedloom.inspect(config="run.toml")["rows"] == 150
+            assert pages == "how-to/studies" or fedloom.inspect(config="run.toml")["rows"] == 150
         else:
             for line in code.splitlines():
                 program, *words = shlex.split(line, comments=True)
@@ -62,7 +63,7 @@ def test_the_examples_run(cli, tiny_model, job, tmp_path, monkeypatch, started, 
 
 
 def test_the_runs_page_names_every_key(trained, topics, tiny_model):
-    page, summary = (DOCS / "runs.md").read_text(encoding="utf-8"), trained.summary()
+    page, summary = (DOCS / "reference/runs.md").read_text(encoding="utf-8"), trained.summary()
     parts = [summary, summary["test"], summary["rounds"][0], summary["clients"][0], summary["baselines"]]
     parts += [trained.analyze(), trained.analyze()["updates"]["clients"][0], summary["clients"][0]["updates"]]
     parts += [summary["baselines"]["alone"][0], fedloom.inspect(topics, model=tiny_model()), trained.predict("x")[0]]

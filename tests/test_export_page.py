@@ -1,4 +1,4 @@
-"""Run the examples of docs/export.md on tiny models' exports, and compare them with `predict`."""
+"""Run the examples of docs/how-to/export.md on tiny models' exports, and compare them with `predict`."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import torch
 
 from fedloom import FedloomError
 
-PAGE = Path(__file__).parents[1] / "docs" / "export.md"
+PAGE = Path(__file__).parents[1] / "docs" / "how-to/export.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
 SHORT = [text for text, _ in tiny.make_rows(40, seed=7) if len(text.split()) < 8][:5]
 LONG = " ".join(text for text, _ in tiny.make_rows(30, seed=8))

@@ -29,7 +29,7 @@ def test_no_page_or_message_installs_fedloom_by_name():
     files = list(ROOT.glob("*.md"))
     for folder in ("docs", "src", "benchmarks", "ui/src"):
         files += [path for path in (ROOT / folder).rglob("*") if path.suffix in (".md", ".py", ".toml", ".ts", ".tsx")]
-    assert ROOT / "docs" / "site.md" in files
+    assert ROOT / "docs" / "how-to/site.md" in files
     assert [path for path in files if BY_NAME.search(path.read_text(encoding="utf-8"))] == []
 
 

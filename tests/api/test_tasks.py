@@ -132,7 +132,7 @@ def test_every_command_works_and_says_what_federation_cost(cli, job, quick, tmp_
     baselines, test = summary["baselines"], summary["test"]
     assert baselines["gap"][name] == pytest.approx(baselines["pooled"][name] - test[name])
     assert len(baselines["alone"]) == 2
-    page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference/runs.md").read_text(encoding="utf-8")
     assert [key for part in (summary, baselines, test) for key in part if f"`{key}`" not in page] == []
     if "perplexity" in test:
         before, pooled = baselines["untouched"]["loss"], baselines["pooled"]["loss"]

@@ -61,7 +61,7 @@ def test_json_and_the_tables_give_each_rows_count_in_file_order(cli, files):
         ("3", "3", "Good Day"),
     ]
     assert [float(row["weight"]) for row in table] == pytest.approx([1 / math.log(n) for n in (4, 3, 4)], abs=1e-5)
-    page = (Path(__file__).parents[2] / "docs" / "duplicates.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "how-to/duplicates.md").read_text(encoding="utf-8")
     assert [key for key in [*result, *result["parties"][0], *table[0]] if f"`{key}`" not in page] == []
 
 

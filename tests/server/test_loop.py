@@ -247,7 +247,7 @@ def test_a_run_that_diverges_stops_says_so_and_keeps_its_best_model(train, val, 
 
 
 def test_the_docs_list_every_field_of_every_reply():
-    page = (tiny.Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (tiny.Path(__file__).parents[2] / "docs" / "reference/architecture.md").read_text(encoding="utf-8")
     for kind in {
         each for each in MESSAGE_TYPES.values() if issubclass(each, Reply) and each.__module__ == messages.__name__
     }:

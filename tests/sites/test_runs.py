@@ -245,7 +245,8 @@ def test_the_two_pages_commands_run(threads, cli, tiny_model, tmp_path, monkeypa
     (here := tmp_path / "here").mkdir()
     monkeypatch.chdir(here)
     pages = [
-        (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8") for page in ("sites.md", "site.md")
+        (Path(__file__).parents[2] / "docs" / "how-to" / page).read_text(encoding="utf-8")
+        for page in ("sites.md", "site.md")
     ]
     provision, serve, dry_run, request = re.findall(r"```sh\n(.*)\n```", "".join(pages))
     changes = re.findall(r"`(fedloom provision --(?:add|remove|renew) .*?)`", pages[0])
@@ -260,7 +261,7 @@ def test_the_two_pages_commands_run(threads, cli, tiny_model, tmp_path, monkeypa
     for name in threads.files:
         threads.join(name)
     summary = json.loads(cli(*serve.split()[1:], "--json")[1])
-    runs = (Path(__file__).parents[2] / "docs" / "runs.md").read_text(encoding="utf-8")
+    runs = (Path(__file__).parents[2] / "docs" / "reference/runs.md").read_text(encoding="utf-8")
     keys = [*summary, *summary["sites"][0], *threads.report("north").summary()["site"]]
     keys += json.loads(cli(*dry_run.split()[1:], "--json")[1])
     assert len(changes) == 3 and [key for key in keys if f"`{key}`" not in runs] == []

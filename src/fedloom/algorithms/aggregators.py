@@ -14,7 +14,7 @@ from fedloom.errors import FedloomError
 
 @dataclass(frozen=True)
 class Updates:
-    """The fields are public: see docs/extending.md."""
+    """The fields are public: see docs/how-to/extending.md."""
 
     clients: list[str]
     weights: Tensor  # each client's share of a plain mean

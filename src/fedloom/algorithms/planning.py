@@ -1,6 +1,6 @@
 """Fill in the settings that the user left open, from what the clients say of their rows.
 
-The numbers were chosen on validation data with benchmarks/defaults.py; docs/methods.md has its table.
+The numbers were chosen on validation data with benchmarks/defaults.py; docs/reference/methods.md has its table.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A researcher's own algorithm: FedAvg with a `loss` hook, a `gradient` hook or both. See docs/extending.md."""
+"""A researcher's own algorithm: FedAvg with a `loss` hook, a `gradient` hook or both. See docs/how-to/extending.md."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""Which clients need a look, and why. docs/unlike.md states the rules.
+"""Which clients need a look, and why. docs/how-to/non-iid.md states the rules.
 
 A client that holds other labels pulls against the rest as hard as one that is faulty. What tells them apart is that
 the model learns its rows all the same.

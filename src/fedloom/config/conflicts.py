@@ -1,4 +1,4 @@
-"""Options that are refused together, each with its reason. docs/options.md prints this table.
+"""Options that are refused together, each with its reason. docs/reference/options.md prints this table.
 
 A rule reads a configuration as it was given, once the task is known, and with that task's defaults.
 """

@@ -1,1 +1,1 @@
-"""Duplicate counts, secure sums and differential privacy. docs/privacy.md says who learns what."""
+"""Duplicate counts, secure sums and differential privacy. docs/how-to/privacy.md says who learns what."""

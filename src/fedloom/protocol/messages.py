@@ -1,6 +1,6 @@
 """Every message between the server and a client. Each reply comes before the request that asks for it.
 
-docs/architecture.md lists every field of every reply.
+docs/reference/architecture.md lists every field of every reply.
 """
 
 from dataclasses import dataclass, is_dataclass

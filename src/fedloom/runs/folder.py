@@ -1,4 +1,4 @@
-"""Reading a run folder. docs/runs.md describes its files. It needs no lock and no torch."""
+"""Reading a run folder. docs/reference/runs.md describes its files. It needs no lock and no torch."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A study's file. docs/studies.md describes it."""
+"""A study's file. docs/how-to/studies.md describes it."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A kit: the folder with which a site, or the server, proves who it is. docs/sites.md lists its files."""
+"""A kit: the folder with which a site, or the server, proves who it is. docs/how-to/sites.md lists its files."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A site's policy: the jobs that it takes, and what may leave it. docs/site.md describes each setting."""
+"""A site's policy: the jobs that it takes, and what may leave it. docs/how-to/site.md describes each setting."""
 
 import tomllib
 from pathlib import Path
