@@ -10,7 +10,7 @@ from permissions import modes, open_to_others, umask
 from starlette.testclient import TestClient
 
 import fedloom
-from fedloom.cli.main import COMMANDS
+from fedloom.cli.app import COMMANDS
 from fedloom.web.access import TOKEN_HEADER, AccessControl
 from fedloom.web.server import create_app
 

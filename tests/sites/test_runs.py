@@ -165,8 +165,8 @@ def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_ma
             raise Unreachable
         return words, data
 
-    def watch(self, kind, site="", why=""):
-        tell(self, kind, site, why)
+    def watch(self, kind, site="", why="", **details):
+        tell(self, kind, site, why, **details)
         away.extend(["back"] * (kind == "waiting" and not away))
         if kind == "delivered" and self._done == {"a", "b"} and away == ["back"]:
             away.append("interrupted")
