@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 class ModelRunner:
     """A model whose parameters are views of a flat vector, so that changing its weights copies nothing."""
 
+    is_fast = False  # whether this is the fast path, which also takes shortcuts in training
+
     def __init__(self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine) -> None:
         self.model, self.tokenizer, self.trainable, self.machine = model.eval(), tokenizer, trainable, machine
         self.layout, self.device = trainable.layout, machine.device
@@ -38,6 +40,7 @@ class ModelRunner:
             False,
         )  # `memory.fit` sets the size of a pass, and checkpointing
         self.logits_chunk_size = 2**62  # whose logits are computed together
+        self.caches_frozen = False  # whether the frozen layers' outputs are kept; see `decide_frozen_cache`
         self.parameters = {name: model.get_parameter(name) for name in self.layout.slots}
         self.weights = self.layout.flatten(self.parameters, torch.device("cpu")).to(self.device)
         self._point_at(self.weights)
@@ -116,6 +119,25 @@ class ModelRunner:
     def used_embeddings(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
         """Yield the ids of the embeddings that train on these rows (None for all), and the gradient's length."""
         yield None, self.layout.trained
+
+    def frozen_bytes(self, tokens: Tokens) -> int:
+        """Return the bytes that caching the frozen layers' outputs would take, or 0 if this runner cannot."""
+        return 0
+
+    def frozen_cache_bytes(self, token_sets: Iterable[Tokens], cache_mb: float) -> int:
+        """Return the bytes of the frozen layers' outputs for all these sets, or 0 if they pass `cache_mb`."""
+        needed = sum(self.frozen_bytes(tokens) for tokens in token_sets)
+        if needed > cache_mb * 1e6:
+            return 0
+        return needed
+
+    def decide_frozen_cache(self, token_sets: Iterable[Tokens], cache_mb: float) -> None:
+        """Cache the frozen layers' outputs from now on if there are any, and those of these sets fit `cache_mb`."""
+        self.caches_frozen = self.frozen_cache_bytes(token_sets, cache_mb) > 0
+
+    def logits_chunk_bytes(self, output_count: float) -> float:
+        """Return the bytes that logits take beyond `memory.token_bytes`, in a pass with this many outputs."""
+        return 0
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
         """Return `work()`. Each time that memory runs out, halve the micro-batches and start it again.

@@ -25,6 +25,8 @@ _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
 
 
 class FastModelRunner(ModelRunner):
+    is_fast = True
+
     def __init__(
         self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine, family: Family
     ) -> None:
@@ -32,12 +34,15 @@ class FastModelRunner(ModelRunner):
         self.family = family
         fitting = _LOGITS_AT_ONCE[self.device.type] // trainable.last.out_features
         self.logits_chunk_size = max(fitting - fitting % 64, 256)  # so that bf16 pads little or nothing
-        self.caches_frozen = False  # whether the frozen layers' outputs are kept, which `frozen_bytes` prices
         self._frozen: WeakKeyDictionary[Tokens, tuple[Tensor, Indices]] = WeakKeyDictionary()
         self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `used_embeddings`
 
     def frozen_bytes(self, tokens: Tokens) -> int:
         return int(self._states(tokens).sum()) * 4 * self.trainable.shape.width if self.trainable.frozen_layers else 0
+
+    def logits_chunk_bytes(self, output_count: float) -> float:
+        """Return the bytes of one chunk's logits, their softmax and its gradient."""
+        return 3 * 4 * min(self.logits_chunk_size, output_count) * self.trainable.last.out_features
 
     def _states(self, tokens: Tokens) -> Indices:
         """How many states the frozen layers leave of each row."""
