@@ -10,6 +10,8 @@ import tiny
 import transformers
 
 from fedloom import resources
+from fedloom.data.dataset import load_server_dataset
+from fedloom.simulation.simulation import build_simulation
 from fedloom.training.forecast import resources as costs
 from fedloom.training.forecast.disk import DiskForecast, forecast_disk
 from fedloom.training.forecast.memory import memory_to_come
@@ -52,6 +54,8 @@ def check_bounds(forecast, peak):
         {"rounds": 4, "tune": "lora", "secure": True, "server_optimizer": "adam"},
         {"rounds": 4, "dp": "client", "epsilon": 8, "secure": True},
         {"rounds": 1, "personalize": "adapter", "compress": "topk"},
+        {"rounds": 3, "algorithm": "ditto"},
+        {"rounds": 3, "algorithm": "ditto", "compress": "topk"},
         {"rounds": None, "lr": None, "tune": "head", "personalize": "head"},
     ],
     ids=str,
@@ -60,7 +64,15 @@ def test_the_disk_forecast_is_an_upper_bound_within_twice_the_peak(measured, opt
     check_bounds(*measured(clients=4, **options))
 
 
-@pytest.mark.parametrize("options", [{"tune": "lora"}, {"algorithm": "scaffold", "personalize": "finetune"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tune": "lora"},
+        {"algorithm": "scaffold", "personalize": "finetune"},
+        {"algorithm": "ditto", "compress": "topk"},
+    ],
+    ids=str,
+)
 def test_the_disk_forecast_is_close_where_the_weights_outweigh_the_records(measured, tmp_path, options):
     model = tiny.make_model("bert", tmp_path / "model")
     wider = transformers.AutoConfig.from_pretrained(model, hidden_size=256, intermediate_size=512)
@@ -112,3 +124,39 @@ def test_a_run_warns_when_its_container_has_too_little_memory(bench, tmp_path, m
     monkeypatch.setattr(resources, "available_memory", lambda: available)
     said = " ".join(costs.check_resources(each.config, each.plan, each.simulation, tmp_path))
     assert re.findall(r"Only (.*) of memory is free", said) == warnings
+
+
+def test_the_forecasts_count_a_personal_model_and_a_residual_for_each_client(bench):
+    fedavg = bench(algorithm="fedavg", rounds=2)
+    ditto_config = fedavg.config.model_copy(update={"algorithm": "ditto"})
+    ditto = replace(fedavg.plan, algorithm="ditto", mu=0.1)
+    with_topk = replace(ditto, compress="topk")
+    state_files = 2 * len(fedavg.simulation.dataset.clients)
+    personal_model = 4 * fedavg.layout.size
+    residual = 4 * fedavg.layout.trained
+
+    runs = [(fedavg.config, fedavg.plan), (ditto_config, ditto), (ditto_config, with_topk)]
+    disk = [forecast_disk(config, plan, fedavg.simulation).least for config, plan in runs]
+    assert disk[1] - disk[0] == state_files * personal_model
+    assert disk[2] - disk[1] == state_files * residual
+    memory = [memory_to_come(config, plan, fedavg.simulation) for config, plan in runs]
+    assert memory[1] - memory[0] >= 3 * personal_model
+    assert memory[2] - memory[1] == pytest.approx(3 * residual)
+
+
+def test_a_server_of_real_sites_counts_nothing_that_the_sites_hold(bench, tmp_path):
+    run = bench(algorithm="ditto", rounds=2)
+    sites = run.federation.clients.described
+    dataset = load_server_dataset(
+        run.config.model_copy(update={"labels": run.simulation.dataset.label_names}), "label", {}
+    )
+    server = build_simulation(run.config, dataset)
+
+    simulated = forecast_disk(run.config, run.plan, run.simulation)
+    served = forecast_disk(run.config, run.plan, server, sites)
+    assert simulated.least - served.least == 2 * len(sites) * 4 * run.layout.size
+    assert served.least < served.most < simulated.most
+    assert (
+        0 < memory_to_come(run.config, run.plan, server, sites) < memory_to_come(run.config, run.plan, run.simulation)
+    )
+    assert costs.check_resources(run.config, run.plan, server, tmp_path, sites)[0].startswith("Expect about")

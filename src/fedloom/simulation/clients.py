@@ -1,4 +1,7 @@
-"""The clients of a simulation, made from tokens. A worker makes its own from the same `ClientFactory`, and reads no file."""
+"""Make the clients of a simulation from tokens.
+
+A worker makes its share of them from the same `ClientFactory`, and so reads no data file.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,48 +22,54 @@ from fedloom.runs.journal import Journal
 from fedloom.runtimes.local import LocalRuntime
 from fedloom.tasks.base import Examples, Task
 
-RowsByClient = Mapping[str, Mapping[str, np.ndarray]]  # row numbers, by client and split
+RowsBySplit = Mapping[str, np.ndarray]  # row indices
+RowsByClient = Mapping[str, RowsBySplit]
 
 
-def examples_by_split(examples: Examples, rows: Mapping[str, np.ndarray]) -> dict[Split, Examples]:
-    return {split: examples.of_rows(rows.get(split, np.empty(0, np.int64))) for split in SPLITS}
+def examples_by_split(examples: Examples, rows: RowsBySplit) -> dict[Split, Examples]:
+    """Return the examples of each split's rows. A split that `rows` lacks has none."""
+    no_rows = np.empty(0, np.int64)
+    return {split: examples.of_rows(rows.get(split, no_rows)) for split in SPLITS}
 
 
 @dataclass(frozen=True)
 class ClientFactory:
+    """All that the simulated clients are made from, apart from the model."""
+
     examples: Examples
     rows: RowsByClient
     faults: Sequence[Fault]
-    keys: Sequence[str] = ()  # what each row matches by, under --dedup
-    secrets: Mapping[str, bytes] | None = None  # each client's own key, where they have guards
+    dedup_keys: Sequence[str] = ()  # what each row matches by, under --dedup
+    private_keys: Mapping[str, bytes] | None = None  # by client, in a run that needs a `PrivateClient` for each
 
-    def client(self, name: str, task: Task, runner: ModelRunner, folder: RunFolder) -> Client:
-        parts = (
-            name,
-            examples_by_split(self.examples, self.rows[name]),
-            task,
-            runner,
-            StateStore(folder.client_folder(name)),
-        )
+    def build_client(self, name: str, task: Task, runner: ModelRunner, folder: RunFolder) -> Client:
+        """Return a client that has its injected faults, and keeps its state in the run's folder."""
+        examples = examples_by_split(self.examples, self.rows[name])
+        store = StateStore(folder.client_folder(name))
         faults = [fault for fault in self.faults if name in fault.clients]
-        return FaultyClient(*parts, faults) if faults else Client(*parts)
+        if faults:
+            return FaultyClient(name, examples, task, runner, store, faults)
+        return Client(name, examples, task, runner, store)
 
-    def runtime(
+    def build_runtime(
         self, names: Iterable[str], task: Task, runner: ModelRunner, config: Config, folder: RunFolder
     ) -> LocalRuntime:
-        clients = (self.client(name, task, runner, folder) for name in names)
-        if not self.secrets:
+        """Return a runtime in which the named clients answer in this process."""
+        clients = [self.build_client(name, task, runner, folder) for name in names]
+        if not self.private_keys:
             return LocalRuntime(clients)
-        secrets = {name: PrivateKey(secret) for name, secret in self.secrets.items()}
-        pinned = {name: secret.public_key for name, secret in secrets.items()}
 
-        def guarded(client: Client) -> PrivateClient:
+        private_keys = {name: PrivateKey(key) for name, key in self.private_keys.items()}
+        public_keys = {name: key.public_key for name, key in private_keys.items()}
+        private_clients = []
+        for client in clients:
+            keyring = Keyring(client.name, private_keys[client.name], public_keys)
             journal = Journal(folder.client_folder(client.name) / folder.journal_path.name)
-            return PrivateClient(client, config, Keyring(client.name, secrets[client.name], pinned), journal, self.keys)
-
-        return LocalRuntime(map(guarded, clients))
+            private_clients.append(PrivateClient(client, config, keyring, journal, self.dedup_keys))
+        return LocalRuntime(private_clients)
 
     def training_tokens(self) -> dict[str, int]:
-        rows = 1 + max(int(each.max(initial=0)) for held in self.rows.values() for each in held.values())
-        sizes = np.bincount(self.examples.owners, self.examples.tokens.sizes, rows)
-        return {name: int(sizes[held["train"]].sum()) for name, held in self.rows.items()}
+        """Return the tokens in each client's training rows."""
+        last_row = max(int(rows.max(initial=0)) for splits in self.rows.values() for rows in splits.values())
+        tokens_by_row = np.bincount(self.examples.owners, self.examples.tokens.sizes, minlength=last_row + 1)
+        return {name: int(tokens_by_row[splits["train"]].sum()) for name, splits in self.rows.items()}

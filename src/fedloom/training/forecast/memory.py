@@ -10,43 +10,50 @@ from fedloom.algorithms.base import server_state_vectors
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
-from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.flat_params import ParamLayout
 from fedloom.server import diagnostics
-from fedloom.simulation.simulation import Simulation
-from fedloom.training.forecast.disk import personal_bytes, results_bytes
+from fedloom.simulation.simulation import Simulation, frozen_cache_tokens
+from fedloom.training.forecast.disk import personal_bytes
+from fedloom.training.forecast.record_bytes import results_bytes
+from fedloom.training.forecast.sizes import FP32_BYTES, DataSizes, Sites, client_state_bytes, data_sizes
 
+_FP64_BYTES = 8
 _LATE_IMPORTS = 40e6  # modules and kernels that are loaded on first use
 _FRAGMENTATION = 1.2  # passes of unequal sizes leave gaps in the heap
 _BASELINE_BATCH = 32  # rows
 _JSON_IN_MEMORY = 6  # Python's objects and the text made of them, over the file's size
+_HEAPS_EXPONENT = 0.85  # by Heaps' law, n tokens hold about n to this power of distinct ones
 
 
-def memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
-    """Return about how many more bytes the run's first process will take on its device."""
+def memory_to_come(config: Config, plan: Plan, simulation: Simulation, sites: Sites | None = None) -> float:
+    """Return about how many more bytes the run's first process will take on its device.
+
+    With `sites`, that process is their server, which trains no client.
+    """
     runner = simulation.runner
-    weights = 4 * runner.layout.size
-    vectors = _server_vectors(plan, simulation)
+    sizes = data_sizes(simulation, sites)
+    total: float = _server_vectors(config, plan, simulation)
+    if sizes.is_simulated:
+        total += _client_vectors(plan, simulation, sizes)
+        total += _frozen_cache(config, plan, simulation)
+        total += _personal_models(config, simulation)
+        working_memory = _simulation_working_memory(plan, simulation, sizes, has_baselines=config.baselines)
+    else:
+        total += 2 * FP32_BYTES * runner.layout.size  # the weights as a message, and the update that is being read
+        working_memory = _server_working_memory(simulation)
+    total += max(working_memory, _merged_model(config, simulation))
     if runner.device.type == "cpu":
-        vectors += weights  # the best checkpoint is mapped while it is loaded
-    if config.baselines:
-        # The starting weights; a baseline's weights, best weights, sum and two moments; and the one before's best.
-        vectors = max(vectors + weights, 7 * weights)
-    total: float = vectors + _client_vectors(plan, simulation) + _frozen_outputs(config, plan, simulation)
-    total += max(_working_memory(config, plan, simulation), _merged_model(config, simulation))
-    if config.personalize != "none":  # a second model, with the shared and best weights and what a client needs
-        total += model_bytes(simulation) + 4 * personal_bytes(config, runner)
-    if runner.device.type == "cpu":
-        total += _LATE_IMPORTS + _diagnostics(plan, simulation) + _JSON_IN_MEMORY * results_bytes(config, simulation)
+        total += _LATE_IMPORTS + _diagnostics(plan, runner.layout, sizes)
+        total += _JSON_IN_MEMORY * results_bytes(config, simulation.dataset, sizes)
     return total
 
 
-def worker_memory_to_come(config: Config, plan: Plan, simulation: Simulation) -> float:
-    """Return the same for each further worker, which trains clients and does nothing else."""
-    received_and_sum = 2 * 4 * simulation.runner.layout.size
-    alone = config.model_copy(update={"baselines": False})
-    return (
-        _LATE_IMPORTS + received_and_sum + _client_vectors(plan, simulation) + _working_memory(alone, plan, simulation)
-    )
+def worker_memory_to_come(plan: Plan, simulation: Simulation) -> float:
+    """Return about how many more bytes each further worker will take. It trains clients and does nothing else."""
+    sizes = data_sizes(simulation, None)
+    received_and_sum = 2 * FP32_BYTES * simulation.runner.layout.size
+    working_memory = _simulation_working_memory(plan, simulation, sizes, has_baselines=False)
+    return _LATE_IMPORTS + received_and_sum + _client_vectors(plan, simulation, sizes) + working_memory
 
 
 def model_bytes(simulation: Simulation) -> int:
@@ -54,121 +61,168 @@ def model_bytes(simulation: Simulation) -> int:
     return sum(parameter.nbytes for parameter in simulation.runner.model.parameters())
 
 
-def _server_vectors(plan: Plan, simulation: Simulation) -> int:
-    """Return the bytes of the model-sized vectors that the server holds in a round."""
+def _server_vectors(config: Config, plan: Plan, simulation: Simulation) -> int:
+    """Return the most bytes of model-sized vectors that the server holds, in the rounds or for a baseline."""
+    runner = simulation.runner
     count = 1 + server_state_vectors(plan)  # the sum of the updates, and the optimiser's state
     if plan.algorithm_info.has_control_variates:
         count += 2  # this round's sum of control variates, and the last one's
     if plan.secure:
         count += 2  # the masked sum, and its decoded copy
     if plan.compress != "none":
-        count += 1  # an expanded update
-    return count * 4 * simulation.runner.layout.trained
+        count += 1  # a decompressed update
+    total = count * FP32_BYTES * runner.layout.trained
+
+    weights = FP32_BYTES * runner.layout.size
+    if runner.device.type == "cpu":
+        total += weights  # the best checkpoint is mapped while it is loaded
+    if config.baselines:
+        # The starting weights; a baseline's weights, best weights, sum and two moments; and the one before's best.
+        total = max(total + weights, 7 * weights)
+    return total
 
 
-def _client_vectors(plan: Plan, simulation: Simulation) -> int:
+def _client_vectors(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
     """Return the bytes of the model-sized vectors that clients work in. They take turns, so these are shared."""
-    runner = simulation.runner
-    layout = runner.layout
-    is_fast = isinstance(runner, FastModelRunner)
     if not plan.rounds:
         return 0
-    own = layout.trained
-    if is_fast and layout.table and not plan.algorithm_info.corrects_gradient and plan.dp != "sample":
-        # Of the embedding table, a client touches only its own tokens' rows.
-        tokens = _rows_a_round(plan, simulation) * simulation.examples.tokens.sizes.mean()
-        distinct = min(int(tokens**0.85), layout.table.shape[0])  # Heaps' law
-        own = layout.table.start + distinct * layout.table.shape[1]
-    values = own  # the gradient
-    takes_one_step = (
-        _rows_a_round(plan, simulation) <= plan.batch_size and not plan.algorithm_info.corrects_gradient and is_fast
-    )
-    if not plan.algorithm_info.sends_gradient and not takes_one_step:
-        values += 3 * own  # a working copy and two moments
-    whole_vectors = 0
-    if plan.keeps_state:
-        whole_vectors += 4  # the client's state, its file while that is mapped, and room to work in
-    if plan.secure:
-        whole_vectors += 2  # a masked update, and the one before it
-    if plan.dp == "sample":
-        whole_vectors += 2  # the sum of clipped gradients, and noise
-    return 4 * (values + whole_vectors * layout.trained)
-
-
-def _most_rows(simulation: Simulation) -> int:
-    return max(len(held["train"]) for held in simulation.dataset.clients.values())
-
-
-def _rows_a_round(plan: Plan, simulation: Simulation) -> int:
-    """Return how many rows the largest client trains on in a round."""
-    return math.ceil(_most_rows(simulation) * plan.epochs)
-
-
-def _working_memory(config: Config, plan: Plan, simulation: Simulation) -> float:
-    """Return the most that a training pass, a scoring pass or solving the head takes."""
     runner = simulation.runner
-    all_rows = len(simulation.dataset.rows_of("train"))
-    length = float(simulation.examples.tokens.sizes.mean())
-    held_rows = all_rows if config.baselines else _most_rows(simulation)  # one baseline pools them all
+    layout = runner.layout
+    info = plan.algorithm_info
+    rows = _rows_per_round(plan, sizes)
+    # The pull on a personal model corrects the gradient too, and a corrected gradient can move any weight.
+    takes_plain_steps = runner.is_fast and not info.corrects_gradient and not info.is_personal
+
+    touched_weights = layout.trained
+    if takes_plain_steps and layout.table and plan.dp != "sample":
+        # Of the embedding table, a client touches only its own tokens' rows.
+        vocabulary_size, width = layout.table.shape
+        distinct_tokens = min(int((rows * _mean_length(simulation)) ** _HEAPS_EXPONENT), vocabulary_size)
+        touched_weights = layout.table.start + distinct_tokens * width
+
+    values = touched_weights  # the gradient
+    takes_one_step = takes_plain_steps and rows <= plan.batch_size
+    if not info.sends_gradient and not takes_one_step:
+        values += 3 * touched_weights  # a working copy and two moments
+    if plan.keeps_state:
+        values += 2 * layout.trained  # to work on the state in
+    if plan.secure:
+        values += 2 * layout.trained  # a masked update, and the one before it
     if plan.dp == "sample":
-        batch = 1
-    elif plan.needs_only_the_sum:
-        batch = math.ceil(all_rows * plan.epochs * plan.fraction)
-    elif plan.algorithm_info.sends_gradient:
-        batch = _rows_a_round(plan, simulation)
-    else:
-        batch = min(plan.batch_size, _rows_a_round(plan, simulation))
-    if config.baselines:
-        batch = max(batch, _BASELINE_BATCH)
-
-    def a_pass(rows: int, gradient_checkpointing: bool) -> float:
-        tokens = min(runner.micro_batch_tokens, rows * length)
-        total = _FRAGMENTATION * tokens * memory.token_bytes(runner, length, gradient_checkpointing)
-        if isinstance(runner, FastModelRunner):  # logits, their softmax and its gradient
-            outputs = tokens / length * float(simulation.examples.tokens.outputs.mean())
-            total += 3 * 4 * min(runner.logits_chunk_size, outputs) * runner.trainable.last.out_features
-        return total
-
-    training = a_pass(batch, runner.gradient_checkpointing) if plan.rounds else 0
-    scoring = a_pass(held_rows, gradient_checkpointing=True)  # which, like checkpointing, holds one layer's activations
-    return max(training, scoring + _solved_head(plan, simulation, held_rows))
+        values += 2 * layout.trained  # the sum of clipped gradients, and noise
+    state_and_mapped_file = 2 * client_state_bytes(plan, layout)
+    return FP32_BYTES * values + state_and_mapped_file
 
 
-def _solved_head(plan: Plan, simulation: Simulation, held_rows: int) -> float:
-    """Return the bytes that the closed-form head takes, when no party holds more than `held_rows`."""
+def _personal_models(config: Config, simulation: Simulation) -> int:
+    """Return the bytes that making the personal models takes after the rounds."""
+    if config.algorithm_info.is_personal:  # each client's state is loaded beside the global model
+        return FP32_BYTES * simulation.runner.layout.size
+    if config.personalize != "none":  # a second model, with the shared and best weights and what a client needs
+        return model_bytes(simulation) + 4 * personal_bytes(config, simulation.runner)
+    return 0
+
+
+def _rows_per_round(plan: Plan, sizes: DataSizes) -> int:
+    """Return how many rows the largest client trains on in a round."""
+    return math.ceil(sizes.most_train_rows * plan.epochs)
+
+
+def _mean_length(simulation: Simulation) -> float:
+    return float(simulation.examples.tokens.sizes.mean())
+
+
+def _mean_outputs(simulation: Simulation) -> float:
+    return float(simulation.examples.tokens.outputs.mean())
+
+
+def _simulation_working_memory(plan: Plan, simulation: Simulation, sizes: DataSizes, has_baselines: bool) -> float:
+    """Return the most that a training pass, a scoring pass or solving the head takes."""
+    batch_rows = _batch_rows(plan, sizes)
+    largest_party = sizes.most_train_rows
+    if has_baselines:
+        batch_rows = max(batch_rows, _BASELINE_BATCH)
+        largest_party = sizes.train_rows  # one baseline pools them all
+    training = 0.0
+    if plan.rounds:
+        training = _pass_bytes(simulation, batch_rows, simulation.runner.gradient_checkpointing)
+    head = _head_features(plan, simulation, sizes, largest_party) + _head_solver(simulation.runner.layout)
+    return max(training, _scoring_bytes(simulation, largest_party) + head)
+
+
+def _server_working_memory(simulation: Simulation) -> float:
+    """Return what a server of real sites takes to solve the head, and to score the rows of its own files."""
+    total: float = _head_solver(simulation.runner.layout)
+    if len(simulation.examples):
+        total += _scoring_bytes(simulation, len(simulation.examples))
+    return total
+
+
+def _batch_rows(plan: Plan, sizes: DataSizes) -> int:
+    """Return the most rows that one gradient is computed over."""
+    if plan.dp == "sample":
+        return 1
+    if plan.needs_only_the_sum:
+        return math.ceil(sizes.train_rows * plan.epochs * plan.fraction)
+    if plan.algorithm_info.sends_gradient:
+        return _rows_per_round(plan, sizes)
+    return min(plan.batch_size, _rows_per_round(plan, sizes))
+
+
+def _pass_bytes(simulation: Simulation, rows: int, gradient_checkpointing: bool) -> float:
+    """Return the bytes of the activations and logits of one micro-batch out of this many rows."""
+    runner = simulation.runner
+    length = _mean_length(simulation)
+    tokens = min(runner.micro_batch_tokens, rows * length)
+    activations = _FRAGMENTATION * tokens * memory.token_bytes(runner, length, gradient_checkpointing)
+    outputs = tokens / length * _mean_outputs(simulation)
+    return activations + runner.logits_chunk_bytes(outputs)
+
+
+def _scoring_bytes(simulation: Simulation, rows: int) -> float:
+    """Return the bytes of a scoring pass, which holds one layer's activations, as gradient checkpointing does."""
+    return _pass_bytes(simulation, rows, gradient_checkpointing=True)
+
+
+def _head_features(plan: Plan, simulation: Simulation, sizes: DataSizes, largest_party: int) -> float:
+    """Return the bytes of the features that the closed-form head is solved from."""
     head = simulation.runner.layout.head
     if not head:
         return 0
     labels, features = head[0].shape
-    all_rows = len(simulation.dataset.rows_of("train"))
-    sampled = min(plan.head_rows / all_rows, 1) * float(simulation.examples.tokens.outputs.mean())
-    kept_features = 4 * all_rows * sampled * features
-    one_party = 8 * held_rows * sampled * (3 * features + labels)
-    solving = 8 * 6 * features * (features + labels)
-    return kept_features + one_party + solving
+    sampled_outputs_per_row = min(plan.head_rows / sizes.train_rows, 1) * _mean_outputs(simulation)
+    kept_by_all = FP32_BYTES * sizes.train_rows * sampled_outputs_per_row * features
+    summed_by_one = _FP64_BYTES * largest_party * sampled_outputs_per_row * (3 * features + labels)
+    return kept_by_all + summed_by_one
 
 
-def _frozen_outputs(config: Config, plan: Plan, simulation: Simulation) -> int:
-    """Return the bytes of the frozen layers' outputs, if --cache-mb lets them be kept."""
-    runner = simulation.runner
-    if not isinstance(runner, FastModelRunner) or not plan.rounds:
+def _head_solver(layout: ParamLayout) -> int:
+    """Return the bytes of the matrices in which the closed-form head is solved."""
+    if not layout.head:
         return 0
-    needed = runner.frozen_bytes(simulation.examples.tokens)
-    if config.baselines:
-        needed *= 2
-    return needed if needed <= config.cache_mb * 1e6 else 0
+    labels, features = layout.head[0].shape
+    return _FP64_BYTES * 6 * features * (features + labels)
+
+
+def _frozen_cache(config: Config, plan: Plan, simulation: Simulation) -> int:
+    """Return the bytes of the frozen layers' outputs, if --cache-mb lets them be kept."""
+    if not plan.rounds:
+        return 0
+    token_sets = frozen_cache_tokens(config, simulation.examples.tokens)
+    return simulation.runner.frozen_cache_bytes(token_sets, config.cache_mb)
 
 
 def _merged_model(config: Config, simulation: Simulation) -> int:
     """Return the bytes of the layers that are copied when adapters are merged into them."""
     if config.tune != "lora":
         return 0
-    return model_bytes(simulation) - int(simulation.runner.model.get_input_embeddings().weight.nbytes)
+    embeddings = simulation.runner.model.get_input_embeddings()
+    return model_bytes(simulation) - int(embeddings.weight.nbytes)
 
 
-def _diagnostics(plan: Plan, simulation: Simulation) -> int:
+def _diagnostics(plan: Plan, layout: ParamLayout, sizes: DataSizes) -> int:
     """Return the bytes of a round's samples of the updates, with the fp64 copies in which they are compared."""
     if plan.hides_clients or not plan.rounds:
         return 0
-    trainers = plan.clients_a_round(len(simulation.dataset.clients))
-    return (4 + 5 * 8) * trainers * diagnostics.sample_size(simulation.runner.layout, trainers)
+    participants = plan.clients_a_round(len(sizes.client_rows))
+    return (FP32_BYTES + 5 * _FP64_BYTES) * participants * diagnostics.sample_size(layout, participants)

@@ -92,7 +92,9 @@ def _briefed(
 ) -> Runtime:
     ranks, runner = balance(cast.training_tokens(), group.size), simulation.runner
     group.broadcast(WorkerInit.of(simulation, cast, config, folder, ranks))
-    own = cast.runtime([name for name, rank in ranks.items() if not rank], simulation.task, runner, config, folder)
+    own = cast.build_runtime(
+        [name for name, rank in ranks.items() if not rank], simulation.task, runner, config, folder
+    )
     for rank, error in enumerate(group.gather(None, [])):
         if error:
             raise FedloomError(f"Worker {rank} could not start. {error}")

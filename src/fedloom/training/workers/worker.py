@@ -94,5 +94,5 @@ def _runtime(group: WorkerGroup, briefing: WorkerInit, place: int) -> Distribute
         runner.caches_frozen = briefing.caches_frozen
     group.use(runner.device)
     names = [name for name, rank in briefing.ranks.items() if rank == group.rank]
-    clients = cast.runtime(names, task, runner, config, RunFolder(Path(briefing.folder)))
+    clients = cast.build_runtime(names, task, runner, config, RunFolder(Path(briefing.folder)))
     return DistributedRuntime(group, clients, briefing.ranks, runner.layout)
