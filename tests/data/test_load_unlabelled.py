@@ -43,6 +43,9 @@ def test_plain_text_is_one_text_a_line(lines, prefer):
         ("text\nIt works\nLate, and wet\n", ["It works", "Late, and wet"]),
         ('text\n"Never" again\nIt works\n', ['"Never" again', "It works"]),
         ("text,label\n", []),
+        ("text,label\nIt works\nIt broke\nWorth it\n", ["It works", "It broke", "Worth it"]),
+        ("text;\nIt works;\nIt broke;\n", ["It works", "It broke"]),
+        ("text,label\nIt works,good,\nIt broke,bad\nWorth it,good,\n", ["It works", "It broke", "Worth it"]),
         ('{"text": "a"}\n{"text": null}\n{"id": 3}\n', ["a", "", ""]),
     ],
 )
@@ -64,6 +67,12 @@ def test_labels_are_never_read_as_part_of_the_text(content):
     with pytest.raises(FedloomError, match=r"standard input looks like a table.*--text 1.*--lines"):
         read(content, ["text"])
     assert read(content, lines=True) == content.splitlines()
+
+
+@pytest.mark.parametrize("row", ["One, too many,good", "One too few"])
+def test_an_uneven_row_is_named_as_in_training(row):
+    with pytest.raises(FedloomError, match=r"Line 6 of standard input.*where the header has 2.*--lines"):
+        read(f"text,label\n{LABELLED}{row}\n{LABELLED}")
 
 
 def test_a_training_column_s_number_is_not_trusted_where_it_holds_no_text():

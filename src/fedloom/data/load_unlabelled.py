@@ -1,4 +1,4 @@
-"""Input to predict on, which may be a table or plain lines."""
+"""Read the input to `predict`, which needs no labels. It is a table, or one text a line."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,111 +9,159 @@ from fedloom.corpus import Corpus
 from fedloom.data.labels.chats import chat_columns, read_chats
 from fedloom.data.readers import limits
 from fedloom.data.readers.delimited import read_table
-from fedloom.data.readers.detect import checked, open_source, structured
-from fedloom.data.readers.plain import SEPARATORS, read_plain
-from fedloom.data.readers.table import Columns
+from fedloom.data.readers.detect import check_field_lengths, open_source, read_structured
+from fedloom.data.readers.dialect import SEPARATORS
+from fedloom.data.readers.json_records import add_nested_columns
+from fedloom.data.readers.plain import read_plain
+from fedloom.data.readers.table import Columns, Table
+from fedloom.data.readers.table_or_prose import find_table, is_surely_table, read_single_column
 from fedloom.data.readers.text import Document
 from fedloom.data.schema.columns import infer_text, join_columns, recall, recall_job, resolve, wanted_names
-from fedloom.data.schema.header import TOP, name_columns, usual_width
+from fedloom.data.schema.header import name_columns, names_one_column, usual_width
 from fedloom.data.schema.infer_task import source_columns
-from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual, name_key, rank
+from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual, rank
 from fedloom.errors import FedloomError
 
-AS_LINES = "To read each line as one text, give --lines."
-_SEPARATOR = re.compile(f"[{SEPARATORS}]")
+_AS_LINES = "To read each line as one text, give --lines."
+_TABLE_OPTIONS = ("format", "text", "pair", "label", "separator", "quote", "header_row")
+_ANY_SEPARATOR = re.compile(f"[{SEPARATORS}]")
+_TITLE_LINES = 2  # a header this far below a line shows that the line is a title
 
 
 def read_texts(
     source: object, reading: ReadOptions, *, prefer: Mapping[str, Any] | None = None, lines: bool = False
 ) -> Corpus:
-    """One text for each row of a table, the empty ones too, or else for each line. Bytes are standard input."""
+    """Return one text for each row of a table, the empty ones too, or else for each line. Bytes are standard input.
+
+    `prefer` names the columns that training used, and `lines` reads a text file as lines whatever it looks like.
+    """
     prefer = prefer or {}
     wanted = wanted_names(reading, prefer)
-    with limits.within_memory(source):
+    with limits.explain_memory_error(source):
         opened = open_source(source, reading, wanted)
-        if isinstance(opened, Document):
-            expected = [*(prefer.get("text") or ()), *filter(None, [reading.pair or prefer.get("pair")])]
-            table = None if lines or not opened.text.strip() else _columns(opened, reading, expected)
-            opened = table or read_plain(opened, "lines")
-        return _corpus(checked(opened, wanted), reading, prefer) if opened.positions else Corpus([], [])
+        if isinstance(opened, Columns):
+            columns = opened
+        elif lines or not opened.text.strip():
+            columns = read_plain(opened, "lines")
+        else:
+            columns = _read_document(opened, reading, prefer) or read_plain(opened, "lines")
+        if not columns.positions:
+            return Corpus([], [])
+        check_field_lengths(columns)
+        return _to_corpus(add_nested_columns(columns, wanted), reading, prefer)
 
 
-def _corpus(columns: Columns, reading: ReadOptions, prefer: Mapping[str, Any]) -> Corpus:
-    pair = [] if reading.pair is None else [resolve(columns, reading.pair, "--pair")]
-    if not pair and prefer.get("pair"):
-        pair = recall_job(columns, "pair", prefer["pair"], ())
-    answers = {"--label": reading.label, "--target": reading.target}
-    taken = pair + [resolve(columns, name, option) for option, name in answers.items() if name and not columns.task]
-    text = [0] if columns.task else [resolve(columns, name, "--text") for name in reading.text]
-    text = text or recall_job(columns, "text", prefer.get("text") or (), taken)
-    if turns := [at for at in chat_columns(columns) if at in text or not text][:1]:
-        chats = read_chats(columns, turns, needs_reply=False)
-        for row, reason in chats.faults.items():
-            raise FedloomError(
-                f"The chat at {columns.place(row)} of {columns.source} has {reason}. Correct or remove it."
-            )
-        return Corpus(chats.texts, chats.values)
-    if not text and prefer.get("target"):
-        taken += recall(columns, [prefer["target"]], taken)
-        text = source_columns(columns, taken)
-    texts = join_columns(columns, text or [infer_text(columns, taken)[0]])
-    return Corpus(texts, [None] * len(texts), join_columns(columns, pair) if pair else None)
+def _read_document(document: Document, reading: ReadOptions, prefer: Mapping[str, Any]) -> Columns | None:
+    """Return the columns of a text file, or None if it is one text a line."""
+    training_names = list(prefer.get("text") or ())
+    pair_name = reading.pair or prefer.get("pair")
+    if pair_name:
+        training_names.append(pair_name)
+    wanted = [*reading.text, *training_names]
 
-
-def _columns(document: Document, reading: ReadOptions, prefer: Sequence[str]) -> Columns | None:
-    wanted = [*reading.text, *prefer]
-    names = {name_key(name) for name in wanted if not name.isdecimal()}
-
-    def names_text(line: str) -> bool:
-        cells = [cell.strip().strip("\"'") for cell in _SEPARATOR.split(line)]
-        return any(name_key(cell) in names or is_usual(cell, TEXT_NAMES) for cell in cells)
-
-    top = [line[:2000] for line in document.text[:100_000].split("\n") if line.strip()][:TOP]
-    flags = ("format", "text", "pair", "label", "separator", "quote", "header_row")
-    is_declared = not all(map(reading.is_default, flags))
-    has_columns = [bool(_SEPARATOR.search(line)) for line in top]
-    is_headed = bool(top) and names_text(top[0]) and all(map(could_be_a_name, _SEPARATOR.split(top[0])))
     try:
-        if columns := structured(document, reading, None):
+        columns = read_structured(document, reading, task=None)
+        if columns is not None:
             return columns
-        if is_headed and not has_columns[0] and reading.separator is None and not any(map(names_text, top[1:3])):
-            # Under a header of one name, a comma is part of the text whether it is quoted or not.
-            reading = reading.model_copy(update={"separator": "none"})
-        if is_declared or is_headed:
-            return name_columns(read_table(document, reading), reading.header_row, wanted)
+        table = _read_declared_table(document, reading, wanted)
+        if table is not None:
+            return name_columns(table, reading.header_row, wanted)
     except FedloomError as error:
-        raise FedloomError(f"{error} {AS_LINES}") from None
-    return _undeclared_table(document, reading, prefer) if any(has_columns) else None
+        raise FedloomError(f"{error} {_AS_LINES}") from None
+    return _read_undeclared_table(document, reading, training_names)
 
 
-def _undeclared_table(document: Document, reading: ReadOptions, prefer: Sequence[str]) -> Columns | None:
-    """A table that neither a flag nor its first line announces. Prose with a comma in every line is not one."""
-    lines = [line for line in map(str.strip, document.text[:1_000_000].split("\n")) if line]
-    # Prose has no tabs, and puts a space after its commas.
-    tight = sum(bool(re.search(r"\t|\D[,;|]\S|\d[,;|][^\d\s]", line)) for line in lines)
-    is_table = len(lines) > 1 and tight > 0.9 * len(lines)
+def _read_declared_table(document: Document, reading: ReadOptions, wanted: Sequence[str]) -> Table | None:
+    """Return the table if a flag or the first line says that the document is one."""
+    if reading.separator is not None:
+        return read_table(document, reading)
+
+    def names_text_column(line: str) -> bool:
+        return any(names_one_column(cell.strip().strip("\"'"), wanted) for cell in _ANY_SEPARATOR.split(line))
+
+    first_line, *next_lines = document.head_lines()[: 1 + _TITLE_LINES] or [""]
+    first_cells = _ANY_SEPARATOR.split(first_line)
+    has_header = names_text_column(first_line) and all(map(could_be_a_name, first_cells))
+    if has_header and len(first_cells) == 1 and not any(map(names_text_column, next_lines)):
+        return read_single_column(document, reading)
+    if not has_header and all(map(reading.is_default, _TABLE_OPTIONS)):
+        return None
+    table = find_table(document, reading, is_table_expected=True)
+    if table is None or usual_width(table) == 1:  # the header may still name a label that the rows leave out
+        return read_single_column(document, reading)
+    return table
+
+
+def _read_undeclared_table(document: Document, reading: ReadOptions, training_names: Sequence[str]) -> Columns | None:
+    """Return the columns if the text column is clear, and None for prose. Raise for any other table."""
     try:
-        table = read_table(document, reading)
-        columns = name_columns(table, None, prefer) if usual_width(table) > 1 else None
+        table = find_table(document, reading, is_table_expected=True, is_prose_expected=True)
+        columns = None if table is None else name_columns(table, None, training_names)
     except FedloomError:
-        columns = None
-    if columns is not None:
-        is_table = is_table or any(map(_is_labels, columns.cells))
-        recalled = recall(columns, prefer, ())
-        if columns.has_header and (recalled or any(rank(name, TEXT_NAMES) is not None for name in columns.names)):
-            if is_table or recalled or any(is_usual(name, TEXT_NAMES) for name in columns.names):
-                return columns
-        elif is_table and recalled and (len(recalled) > 1 or infer_text(columns, ())[0] in recalled):
-            return columns
+        columns = None  # prose often fails to parse as a table
+
+    is_table = is_surely_table(document, columns)
+    if columns is not None and _has_clear_text_column(columns, training_names, is_table):
+        return columns
     if is_table:
         raise FedloomError(
             f"{document.source} looks like a table, and no header says which column is the text. "
-            f"Name it with --text, such as --text 1. {AS_LINES}"
+            f"Name it with --text, such as --text 1. {_AS_LINES}"
         )
     return None
 
 
-def _is_labels(cells: list[str]) -> bool:
-    values = set(cells) - {""}
-    is_repetitive = len(cells) > 3 and len(values) <= 0.6 * len(cells) and all(cells)
-    return len(cells) > 1 and bool(values) and (is_repetitive or all(map(str.isdecimal, values)))
+def _has_clear_text_column(columns: Columns, training_names: Sequence[str], is_table: bool) -> bool:
+    training_columns = recall(columns, training_names, ())
+    if columns.has_header:
+        if training_columns or any(is_usual(name, TEXT_NAMES) for name in columns.names):
+            return True
+        # A name that only ends in a usual word, such as tweet_text, is too little to make prose a table.
+        return is_table and any(rank(name, TEXT_NAMES) is not None for name in columns.names)
+    if not is_table or not training_columns:
+        return False
+    # With no header, the number of training's one text column is trusted only if that column holds text here too.
+    return len(training_columns) > 1 or infer_text(columns, ())[0] in training_columns
+
+
+def _to_corpus(columns: Columns, reading: ReadOptions, prefer: Mapping[str, Any]) -> Corpus:
+    """Choose the text columns: by the flags, or else as training did, or else by inference."""
+    pair_columns = []
+    if reading.pair is not None:
+        pair_columns = [resolve(columns, reading.pair, "--pair")]
+    elif prefer.get("pair"):
+        pair_columns = recall_job(columns, "pair", prefer["pair"], ())
+
+    taken = list(pair_columns)
+    if columns.task:
+        text_columns = [0]
+    else:
+        for flag, name in (("--label", reading.label), ("--target", reading.target)):
+            if name:
+                taken.append(resolve(columns, name, flag))
+        text_columns = [resolve(columns, name, "--text") for name in reading.text]
+    if not text_columns:
+        text_columns = recall_job(columns, "text", prefer.get("text") or (), taken)
+
+    for column in chat_columns(columns):
+        if column in text_columns or not text_columns:
+            return _chat_corpus(columns, column)
+
+    if not text_columns and prefer.get("target"):
+        taken += recall(columns, [prefer["target"]], taken)
+        text_columns = source_columns(columns, taken)
+    if not text_columns:
+        inferred_column, _ = infer_text(columns, taken)
+        text_columns = [inferred_column]
+    texts = join_columns(columns, text_columns)
+    pairs = join_columns(columns, pair_columns) if pair_columns else None
+    return Corpus(texts, [None] * len(texts), pairs)
+
+
+def _chat_corpus(columns: Columns, column: int) -> Corpus:
+    """Return the chats in a column. A faulty one is an error, since every row must get a prediction."""
+    chats = read_chats(columns, [column], needs_reply=False)
+    if chats.faults:
+        row, reason = next(iter(chats.faults.items()))
+        raise FedloomError(f"The chat at {columns.place(row)} of {columns.source} has {reason}. Correct or remove it.")
+    return Corpus(chats.texts, chats.values)

@@ -75,7 +75,7 @@ def test_a_table_saved_another_way_gives_the_same_rows(read, way):
     assert rows.skipped == {}
 
 
-def test_the_account_of_the_reading(read):
+def test_the_dialect_and_the_notes_are_reported(read):
     rows = read(("Spring survey\n\n" + saved(delimiter=";")).encode("cp1252"), name="spring.txt")
     assert rows.reading == {"format": "csv", "encoding": "cp1252", "separator": ";", "quote": '"', "header_row": 3}
     assert (rows.name, rows.text_columns, rows.label_column) == ("spring", ["text"], "label")
@@ -99,7 +99,7 @@ def test_an_accent_at_the_end_of_a_long_file_decides_its_encoding(read):
     assert read("text,label\n" + PLAIN * 4000 + "A café,good\n").texts[-1] == "A café"
 
 
-def test_words_for_nothing_stay_text(read):
+def test_words_such_as_na_and_null_stay_text(read):
     texts = ["NA", "null", "None", "nan", "007", "1.0", "#1 choice", "C:\\new"]
     assert read(saved([(text, "good") for text in texts])).texts == texts
 
@@ -169,7 +169,7 @@ def test_a_total_row_is_counted(read):
 
 
 @pytest.mark.parametrize("label", ["NaN", "n/a", "#REF!"])
-def test_a_first_row_with_a_gap_for_a_label_is_not_the_header(read, label):
+def test_a_first_row_with_a_placeholder_for_a_label_is_not_the_header(read, label):
     assert read(f"The first one.,{label}\n" + "It works.,1\nIt broke.,0\n" * 3).texts[0] == "The first one."
 
 
@@ -219,6 +219,8 @@ def test_a_bad_flag_is_named(read, flags, message):
         (b"\x1f\x8b\x08\x00", "compressed"),
         (b"PAR1\x15\x04", "Parquet"),
         (bytes(range(256)) * 4, "not a text file"),
+        (b"%PDF-1.7\n", "a PDF document"),
+        (b"7z\xbc\xaf\x27\x1c\x00\x04", "an archive.*Unpack it"),
         ("<?xml version='1.0'?>\n<rows/>\n", "XML"),
         ("```csv\ntext,label\nFine,good\n```\n", "Markdown"),
         ("| text | label |\n|---|---|\n| Fine | good |\n", "Markdown"),
@@ -228,6 +230,17 @@ def test_a_bad_flag_is_named(read, flags, message):
 def test_what_is_not_a_table_is_refused(read, content, message):
     with pytest.raises(FedloomError, match=rf"rows\.csv .*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize("name", ["BMI", "MZ twin", "ID3", "OTTO", "PAR1"])
+def test_a_table_may_start_with_the_signature_of_a_binary_format(read, name):
+    rows = read(saved([(7, *pair) for pair in PAIRS], (name, "text", "label")))
+    assert pairs(rows) == PAIRS
+
+
+def test_a_wrong_encoding_that_raises_no_error_is_named(read):
+    with pytest.raises(FedloomError, match=r"not text in utf-8.*--encoding utf-16"):
+        read(PLAIN.encode("utf-16-le"), encoding="utf-8")
 
 
 def test_a_path_is_not_a_glob(read):
@@ -256,7 +269,7 @@ def test_one_column_is_read_under_a_preamble_and_beside_an_empty_one(load, above
     assert load(above + "".join(f"{line}{end}\n" for line in ["text", *texts])).texts == texts
 
 
-def test_a_table_of_many_stretches_keeps_its_cells_and_its_line_numbers(load):
+def test_a_table_of_many_chunks_keeps_its_cells_and_its_line_numbers(load):
     table = "text,label\n" + "".join(f'"line {number}\nand the next",{"ab"[number % 2]}\n' for number in range(9000))
     assert load(table).texts == [f"line {number}\nand the next" for number in range(9000)]
     assert "(line 18002 first)" in load(table + ",a\n").notes[-1]

@@ -134,7 +134,7 @@ def test_prose_is_no_table(load, lines):
     assert load("\n".join(lines)).texts == list(filter(None, lines))
 
 
-def test_indents_part_no_fields(load):
+def test_indents_are_not_separators(load):
     assert load("\tIt works well\n\tIt broke at once\n\tLate and wet\n").texts[0] == "It works well"
 
 
@@ -190,6 +190,13 @@ def test_a_folder_of_texts(load, save):
     assert (rows.name, rows.form, rows.texts) == ("poems", "text", VERSE)
     assert rows.skipped == {"no text": 1, "not a document": 1}
     assert "file 3.txt first" in rows.notes[-1]
+
+
+def test_a_note_that_starts_with_bm_is_a_text_and_a_bitmap_is_not(load, save):
+    save("BMI 31, otherwise well", "notes/1.txt")
+    save("BM today", "notes/2.txt")
+    rows = load(save(b"BM6\x10\0\0\0\0\0\0" + b"\xff" * 4000, "notes/scan.bmp").parent)
+    assert (rows.texts, rows.skipped) == (["BMI 31, otherwise well", "BM today"], {"not a document": 1})
 
 
 def test_a_folder_for_each_class(load, save):
@@ -254,3 +261,4 @@ def test_one_quoted_column_may_have_a_very_long_field(load):
     long = "the rain fell\n" * 10_000 + "and stopped"
     csv.field_size_limit(131_072)  # as in a process that has read no table yet
     assert list(load(f'"{long}"\n"a short one"\n"and another"\n').texts) == [long, "a short one", "and another"]
+    assert csv.field_size_limit() == 131_072

@@ -15,10 +15,10 @@ from fedloom.errors import FedloomError
 
 READ_WITHOUT_WRITING = """
 import resource, sys
-from fedloom.config import Reading
+from fedloom.config import ReadOptions
 from fedloom.data.load import read_rows
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
-print(len(read_rows(sys.argv[1], Reading()).texts))
+print(len(read_rows(sys.argv[1], ReadOptions()).texts))
 """
 
 

@@ -1,1 +1,1 @@
-"""Turn a file, a folder or a data frame into a table."""
+"""Read a file, a folder or a data frame into columns of strings. Start at `detect.read_columns`."""

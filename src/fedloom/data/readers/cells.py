@@ -1,4 +1,7 @@
-"""Every value as a string. Lists and objects stay packed until a row is read, since they outweigh their text."""
+"""Convert any value to a cell, which is a string, and back.
+
+Lists and objects stay packed as text until a row is used, because as Python objects they take far more memory.
+"""
 
 import ast
 import json
@@ -10,96 +13,131 @@ from typing import Any
 
 from fedloom.data.readers import limits
 
+_SAMPLE_CELLS = 200
+_MIN_LIST_SHARE = 0.7  # of a column's filled cells, for it to be a column of lists
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ITEM = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+"""
-_FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM})[\s,]*+)*+\]")
+_STRING_OR_NUMBER = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d++(?:\.\d*+)?+"""
+_FLAT_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING_OR_NUMBER})[\s,]*+)*+\]")
 
 
 class Packed(str):
-    """A list or an object, written as JSON or as Python prints it."""
+    """A cell that holds a list or an object, written as JSON or as Python prints it."""
 
     __slots__ = ()
 
 
-def _plain(value: Any) -> object:
+def cell_of(value: object) -> str:
+    """Return a value as a cell. A missing value becomes the empty string, and 1.0 becomes "1".
+
+    Raises `RecursionError` if the value is nested deeper than `limits.NESTING`.
+    """
+    if isinstance(value, str):
+        return _clean(value)
+    if hasattr(value, "tolist"):  # a NumPy array or scalar
+        value = value.tolist()
+    if isinstance(value, list | tuple | dict | set | frozenset):
+        text = _clean(_to_json(value))
+        if text.count("[") + text.count("{") > limits.NESTING:
+            _check_depth(value, depth=1)
+        return Packed(text)
+    if value is None:
+        return ""
+    if isinstance(value, float) and math.isnan(value):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value)
+
+
+def unpack(cell: str) -> Any:
+    """Return the list or object in a packed cell, and any other cell as it is."""
+    if isinstance(cell, Packed):
+        return parse(cell)
+    return cell
+
+
+def parse(text: str) -> Any:
+    """Return the value that a text spells as JSON, or as Python or NumPy prints it, or else None.
+
+    pandas writes all three into CSV files, and no one parser reads them all.
+    """
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return _parse_python(text)
+
+
+def strings(cell: str) -> list[str] | None:
+    """Return the items of a cell that holds a flat list, as strings, or None for any other cell."""
+    items = unpack(cell)
+    if not isinstance(items, list):
+        return None
+    if set(map(type, items)) <= {str}:
+        return items
+    if any(isinstance(item, list | dict) for item in items):
+        return None
+    return [cell_of(item) for item in items]
+
+
+def with_lists(cells: list[str]) -> list[str] | None:
+    """Return a table's column with its lists and objects marked as `Packed`, or None if few cells hold one."""
+    step = max(1, len(cells) // _SAMPLE_CELLS)
+    sample = [cell for cell in cells[::step] if cell]
+    if sum(map(_is_list_or_object, sample)) <= _MIN_LIST_SHARE * len(sample):
+        return None
+    return [Packed(cell) if _is_list_or_object(cell) else cell for cell in cells]
+
+
+def _clean(text: str) -> str:
+    if not text.isascii():
+        # Half of a surrogate pair, as a cut emoji leaves, can be neither tokenised nor written to a file.
+        text = _SURROGATE.sub("\ufffd", text)
+    return text.replace("\0", " ")
+
+
+def _to_builtin(value: Any) -> object:
+    """Return a stand-in for a value that JSON has no type for."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     if isinstance(value, Mapping):
         return dict(value)
-    return None if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return None
+    return str(value)
 
 
-_pack = json.JSONEncoder(ensure_ascii=False, default=_plain, skipkeys=True, check_circular=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, default=_to_builtin, skipkeys=True, check_circular=False).encode
 
 
-def cell_of(value: object) -> str:
-    """Raises RecursionError past the limit of nesting."""
-    if isinstance(value, str):
-        # Half of a surrogate pair, as a cut emoji leaves, can be neither tokenised nor written to a file.
-        return (value if value.isascii() else _SURROGATE.sub("\ufffd", value)).replace("\0", " ")
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple | dict | set | frozenset):
-        packed = cell_of(_pack(value))
-        if packed.count("[") + packed.count("{") > limits.NESTING:
-            _descend(value, 1)
-        return Packed(packed)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
-def _descend(value: Any, depth: int) -> None:
+def _check_depth(container: Any, depth: int) -> None:
     if depth > limits.NESTING:
         raise RecursionError
-    for item in value.values() if isinstance(value, dict) else value:
+    items = container.values() if isinstance(container, dict) else container
+    for item in items:
         if isinstance(item, list | tuple | dict):
-            _descend(item, depth + 1)
+            _check_depth(item, depth + 1)
 
 
-def unpack(cell: str) -> Any:
-    """The value of a packed cell, or else the cell itself."""
-    return parse(cell) if isinstance(cell, Packed) else cell
-
-
-def parse(text: str) -> Any:
-    """The list or object that a text spells, or None."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        pass
+def _parse_python(text: str) -> Any:
     if _FLAT_LIST.fullmatch(text):
         # NumPy prints no commas, and Python would read ['a' 'b'] as ['ab'].
-        text = f"[{','.join(re.findall(_ITEM, text))}]"
+        items = re.findall(_STRING_OR_NUMBER, text)
+        text = f"[{','.join(items)}]"
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
-        return json.loads(_pack(value)) if isinstance(value, list | dict | set | tuple) else None
+        if not isinstance(value, list | dict | set | tuple):
+            return None
+        return json.loads(_to_json(value))  # tuples and sets become lists
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return None
 
 
-def strings(cell: str) -> list[str] | None:
-    """The items of a flat list, or None for any other cell."""
-    value = unpack(cell)
-    if not isinstance(value, list):
-        return None
-    if set(map(type, value)) <= {str}:
-        return value
-    return None if any(isinstance(item, list | dict) for item in value) else list(map(cell_of, value))
-
-
-def with_lists(cells: list[str]) -> list[str] | None:
-    """A table's column with its cells packed, if it holds lists or objects as pandas saves them."""
-
-    def is_list(cell: str) -> bool:
-        return cell[:1] + cell[-1:] in ("[]", "{}") and parse(cell) is not None
-
-    sample = [cell for cell in cells[:: max(1, len(cells) // 200)] if cell]
-    if sum(map(is_list, sample)) <= 0.7 * len(sample):
-        return None
-    return [Packed(cell) if is_list(cell) else cell for cell in cells]
+def _is_list_or_object(cell: str) -> bool:
+    brackets = cell[:1] + cell[-1:]
+    return brackets in ("[]", "{}") and parse(cell) is not None

@@ -1,162 +1,140 @@
-"""CSV and TSV: DuckDB finds the dialect, and the csv module cuts the cells, since it keeps line numbers."""
+"""Read a CSV or TSV file as a `Table`, and refuse one that has two plausible dialects."""
 
-import csv
-import io
 import re
-from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import chain
-
-import duckdb
+from functools import cache
 
 from fedloom.config import ReadOptions
 from fedloom.data.readers import limits
-from fedloom.data.readers.database import open_database
-from fedloom.data.readers.plain import SEPARATORS
+from fedloom.data.readers.dialect import NO_SEPARATOR, SEPARATORS, Dialect, sniff_dialect, split_rows
 from fedloom.data.readers.table import Table
 from fedloom.data.readers.text import Document
 from fedloom.errors import FedloomError
 
-NO_SEPARATOR = "\x1f"  # the csv module and DuckDB both insist on one
-SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_SEPARATOR}
-QUOTE_WORDS = {"none": "", "": "", "double": '"', "single": "'"}
-_DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)  # Excel's way to name the separator
-
-
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    quote: str  # empty for none
-    backslashes: bool = False  # a quote within quotes is written \" and not ""
+_SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_SEPARATOR}
+_QUOTE_WORDS = {"none": "", "": "", "double": '"', "single": "'"}
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)  # Excel's way to name the separator
+_SAMPLE_ROWS = 1000
 
 
 def may_have_columns(text: str) -> bool:
-    """False if it has none of the separators that DuckDB tries, and names no other."""
-    return any(mark in text for mark in SEPARATORS) or bool(_DECLARATION.match(text))
+    """Return whether a text has one of the usual separators, or names another in its first line."""
+    return any(separator in text for separator in SEPARATORS) or _SEPARATOR_LINE.match(text) is not None
 
 
 def read_table(document: Document, reading: ReadOptions) -> Table:
-    separator = _character("--separator", reading.separator, SEPARATOR_WORDS, "such as ';', or 'tab'")
-    quote = _character("--quote", reading.quote, QUOTE_WORDS, "such as '\"', or 'none'")
+    """Return the table in a document that is known to be one. Raise unless its dialect is clear."""
+    return check_dialect(sniff_table(document, reading), document, reading)
+
+
+def sniff_table(document: Document, reading: ReadOptions) -> Table | None:
+    """Split a document that may be prose by the dialect that fits it best, or return None if none fits."""
+    separator = _parse_character("--separator", reading.separator, _SEPARATOR_WORDS, "such as ';', or 'tab'")
+    quote = _parse_character("--quote", reading.quote, _QUOTE_WORDS, "such as '\"', or 'none'")
     text = document.text
-    if declared := _DECLARATION.match(text):
-        separator, text = separator or declared[1], text[declared.end() :]
+    separator_line = _SEPARATOR_LINE.match(text)
+    if separator_line:
+        separator = separator or separator_line[1]
+        text = text[separator_line.end() :]
     if quote and quote in (separator or SEPARATORS):
-        raise FedloomError(f"--quote cannot be {quote!r}, which parts fields. Give '\"', another mark, or 'none'.")
-    if len(text) > limits.FIELD and (long := re.search(rf"(?m)^.{{{limits.FIELD + 1}}}", text)):
-        line = text.count("\n", 0, long.start()) + 1
-        raise limits.long_field(f"line {line}", document.source)
-    dialect = _sniff(document.source, text, separator, quote)
-    rows, lines = _cut(text, dialect)
-    how: dict[str, object] = {
-        "format": "tsv" if dialect.separator == "\t" else "csv",
-        "encoding": document.encoding,
-        "separator": "none" if dialect.separator == NO_SEPARATOR else dialect.separator,
-        "quote": dialect.quote or "none",
-    }
-    table = Table(document.source, rows, lines, how, lambda: _cut(text, dialect, trims=False)[0], document.notes)
-    if quote is None and dialect.quote:
-        _refuse_merged_rows(table, dialect)
-    if separator is None and dialect.separator != "\t":
-        _refuse_hidden_tabs(table, dialect)
+        raise FedloomError(f"--quote cannot be {quote!r}, which separates fields. Give '\"', another mark, or 'none'.")
+    _check_line_lengths(document.source, text)
+
+    dialect = sniff_dialect(text, separator, quote)
+    if dialect is None:
+        return None
+    return _split_table(document, text, dialect)
+
+
+def check_dialect(table: Table | None, document: Document, reading: ReadOptions) -> Table:
+    """Return the result of `sniff_table`. Raise if there is none, or if a dialect that no flag gave is in doubt."""
+    if table is None:
+        raise FedloomError(
+            f"Cannot tell how the fields of {document.source} are separated. Look for a quote that is never closed, "
+            "or give --separator and --quote."
+        )
+    separator = separator_of(table)
+    quote = str(table.reading["quote"])
+    if reading.quote is None and quote != "none":
+        _refuse_merged_rows(table, separator, quote)
+    is_separator_given = reading.separator is not None or _SEPARATOR_LINE.match(document.text) is not None
+    if not is_separator_given and separator != "\t":
+        _refuse_hidden_tabs(table, separator)
     return table
 
 
-def _character(option: str, value: str | None, words: dict[str, str], example: str) -> str | None:
+def separator_of(table: Table) -> str:
+    """Return the character at which a table's lines were split."""
+    separator = str(table.reading["separator"])
+    return _SEPARATOR_WORDS.get(separator, separator)
+
+
+def _parse_character(flag: str, value: str | None, words: dict[str, str], example: str) -> str | None:
+    """Return the character that a flag gives, as itself or by one of `words`."""
     if value is None:
         return None
     if value.lower() in words:
         return words[value.lower()]
     if len(value) != 1 or value.isalnum() or value in "\r\n\0":
-        raise FedloomError(f"{option} cannot be {value!r}. Give one character that is no letter or digit, {example}.")
+        raise FedloomError(f"{flag} cannot be {value!r}. Give one character that is no letter or digit, {example}.")
     return value
 
 
-def _sniff(source: str, text: str, separator: str | None, quote: str | None) -> Dialect:
-    options: dict[str, object] = {"all_varchar": True, "sample_size": -1, "comment": "", "header": False}
-    options["max_line_size"] = options["buffer_size"] = limits.FIELD
-    if separator is not None:
-        # With the separator known, an uneven row is no evidence; the header rule will name it.
-        options |= {"delim": separator, "ignore_errors": True}
-    if quote is not None:
-        options["quote"] = quote
-    arguments = ", ".join(f"{name} = ${name}" for name in options)
-    query = f"SELECT Delimiter, Quote, Escape FROM sniff_csv($path, {arguments})"
-    try:
-        with open_database(_evidence(text).encode(errors="replace")) as (database, path):
-            found = database.execute(query, {"path": path, **options}).fetchall()[0]
-    except duckdb.Error:
-        raise FedloomError(
-            f"Cannot tell how the fields of {source} are parted. Look for a quote that is never closed, "
-            "or give --separator and --quote."
-        ) from None
-    found_separator, found_quote, escape = (value.replace("(empty)", "") for value in found)
-    return Dialect(separator or found_separator, found_quote if quote is None else quote, escape == "\\")
+def _check_line_lengths(source: str, text: str) -> None:
+    if len(text) <= limits.FIELD:
+        return
+    long_line = re.search(rf"(?m)^.{{{limits.FIELD + 1}}}", text)
+    if long_line:
+        line = text.count("\n", 0, long_line.start()) + 1
+        raise limits.long_field_error(f"line {line}", source)
 
 
-def _evidence(text: str) -> str:
-    """The text less what says nothing about its dialect: empty rows, and empty names at the header's end."""
-    first, _, rest = re.sub(r"\n[ \t,;]*(?=\n)", "", "\n" + text)[1:].partition("\n")
-    return first.rstrip(",;\t") + "\n" + rest
+def _split_table(document: Document, text: str, dialect: Dialect) -> Table:
+    def untrimmed_rows() -> list[tuple[str, ...]]:
+        return split_rows(text, dialect, trim=False)[0]
+
+    rows, lines = split_rows(text, dialect)
+    how_read: dict[str, object] = {
+        "format": "tsv" if dialect.separator == "\t" else "csv",
+        "encoding": document.encoding,
+        "separator": "none" if dialect.separator == NO_SEPARATOR else dialect.separator,
+        "quote": dialect.quote or "none",
+    }
+    return Table(document.source, rows, lines, how_read, untrimmed_rows, document.notes)
 
 
-def _cut(text: str, dialect: Dialect, trims: bool = True) -> tuple[list[tuple[str, ...]], "array[int]"]:
-    if dialect.backslashes and dialect.quote:
-        # The csv module's own escape character would also swallow the backslash of C:\new.
-        escaped = rf"\\([\\{re.escape(dialect.quote)}])"
-        text = re.sub(escaped, lambda match: "\\" if match[1] == "\\" else 2 * match[1], text)
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(
-        chain.from_iterable(_lines(text)),
-        delimiter=dialect.separator,
-        quotechar=dialect.quote or None,
-        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
-        skipinitialspace=trims,
-    )
-    rows, lines, line = [], array("q"), 1
-    for cells in reader:
-        if cells:
-            rows.append(tuple(map(str.strip, cells) if trims else cells))
-            lines.append(line)
-        line = reader.line_num + 1
-    return rows, lines
+def _refuse_merged_rows(table: Table, separator: str, quote: str) -> None:
+    """Raise if a quoted cell spans lines that each look like a whole row, as happens with stray quotes."""
 
+    @cache
+    def values_in(column: int) -> set[str]:
+        return {row[column] for row in table.rows if len(row) > column} - {""}
 
-def _lines(text: str) -> Iterator[io.StringIO]:
-    """A stretch at a time, since StringIO takes four bytes for each character."""
-    start = 0
-    while start < len(text):
-        stop = text.find("\n", start + 2**16) + 1 or len(text)
-        yield io.StringIO(text[start:stop])
-        start = stop
+    def has_known_values(inner_rows: list[list[str]], column: int) -> bool:
+        return all(inner_row[column].strip() in values_in(column) for inner_row in inner_rows)
 
-
-def _refuse_merged_rows(table: Table, dialect: Dialect) -> None:
-    """Stop where a quoted cell spans lines that each look like a row of their own, label and all."""
-    seen: dict[int, set[str]] = {}
     for row, line in zip(table.rows, table.lines, strict=True):
-        if len(row) == 1 or not any("\n" in cell and dialect.separator in cell for cell in row):
+        if len(row) == 1 or not any("\n" in cell and separator in cell for cell in row):
             continue
-        pieces = [piece.split(dialect.separator) for piece in dialect.separator.join(row).split("\n") if piece.strip()]
-        if any(len(piece) != len(row) for piece in pieces):
+        inner_lines = separator.join(row).split("\n")
+        inner_rows = [inner_line.split(separator) for inner_line in inner_lines if inner_line.strip()]
+        if any(len(inner_row) != len(row) for inner_row in inner_rows):
             continue
-        for column in range(len(row)):
-            if column not in seen:
-                seen[column] = {other[column] for other in table.rows if len(other) > column} - {""}
-            if dialect.separator == "\t" or all(piece[column].strip() in seen[column] for piece in pieces):
-                raise FedloomError(
-                    f"A {dialect.quote} on line {line} of {table.source} joins {len(pieces)} lines that look like "
-                    "separate rows. If it is part of the text, give --quote none; if it does quote a field, give "
-                    f"--quote {'double' if dialect.quote == chr(34) else 'single'}."
-                )
+        # A text may have a comma on each of its lines, so there the lines must also carry labels that other rows have.
+        if separator == "\t" or any(has_known_values(inner_rows, column) for column in range(len(row))):
+            quote_word = "double" if quote == '"' else "single"
+            raise FedloomError(
+                f"A {quote} on line {line} of {table.source} joins {len(inner_rows)} lines that look like "
+                "separate rows. If it is part of the text, give --quote none; if it does quote a field, give "
+                f"--quote {quote_word}."
+            )
 
 
-def _refuse_hidden_tabs(table: Table, dialect: Dialect) -> None:
-    """Stop where a TSV happens to have equally many commas in every row."""
-    filled = [row for row in table.rows[:1000] if any(row)]
-    if len(filled) > 1 and all(len(row) > 1 and any("\t" in cell for cell in row) for row in filled):
+def _refuse_hidden_tabs(table: Table, separator: str) -> None:
+    """Raise if the table may be a TSV that happens to have equally many commas in every row."""
+    rows = [row for row in table.rows[:_SAMPLE_ROWS] if any(row)]
+    has_both_in_every_row = all(len(row) > 1 and any("\t" in cell for cell in row) for row in rows)
+    if len(rows) > 1 and has_both_in_every_row:
         raise FedloomError(
-            f"Every row of {table.source} has both a tab and {dialect.separator!r}. Say which parts the fields: "
-            f"--separator tab or --separator {dialect.separator!r}."
+            f"Every row of {table.source} has both a tab and {separator!r}. Say which separates the fields: "
+            f"--separator tab or --separator {separator!r}."
         )

@@ -1,4 +1,8 @@
-"""Which format a source is in, by its content, and its rows as columns."""
+"""Detect a source's format from its content, and call the reader for it.
+
+The order is: folders, frames, workbooks and Parquet (`open_source`); then JSON, fastText and CoNLL
+(`read_structured`); then CSV or plain text, which `table_or_prose` tells apart.
+"""
 
 import os
 import re
@@ -6,129 +10,164 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedloom.config import ReadOptions, TaskName
-from fedloom.data.readers import conll, limits, plain
-from fedloom.data.readers.delimited import may_have_columns, read_table
+from fedloom.data.readers import limits
+from fedloom.data.readers.brat import read_brat
+from fedloom.data.readers.conll import read_conll
+from fedloom.data.readers.conll_layout import find_layout, is_conll
+from fedloom.data.readers.delimited import read_table
 from fedloom.data.readers.excel import is_workbook, read_sheet
-from fedloom.data.readers.folders import read_brat, read_folder
-from fedloom.data.readers.frames import read_object, read_parquet
-from fedloom.data.readers.json_records import is_json, read_json, with_inner_keys
+from fedloom.data.readers.fasttext import is_fasttext, read_fasttext
+from fedloom.data.readers.files import decompress, read_bytes
+from fedloom.data.readers.folders import read_folder
+from fedloom.data.readers.frames import is_parquet, read_frame, read_parquet
+from fedloom.data.readers.json_layouts import is_json, read_json
+from fedloom.data.readers.json_records import add_nested_columns
+from fedloom.data.readers.plain import PLAIN_FORMATS, read_plain
 from fedloom.data.readers.table import Columns
-from fedloom.data.readers.text import Document, decode, read_bytes, refuse_other_formats, unpacked
-from fedloom.data.readers.token_tables import token_rows
-from fedloom.data.schema.header import name_columns, names_one_column, usual_width
+from fedloom.data.readers.table_or_prose import find_table, is_single_column, read_single_column, refuse_labelled_lines
+from fedloom.data.readers.text import SAVE_AS, Document, decode
+from fedloom.data.readers.token_tables import group_token_rows
+from fedloom.data.schema.header import name_columns, usual_width
 from fedloom.errors import FedloomError
 
-PLAIN = ("lines", "paragraphs", "files")
-_PREAMBLE = r'#|"?sep='  # a line that an export puts above its header
+_SAMPLE_CHARACTERS = 50_000
+_JSON_LINE = re.compile(
+    r"""
+      \s*\{\s*".*\},?\s*$            # a line of JSONL
+    | \s*\[\s*\{\s*"                 # an array of objects on one line
+    | \s+"[^"]*":[ ]["\d\[{tfn-]     # a key and its value, indented
+    | \s*[\[\]{}],?\s*$              # a bracket alone
+    """,
+    re.VERBOSE,
+)
+_MARKUP_START = re.compile(r"<\?xml|<!doctype html|<html", re.IGNORECASE)
+_MARKDOWN_START = re.compile(r"```|.*\n[ |:]*---[-|: ]*\|[-|: ]*\n")
 
 
 def read_columns(source: object, reading: ReadOptions, wanted: Sequence[str], task: TaskName | None) -> Columns:
-    """`wanted` are names that the caller expects among the columns, and `task` what it expects to learn."""
-    with limits.within_memory(source):
-        columns = open_source(source, reading, wanted)
-        if isinstance(columns, Document):
-            columns = structured(columns, reading, task) or _table_or_text(columns, reading, wanted, task)
+    """Read a source of any format into columns.
+
+    `wanted` are names that the caller expects among the columns, and `task` is what it expects to learn, if it knows.
+    """
+    with limits.explain_memory_error(source):
+        opened = open_source(source, reading, wanted)
+        if isinstance(opened, Document):
+            columns = read_structured(opened, reading, task) or _read_table_or_prose(opened, reading, wanted, task)
+        else:
+            columns = opened
         if columns.task is None and task in (None, "tag"):
-            columns = token_rows(columns, reading, task == "tag") or columns
-        return checked(columns, wanted)
+            columns = group_token_rows(columns, reading, is_tagging_expected=task == "tag") or columns
+        check_field_lengths(columns)
+        return add_nested_columns(columns, wanted)
 
 
 def open_source(source: object, reading: ReadOptions, wanted: Sequence[str]) -> Columns | Document:
-    """The columns of a source that is not a text file, or else its text. Bytes are standard input."""
+    """Return the text of a text file, and the columns of any other source. Bytes are standard input."""
     if isinstance(source, bytes):
-        name, data = "standard input", unpacked("standard input", source)
-    elif isinstance(source, str | os.PathLike):
-        name = os.fsdecode(source)
-        if os.path.isdir(path := Path(os.path.expanduser(name))):  # noqa: PTH111, PTH112 (these never raise)
-            return read_folder(name, reading)
-        data = unpacked(name, read_bytes(name))
-        if path.suffix == ".ann" and path.with_suffix(".txt").exists():
-            return read_brat(name, path.parent, [path], reading)
-    else:
-        return read_object(source)
+        return _open_bytes("standard input", source, reading, wanted)
+    if not isinstance(source, str | os.PathLike):
+        return read_frame(source)
+
+    name = os.fsdecode(source)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (unlike pathlib's, this never raises)
+    if os.path.isdir(path):  # noqa: PTH112 (nor does this)
+        return read_folder(name, reading)
+    data = read_bytes(name)
+    if path.suffix == ".ann" and path.with_suffix(".txt").exists():
+        return read_brat(name, path.parent, [path], reading)
+    return _open_bytes(name, data, reading, wanted)
+
+
+def read_structured(document: Document, reading: ReadOptions, task: TaskName | None) -> Columns | None:
+    """Read a text whose format --format gives or is unmistakable. Return None if it is a table or may be prose."""
+    given_format = reading.format
+    if given_format in PLAIN_FORMATS:
+        return read_plain(document, given_format)
+    if given_format == "json" or (given_format is None and is_json(document)):
+        return read_json(document)
+    if given_format == "fasttext" or (given_format is None and is_fasttext(document)):
+        return read_fasttext(document)
+    if given_format == "conll":
+        return read_conll(document, find_layout(document), reading)
+    if given_format is None and task != "classify":
+        layout = find_layout(document)
+        if is_conll(layout, is_tagging_expected=task == "tag"):
+            return read_conll(document, layout, reading)
+    return None
+
+
+def check_field_lengths(columns: Columns) -> None:
+    """Raise if any cell is longer than `limits.FIELD`."""
+    for cells in columns.cells:
+        longest = max(cells, key=len, default="")
+        if len(longest) > limits.FIELD:
+            raise limits.long_field_error(columns.place(cells.index(longest)), columns.source)
+
+
+def _open_bytes(name: str, data: bytes, reading: ReadOptions, wanted: Sequence[str]) -> Columns | Document:
+    data = decompress(name, data)
     if is_workbook(data):
         return name_columns(read_sheet(name, data, reading.sheet), reading.header_row, wanted)
-    if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", data):
+    if is_parquet(data):
         return read_parquet(name, data)
     return decode(name, data, reading.encoding)
 
 
-def structured(document: Document, reading: ReadOptions, task: TaskName | None) -> Columns | None:
-    """The columns of a text in a format that --format names or that is unmistakable."""
-    given = reading.format
-    if given in PLAIN:
-        return plain.read_plain(document, given)
-    if given == "json" or (given is None and is_json(document)):
-        return read_json(document)
-    if given == "fasttext" or (given is None and plain.is_fasttext(document)):
-        return plain.read_fasttext(document)
-    if given == "conll" or (given is None and task != "classify"):
-        layout = conll.layout_of(document)
-        if given or conll.is_conll(layout, is_expected=task == "tag"):
-            return conll.read_conll(document, layout, reading)
-    return None
-
-
-def checked(columns: Columns, wanted: Sequence[str]) -> Columns:
-    for cells in columns.cells:
-        if len(longest := max(cells, key=len, default="")) > limits.FIELD:
-            raise limits.long_field(columns.place(cells.index(longest)), columns.source)
-    return with_inner_keys(columns, wanted)
-
-
-def _table_or_text(document: Document, reading: ReadOptions, wanted: Sequence[str], task: TaskName | None) -> Columns:
+def _read_table_or_prose(
+    document: Document, reading: ReadOptions, wanted: Sequence[str], task: TaskName | None
+) -> Columns:
+    is_prose_expected = task == "lm"
     if reading.format is None:
-        refuse_other_formats(document, is_text_expected=task == "lm")
+        _refuse_unsupported_format(document, is_prose_expected)
     if not document.text.strip(" \t\n,;"):
         raise FedloomError(f"{document.source} is empty. Give a file with one text a row.")
+
     if reading.separator is not None:
         table = read_table(document, reading)
         if usual_width(table) == 1 and task is None and reading.separator.lower() != "none":
             raise FedloomError(
                 f"--separator {reading.separator!r} leaves {document.source} with one column. Give the character that "
-                "parts its fields, or --task lm if it is plain text."
+                "separates its fields, or --task lm if it is plain text."
             )
         return name_columns(table, reading.header_row, wanted)
 
-    flags = (reading.format, reading.text, reading.label, reading.target, reading.quote, reading.header_row)
-    is_declared = any(flags)
+    table_flags = (reading.format, reading.text, reading.label, reading.target, reading.quote, reading.header_row)
+    has_table_flag = any(table_flags)
     try:
-        if columns := _several_columns(document, reading, wanted, is_declared, is_text_expected=task == "lm"):
-            return columns
+        wide_table = find_table(
+            document, reading, is_table_expected=has_table_flag, is_prose_expected=is_prose_expected
+        )
+        if wide_table is not None:
+            return name_columns(wide_table, reading.header_row, wanted)
     except FedloomError as error:
-        hint = "" if is_declared or task not in (None, "lm") else " If it is plain text, give --format lines."
-        raise FedloomError(f"{error}{hint}") from None
-
-    is_quoted = plain.is_quoted_column(document)
-    top = (line for line in document.text.lstrip()[:1000].split("\n") if line and not re.match(_PREAMBLE, line))
-    first = next(top, "").strip(" ")
-    if is_declared or is_quoted or names_one_column(first.strip(' \t",;'), wanted):
-        # Under a header of one name, a comma is part of the text whether it is quoted or not.
-        one = {"separator": ",", "quote": '"'} if is_quoted else {"separator": "none"}
-        if first.endswith((",", ";")) and not re.search(rf"[^{first[-1]}\n]\n", document.text):  # an empty column
-            one["separator"] = first[-1]
-        return name_columns(read_table(document, reading.model_copy(update=one)), reading.header_row, wanted)
-    if task is None:
-        plain.refuse_labelled_lines(document)
-    return plain.read_plain(document, None)
-
-
-def _several_columns(
-    document: Document, reading: ReadOptions, wanted: Sequence[str], is_declared: bool, is_text_expected: bool
-) -> Columns | None:
-    if not may_have_columns(document.text):
-        return None
-    evident = plain.evident_separator(document, is_text_expected)
-    try:
-        table = read_table(document, reading)
-    except FedloomError:
-        if evident or is_declared:
+        if has_table_flag or task not in (None, "lm"):
             raise
-        return None
-    if usual_width(table) > 1 and (evident or is_declared or not plain.is_prose(document, table)):
-        return name_columns(table, reading.header_row, wanted)
-    if evident is None:
-        return None
-    # One uneven row hides the separator from DuckDB. With it given, the header rule names that row.
-    table = read_table(document, reading.model_copy(update={"separator": evident}))
-    return name_columns(table, reading.header_row, wanted)
+        raise FedloomError(f"{error} If it is plain text, give --format lines.") from None
+
+    if has_table_flag or is_single_column(document, wanted):
+        return name_columns(read_single_column(document, reading), reading.header_row, wanted)
+    if task is None:
+        refuse_labelled_lines(document)
+    return read_plain(document, None)
+
+
+def _refuse_unsupported_format(document: Document, is_prose_expected: bool) -> None:
+    """Raise for a text format that fedloom does not read, and that would pass for a table or for prose."""
+    start = document.text[:_SAMPLE_CHARACTERS].lstrip()
+    first_line = start.partition("\n")[0]
+    lines = [line for line in start.split("\n") if line.strip() and not line.startswith(("#", "//"))]
+    json_lines = [line for line in lines if _JSON_LINE.match(line)]
+    if len(json_lines) > len(lines) / 2:
+        kind = "JSON under a first line that is not JSON"
+    elif is_prose_expected:
+        return
+    elif _MARKUP_START.match(start) and "," not in first_line:
+        kind = "XML or HTML"
+    elif _MARKDOWN_START.match(start):
+        kind = "Markdown (it starts with a ``` fence or a drawn table)"
+    else:
+        return
+    raise FedloomError(
+        f"{document.source} is {kind}, which fedloom does not read. {SAVE_AS} "
+        "To learn it as plain text, give --format lines or --format paragraphs."
+    )

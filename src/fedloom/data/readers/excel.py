@@ -1,4 +1,4 @@
-"""Excel and OpenDocument workbooks, as tables whose header is yet to be found."""
+"""Read one sheet of an Excel or OpenDocument workbook as a `Table`."""
 
 import io
 import zipfile
@@ -11,60 +11,86 @@ from fedloom.data.readers.table import Table
 from fedloom.data.schema.known_names import name_key
 from fedloom.errors import FedloomError, quoted_list
 
+_ZIP_SIGNATURE = b"PK\x03\x04"  # .xlsx and .ods
+_OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # .xls
+_MIN_ROWS_IN_ONE_COLUMN = 5  # fewer make a cover or a page of notes, unless no sheet has more
+
 
 def is_workbook(data: bytes) -> bool:
-    return data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+    """Return whether bytes start as a workbook does. So does any other zip archive."""
+    return data.startswith((_ZIP_SIGNATURE, _OLE_SIGNATURE))
 
 
-def read_sheet(source: str, data: bytes, wanted: str | None) -> Table:
+def read_sheet(source: str, data: bytes, given_sheet: str | None) -> Table:
+    """Return the sheet that --sheet gives by name or number, or else the only sheet that holds a table."""
     try:
-        if data.startswith(b"PK"):
+        if data.startswith(_ZIP_SIGNATURE):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                limits.check_unpacked(sum(member.file_size for member in archive.infolist()), source)
-        with CalamineWorkbook.from_filelike(io.BytesIO(data)) as book:
-            name = _only_sheet(source, book) if wanted is None else _named_sheet(source, book.sheet_names, wanted)
-            sheet = book.get_sheet_by_name(name)
-            rows = [tuple(map(_cell, row)) for row in sheet.to_python()]
-            top = sheet.start[0] + 1 if sheet.start else 1
+                limits.check_unpacked_size(sum(member.file_size for member in archive.infolist()), source)
+        with CalamineWorkbook.from_filelike(io.BytesIO(data)) as workbook:
+            if given_sheet is None:
+                name = _find_only_sheet(source, workbook)
+            else:
+                name = _resolve_sheet(source, workbook.sheet_names, given_sheet)
+            sheet = workbook.get_sheet_by_name(name)
+            rows = [tuple(map(_to_cell, row)) for row in sheet.to_python()]
+            first_row = sheet.start[0] + 1 if sheet.start else 1
     except (CalamineError, zipfile.BadZipFile) as error:
         raise FedloomError(
             f"{source} is an archive or an Office file, but no Excel workbook that can be read ({error}). "
             "Unpack it, remove its password, or save the sheet again as .xlsx or CSV."
         ) from None
-    trimmed = [tuple(map(str.strip, row)) for row in rows]
-    how: dict[str, object] = {"format": "excel", "sheet": name}
-    return Table(source, trimmed, range(top, top + len(rows)), how, untrimmed=lambda: rows, unit="row")
+    return Table(
+        source,
+        rows=[tuple(map(str.strip, row)) for row in rows],
+        lines=range(first_row, first_row + len(rows)),
+        reading={"format": "excel", "sheet": name},
+        untrimmed=lambda: rows,
+        unit="row",
+    )
 
 
-def _cell(value: object) -> str:
+def _to_cell(value: object) -> str:
     return cell_of(value).replace("\r\n", "\n")
 
 
-def _only_sheet(source: str, book: CalamineWorkbook) -> str:
-    shown = [
+def _find_only_sheet(source: str, workbook: CalamineWorkbook) -> str:
+    names = [
         sheet.name
-        for sheet in book.sheets_metadata
+        for sheet in workbook.sheets_metadata
         if sheet.visible == SheetVisibleEnum.Visible and sheet.typ == SheetTypeEnum.WorkSheet
     ]
-    if len(shown) > 1:
-        # A cover or a page of notes has no block of several rows and columns.
-        sizes = {name: (sheet.height, sheet.width) for name in shown if (sheet := book.get_sheet_by_name(name)).start}
-        tallest = max((height for height, _ in sizes.values()), default=0)
-        shown = [name for name, (height, width) in sizes.items() if width > 1 or height >= min(tallest, 5)]
-    if len(shown) > 1:
-        raise FedloomError(f"{source} has rows in the sheets {quoted_list(shown)}. Name one with --sheet.")
-    if not shown:
+    if len(names) > 1:
+        names = _sheets_with_tables(workbook, names)
+    if len(names) > 1:
+        raise FedloomError(f"{source} has rows in the sheets {quoted_list(names)}. Name one with --sheet.")
+    if not names:
         raise FedloomError(
             f"{source} is empty. Give a workbook with one text a row, or name a hidden sheet with --sheet."
         )
-    return shown[0]
+    return names[0]
 
 
-def _named_sheet(source: str, names: list[str], wanted: str) -> str:
-    numbers = {str(number): name for number, name in enumerate(names, 1)}
-    name = (numbers | {name_key(name): name for name in names}).get(name_key(wanted))
+def _sheets_with_tables(workbook: CalamineWorkbook, names: list[str]) -> list[str]:
+    """Leave out the sheets that are empty, or that look like a cover or a page of notes."""
+    heights = {}
+    widths = {}
+    for name in names:
+        sheet = workbook.get_sheet_by_name(name)
+        if sheet.start:
+            heights[name] = sheet.height
+            widths[name] = sheet.width
+    min_height = min(max(heights.values(), default=0), _MIN_ROWS_IN_ONE_COLUMN)
+    return [name for name in heights if widths[name] > 1 or heights[name] >= min_height]
+
+
+def _resolve_sheet(source: str, names: list[str], given_sheet: str) -> str:
+    by_number = {str(number): name for number, name in enumerate(names, 1)}
+    by_name = {name_key(name): name for name in names}
+    name = (by_number | by_name).get(name_key(given_sheet))
     if name is None:
         raise FedloomError(
-            f"--sheet is {wanted!r}, but the sheets of {source} are {quoted_list(names, 20)}. Give a name, or its number."
+            f"--sheet is {given_sheet!r}, but the sheets of {source} are {quoted_list(names, 20)}. "
+            "Give a name, or its number."
         )
     return name

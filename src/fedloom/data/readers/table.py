@@ -1,4 +1,4 @@
-"""The shapes that data takes on its way in: cells as they lie, named columns, and what each row asks for."""
+"""Define the stages that data passes through as it is read: `Table`, then `Columns`, then `Answers`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,66 +10,76 @@ from fedloom.corpus import Form
 
 @dataclass(frozen=True)
 class Table:
-    """Trimmed cells, before anyone has decided which row names the columns. Rows may differ in length."""
+    """The rows of a CSV file or a sheet, before the header is found. Cells are trimmed; rows may differ in length."""
 
-    source: str
+    source: str  # the name to use in messages
     rows: list[tuple[str, ...]]
-    lines: Sequence[int]  # where each row starts, from 1
-    reading: dict[str, object]
-    untrimmed: Callable[[], list[tuple[str, ...]]]
-    notes: list[str] = field(default_factory=list)
-    unit: str = "line"
+    lines: Sequence[int]  # the line on which each row starts, from 1
+    reading: dict[str, object]  # how it was read: the format, encoding, separator and so on
+    untrimmed: Callable[[], list[tuple[str, ...]]]  # returns the rows with their white space
+    notes: list[str] = field(default_factory=list)  # for the user
+    unit: str = "line"  # what `lines` counts, in messages
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns of equal length, with trimmed cells. A missing value is the empty string."""
+    """Columns of equal length, which every reader ends in. Cells are trimmed; a missing value is the empty string."""
 
-    source: str
+    source: str  # the name to use in messages
     names: list[str]  # empty for a column with no name
     cells: list[list[str]]  # [column][row]
     positions: Sequence[int] | Sequence[str]  # of each row: a number from 1, or a file's name
     unit: str = "line"  # what a position counts
     nested: frozenset[int] = frozenset()  # columns with packed cells
     overflow: frozenset[int] = frozenset()  # columns past the header's end, which only a few rows reach
-    reading: dict[str, object] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    untrimmed: Callable[[int], list[str]] | None = None
+    reading: dict[str, object] = field(default_factory=dict)  # how it was read; stored with the run
+    notes: list[str] = field(default_factory=list)  # for the user
+    untrimmed: Callable[[int], list[str]] | None = None  # returns a column with its white space
     faults: dict[int, str] = field(default_factory=dict)  # row → why it cannot be used
     task: TaskName | None = None  # set by a format with no columns of its own: the text comes first, then any answer
 
     @property
     def has_header(self) -> bool:
+        """Return whether any column has a name."""
         return any(self.names)
 
     def place(self, row: int) -> str:
+        """Return where a row is in the source, such as "line 12", for a message."""
         return f"{self.unit} {self.positions[row]}"
 
     def reference(self, column: int) -> str:
-        """What selects this column in a flag: its name where that is its own, or else its number."""
+        """Return what selects a column in a flag: its name if that is unique, or else its number from 1."""
         name = self.names[column]
-        return name if name and self.names.count(name) == 1 else str(column + 1)
+        if name and self.names.count(name) == 1:
+            return name
+        return str(column + 1)
 
     def exact(self, column: int) -> list[str]:
-        """A column with the white space at its cells' ends, which offsets count."""
-        return self.untrimmed(column) if self.untrimmed else self.cells[column]
+        """Return a column's cells untrimmed, since character offsets count the white space."""
+        if self.untrimmed is None:
+            return self.cells[column]
+        return self.untrimmed(column)
 
     def sample(self, most: int = 200) -> range:
-        return range(0, len(self.positions), max(1, len(self.positions) // most))
+        """Return the indices of about `most` evenly spaced rows."""
+        row_count = len(self.positions)
+        return range(0, row_count, max(1, row_count // most))
 
 
 @dataclass(frozen=True)
 class Answers:
-    """A text and an answer for every row, the unusable ones too."""
+    """The text and the answer (a label, tags or a target) of every row, the unusable rows too."""
 
     form: Form
     texts: list[str]
     values: Sequence[Any]
-    faults: dict[int, str] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)  # row → why it cannot be used
     notes: list[str] = field(default_factory=list)
     label_separator: str | None = None
 
 
 def excerpt(value: str, most: int = 40) -> str:
-    """A value, quoted and cut short for a message."""
-    return repr(value if len(value) <= most else value[:most] + "…")
+    """Return a value in quotes for a message, cut to `most` characters."""
+    if len(value) > most:
+        value = value[:most] + "…"
+    return repr(value)

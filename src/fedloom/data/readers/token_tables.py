@@ -1,63 +1,121 @@
-"""Tagged sentences as a spreadsheet holds them, with one token a row."""
+"""Group a table that has one token a row, as a spreadsheet holds tagged text, into sentences."""
 
 import re
 from collections import Counter
 from dataclasses import replace
 
 from fedloom.config import ReadOptions
-from fedloom.data.labels.iob import is_prefixed
-from fedloom.data.readers.conll import Layout, Sentences, is_header, token_and_tag
+from fedloom.data.readers.conll import SentenceBuilder
+from fedloom.data.readers.conll_layout import MAX_SENTENCE_TOKENS, Layout, choose_columns, is_token_header
 from fedloom.data.readers.table import Columns
 from fedloom.data.schema.known_names import name_key, words
 from fedloom.errors import FedloomError, counted
 
-_NUMBERING = re.compile(r"sent(ence)?(id|idx|no)?")
+_SENTENCE_ID_NAME = re.compile(r"sent(ence)?(id|idx|no)?")
+_SAMPLE_ROWS = 2000
+_MAX_PHRASE_SHARE = 0.1  # of the distinct values in a column of tokens or tags
+
+# These say when a table's empty rows look like the ends of sentences.
+_MIN_SENTENCES = 3
+_MIN_MEAN_TOKENS = 2
+_MAX_MEAN_TOKENS = 60
 
 
-def token_rows(columns: Columns, reading: ReadOptions, is_expected: bool) -> Columns | None:
-    """A table with one token a row, as sentences. They end at empty rows, or where a column numbers them anew."""
-    rows = columns.sample(2000)
-    counts = [Counter(filter(None, (cells[row] for row in rows))) for cells in columns.cells]
-    layout = Layout(True, list(map(name_key, columns.names)), counts, 1.0, len(rows), 1)
-    tagged = any(is_prefixed(tag) for at in layout.span_columns for tag in counts[at])
-    is_named = is_header(columns.names) or (is_expected and layout.span_columns)
-    if columns.nested or not (tagged or is_named) or len(counts) < 2:
+def group_token_rows(columns: Columns, reading: ReadOptions, is_tagging_expected: bool) -> Columns | None:
+    """Return one row for each sentence, or None if the table does not have one token a row.
+
+    A sentence ends at an empty row, or where a column such as `sentence_id` changes.
+    """
+    if columns.nested or len(columns.names) < 2:
         return None
-    keys = ["".join(words(name)) for name in columns.names]
-    numbering = [at for at, key in enumerate(keys) if _NUMBERING.fullmatch(key) and len(keys) > 2]
-    counts = [Counter() if at in numbering else each for at, each in enumerate(counts)]
-    token_at, tag_at, notes = token_and_tag(columns.source, replace(layout, counts=counts), reading)
-    if any(sum(" " in cell for cell in counts[at]) > len(counts[at]) / 10 for at in (token_at, tag_at)):
+    layout = _sample_layout(columns)
+    has_prefixed_tags = layout.has_prefixed_tags
+    has_expected_spans = is_tagging_expected and bool(layout.span_columns)
+    if not (has_prefixed_tags or has_expected_spans or is_token_header(columns.names)):
         return None
-    sentences, current, last = Sentences(), "", -1
-    firsts = []
-    for row, position in enumerate(map(int, columns.positions)):
-        token, tag = columns.cells[token_at][row], columns.cells[tag_at][row]
-        mark = columns.cells[numbering[0]][row] if numbering else ""
-        if (mark and mark != current) or (not numbering and position > last + 1) or not (token or tag):
-            sentences.close()
-        current, last = mark or current, position
-        if token and token != "-DOCSTART-":
-            if not sentences.tokens:
-                firsts.append(row)
-            sentences.add(position, token, tag)
-    sentences.close()
-    is_parted = len(firsts) > 2 and 2 <= len(columns.positions) / len(firsts) <= 60
-    if not (tagged or is_expected or is_parted or numbering):
+
+    id_columns = _sentence_id_columns(columns.names)
+    for column in id_columns:
+        layout.value_counts[column].clear()  # so that the ids are not taken for tokens
+    token_column, tag_column, notes = choose_columns(columns.source, layout, reading)
+    if _has_phrases(layout.value_counts[token_column]) or _has_phrases(layout.value_counts[tag_column]):
+        return None
+
+    sentence_ids = columns.cells[id_columns[0]] if id_columns else None
+    sentences, first_rows = _group(columns, token_column, tag_column, sentence_ids)
+    row_count = len(columns.positions)
+    has_sentence_breaks = (
+        len(first_rows) >= _MIN_SENTENCES and _MIN_MEAN_TOKENS <= row_count / len(first_rows) <= _MAX_MEAN_TOKENS
+    )
+    if not (has_prefixed_tags or is_tagging_expected or has_sentence_breaks or id_columns):
         return None  # a list of words with a class each
-    if len(firsts) < 2 and len(columns.positions) > 200:
+    if len(first_rows) < 2 and row_count > MAX_SENTENCE_TOKENS:
         raise FedloomError(
             f"{columns.source} has one token a row, and nothing says where its sentences end. Put an empty row after "
             "each, or number them in a column called sentence_id. To classify each token alone, give --task classify."
         )
-    grouped = sentences.columns(columns.source)
-    others = [at for at, name in enumerate(columns.names) if name and at not in (token_at, tag_at)]
+
+    # Another column, such as the client's name, keeps its value in the sentence's first row.
+    names = list(sentences.names)
+    cells = list(sentences.cells)
+    for column, name in enumerate(columns.names):
+        if name and column not in (token_column, tag_column):
+            names.append(name)
+            cells.append([columns.cells[column][row] for row in first_rows])
     return replace(
-        grouped,
-        names=grouped.names + [columns.names[at] for at in others],
-        cells=grouped.cells + [[columns.cells[at][row] for row in firsts] for at in others],
+        sentences,
+        names=names,
+        cells=cells,
         unit=columns.unit,
-        reading=columns.reading | {"token_column": token_at + 1, "tag_column": tag_at + 1},
-        notes=[*columns.notes, f"Joined rows of one token into {counted(len(firsts), 'sentence')}.", *notes],
-        task="tag",
+        reading=columns.reading | {"token_column": token_column + 1, "tag_column": tag_column + 1},
+        notes=[*columns.notes, f"Joined rows of one token into {counted(len(first_rows), 'sentence')}.", *notes],
     )
+
+
+def _sample_layout(columns: Columns) -> Layout:
+    rows = columns.sample(_SAMPLE_ROWS)
+    return Layout(
+        has_tabs=True,
+        names=[name_key(name) for name in columns.names],
+        value_counts=[Counter(cells[row] for row in rows if cells[row]) for cells in columns.cells],
+        regular_share=1.0,
+        line_count=len(rows),
+        sentence_count=1,
+    )
+
+
+def _sentence_id_columns(names: list[str]) -> list[int]:
+    if len(names) <= 2:
+        return []  # they are the token and the tag
+    return [column for column, name in enumerate(names) if _SENTENCE_ID_NAME.fullmatch("".join(words(name)))]
+
+
+def _has_phrases(value_counts: Counter[str]) -> bool:
+    return sum(" " in value for value in value_counts) > _MAX_PHRASE_SHARE * len(value_counts)
+
+
+def _group(
+    columns: Columns, token_column: int, tag_column: int, sentence_ids: list[str] | None
+) -> tuple[Columns, list[int]]:
+    """Return the sentences, and the row at which each starts."""
+    sentences = SentenceBuilder()
+    first_rows = []
+    current_id = ""
+    previous_position = -1
+    for row, position in enumerate(map(int, columns.positions)):
+        token = columns.cells[token_column][row]
+        tag = columns.cells[tag_column][row]
+        if sentence_ids is None:
+            is_new_sentence = position > previous_position + 1  # an empty line was skipped
+        else:
+            is_new_sentence = sentence_ids[row] not in ("", current_id)  # some files give the id only in the first row
+            current_id = sentence_ids[row] or current_id
+        previous_position = position
+
+        if is_new_sentence or not (token or tag):
+            sentences.end_sentence()
+        if token and token != "-DOCSTART-":
+            if not sentences.is_in_sentence:
+                first_rows.append(row)
+            sentences.add(position, token, tag)
+    return sentences.to_columns(columns.source), first_rows
