@@ -29,8 +29,8 @@ def kits(provisioned, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     kits = shutil.copytree(provisioned, tmp_path / "kits")
-    for card in kits.glob("*/kit.json"):
-        card.write_text(card.read_text().replace('"port": 8002', f'"port": {port}'))
+    for info in kits.glob("*/kit.json"):
+        info.write_text(info.read_text().replace('"port": 8002', f'"port": {port}'))
     return kits
 
 
@@ -53,13 +53,13 @@ class Threads:
     def __init__(self, kits, files, out, quick):
         self.kits, self.files, self.out, self.quick = kits, files, out, quick
         self.answer, self.is_closed, self.sites, self.pool = None, False, {}, ThreadPoolExecutor(8)
-        self.tamper = lambda name, words, data: (words, data)
+        self.tamper = lambda name, header, data: (header, data)
         self.calls = []
         self.reporting = []  # the sites that got the last run's model, and end once their reports are written
 
     @contextlib.contextmanager
-    def listening(self, kit, answer, hung_up):
-        self.answer, self.hung_up = answer, hung_up
+    def listening(self, kit, answer, on_disconnect):
+        self.answer, self.on_disconnect = answer, on_disconnect
         try:
             yield
         finally:
@@ -67,29 +67,29 @@ class Threads:
 
     @contextlib.contextmanager
     def connect(self, kit):
-        name = kit.card.name
+        name = kit.info.name
 
-        def call(words, data):
-            if self.is_closed and words["call"] != "beat":
+        def call(header, data):
+            if self.is_closed and header["call"] != "beat":
                 raise Closed
             if not (answer := self.answer):
                 raise Unreachable
-            words, data = self.tamper(name, words, data)
-            self.calls.append((name, words["call"], data))
-            return answer(kit.card.sites[name].identity, name, words, data)
+            header, data = self.tamper(name, header, data)
+            self.calls.append((name, header["call"], data))
+            return answer(kit.info.sites[name].identity, name, header, data)
 
         try:
             yield call
         finally:
             if self.answer:
-                self.hung_up(name)
+                self.on_disconnect(name)
 
     def policy(self, text, names="abc"):
         for name in names:
             (self.kits / name / "policy.toml").write_text(f"version = 1\n{text}")
 
     def join(self, name, alone=False, **options):
-        own = supervisor.own_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
+        own = supervisor.site_options(self.files[name], {"threads": 1, "kernel": "blas", "device": "cpu"} | options)
         self.sites[name] = self.pool.submit(worker.run_site, self.kits / name, own, None, alone, False, False)
 
     def serve(self, joining="abc", **options):
@@ -120,14 +120,14 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((Site, "_sit"), (PolicyEnforcer, "answer"), (worker, "write_report")):
+    for owner, name in ((Site, "_open_session"), (PolicyEnforcer, "answer"), (worker, "write_report")):
         monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
     monkeypatch.setattr(session, "listening", federation.listening)
     monkeypatch.setattr(worker, "connect", federation.connect)
     for module in (worker, client):
         monkeypatch.setattr(module, "probe_tls", lambda kit: None)
-    monkeypatch.setattr(server, "HOLD", 0.1)
-    monkeypatch.setattr(client, "_PAUSE", 0.01)
+    monkeypatch.setattr(server, "LONG_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0.01)
     yield federation
     federation.is_closed = True
     federation.pool.shutdown()

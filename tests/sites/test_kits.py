@@ -12,10 +12,10 @@ from fedloom.sites.transport.server import RpcServer
 
 
 def is_admitted(kits, site):
-    board = RpcServer(open_kit(kits / "server", is_server=True).card)
-    card = open_kit(site, is_server=False).card
-    words, _ = board.answer(card.sites[card.name].identity, "line", {"version": fedloom.__version__}, b"")
-    return not words.get("is_unknown")
+    rpc = RpcServer(open_kit(kits / "server", is_server=True).info)
+    info = open_kit(site, is_server=False).info
+    header, _ = rpc.answer(info.sites[info.name].identity, "line", {"version": fedloom.__version__}, b"")
+    return not header.get("is_unknown")
 
 
 def test_a_site_keeps_its_keys_and_sends_a_request(kits, tmp_path, cli):
@@ -40,17 +40,17 @@ def test_the_old_kit_of_a_removed_or_renewed_site_is_turned_away(kits, tmp_path)
     assert (kits / "b" / "tls.key").read_bytes() == (old / "b" / "tls.key").read_bytes()
 
 
-@pytest.mark.parametrize(("days", "words"), [(340, "runs out on"), (366, "ran out on")])
-def test_the_end_of_a_certificate_is_announced(kits, days, words):
+@pytest.mark.parametrize(("days", "phrase"), [(340, "runs out on"), (366, "ran out on")])
+def test_the_end_of_a_certificate_is_announced(kits, days, phrase):
     kit = open_kit(kits / "a", is_server=False)
-    assert not kit.cautions()
+    assert not kit.check_expiry()
     later = kit_module.datetime.now(kit_module.UTC) + timedelta(days=days)
     with patch.object(kit_module, "datetime", **{"now.return_value": later}):
         try:
-            (said,) = kit.cautions()
+            (said,) = kit.check_expiry()
         except fedloom.FedloomError as error:
             said = str(error)
-    assert words in said and "--renew a" in said
+    assert phrase in said and "--renew a" in said
 
 
 @pytest.mark.parametrize(

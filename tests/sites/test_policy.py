@@ -12,10 +12,10 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.journal import Journal
 from fedloom.sites.job import Job
 from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.site.job_checks import parse_job
 from fedloom.sites.site.policy import TEMPLATE, Policy, read_policy
 from fedloom.sites.site.site import Site
-from fedloom.sites.site.supervisor import own_options
-from fedloom.sites.site.worker import _job
+from fedloom.sites.site.supervisor import site_options
 
 LABELS = ["fruit", "sport", "tool"]
 PLAN = Plan("fedavg", 1, 1.0, 1e-3, "constant", 1, 32, 0.0, 1.0, "size", 100, "accuracy", None, 0)
@@ -23,21 +23,21 @@ NOISED = {"dp": "sample", "epsilon": 3.0, "val": 0.0}
 
 
 @pytest.fixture
-def seat(kits, files, tiny_model, monkeypatch):
+def open_session(kits, files, tiny_model, monkeypatch):
     """Site a, under a policy, as a server that asks anything finds it."""
     monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
     kit = open_kit(kits / "a", is_server=False)
 
-    def sit(policy, run="run", keys=None, **options):
+    def open_session(policy, run="run", keys=None, **options):
         usual = {"task": "classify", "model": str(tiny_model()), "labels": LABELS, "head_init": "random"}
-        keys = keys or {name: member.key for name, member in kit.card.sites.items()}
+        keys = keys or {name: member.key for name, member in kit.info.sites.items()}
         job = Job(
             run=run, options=usual | {"embeddings": "frozen"} | options, keys=keys, form="label", fingerprint="same"
         )
-        own = own_options(files["a"], {"threads": 1, "precision": "fp32", "kernel": "blas"})
-        return Site(kit, Policy(**policy), own, Progress(quiet=True)).seat(job)
+        own = site_options(files["a"], {"threads": 1, "precision": "fp32", "kernel": "blas"})
+        return Site(kit, Policy(**policy), own, Progress(quiet=True)).session_for(job)
 
-    return sit
+    return open_session
 
 
 @pytest.mark.parametrize(
@@ -65,22 +65,22 @@ def seat(kits, files, tiny_model, monkeypatch):
     ],
     ids=str,
 )
-def test_a_job_against_the_policy_is_refused(seat, policy, options, reason):
+def test_a_job_against_the_policy_is_refused(open_session, policy, options, reason):
     with pytest.raises(Refusal, match=reason):
-        seat(policy, **options)
+        open_session(policy, **options)
 
 
 @pytest.mark.parametrize("more", [{"custom": "import os"}, {"run": "../../elsewhere"}])
 def test_a_job_that_carries_anything_but_settings_is_refused(more):
     plain = {"run": "r", "options": {}, "keys": {}}
-    assert _job({"job": plain}).run == "r"
+    assert parse_job(plain).run == "r"
     with pytest.raises(Refusal, match="other than settings"):
-        _job({"job": plain | more})
+        parse_job(plain | more)
 
 
-def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
-    own = seat({"label_counts": False, "min_sites": 4}, keys=dict.fromkeys("abcd", ""))
-    weights, answer = own.start, own.gate.answer
+def test_each_request_is_held_to_the_policy_whatever_the_job_said(open_session):
+    own = open_session({"label_counts": False, "min_sites": 4}, keys=dict.fromkeys("abcd", ""))
+    weights, answer = own.initial_weights, own.enforcer.answer
     described = answer(m.Describe())
     assert (described.labels, described.rows["val"], described.rows["test"]) == ([0, 0, 0], 0, 0)
     assert answer(m.Train(1, 0, PLAN, weights)).count == described.rows["train"] > 0
@@ -93,19 +93,21 @@ def test_each_request_is_held_to_the_policy_whatever_the_job_said(seat):
         with pytest.raises(Refusal, match=reason):
             answer(request)
     with pytest.raises(Refusal, match="without masks"):
-        seat({"secure": True}, run="other", secure=True).gate.answer(m.Train(1, 0, PLAN, weights))
+        open_session({"secure": True}, run="other", secure=True).enforcer.answer(m.Train(1, 0, PLAN, weights))
 
 
-def test_epsilon_is_totalled_across_runs_and_a_request_cannot_understate_it(seat):
+def test_epsilon_is_totalled_across_runs_and_a_request_cannot_understate_it(open_session):
     plan, policy = replace(PLAN, algorithm="fedsgd", dp="sample", dp_clip=1.0), {"epsilon": 2.4}
     release = Release(noise=2.0)  # one spends ε = 2, and two 2.9
-    first = seat(policy, run="first", **NOISED)
+    first = open_session(policy, run="first", **NOISED)
     for understated in (None, Release(2.0, steps=-1), Release(2.0, rate=0.01, steps=50), Release(0.0)):
         with pytest.raises(Refusal, match=r"noised|more than it says"):
-            first.gate.answer(m.Train(1, 0, plan, first.start, release=understated))
-    assert first.gate.answer(m.Train(1, 0, plan, first.start, release=release)).count
+            first.enforcer.answer(m.Train(1, 0, plan, first.initial_weights, release=understated))
+    assert first.enforcer.answer(m.Train(1, 0, plan, first.initial_weights, release=release)).count
     with pytest.raises(Refusal, match=r"total for all runs of ε = 2\.4"):
-        seat(policy, run="second", **NOISED).gate.answer(m.Train(1, 0, plan, first.start, release=release))
+        open_session(policy, run="second", **NOISED).enforcer.answer(
+            m.Train(1, 0, plan, first.initial_weights, release=release)
+        )
 
 
 def test_a_run_that_the_total_cannot_pay_for_is_refused_before_it_spends_anything(threads):
@@ -115,9 +117,9 @@ def test_a_run_that_the_total_cannot_pay_for_is_refused_before_it_spends_anythin
     assert not (threads.kits / "b" / "journal.jsonl").exists()
 
 
-def test_under_a_total_the_servers_seed_does_not_move_the_splits(seat):
+def test_under_a_total_the_servers_seed_does_not_move_the_splits(open_session):
     def held_out(policy, seed):
-        own = seat(policy, run=f"run-{len(policy)}-{seed}", seed=seed, test=0.5, **NOISED)
+        own = open_session(policy, run=f"run-{len(policy)}-{seed}", seed=seed, test=0.5, **NOISED)
         return own.simulation.dataset.clients["a"]["test"].tolist()
 
     assert held_out({}, 0) != held_out({}, 1) != held_out({"epsilon": 8.0}, 1) == held_out({"epsilon": 8.0}, 0)
@@ -137,13 +139,13 @@ def test_no_sum_of_fewer_sites_than_one_demands_can_be_unmasked(tmp_path):
         maskers["c"].pads("sum", letters["c"])
 
 
-def test_a_run_goes_on_only_with_its_own_job_and_rows(seat, files):
-    seat({})
+def test_a_run_continues_only_with_its_own_job_and_rows(open_session, files):
+    open_session({})
     with pytest.raises(Refusal, match="not the one that the run began with"):
-        seat({}, seed=1)
+        open_session({}, seed=1)
     files["a"].write_text(files["a"].read_text() + "one more pear,fruit\n")
     with pytest.raises(Refusal, match="rows have changed"):
-        seat({})
+        open_session({})
 
 
 def test_the_policy_that_a_kit_comes_with_is_the_default_and_a_mistake_in_it_is_named(kits):

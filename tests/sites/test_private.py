@@ -37,7 +37,7 @@ def kit(kits):
 
 def test_serve_and_join_write_nothing_that_others_can_read(threads, kits, tmp_path):
     spooled = {}
-    read_reply = runtime._read
+    read_reply = runtime._read_reply
 
     def look_at_the_spool(path):
         spooled.update(modes(kits / "server"))
@@ -45,7 +45,7 @@ def test_serve_and_join_write_nothing_that_others_can_read(threads, kits, tmp_pa
 
     threads.policy("epsilon = 20")
     with umask(0), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "_read", look_at_the_spool)
+        patch.setattr(runtime, "_read_reply", look_at_the_spool)
         served = threads.serve(dp="sample", epsilon=8, secure=True, labels="fruit,sport,tool")
         reports = [threads.report(name) for name in "abc"]
     assert (reports[0].path / "journal.jsonl").exists()
@@ -65,7 +65,7 @@ def test_a_kit_that_the_group_can_write_is_refused_with_a_command_that_fixes_it(
     assert modes(kit) == before
 
     run_the_remedy(said)
-    assert open_kit(kit, is_server=False).card.name == "a"
+    assert open_kit(kit, is_server=False).info.name == "a"
     assert stat.S_IMODE(kit.stat().st_mode) == 0o700
     assert {modes(kit)[name] for name in ("tls.key", "letters.key", "policy.toml", "journal.jsonl")} == {0o600}
 

@@ -148,7 +148,7 @@ def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path)
             return connection.recv(4) == b"HTTP"
         return False
 
-    address = "127.0.0.1", server.card.port
+    address = "127.0.0.1", server.info.port
     with listening(server, lambda *call: ({}, b""), lambda line: None):
         until(lambda: not probe_tls(open_kit(kits / "a", is_server=False)))
         with pytest.raises(fedloom.FedloomError, match="not of the federation that made"):

@@ -13,7 +13,7 @@ from fedloom.protocol import messages as m
 from fedloom.protocol import serialization
 from fedloom.sites.pki.kit import open_kit
 from fedloom.sites.transport import chunks
-from fedloom.sites.transport.server import Order, RpcServer
+from fedloom.sites.transport.server import PendingRequest, RpcServer
 
 FAULTS = {
     1: ("Update", lambda good: b"not a message", "it is not a message"),
@@ -28,7 +28,7 @@ FAULTS = {
 
 
 def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
-    def spoil(name, words, data):
+    def spoil(name, header, data):
         round = (
             len((threads.out / "events.jsonl").read_bytes().splitlines())
             if (threads.out / "events.jsonl").exists()
@@ -40,9 +40,9 @@ def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
             or round not in FAULTS
             or type(good := serialization.from_bytes(data)).__name__ != FAULTS[round][0]
         ):
-            return words, data
+            return header, data
         data = bad if isinstance(bad := FAULTS[round][1](good), bytes) else serialization.to_bytes(bad)
-        return words | {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}, data
+        return header | {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}, data
 
     threads.tamper = spoil
     summary = threads.serve(rounds=9, eval_every=4).summary()
@@ -81,31 +81,37 @@ def test_a_secure_sum_is_tried_again_when_a_site_has_lost_its_masks(threads, tra
 
 
 def test_late_and_repeated_replies_are_ignored(kits, tmp_path):
-    card = open_kit(kits / "server", is_server=True).card
-    board, order = RpcServer(card), Order({}, 100, tmp_path / "reply")
+    info = open_kit(kits / "server", is_server=True).info
+    rpc, pending = RpcServer(info), PendingRequest({}, 100, tmp_path / "reply")
 
     def put(ticket, data, site="a"):
-        words = {"call": "put", "version": fedloom.__version__, "ticket": ticket, "offset": 0, "size": len(data)}
-        words["digest"] = hashlib.sha256(data).hexdigest()
-        return board.answer(card.sites[site].identity, site, words, data)[0]["is_taken"]
+        header = {"call": "put", "version": fedloom.__version__, "ticket": ticket, "offset": 0, "size": len(data)}
+        header["digest"] = hashlib.sha256(data).hexdigest()
+        return rpc.answer(info.sites[site].identity, site, header, data)[0]["is_taken"]
 
-    with board.offering({"a": order}, {}):
-        taken = [put("old", b"0"), put(order.ticket, b"1", "b"), put(order.ticket, b"2"), put(order.ticket, b"3")]
-    assert [*taken, put(order.ticket, b"4")] == [False, False, True, False, False] and order.file.read_bytes() == b"2"
-    whys = [why.split()[1] for kind, _, why in board.news if kind == "ignored"]
+    with rpc.publishing({"a": pending}, {}):
+        taken = [put("old", b"0"), put(pending.ticket, b"1", "b"), put(pending.ticket, b"2"), put(pending.ticket, b"3")]
+    assert [*taken, put(pending.ticket, b"4")] == [
+        False,
+        False,
+        True,
+        False,
+        False,
+    ] and pending.reply_path.read_bytes() == b"2"
+    whys = [why.split()[1] for kind, _, why in rpc.events if kind == "ignored"]
     assert whys == ["late", "late", "repeated", "late"]
 
 
 def test_a_site_fetches_only_the_parts_of_the_weights_that_have_changed(monkeypatch):
     monkeypatch.setattr(chunks, "PART", 1024)
     weights, fetched, offered = torch.randn(2600), [], {}
-    joiner = chunks.Assembler(lambda digest: fetched.append(digest) or bytes(offered[digest]))
+    assembler = chunks.Assembler(lambda digest: fetched.append(digest) or bytes(offered[digest]))
 
     def parts_fetched(request):
         fetched.clear()
-        listing = (cutter := chunks.Chunker()).listing(request)
-        offered.update(cutter.parts)
-        assert serialization.to_bytes(joiner.request(json.loads(json.dumps(listing)))) == serialization.to_bytes(
+        listing = (chunker := chunks.Chunker()).listing(request)
+        offered.update(chunker.parts)
+        assert serialization.to_bytes(assembler.request(json.loads(json.dumps(listing)))) == serialization.to_bytes(
             request
         )
         return len(fetched) - len(listing["rest"])

@@ -36,12 +36,12 @@ def test_a_site_may_have_another_commit_of_the_same_model(hub, threads, tiny_mod
     servers = hub.publish(tiny_model(), "v1")
     own = hub.publish(tiny_model())
     huggingface_hub.snapshot_download(NAME)
-    sit = site.Site._sit
+    open_session = site.Site._open_session
 
-    def sit_without_the_servers_commit(*arguments):  # the threads share one cache, and real sites do not
+    def open_without_the_servers_commit(*arguments):  # the threads share one cache, and real sites do not
         shutil.rmtree(hub.snapshot(servers), ignore_errors=True)
-        return sit(*arguments)
+        return open_session(*arguments)
 
-    monkeypatch.setattr(site.Site, "_sit", sit_without_the_servers_commit)
+    monkeypatch.setattr(site.Site, "_open_session", open_without_the_servers_commit)
     served = threads.serve(model=NAME, revision="v1")
     assert [revision_of(run) for run in (served, *map(threads.report, "abc"))] == [servers, own, own, own]

@@ -11,7 +11,7 @@ from comparing import difference, last_weights
 
 import fedloom
 from fedloom.runs.folder import RunFolder
-from fedloom.sites.server.session import Log
+from fedloom.sites.server.session import EventLog
 from fedloom.sites.transport.flare import Unreachable
 from fedloom.web.views.overview import overview
 
@@ -155,25 +155,25 @@ def test_types_that_a_site_never_marked_need_no_declared_list(threads, job):
 
 
 def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_made_up(threads, monkeypatch):
-    away, tell = [], Log.tell
+    away, tell = [], EventLog.add
 
-    def absent(name, words, data):
+    def absent(name, header, data):
         if name == "c" and not away and (threads.out / "checkpoints" / "round-000000.safetensors").exists():
-            threads.hung_up("c")
+            threads.on_disconnect("c")
             raise Unreachable
         if name == "c" and away == ["back"] and not data and RunFolder(threads.out).manifest()["status"] == "finished":
             raise Unreachable
-        return words, data
+        return header, data
 
     def watch(self, kind, site="", why="", **details):
         tell(self, kind, site, why, **details)
         away.extend(["back"] * (kind == "waiting" and not away))
-        if kind == "delivered" and self._done == {"a", "b"} and away == ["back"]:
+        if kind == "delivered" and self._sites_with_model == {"a", "b"} and away == ["back"]:
             away.append("interrupted")
             raise KeyboardInterrupt
 
     threads.tamper = absent
-    monkeypatch.setattr(Log, "tell", watch)
+    monkeypatch.setattr(EventLog, "add", watch)
     with pytest.raises(KeyboardInterrupt):
         threads.serve(secure=True, grace=0.1, rounds=2, eval_every=2)
     summary = fedloom.Run(threads.out).summary()
@@ -187,7 +187,7 @@ def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_ma
 
 
 def test_a_quorum_starts_without_a_site_of_another_version(threads, capsys):
-    threads.tamper = lambda name, words, data: (words | ({"version": "9.9"} if name == "c" else {}), data)
+    threads.tamper = lambda name, header, data: (header | ({"version": "9.9"} if name == "c" else {}), data)
     summary = threads.serve(quorum=2, grace=0.5).summary()
     assert [each["name"] for each in summary["clients"]] == ["a", "b"] and "The run begins without 'c'." in summary[
         "notes"
@@ -196,11 +196,11 @@ def test_a_quorum_starts_without_a_site_of_another_version(threads, capsys):
 
 
 def test_a_site_that_was_away_at_the_end_is_handed_the_model_later(threads, cli):
-    def leave_at_round_1(name, words, data):
+    def leave_at_round_1(name, header, data):
         if name == "c" and (threads.out / "checkpoints" / "round-000000.safetensors").exists():
-            threads.hung_up("c")
+            threads.on_disconnect("c")
             raise Unreachable
-        return words, data
+        return header, data
 
     for file in threads.files.values():
         file.write_text(file.read_text().replace(",tool", ",sport"))
@@ -208,12 +208,12 @@ def test_a_site_that_was_away_at_the_end_is_handed_the_model_later(threads, cli)
     served = threads.serve(grace=0.2, threshold="f1", val=0.3)
     assert served.summary()["rounds"][1]["dropped"] == {"c": "it was not connected"}
     assert "The final model has not reached 'c'" in cli("show", served.path)[1]
-    threads.tamper = lambda name, words, data: (words, data)
+    threads.tamper = lambda name, header, data: (header, data)
     assert all(each["has_model"] for each in fedloom.resume(served).summary()["sites"])
     assert threads.report("c").predict("a pear") == served.predict("a pear")
 
 
-def test_an_interrupted_server_goes_on_under_the_same_command_without_counting_duplicates_again(
+def test_an_interrupted_server_resumes_under_the_same_command_without_counting_duplicates_again(
     threads, train, monkeypatch, tmp_path
 ):
     from fedloom.runs.writer import RunWriter

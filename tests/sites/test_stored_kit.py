@@ -9,9 +9,10 @@ from fedloom.privacy.channel import Refusal
 from fedloom.reporting.progress import Progress
 from fedloom.runs.journal import Journal
 from fedloom.sites.pki.kit import open_kit
+from fedloom.sites.site.job_checks import read_run_record
 from fedloom.sites.site.policy import Policy, read_policy
-from fedloom.sites.site.site import Site, read_run_record
-from fedloom.sites.site.supervisor import own_options
+from fedloom.sites.site.site import Site
+from fedloom.sites.site.supervisor import site_options
 
 POLICY = {
     "version": 1,
@@ -35,8 +36,8 @@ ROWS_DIGEST = "3a14223828a159165a42bff3867f61654f9b1e8658d783816d6d20fd6a0c8713"
 
 def test_a_kit_of_format_1_keeps_its_members_its_policy_and_what_it_has_spent(kits):
     sites = {"a": {"identity": "site-0123456789abcdef", "key": "ab" * 32}}
-    card = {"format": 1, "federation": "fedloom-0", "host": "fl.example.org", "port": 443, "name": "a", "sites": sites}
-    (kits / "a/kit.json").write_text(json.dumps(card))
+    info = {"format": 1, "federation": "fedloom-0", "host": "fl.example.org", "port": 443, "name": "a", "sites": sites}
+    (kits / "a/kit.json").write_text(json.dumps(info))
     (kits / "a/policy.toml").write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in POLICY.items()))
     (kits / "a/journal.jsonl").write_text(SPENT)
     kit = open_kit(kits / "a", is_server=False)
@@ -53,7 +54,7 @@ def test_a_request_of_format_1_is_signed(kits, tmp_path):
     assert bytes(open_kit(kits / "a", is_server=False).keyring().pinned["d"]) == b"\xcd" * 32
 
 
-def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
+def test_a_site_continues_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
     options = {"task": "classify", "model": str(tiny_model()), "labels": ["fruit", "tool"], "head_init": "random"}
     job = {"run": "old", "options": options | {"embeddings": "frozen"}, "keys": {"a": "ab" * 32}, "form": "label"}
@@ -61,15 +62,15 @@ def test_a_site_goes_on_with_a_job_of_format_1_while_its_rows_are_the_same(kits,
     (state := kits / "a/state/old").mkdir(parents=True)
     (state / "job.json").write_text(json.dumps({"format": 1, "job": job, "rows": ROWS_DIGEST}))
 
-    def seat(rows):
+    def open_session(rows):
         (file := tmp_path / "rows.csv").write_text("text,label\n" + rows, encoding="utf-8")
-        own = own_options(file, {"threads": 1, "precision": "fp32", "kernel": "blas"})
+        own = site_options(file, {"threads": 1, "precision": "fp32", "kernel": "blas"})
         site = Site(open_kit(kits / "a", is_server=False), Policy(), own, Progress(quiet=True))
-        return site.seat(read_run_record(state).job)
+        return site.session_for(read_run_record(state).job)
 
-    assert seat(ROWS).config.labels == ["fruit", "tool"]
+    assert open_session(ROWS).config.labels == ["fruit", "tool"]
     with pytest.raises(Refusal, match="rows have changed"):
-        seat(ROWS.replace("pear", "plum"))
+        open_session(ROWS.replace("pear", "plum"))
 
 
 @pytest.mark.parametrize(("text", "said"), [('{"format": 2}', "Upgrade fedloom"), ("{", "damaged"), ("[]", "damaged")])

@@ -41,19 +41,19 @@ def moved(threads, monkeypatch):
     of_weights = set()
     lock = threading.Lock()
 
-    def listening(kit, answer, hung_up):
-        def counting(caller, line, words, data):
-            said, part = answer(caller, line, words, data)
+    def listening(kit, answer, on_disconnect):
+        def counting(caller, line, header, data):
+            said, part = answer(caller, line, header, data)
             with lock:
                 if "request" in said:
                     of_weights.update(*said["request"]["vectors"].values())
-                if words["call"] == "part":
-                    counts["down"] += len(part) if words["digest"] in of_weights else without_header(part)
-                if words["call"] == "put":
+                if header["call"] == "part":
+                    counts["down"] += len(part) if header["digest"] in of_weights else without_header(part)
+                if header["call"] == "put":
                     counts["up"] += without_header(data)
             return said, part
 
-        return threads.listening(kit, counting, hung_up)
+        return threads.listening(kit, counting, on_disconnect)
 
     monkeypatch.setattr("fedloom.sites.server.session.listening", listening)
     return counts
@@ -126,8 +126,8 @@ def test_a_simulation_reports_what_passes_the_sockets_of_real_sites(kits, files,
         threading.Thread(target=relay.serve_forever, daemon=True).start()
         stack.callback(relay.shutdown)
         for name in files:
-            card = kits / name / "kit.json"
-            card.write_text(json.dumps(json.loads(card.read_text()) | {"port": relay.server_address[1]}))
+            info = kits / name / "kit.json"
+            info.write_text(json.dumps(json.loads(info.read_text()) | {"port": relay.server_address[1]}))
             flags = ["--data", files[name], "--no-alone", "--kernel", "blas", "--threads", "1", "--quiet"]
             site = stack.enter_context(subprocess.Popen([sys.executable, "-m", "fedloom", "join", kits / name, *flags]))
             stack.callback(site.kill)

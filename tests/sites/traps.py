@@ -39,9 +39,9 @@ if "SITE" in os.environ:
             raise ValueError(f"{os.environ['DATA']} holds {Path(os.environ['DATA']).read_text()}")
         return update(self, request, *rest)
 
-    def trapped_call(self, kind, *arguments, **words):
-        if words.get("offset") and spring(f"upload-{round}"):
+    def trapped_call(self, kind, *arguments, **header):
+        if header.get("offset") and spring(f"upload-{round}"):
             wait_for_release()
-        return call(self, kind, *arguments, **words)
+        return call(self, kind, *arguments, **header)
 
     Client._update, client.RpcClient._call = trapped_update, trapped_call

@@ -1,4 +1,4 @@
-"""What the server asks a site to take part in. It comes with every order, and holds settings alone."""
+"""The job that the server asks a site to take part in, and the options that it may hold."""
 
 from typing import Any
 
@@ -16,20 +16,29 @@ SITE_READ_OPTIONS = [key for key in options_in(Config, Scope.SITE) if key in Dat
 
 
 class Job(BaseModel):
+    """The settings of a run, which come with every request. A job holds no code and names no file."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     run: str = Field(pattern=r"^[0-9a-z-]{1,40}$")
     options: dict[str, Any]
-    keys: dict[str, str]  # of the sites that take part, to compare with those that a site has pinned
-    # These are settled from the sites' findings.
+    keys: dict[str, str]  # each participating site's public key, to compare with those that a site has pinned
+    # The server completes the job with these once it has each site's `SiteInfo`.
     form: Form | None = None
-    fingerprint: str | None = None
-    fewest: int = 0  # the most that any site's `min_sites` is
+    fingerprint: str | None = None  # of the server's copy of the model
+    fewest: int = 0  # the largest `min_sites` in any site's policy
 
 
 def shared_options(config: Config) -> dict[str, Any]:
+    """Return the options that the server sends to the sites."""
     options = config.model_dump(include=set(SHARED_OPTIONS), exclude_none=True)
-    options |= {split: 0.0 for split in ("val", "test") if isinstance(options.get(split), str)}  # the server's files
-    unused = ["precision"] * (config.precision != "fp32")  # bf16 is fast on one machine, and very slow on another
-    unused += ["threshold", "positive", "patience"] * (options.get("val") == 0)
-    return {key: value for key, value in options.items() if key not in unused}
+    for split in ("val", "test"):
+        is_servers_file = isinstance(options.get(split), str)
+        if is_servers_file:
+            options[split] = 0.0
+    if config.precision != "fp32":
+        options.pop("precision", None)  # bf16 is fast on one machine, and very slow on another
+    if options.get("val") == 0:
+        for key in ("threshold", "positive", "patience"):  # these need validation rows
+            options.pop(key, None)
+    return options

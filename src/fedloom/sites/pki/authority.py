@@ -13,11 +13,25 @@ from nvflare.lighter.utils import Identity, generate_cert, generate_keys, serial
 from pydantic import BaseModel, Field
 
 from fedloom.errors import FedloomError
-from fedloom.sites.pki.kit import CARD, CERTIFICATE, LETTER_KEY, ROOT, SERVER, TLS_KEY, Card, Member, read, store
+from fedloom.sites.pki.kit import (
+    CERTIFICATE,
+    KIT_INFO,
+    MESSAGE_KEY,
+    ROOT_CERTIFICATE,
+    SERVER,
+    TLS_KEY,
+    KitInfo,
+    Member,
+    read_kit_json,
+    write_kit_file,
+)
 from fedloom.sites.pki.permissions import protect
 
-AUTHORITY, REQUEST = "authority", "request.json"
-_ROOT_KEY, _ROOT_DAYS = "root.key", 3650
+AUTHORITY = "authority"
+SIGNING_REQUEST = "request.json"
+ROOT_DAYS = 3650  # how long the root certificate lasts
+_ROOT_KEY = "root.key"
+_CLOCK_SKEW = timedelta(days=1)
 
 
 class SigningRequest(BaseModel):
@@ -25,78 +39,95 @@ class SigningRequest(BaseModel):
 
     format: Literal[1] = 1
     name: str
-    csr: str
-    key: str = Field(pattern="^[0-9a-f]{64}$")
+    csr: str  # the certificate signing request for its TLS key, as PEM
+    key: str = Field(pattern="^[0-9a-f]{64}$")  # the public key for encrypted messages between sites
 
 
-def make_keys(folder: Path, name: str) -> SigningRequest:
-    (tls, _), letters = generate_keys(), PrivateKey.generate()
-    store(folder / TLS_KEY, serialize_pri_key(tls))
+def create_keys(folder: Path, name: str) -> SigningRequest:
+    """Write a member's new private keys to `folder`, and return the request to have them signed."""
+    tls_key, _ = generate_keys()
+    message_key = PrivateKey.generate()
+    write_kit_file(folder / TLS_KEY, serialize_pri_key(tls_key))
     if name != SERVER:
-        store(folder / LETTER_KEY, bytes(letters).hex().encode())
-    csr = x509.CertificateSigningRequestBuilder().subject_name(x509_name(name)).sign(tls, hashes.SHA256())
-    text = csr.public_bytes(serialization.Encoding.PEM).decode()
-    return SigningRequest(name=name, csr=text, key=bytes(letters.public_key).hex())
+        write_kit_file(folder / MESSAGE_KEY, bytes(message_key).hex().encode())
+    csr = x509.CertificateSigningRequestBuilder().subject_name(x509_name(name)).sign(tls_key, hashes.SHA256())
+    csr_text = csr.public_bytes(serialization.Encoding.PEM).decode()
+    return SigningRequest(name=name, csr=csr_text, key=bytes(message_key.public_key).hex())
 
 
-def public_key_of(request: SigningRequest) -> Any:
+def verified_public_key(request: SigningRequest) -> Any:
+    """Return the TLS public key in a signing request. Raise `FedloomError` if the request has been changed."""
+    changed = FedloomError(f"The signing request of {request.name!r} has been changed. Ask the site for it again.")
     try:
         csr = x509.load_pem_x509_csr(request.csr.encode())
     except ValueError:
-        csr = None
-    if not csr or not csr.is_signature_valid or csr.subject != x509_name(request.name):
-        raise FedloomError(f"The signing request of {request.name!r} has been changed. Ask the site for it again.")
+        raise changed from None
+    if not csr.is_signature_valid:
+        raise changed
+    if csr.subject != x509_name(request.name):
+        raise changed
     return csr.public_key()
 
 
 @dataclass(frozen=True)
 class Authority:
-    """It lies in the folder `authority`, beside a folder for each kit."""
+    """Signs the certificates of a federation. Its files are in the folder `authority`, beside a folder for each kit."""
 
     kits: Path
-    card: Card
+    info: KitInfo
 
     @staticmethod
-    def found(kits: Path, host: str, port: int) -> "Authority":
-        card = Card(federation=f"fedloom-{secrets.token_hex(8)}", host=host, port=port, name=AUTHORITY, sites={})
-        key, public = generate_keys()
-        store(kits / AUTHORITY / _ROOT_KEY, serialize_pri_key(key))
-        store(kits / AUTHORITY / ROOT, _certificate(card.federation, public, card.federation, key, _ROOT_DAYS))
-        return Authority(kits, card)
+    def create(kits: Path, host: str, port: int) -> "Authority":
+        """Write the root key and the root certificate of a new federation."""
+        federation = f"fedloom-{secrets.token_hex(8)}"
+        root_key, public_key = generate_keys()
+        certificate = _issue_certificate(federation, public_key, federation, root_key, ROOT_DAYS)
+        write_kit_file(kits / AUTHORITY / _ROOT_KEY, serialize_pri_key(root_key))
+        write_kit_file(kits / AUTHORITY / ROOT_CERTIFICATE, certificate)
+        return Authority(kits, KitInfo(federation=federation, host=host, port=port, name=AUTHORITY, sites={}))
 
     @staticmethod
     def open(kits: Path) -> "Authority":
-        home = kits / AUTHORITY
-        card = read(Card, home / CARD)
-        protect(home, [home / CARD, home / ROOT, home / _ROOT_KEY, *home.glob(f"*.{REQUEST}")])
-        return Authority(kits, card)
+        """Open an existing federation's authority, and check the permissions of its files."""
+        folder = kits / AUTHORITY
+        info = read_kit_json(KitInfo, folder / KIT_INFO)
+        requests = folder.glob(f"*.{SIGNING_REQUEST}")
+        protect(folder, [folder / KIT_INFO, folder / ROOT_CERTIFICATE, folder / _ROOT_KEY, *requests])
+        return Authority(kits, info)
 
     def sign(self, request: SigningRequest, days: int) -> None:
-        """Write the certificates of a member's kit. Any earlier certificate of a site loses its worth."""
-        name, home = request.name, self.kits / AUTHORITY
+        """Write the certificates of a member's kit. The server then accepts no earlier certificate of that site."""
+        name = request.name
+        folder = self.kits / AUTHORITY
         identity = SERVER if name == SERVER else f"site-{secrets.token_hex(8)}"
-        key = serialization.load_pem_private_key((home / _ROOT_KEY).read_bytes(), None)
-        store(
-            self.kits / name / CERTIFICATE,
-            _certificate(identity, public_key_of(request), self.card.federation, key, days),
-        )
-        store(self.kits / name / ROOT, (home / ROOT).read_bytes())
-        store(home / f"{name}.{REQUEST}", request)
+        root_key = serialization.load_pem_private_key((folder / _ROOT_KEY).read_bytes(), None)
+        certificate = _issue_certificate(identity, verified_public_key(request), self.info.federation, root_key, days)
+        write_kit_file(self.kits / name / CERTIFICATE, certificate)
+        write_kit_file(self.kits / name / ROOT_CERTIFICATE, (folder / ROOT_CERTIFICATE).read_bytes())
+        write_kit_file(folder / f"{name}.{SIGNING_REQUEST}", request)
         if name != SERVER:
-            self.card.sites[name] = Member(identity=identity, key=request.key)
+            self.info.sites[name] = Member(identity=identity, key=request.key)
 
     def renew(self, name: str, days: int) -> None:
-        """For the same keys, which may never have been here."""
-        self.sign(read(SigningRequest, self.kits / AUTHORITY / f"{name}.{REQUEST}"), days)
+        """Sign a member's stored request again. This needs none of its private keys, which may never have been here."""
+        request = read_kit_json(SigningRequest, self.kits / AUTHORITY / f"{name}.{SIGNING_REQUEST}")
+        self.sign(request, days)
 
-    def publish(self) -> None:
-        """Tell every kit who the members are."""
-        for name in (SERVER, *self.card.sites, AUTHORITY):
-            store(self.kits / name / CARD, self.card.model_copy(update={"name": name}))
+    def publish_members(self) -> None:
+        """Write the list of members into every kit."""
+        for name in (SERVER, *self.info.sites, AUTHORITY):
+            write_kit_file(self.kits / name / KIT_INFO, self.info.model_copy(update={"name": name}))
 
 
-def _certificate(subject: str, public_key: Any, issuer: str, key: Any, days: int) -> bytes:
+def _issue_certificate(subject: str, public_key: Any, issuer: str, signing_key: Any, days: int) -> bytes:
     now = datetime.now(UTC)
-    span = {"not_valid_before": now - timedelta(days=1), "not_valid_after": now + timedelta(days=days)}  # clocks differ
-    made = generate_cert(Identity(subject), Identity(issuer), key, public_key, ca=subject == issuer, **span)
-    return bytes(serialize_cert(made))
+    certificate = generate_cert(
+        Identity(subject),
+        Identity(issuer),
+        signing_key,
+        public_key,
+        ca=subject == issuer,
+        not_valid_before=now - _CLOCK_SKEW,
+        not_valid_after=now + timedelta(days=days),
+    )
+    return bytes(serialize_cert(certificate))

@@ -23,22 +23,49 @@ from fedloom.privacy.channel import Keyring
 from fedloom.runs.files import PRIVATE_FILE, atomic_write, make_private_folder, wrap_io_errors
 from fedloom.sites.pki.permissions import protect
 
-SERVER = "server"
-CARD, ROOT, CERTIFICATE, TLS_KEY, LETTER_KEY = "kit.json", "root.crt", "tls.crt", "tls.key", "letters.key"
-POLICY, JOURNAL, LEDGER = "policy.toml", "journal.jsonl", "ledger.jsonl"
-_CONTENTS = (CARD, ROOT, CERTIFICATE, TLS_KEY, LETTER_KEY, POLICY, JOURNAL, LEDGER, "last-run.json", "state", "runs")
-_WARNING_DAYS = 30
+SERVER = "server"  # the name of the server's kit, and the common name in its certificate
 
-Stored = TypeVar("Stored", bound=BaseModel)
+# The files and folders of a kit.
+KIT_INFO = "kit.json"
+ROOT_CERTIFICATE = "root.crt"
+CERTIFICATE = "tls.crt"
+TLS_KEY = "tls.key"
+MESSAGE_KEY = "letters.key"  # the private key for encrypted messages between sites
+POLICY = "policy.toml"
+JOURNAL = "journal.jsonl"
+LEDGER = "ledger.jsonl"
+LAST_RUN = "last-run.json"
+STATE = "state"
+RUNS = "runs"
+_CONTENTS = (
+    KIT_INFO,
+    ROOT_CERTIFICATE,
+    CERTIFICATE,
+    TLS_KEY,
+    MESSAGE_KEY,
+    POLICY,
+    JOURNAL,
+    LEDGER,
+    LAST_RUN,
+    STATE,
+    RUNS,
+)
+
+_EXPIRY_WARNING_DAYS = 30
+_LOCK_SECONDS = 2  # the processes of the lock's last holder may still be ending
+
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 class Member(BaseModel):
-    identity: str  # its certificate's common name. It is new with each certificate, so an old one opens no door
-    key: str = Field(pattern="^[0-9a-f]{64}$")  # the public key by which other sites know its letters
+    """How the server and the other sites recognise a site."""
+
+    identity: str  # its certificate's common name. It is new with each certificate, so an old one is not accepted
+    key: str = Field(pattern="^[0-9a-f]{64}$")  # the public key that authenticates its encrypted messages
 
 
-class Card(BaseModel):
-    """All of a kit that is not a key or a certificate."""
+class KitInfo(BaseModel):
+    """The contents of kit.json: the federation, its server's address, this kit's name and all the sites."""
 
     format: Literal[1] = 1
     federation: str
@@ -50,34 +77,43 @@ class Card(BaseModel):
 
 @dataclass(frozen=True)
 class Kit:
+    """A kit that `open_kit` has checked."""
+
     path: Path
-    card: Card
+    info: KitInfo
 
     @property
     def address(self) -> str:
-        return f"{self.card.host}:{self.card.port}"
+        """The server's host and port."""
+        return f"{self.info.host}:{self.info.port}"
 
     def keyring(self) -> Keyring:
-        pinned = {name: PublicKey(bytes.fromhex(member.key)) for name, member in self.card.sites.items()}
-        return Keyring(self.card.name, PrivateKey(bytes.fromhex((self.path / LETTER_KEY).read_text())), pinned)
+        """Return the site's private key for encrypted messages, with the pinned public keys of all sites."""
+        private_key = PrivateKey(bytes.fromhex((self.path / MESSAGE_KEY).read_text()))
+        pinned = {name: PublicKey(bytes.fromhex(member.key)) for name, member in self.info.sites.items()}
+        return Keyring(self.info.name, private_key, pinned)
 
-    def cautions(self) -> list[str]:
-        """It refuses a certificate that has run out."""
-        ends = x509.load_pem_x509_certificate((self.path / CERTIFICATE).read_bytes()).not_valid_after_utc
-        remedy = f"The coordinator renews it with `fedloom provision --renew {self.card.name}`."
-        if (days := (ends - datetime.now(UTC)).days) < 0:
-            raise FedloomError(f"The certificate in {self.path} ran out on {ends:%Y-%m-%d}. {remedy}")
-        return [f"The certificate in {self.path} runs out on {ends:%Y-%m-%d}. {remedy}"] * (days < _WARNING_DAYS)
+    def check_expiry(self) -> list[str]:
+        """Return a warning if the certificate expires soon. Raise `FedloomError` if it has expired."""
+        expiry = _read_certificate(self.path / CERTIFICATE).not_valid_after_utc
+        days_left = (expiry - datetime.now(UTC)).days
+        remedy = f"The coordinator renews it with `fedloom provision --renew {self.info.name}`."
+        if days_left < 0:
+            raise FedloomError(f"The certificate in {self.path} ran out on {expiry:%Y-%m-%d}. {remedy}")
+        if days_left < _EXPIRY_WARNING_DAYS:
+            return [f"The certificate in {self.path} runs out on {expiry:%Y-%m-%d}. {remedy}"]
+        return []
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        # The last holder's processes may still be ending.
-        lock = FileLock(self.path / ".lock", timeout=2, mode=PRIVATE_FILE)
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from using the kit."""
+        busy_message = f"Another process is using the kit {self.path}. Wait for it, or stop it."
+        lock = FileLock(self.path / ".lock", timeout=_LOCK_SECONDS, mode=PRIVATE_FILE)
         with wrap_io_errors(self.path):
             try:
                 lock.acquire()
             except Timeout:
-                raise FedloomError(f"Another process is using the kit {self.path}. Wait for it, or stop it.") from None
+                raise FedloomError(busy_message) from None
         try:
             yield
         finally:
@@ -85,6 +121,7 @@ class Kit:
 
 
 def require_flare() -> None:
+    """Raise `FedloomError` unless NVIDIA FLARE, an optional dependency, is installed."""
     if not find_spec("nvflare"):
         raise FedloomError(
             "Real sites need NVIDIA FLARE. In your clone of fedloom, run `pip install '.[sites]'`. "
@@ -93,34 +130,37 @@ def require_flare() -> None:
 
 
 def open_kit(location: str | os.PathLike[str], *, is_server: bool) -> Kit:
+    """Return the kit in a folder. Raise `FedloomError` unless it is complete, private and for this role."""
     path = Path(location).absolute()
-    if not (path / CARD).is_file():
-        raise FedloomError(f"{path} holds no kit: it has no {CARD}. Name one of the folders that `provision` wrote.")
-    kit = Kit(path, read(Card, path / CARD))
-    if (kit.card.name == SERVER) != is_server:
-        whose, command = ("the server's", "serve") if not is_server else (f"that of the site {kit.card.name!r}", "join")
-        raise FedloomError(f"The kit {path} is {whose}. Use it with `fedloom {command}`.")
-    for name in (ROOT, CERTIFICATE, TLS_KEY, *[LETTER_KEY] * (not is_server)):
+    if not (path / KIT_INFO).is_file():
+        raise FedloomError(
+            f"{path} holds no kit: it has no {KIT_INFO}. Name one of the folders that `provision` wrote."
+        )
+    info = read_kit_json(KitInfo, path / KIT_INFO)
+    if is_server and info.name != SERVER:
+        raise FedloomError(f"The kit {path} is that of the site {info.name!r}. Use it with `fedloom join`.")
+    if not is_server and info.name == SERVER:
+        raise FedloomError(f"The kit {path} is the server's. Use it with `fedloom serve`.")
+
+    required = [ROOT_CERTIFICATE, CERTIFICATE, TLS_KEY]
+    if not is_server:
+        required.append(MESSAGE_KEY)
+    for name in required:
         if not (path / name).is_file():
             raise FedloomError(f"The kit {path} lacks {name}. Put the site's own keys and the signed files together.")
+
     protect(path, [path / name for name in _CONTENTS])
-    if not _belong_together(path):
-        raise FedloomError(f"In {path}, {TLS_KEY}, {CERTIFICATE} and {ROOT} are not of one kit. Copy them again.")
-    return kit
+    if not _tls_files_match(path):
+        raise FedloomError(
+            f"In {path}, {TLS_KEY}, {CERTIFICATE} and {ROOT_CERTIFICATE} are not of one kit. Copy them again."
+        )
+    return Kit(path, info)
 
 
-def _belong_together(path: Path) -> bool:
-    try:
-        root, own = (x509.load_pem_x509_certificate((path / name).read_bytes()) for name in (ROOT, CERTIFICATE))
-        own.verify_directly_issued_by(root)
-        return load_pem_private_key((path / TLS_KEY).read_bytes(), None).public_key() == own.public_key()
-    except OSError as error:
-        raise FedloomError(f"Cannot read {error.filename}: {error.strerror}. Use the kit as its owner.") from None
-    except (ValueError, TypeError, InvalidSignature):
-        return False
-
-
-def read(schema: type[Stored], path: Path, fault: str = "is not what `provision` wrote. Copy it again") -> Stored:
+def read_kit_json(
+    schema: type[Schema], path: Path, if_invalid: str = "is not what `provision` wrote. Copy it again"
+) -> Schema:
+    """Read and validate a JSON file of a kit. `if_invalid` follows the path in the error message."""
     try:
         return schema.model_validate(json.loads(path.read_bytes()))
     except OSError as error:
@@ -128,12 +168,32 @@ def read(schema: type[Stored], path: Path, fault: str = "is not what `provision`
     except ValueError as error:
         if isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",):
             raise FedloomError(f"{path} has a format that this fedloom does not read. Upgrade fedloom.") from None
-        raise FedloomError(f"{path} {fault}.") from None
+        raise FedloomError(f"{path} {if_invalid}.") from None
 
 
-def store(path: Path, content: bytes | BaseModel) -> None:
+def write_kit_file(path: Path, content: bytes | BaseModel) -> None:
     """Write a file of a kit. Only the owner can read it, or any folder that is made for it."""
+    if isinstance(content, BaseModel):
+        content = content.model_dump_json(indent=1).encode()
     with wrap_io_errors(path):
         make_private_folder(path.parent)
         with atomic_write(path) as partial:
-            partial.write_bytes(content if isinstance(content, bytes) else content.model_dump_json(indent=1).encode())
+            partial.write_bytes(content)
+
+
+def _tls_files_match(kit: Path) -> bool:
+    """Return whether the kit's root issued its certificate, and the certificate is for the kit's TLS key."""
+    try:
+        root = _read_certificate(kit / ROOT_CERTIFICATE)
+        certificate = _read_certificate(kit / CERTIFICATE)
+        certificate.verify_directly_issued_by(root)
+        private_key = load_pem_private_key((kit / TLS_KEY).read_bytes(), None)
+        return private_key.public_key() == certificate.public_key()
+    except OSError as error:
+        raise FedloomError(f"Cannot read {error.filename}: {error.strerror}. Use the kit as its owner.") from None
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+
+
+def _read_certificate(path: Path) -> x509.Certificate:
+    return x509.load_pem_x509_certificate(path.read_bytes())

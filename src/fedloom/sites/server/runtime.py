@@ -1,4 +1,4 @@
-"""The sites runtime: it offers each site its request, waits for the deadline and the quorum, and folds the replies."""
+"""The runtime for real sites: publish the requests, wait for the deadline and the quorum, and add the replies."""
 
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -20,114 +20,146 @@ from fedloom.server.accumulators import Accumulator, Failure
 from fedloom.sites.job import Job
 from fedloom.sites.server.validation import ReplyValidator
 from fedloom.sites.transport.chunks import Chunker
-from fedloom.sites.transport.server import Order, RpcServer
+from fedloom.sites.transport.server import PendingRequest, RpcServer
 
-_GLANCE = 0.2  # seconds
+_POLL_SECONDS = 0.2
+_MAX_REASON_LENGTH = 300  # characters of a site's reason for declining
 
 
 @dataclass
 class SitesRuntime:
-    board: RpcServer
+    """Exchanges requests and replies with sites on other machines."""
+
+    rpc: RpcServer
     job: Job
     spool: Path  # replies wait here, so the server's memory does not grow with the sites
-    tell: Callable[[str, str, str], None]  # what happened, to which site, and why
-    deadline: float
-    grace: float
-    may_miss: int = 0
+    log_event: Callable[[str, str, str], None]  # what happened, to which site, and why
+    deadline: float  # seconds to wait for a connected site's reply
+    grace: float  # seconds to wait for a site that has lost its connection
+    max_absent: int = 0  # how many sites may fail to answer a request
     validator: ReplyValidator = field(default_factory=ReplyValidator)
-    _threshold: int = field(default=0, init=False)  # of the secure sum that is under way
+    _secagg_threshold: int = field(default=0, init=False)  # of the secure sum that is under way
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
-        cutter, job = Chunker(), self.job.model_dump()
-        orders = {
-            name: Order(
-                {"job": job, "request": cutter.listing(each)}, self.validator.most_bytes(each), self.spool / name
-            )
-            for name, each in requests.items()
-        }
-        failures: dict[str, Failure | None] = {}
+        """Send each site its request, add each valid reply to the accumulator, and return who failed and why."""
+        chunker = Chunker()
+        job_json = self.job.model_dump()
+        pending = {}
+        for name, request in requests.items():
+            header = {"job": job_json, "request": chunker.listing(request)}
+            pending[name] = PendingRequest(header, self.validator.max_bytes(request), self.spool / name)
 
-        def fold(name: str) -> None:
-            if name not in failures:
-                failures[name] = self._fold(name, requests[name], orders[name], accumulator)
+        outcomes: dict[str, Failure | None] = {}
 
-        first = next(iter(requests.values()), None)
-        with self.board.offering(orders, cutter.parts):
-            self._wait(orders, self._quorum(first, len(orders)), fold if isinstance(first, DeliverModel) else None)
-        for name in orders:  # as a simulation does, so that the order of arrival changes no digit
-            fold(name)
-        self.glance(0)
-        return {name: failure for name, failure in failures.items() if failure}
+        def collect(name: str) -> None:
+            if name not in outcomes:
+                outcomes[name] = self._collect(name, requests[name], pending[name], accumulator)
 
-    def glance(self, seconds: float = _GLANCE, unless: Callable[[], object] = bool) -> list[str]:
-        """Wait a little for news, pass it on, and return who is connected."""
-        board = self.board
-        with board.changed:
-            board.changed.wait_for(lambda: board.news or unless(), seconds)
-        connected = board.connected()
-        while board.news:
-            self.tell(*board.news.popleft())
-        if board.failure:
+        first_request = next(iter(requests.values()), None)  # all are of one kind
+        if isinstance(first_request, ShareKeys):
+            self._secagg_threshold = threshold_of(first_request)
+        # Each delivery is logged at once, so that an interrupted server knows which sites have the model.
+        on_answer = collect if isinstance(first_request, DeliverModel) else None
+        with self.rpc.publishing(pending, chunker.parts):
+            self._wait(pending, self._quorum(first_request, len(pending)), on_answer)
+        for name in pending:  # in a simulation's order, so that the order of arrival changes no digit
+            collect(name)
+        self.poll(0)
+        return {name: failure for name, failure in outcomes.items() if failure}
+
+    def poll(self, seconds: float = _POLL_SECONDS, is_done: Callable[[], bool] = lambda: False) -> list[str]:
+        """Wait up to `seconds` for an event or for `is_done`, log the events, and return the connected sites."""
+        rpc = self.rpc
+        with rpc.changed:
+            rpc.changed.wait_for(lambda: rpc.events or is_done(), seconds)
+        connected = rpc.connected()
+        while rpc.events:
+            self.log_event(*rpc.events.popleft())
+        if rpc.write_error:
             with wrap_io_errors(self.spool, ", and resume"):
-                raise board.failure
+                raise rpc.write_error
         return connected
 
-    def _quorum(self, request: Request | None, asked: int) -> int:
-        if isinstance(request, ShareKeys):
-            self._threshold = threshold_of(request)
-        least = (
-            self._threshold if isinstance(request, ShareKeys | Mask | Unmask) else int(not isinstance(request, Train))
-        )
-        return 0 if isinstance(request, DeliverModel) else max(asked - self.may_miss, least)
+    def _quorum(self, request: Request | None, site_count: int) -> int:
+        """Return how many of the sites that were asked must answer before the server moves on."""
+        if isinstance(request, DeliverModel):
+            return 0
+        if isinstance(request, ShareKeys | Mask | Unmask):
+            minimum = self._secagg_threshold
+        elif isinstance(request, Train):
+            minimum = 0
+        else:
+            minimum = 1
+        return max(site_count - self.max_absent, minimum)
 
-    def _wait(self, orders: Mapping[str, Order], quorum: int, on_answer: Callable[[str], None] | None) -> None:
-        started, has_said = time.monotonic(), False
+    def _wait(
+        self, pending: Mapping[str, PendingRequest], quorum: int, on_answer: Callable[[str], None] | None
+    ) -> None:
+        """Wait until all sites have answered, or until a quorum has and no other is still expected."""
+        start = time.monotonic()
+        has_logged_wait = False
         while True:
-            connected = self.glance(unless=lambda: all(order.is_answered for order in orders.values()))
-            for name, order in orders.items():
-                if on_answer and order.is_answered:
+            connected = self.poll(is_done=lambda: all(request.is_answered for request in pending.values()))
+            for name, request in pending.items():
+                if on_answer and request.is_answered:
                     on_answer(name)
-            if not (waiting := [name for name, order in orders.items() if not order.is_answered]):
+            unanswered = [name for name, request in pending.items() if not request.is_answered]
+            if not unanswered:
                 return
-            if time.monotonic() - started < self.deadline and self._expects(waiting, connected):
+            is_before_deadline = time.monotonic() - start < self.deadline
+            if is_before_deadline and any(self._is_expected(name, connected) for name in unanswered):
                 continue
-            if len(orders) - len(waiting) >= quorum:
-                for name in set(waiting).intersection(connected):
-                    self.board.sites[name].is_overdue = True
+            if len(pending) - len(unanswered) >= quorum:
+                for name in set(unanswered).intersection(connected):
+                    self.rpc.sites[name].is_overdue = True
                 return
-            if not has_said:
-                self.tell("waiting", "", f"too few sites have answered without {quoted_list(waiting)}")
-                has_said = True
+            if not has_logged_wait:
+                self.log_event("waiting", "", f"too few sites have answered without {quoted_list(unanswered)}")
+                has_logged_wait = True
 
-    def _expects(self, names: list[str], connected: Collection[str]) -> bool:
-        sites, now = self.board.sites, time.monotonic()
-        return any(
-            not sites[name].is_overdue if name in connected else now - sites[name].heard < self.grace for name in names
-        )
+    def _is_expected(self, name: str, connected: Collection[str]) -> bool:
+        """Return whether a site is still worth waiting for."""
+        site = self.rpc.sites[name]
+        if name in connected:
+            return not site.is_overdue
+        return time.monotonic() - site.last_seen < self.grace
 
-    def _fold(self, name: str, request: Request, order: Order, accumulator: Accumulator) -> Failure | None:
+    def _collect(
+        self, name: str, request: Request, pending: PendingRequest, accumulator: Accumulator
+    ) -> Failure | None:
+        """Add a site's reply to the accumulator and delete its file. Return the failure, if there is one."""
         try:
-            if not order.is_answered:
-                why = "it missed the deadline" if self.board.sites[name].line else "it was not connected"
-                return Failure(DropReason.NO_ANSWER, why)
-            if not order.fault:
-                self.validator.check(request, reply := _read(order.file), name)
-                if isinstance(reply, Declined):
-                    return Failure(DropReason(reply.code), reply.reason[:300])
-                accumulator.add(name, reply)
-                return None
+            if not pending.is_answered:
+                is_connected = self.rpc.sites[name].connection_id
+                reason = "it missed the deadline" if is_connected else "it was not connected"
+                return Failure(DropReason.NO_ANSWER, reason)
+            if pending.rejection:
+                return self._ignore(name, pending.rejection)
+            return self._add_reply(name, request, pending.reply_path, accumulator)
+        finally:
+            # The reply maps this file, and is released when `_add_reply` returns. Windows deletes no mapped file.
+            pending.reply_path.unlink(missing_ok=True)
+
+    def _add_reply(self, name: str, request: Request, path: Path, accumulator: Accumulator) -> Failure | None:
+        try:
+            reply = _read_reply(path)
+            self.validator.check(request, reply, name)
+            if isinstance(reply, Declined):
+                return Failure(DropReason(reply.code), reply.reason[:_MAX_REASON_LENGTH])
+            accumulator.add(name, reply)
         except NotFinite as error:
             return failure_of(error)
         except Malformed as error:
-            order.fault = f"a malformed reply: {error}"
-        finally:
-            order.file.unlink(missing_ok=True)
-        self.tell("ignored", name, order.fault)
-        return Failure(DropReason.MALFORMED, order.fault)
+            return self._ignore(name, f"a malformed reply: {error}")
+        return None
+
+    def _ignore(self, name: str, reason: str) -> Failure:
+        self.log_event("ignored", name, reason)
+        return Failure(DropReason.MALFORMED, reason)
 
 
-def _read(file: Path) -> Any:
+def _read_reply(path: Path) -> Any:
     try:
-        return serialization.from_bytes(file)
+        return serialization.from_bytes(path)
     except (SafetensorError, ValueError, LookupError, TypeError, RecursionError):
         raise Malformed("it is not a message") from None

@@ -1,4 +1,4 @@
-"""The server's sitting with its sites: it listens, waits for them, logs their comings and goings, and hands over."""
+"""The server's session with its sites: listen, wait for them, log their connections, and deliver the final model."""
 
 import shutil
 import time
@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedloom.config import Config
-from fedloom.errors import quoted_list
+from fedloom.errors import FedloomError, quoted_list
+from fedloom.protocol.base import Request
 from fedloom.protocol.messages import DeliverModel, Description
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import PRIVATE_FOLDER, wrap_io_errors
@@ -23,10 +24,11 @@ from fedloom.sites.pki.kit import Kit
 from fedloom.sites.server.runtime import SitesRuntime
 from fedloom.sites.server.validation import ReplyValidator
 from fedloom.sites.transport.flare import listening
-from fedloom.sites.transport.server import Presence, RpcServer
+from fedloom.sites.transport.server import RpcServer, SiteConnection
 
-_DEADLINE, _GRACE = 3600.0, 60.0  # seconds
-_SENTENCES = {
+_DEFAULT_DEADLINE_SECONDS = 3600.0
+_DEFAULT_GRACE_SECONDS = 60.0
+_EVENT_MESSAGES = {
     "connected": "{site} is connected.",
     "disconnected": "{site} is not connected: {why}.",
     "ignored": "Ignored{source}: {why}.",
@@ -36,87 +38,129 @@ _SENTENCES = {
 
 
 @dataclass
-class Log:
-    """It keeps what happens until the run has a folder."""
+class EventLog:
+    """Prints what happens to the sites, and writes it to the run's sites.jsonl once the run has a folder."""
 
     progress: Progress
     journal: Journal | None = None
-    _kept: list[dict[str, Any]] = field(default_factory=list)
-    _done: set[str] = field(default_factory=set)
+    _unwritten: list[dict[str, Any]] = field(default_factory=list)
+    _sites_with_model: set[str] = field(default_factory=set)
 
-    def tell(self, kind: str, site: str = "", why: str = "", **details: int) -> None:
+    def add(self, kind: str, site: str = "", why: str = "", **details: int) -> None:
+        """Record an event. Once a site has the final model, its other events are not printed."""
         if kind == "delivered":
-            self._done.add(site)
-        if kind in _SENTENCES and (kind == "delivered" or site not in self._done):
+            self._sites_with_model.add(site)
+        is_of_interest = kind == "delivered" or site not in self._sites_with_model
+        if kind in _EVENT_MESSAGES and is_of_interest:
             source = f" from {site}" if site else ""
-            self.progress.say(_SENTENCES[kind].format(site=site, why=why, source=source, **details))
-        self._kept.append({"kind": kind, "time": now(), "site": site, "why": why, **details})
-        while self.journal and self._kept:
-            self.journal.add(**self._kept.pop(0))
+            self.progress.say(_EVENT_MESSAGES[kind].format(site=site, why=why, source=source, **details))
+        event = {"kind": kind, "time": now(), "site": site, "why": why, **details}
+        if self.journal is None:
+            self._unwritten.append(event)
+        else:
+            self.journal.add(**event)
 
-    def keep_in(self, folder: RunFolder) -> None:
-        self.journal, earlier, self._kept = Journal(folder.sites_path), self._kept, []
-        self.tell("started")
-        for entry in earlier:
-            self.journal.add(**entry)
+    def write_to(self, folder: RunFolder) -> None:
+        """Write the events so far to the run's folder, and all later ones too."""
+        self.journal = Journal(folder.sites_path)
+        self.add("started")
+        for event in self._unwritten:
+            self.journal.add(**event)
+        self._unwritten.clear()
 
 
 @dataclass(frozen=True)
 class ServerSession:
+    """A server that is listening for its sites."""
+
     runtime: SitesRuntime
-    log: Log
+    log: EventLog
 
     def wait_for(self, names: Collection[str], quorum: int, grace: float = 0) -> list[str]:
-        """Those that are connected, once a quorum is. The rest have `grace` seconds more."""
-        said, until = None, 0.0
-        while missing := sorted(set(names).difference(self.runtime.glance())):
-            if len(names) - len(missing) >= quorum and time.monotonic() >= (until := until or time.monotonic() + grace):
+        """Wait until a quorum of these sites is connected, give the rest `grace` seconds, and return the connected."""
+        announced = None
+        grace_end = None
+        while True:
+            missing = sorted(set(names).difference(self.runtime.poll()))
+            if not missing:
                 break
-            if missing != said:
-                self.log.progress.say(f"Waiting for {quoted_list(said := missing)}.")
+            if len(names) - len(missing) >= quorum:
+                if grace_end is None:
+                    grace_end = time.monotonic() + grace
+                if time.monotonic() >= grace_end:
+                    break
+            if missing != announced:
+                self.log.progress.say(f"Waiting for {quoted_list(missing)}.")
+                announced = missing
         return [name for name in names if name not in missing]
 
-    def federation(self, config: Config, simulation: Simulation, roster: Roster, folder: RunFolder) -> Federation:
-        """Under --dp the sites score nothing, and only the server's own files are scored."""
-        nothing = {split: simulation.dataset.rows_of(split) for split in ("val", "test") if config.dp != "none"}
-        members = ClientGroup(self.runtime, roster.members())
-        federation = simulation.federation(members, nothing | simulation.dataset.server, folder)
-        federation.may_miss, federation.fewest = self.runtime.may_miss, self.runtime.job.fewest
+    def ask_all(self, request: Request) -> dict[str, Any]:
+        """Return each site's reply to a request. Raise `FedloomError` if any site fails."""
+        gather = Gather()
+        failures = self.runtime.exchange(dict.fromkeys(self.runtime.job.keys, request), gather)
+        if failures:
+            causes = "; ".join(f"{name!r} answered with {failure.reason}" for name, failure in failures.items())
+            raise FedloomError(
+                f"Not every site can take part: {causes}. Change the options, have the site put it right, "
+                "or --exclude it."
+            )
+        return gather.replies
+
+    def build_federation(self, config: Config, simulation: Simulation, roster: Roster, folder: RunFolder) -> Federation:
+        """Return the federation of the sites. Under --dp they score nothing, and only the server's files are scored."""
+        dataset = simulation.dataset
+        server_rows = dataset.server
+        if config.dp != "none":  # the server takes both splits, even one that it has no rows of
+            server_rows = {split: dataset.rows_of(split) for split in ("val", "test")} | dataset.server
+        sites = ClientGroup(self.runtime, roster.members())
+        federation = simulation.federation(sites, server_rows, folder)
+        federation.may_miss = self.runtime.max_absent
+        federation.fewest = self.runtime.job.fewest
         return federation
 
-    def deliver(self, conclusion: DeliverModel, names: Collection[str] = ()) -> None:
-        runtime, names = self.runtime, names or self.runtime.job.keys
-        receipts = Gather(lambda name: self.log.tell("delivered", name, round=conclusion.round))
-        for site in runtime.board.sites.values():  # one that is slow is still worth the wait
-            site.is_overdue = False
-        for name, failure in runtime.exchange(dict.fromkeys(names, conclusion), receipts).items():
+    def deliver(self, delivery: DeliverModel, names: Collection[str] = ()) -> None:
+        """Send the final model to these sites, or to all, and log which of them have it."""
+        for connection in self.runtime.rpc.sites.values():
+            connection.is_overdue = False  # a slow site is still worth the wait
+        requests = dict.fromkeys(names or self.runtime.job.keys, delivery)
+        acks = Gather(lambda name: self.log.add("delivered", name, round=delivery.round))
+        failures = self.runtime.exchange(requests, acks)
+        for name, failure in failures.items():
             self.log.progress.say(f"The final model has not reached {name}: {failure.reason}.")
 
 
 @contextmanager
 def open_session(kit: Kit, config: Config, job: Job, progress: Progress) -> Iterator[ServerSession]:
-    board, log, spool = RpcServer(kit.card), Log(progress), kit.path / ".spool"
-    for name in job.keys:  # one that has been removed since its run began never connects
-        board.sites.setdefault(name, Presence())
-    for sentence in kit.cautions():
-        progress.say(sentence)
-    with kit.held(), listening(kit, board.answer, board.hung_up):
+    """Lock the server's kit, and listen for its sites."""
+    rpc = RpcServer(kit.info)
+    for name in job.keys:  # a site that has been removed since its run began never connects
+        rpc.sites.setdefault(name, SiteConnection())
+    for warning in kit.check_expiry():
+        progress.say(warning)
+    log = EventLog(progress)
+    spool = kit.path / ".spool"
+    deadline = config.deadline or _DEFAULT_DEADLINE_SECONDS
+    grace = _DEFAULT_GRACE_SECONDS if config.grace is None else config.grace
+    with kit.locked(), listening(kit, rpc.answer, rpc.on_disconnect):
         with wrap_io_errors(spool):
             shutil.rmtree(spool, ignore_errors=True)
             spool.mkdir(PRIVATE_FOLDER)
         progress.say(f"Listening for sites at {kit.address}.")
-        grace = _GRACE if config.grace is None else config.grace
         try:
-            yield ServerSession(SitesRuntime(board, job, spool, log.tell, config.deadline or _DEADLINE, grace), log)
+            yield ServerSession(SitesRuntime(rpc, job, spool, log.add, deadline, grace), log)
         finally:
             shutil.rmtree(spool, ignore_errors=True)
 
 
-def may_miss(config: Config, job: Job) -> int:
-    sites = len(job.keys)
-    return max(sites - max(config.quorum or sites // 2 + 1, job.fewest), 0)
+def max_absent_sites(config: Config, job: Job) -> int:
+    """Return how many sites a round may lack. The quorum is a majority by default, and at least any `min_sites`."""
+    site_count = len(job.keys)
+    majority = site_count // 2 + 1
+    quorum = max(config.quorum or majority, job.fewest)
+    return max(site_count - quorum, 0)
 
 
-def reply_validator(simulation: Simulation, described: Collection[Description] = ()) -> ReplyValidator:
-    most_rows = max((each.rows["train"] for each in described), default=0)
-    return ReplyValidator(simulation.task, simulation.runner.layout, len(simulation.dataset.label_names), most_rows)
+def reply_validator(simulation: Simulation, descriptions: Collection[Description] = ()) -> ReplyValidator:
+    """Return the validator for replies about this task and model, from sites of the described sizes."""
+    max_rows = max((description.rows["train"] for description in descriptions), default=0)
+    return ReplyValidator(simulation.task, simulation.runner.layout, len(simulation.dataset.label_names), max_rows)

@@ -1,7 +1,11 @@
-"""What a reply from another party's machine must look like, before it may touch a sum."""
+"""Validate a reply from another party's machine, before it is added to any sum.
+
+Each rule raises `ValueError`, as torch and pydantic do on a reply that makes no sense. `ReplyValidator.check` turns
+all of those into `Malformed`.
+"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, get_args, get_type_hints
@@ -15,128 +19,206 @@ from fedloom.config import SPLITS
 from fedloom.corpus import Form
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
-from fedloom.protocol import messages as m
-from fedloom.protocol.base import MESSAGE_TYPES, HeadRequest, Malformed, Request, SummedRequest, tensors_of
+from fedloom.protocol import messages
+from fedloom.protocol.base import MESSAGE_TYPES, HeadRequest, Malformed, Reply, Request, SummedRequest, tensors_of
 from fedloom.tasks.base import Task
 from fedloom.tasks.metrics.curves import BINS
 
-_SLACK = 2**20  # bytes, for all but a reply's large tensors
-_LETTER_ROW = 400  # bytes of a letter, at most, for each row of the largest site
+_OVERHEAD_BYTES = 2**20  # for all but a reply's large tensors
+_UPDATE_BYTES_PER_WEIGHT = 9  # with control variates, or with the indices of top-k
+_PSI_BYTES_PER_ROW = 400  # of an encrypted message, at most, for each row of the largest site
+_COUNT_LIMIT = 2**48  # far from overflow when the sites' counts are added
+_PUBLIC_KEY_BYTES = 32
 
 
 @dataclass
 class ReplyValidator:
-    """Its fields are filled in as the run is settled."""
+    """Checks the size, the types and the shapes of replies. Its fields are filled in as the job is completed."""
 
     task: Task | None = None
     layout: ParamLayout | None = None
-    labels: int = 0
-    most_rows: int = 0
+    labels: int = 0  # how many there are
+    max_rows: int = 0  # the training rows of the largest site
 
-    def most_bytes(self, request: Request) -> int:
-        request = request.request if isinstance(request, m.Mask) else request
-        if isinstance(request, m.Train):
+    def max_bytes(self, request: Request) -> int:
+        """Return the size of the largest reply that this request can have."""
+        if isinstance(request, messages.Mask):
+            request = request.request
+        if isinstance(request, messages.Train):
             assert self.layout
-            return _SLACK + 9 * self.layout.trained  # with control variates, or with the places of top-k
+            return _OVERHEAD_BYTES + _UPDATE_BYTES_PER_WEIGHT * self.layout.trained
         if isinstance(request, SummedRequest):
             assert self.layout
-            return _SLACK + 8 * encoding.sizes_of(request, self.layout)[1]
-        if isinstance(request, m.PsiStep):
-            return _SLACK + _LETTER_ROW * self.most_rows
+            _, int64_count = encoding.sizes_of(request, self.layout)
+            return _OVERHEAD_BYTES + 8 * int64_count
+        if isinstance(request, messages.PsiStep):
+            return _OVERHEAD_BYTES + _PSI_BYTES_PER_ROW * self.max_rows
         # A filled cell of a sparse tensor takes 8 bytes for its count, and 8 for each index.
-        confusion = 24 * self.labels**2
-        histograms = 16 * 2 * BINS * self.labels
-        return _SLACK + confusion + histograms
+        confusion_bytes = 24 * self.labels**2
+        histogram_bytes = 16 * 2 * BINS * self.labels
+        return _OVERHEAD_BYTES + confusion_bytes + histogram_bytes
 
-    def check(self, request: Request, reply: Any, name: str) -> None:
-        if type(reply) not in (request.reply_type, m.Declined):
+    def check(self, request: Request, reply: Any, site: str) -> None:
+        """Raise `Malformed` unless `site` could have sent this reply to this request."""
+        if type(reply) not in (request.reply_type, messages.Declined):
             raise Malformed(f"it is no {request.reply_type.kind}")
         try:
-            for field, checker in _checkers(reply.kind).items():
-                checker.validate_python(getattr(reply, field))
-            is_sound = all(self._conditions(request, reply, name))
-        except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError):
-            is_sound = False
-        if not is_sound:
-            raise Malformed(f"its {reply.kind} does not fit the request")
+            for name, adapter in _field_adapters(reply.kind).items():
+                adapter.validate_python(getattr(reply, name))
+            self._check_contents(request, reply, site)
+        except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError) as error:
+            raise Malformed(f"its {reply.kind} does not fit the request") from error
 
-    def _conditions(self, request: Any, reply: Any, name: str) -> Iterator[object]:
-        layout = self.layout
-        yield isinstance(reply, m.MetricCounts) or not any(each.is_sparse for each in tensors_of(reply).values())
+    def _check_contents(self, request: Any, reply: Reply, site: str) -> None:
+        """Check a reply whose type is the request's `reply_type` or `Declined`, and whose fields have their types."""
+        has_sparse_tensor = any(tensor.is_sparse for tensor in tensors_of(reply).values())
+        if has_sparse_tensor and not isinstance(reply, messages.MetricCounts):
+            raise ValueError("only metric counts may be sparse")
         match reply:
-            case m.SiteInfo():
-                yield reply.form in get_args(Form) and "" not in reply.labels
-            case m.Description():
-                yield reply.rows.keys() == reply.tokens.keys() == set(SPLITS) and len(reply.labels) == self.labels
-                counts = [*reply.rows.values(), *reply.tokens.values(), *reply.labels, reply.examples, reply.weight]
-                yield all(0 <= count < 2**48 for count in counts)
-                assert self.task
-                tags = len(self.task.head.labels)
-                yield not reply.adjacent_tags or list(map(len, reply.adjacent_tags)) == [tags] * tags
-            case m.Update():
-                assert layout
-                yield from _update(request, reply, layout)
-            case _ if isinstance(request, HeadRequest) and not isinstance(reply, m.Declined):
-                assert layout
-                shapes = encoding.shapes_of(request, layout)
-                yield from (
-                    _is(each, shape, torch.float64) for each, shape in zip(vars(reply).values(), shapes, strict=True)
-                )
-            case m.Masked():
-                assert layout
-                narrow, wide = encoding.sizes_of(request.request, layout)
-                yield _is(reply.narrow, (narrow,), torch.int32) and _is(reply.wide, (wide,), torch.int64)
-            case m.MetricCounts():
-                assert self.task
-                yield self._has_sound_sparse_counts(reply)
-                if not all(each.isfinite().all() for each in reply.counts.values() if not each.is_sparse):
-                    return  # the accumulator reports it as an overflow
-                yield (self.task.report if request.full else self.task.scores)(reply.counts)
-            case m.KeyShares():
-                yield reply.letters.keys() == set(request.members) - {name} and len(reply.public_key) == 32
-            case m.Unmasking():
-                yield all(len(share) == masks.SEED for share in reply.shares.values())
+            case messages.Declined():
+                pass
+            case messages.SiteInfo():
+                _check_site_info(reply)
+            case messages.Description():
+                self._check_description(reply)
+            case messages.Update():
+                self._check_update(request, reply)
+            case messages.Masked():
+                self._check_masked(request, reply)
+            case messages.MetricCounts():
+                self._check_metric_counts(request, reply)
+            case messages.KeyShares():
+                _check_key_shares(request, reply, site)
+            case messages.Unmasking():
+                _check_unmasking(reply)
+            case _ if isinstance(request, HeadRequest):
+                self._check_head_sums(request, reply)
 
-    def _has_sound_sparse_counts(self, metric_counts: m.MetricCounts) -> bool:
-        """Return whether just the counts that should be sparse are, each with its shape and positive whole numbers."""
-        shapes = {"confusion": (self.labels, self.labels), "histograms": (self.labels * 2 * BINS,)}
-        for name, counts in metric_counts.counts.items():
-            if counts.is_sparse != (name in shapes):
-                return False
-            if not counts.is_sparse:
-                continue
-            if not _is(counts, shapes[name], torch.int64) or counts.dense_dim():
-                return False
-            rows = counts.coalesce().values()
-            if not ((rows > 0) & (rows < 2**48)).all():
-                return False
-        return True
+    def _check_description(self, description: messages.Description) -> None:
+        if description.rows.keys() != set(SPLITS):
+            raise ValueError("the rows are not given by split")
+        if description.tokens.keys() != set(SPLITS):
+            raise ValueError("the tokens are not given by split")
+        if len(description.labels) != self.labels:
+            raise ValueError("there is not one count for each label")
+        counts = [description.examples, description.weight, *description.labels]
+        counts += [*description.rows.values(), *description.tokens.values()]
+        if not all(0 <= count < _COUNT_LIMIT for count in counts):
+            raise ValueError("a count is out of range")
+        if description.adjacent_tags:
+            assert self.task
+            tag_count = len(self.task.head.labels)
+            row_lengths = [len(row) for row in description.adjacent_tags]
+            if row_lengths != [tag_count] * tag_count:
+                raise ValueError("the adjacent tags are not a square matrix over the tags")
+
+    def _check_update(self, request: messages.Train, update: messages.Update) -> None:
+        layout = self.layout
+        assert layout
+        if update.count < 0:
+            raise ValueError("the count is negative")
+        if not math.isfinite(update.weight) or update.weight < 0:
+            raise ValueError("the weight is negative or not finite")
+        if (update.count == 0) != (update.weight == 0):
+            raise ValueError("only one of the count and the weight is zero")
+        if update.count == 0:
+            return  # the site trained on nothing, so its tensors are not used
+
+        size = layout.trained
+        if update.token_ids is not None:
+            if not layout.table:
+                raise ValueError("there are token ids, but the embedding table does not train")
+            token_count = len(update.token_ids)
+            _check_tensor(update.token_ids, (token_count,), torch.int64)
+            _check_indices(update.token_ids, layout.table.shape[0])
+            size = layout.table.start + token_count * layout.table.shape[1]
+        if update.control is not None:
+            if request.control is None:
+                raise ValueError("there is a control variate that was not asked for")
+            _check_tensor(update.control, (layout.trained,), torch.float32)
+        if update.values.dim() != 1:
+            raise ValueError("the values are not a vector")
+        if update.places is not None:
+            _check_indices(update.places, layout.trained)
+        decompressed = compression.expand(update, layout.trained)
+        _check_tensor(decompressed.values, (size,), torch.float32)
+
+    def _check_head_sums(self, request: HeadRequest, sums: Reply) -> None:
+        assert self.layout
+        shapes = encoding.shapes_of(request, self.layout)
+        for tensor, shape in zip(vars(sums).values(), shapes, strict=True):
+            _check_tensor(tensor, shape, torch.float64)
+
+    def _check_masked(self, request: messages.Mask, masked: messages.Masked) -> None:
+        assert self.layout
+        int32_count, int64_count = encoding.sizes_of(request.request, self.layout)
+        _check_tensor(masked.narrow, (int32_count,), torch.int32)
+        _check_tensor(masked.wide, (int64_count,), torch.int64)
+
+    def _check_metric_counts(self, request: messages.Evaluate, reply: messages.MetricCounts) -> None:
+        assert self.task
+        sparse_shapes = {"confusion": (self.labels, self.labels), "histograms": (self.labels * 2 * BINS,)}
+        for name, counts in reply.counts.items():
+            if name in sparse_shapes:
+                _check_sparse_counts(counts, sparse_shapes[name])
+            elif counts.is_sparse:
+                raise ValueError("counts that should be dense are sparse")
+
+        dense_counts = [counts for counts in reply.counts.values() if not counts.is_sparse]
+        if not all(counts.isfinite().all() for counts in dense_counts):
+            return  # the accumulator reports it as an overflow
+        # The task raises an error if a count that it needs is missing, or has another shape.
+        compute_metrics = self.task.report if request.full else self.task.scores
+        if not compute_metrics(reply.counts):
+            raise ValueError("the counts give no metrics")
 
 
-def _update(request: m.Train, update: m.Update, layout: ParamLayout) -> Iterator[object]:
-    yield update.count >= 0 and 0 <= update.weight < math.inf and bool(update.count) == bool(update.weight)
-    if not update.count:
-        return
-    size, ids = layout.trained, update.token_ids
-    if ids is not None:
-        yield layout.table and _is(ids, (len(ids),), torch.int64) and _within(ids, layout.table.shape[0])
-        assert layout.table
-        size = layout.table.start + len(ids) * layout.table.shape[1]
-    yield update.control is None or (request.control is not None and _is(update.control, (layout.trained,)))
-    yield update.values.dim() == 1 and (update.places is None or _within(update.places, layout.trained))
-    yield _is(compression.expand(update, layout.trained).values, (size,))
+def _check_site_info(info: messages.SiteInfo) -> None:
+    if info.form not in get_args(Form):
+        raise ValueError("the form of the rows is unknown")
+    if "" in info.labels:
+        raise ValueError("a label has no name")
 
 
-def _is(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> bool:
-    return tensor.shape == shape and tensor.dtype == dtype
+def _check_key_shares(request: messages.ShareKeys, shares: messages.KeyShares, site: str) -> None:
+    peers = set(request.members) - {site}
+    if shares.letters.keys() != peers:
+        raise ValueError("there is not one encrypted message for each peer")
+    if len(shares.public_key) != _PUBLIC_KEY_BYTES:
+        raise ValueError("the public key has the wrong length")
 
 
-def _within(places: Tensor, size: int) -> bool:
-    return bool(((places >= 0) & (places < size)).all())
+def _check_unmasking(unmasking: messages.Unmasking) -> None:
+    for share in unmasking.shares.values():
+        if len(share) != masks.SEED:
+            raise ValueError("a share has the wrong length")
+
+
+def _check_sparse_counts(counts: Tensor, shape: tuple[int, ...]) -> None:
+    if not counts.is_sparse:
+        raise ValueError("counts that should be sparse are dense")
+    _check_tensor(counts, shape, torch.int64)
+    if counts.dense_dim() != 0:
+        raise ValueError("sparse counts have a dense dimension")
+    values = counts.coalesce().values()
+    if not ((values > 0) & (values < _COUNT_LIMIT)).all():
+        raise ValueError("a count is out of range")
+
+
+def _check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    if tensor.shape != shape:
+        raise ValueError("a tensor has the wrong shape")
+    if tensor.dtype != dtype:
+        raise ValueError("a tensor has the wrong dtype")
+
+
+def _check_indices(indices: Tensor, size: int) -> None:
+    if not ((indices >= 0) & (indices < size)).all():
+        raise ValueError("an index is out of range")
 
 
 @cache
-def _checkers(kind: str) -> Mapping[str, TypeAdapter[Any]]:
+def _field_adapters(kind: str) -> Mapping[str, TypeAdapter[Any]]:
     """Return a strict type check for each field of this kind of reply."""
     strict = ConfigDict(strict=True, arbitrary_types_allowed=True)
     reply_type = MESSAGE_TYPES[kind]

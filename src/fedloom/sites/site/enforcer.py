@@ -1,4 +1,4 @@
-"""Hold each request to the site's own policy, whatever the job said."""
+"""Check each request against the site's own policy, whatever the job said."""
 
 import math
 from dataclasses import dataclass, replace
@@ -27,18 +27,26 @@ def check_request(policy: Policy, request: object, *, is_masked: bool = False) -
         raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
 
 
+def without_mask(request: Request) -> Request:
+    """Return the request inside a `Mask`, or any other request as it is."""
+    if isinstance(request, Mask):
+        return request.request
+    return request
+
+
 @dataclass(frozen=True)
 class PolicyEnforcer:
-    """Stands between the server and a site's client."""
+    """Wraps a site's client, so that it answers only what the site's policy permits."""
 
-    guard: PrivateClient
+    client: PrivateClient
     policy: Policy
     journal: Journal  # of the privacy that all runs with this kit have spent
 
     def answer(self, request: Request) -> Reply:
+        """Return the client's reply, without what the policy withholds. Raise `Refusal` if it forbids the request."""
         check_request(self.policy, request)
-        self._charge_total(request.request if isinstance(request, Mask) else request)
-        reply = self.guard.answer(request)
+        self._charge_total(without_mask(request))
+        reply = self.client.answer(request)
         if isinstance(reply, Description) and not self.policy.label_counts:
             return _without_label_counts(reply)
         return reply
@@ -48,10 +56,10 @@ class PolicyEnforcer:
 
         The account is kept even if the policy has no total, so that one which is added later counts these runs.
         """
-        if not self.guard.adds_noise or not isinstance(request, SummedRequest):
+        if not self.client.adds_noise or not isinstance(request, SummedRequest):
             return
-        account = PrivacyAccountant(self.journal, self.policy.epsilon or math.inf, self.policy.delta)
-        charge(account, request, "total for all runs")
+        accountant = PrivacyAccountant(self.journal, self.policy.epsilon or math.inf, self.policy.delta)
+        charge(accountant, request, "total for all runs")
 
 
 def _without_label_counts(description: Description) -> Description:

@@ -38,6 +38,8 @@ min_sites = 1                 # at least this many sites
 
 
 class Policy(BaseModel):
+    """The settings in a site's policy.toml. `TEMPLATE` explains each."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     version: Literal[1] = 1
@@ -54,70 +56,95 @@ class Policy(BaseModel):
     epsilon: float | None = Field(None, gt=0)
     delta: float = Field(1e-5, ge=1e-10, le=0.1)
 
+    @property
+    def effective_head_sums(self) -> When:
+        """When the sums for the closed-form head may leave. They reveal the label counts, so that limits them."""
+        if self.head_sums == "always" and not self.label_counts:
+            return "secure"
+        return self.head_sums
+
     def gives_head_sums(self, is_secure: bool) -> bool:
-        """The sums hold the number of rows of each label."""
-        return _allows(self.head_sums, is_secure) and (self.label_counts or is_secure)
+        """Return whether the sums for the closed-form head may leave, with or without secure aggregation."""
+        return _allows(self.effective_head_sums, is_secure)
 
     def check_algorithm(self, algorithm: str) -> None:
-        """Refuse any algorithm but fedloom's own and the plug-ins that the policy lists."""
+        """Raise `Refusal` unless the algorithm is fedloom's own, or a plug-in that the policy lists."""
         if algorithm not in ("auto", *ALGORITHMS, *self.plugins):
             raise Refusal("the job names code to run, which its policy's `plugins` does not list")
 
     def check_permission(self, key: PolicyKey | None, *, is_masked: bool) -> None:
-        """Refuse a request unless the policy permits the key that it declares."""
-        permitted = {
-            PolicyKey.TAKE_PART: True,
-            PolicyKey.LABEL_COUNTS: self.label_counts,
-            PolicyKey.HEAD_SUMS: self.gives_head_sums(is_masked),
-            PolicyKey.DUPLICATE_COUNTS: self.duplicate_counts,
-        }
-        if key is None or key not in permitted:
-            raise Refusal("its policy does not cover a request of this kind")
-        if not permitted[key]:
+        """Raise `Refusal` unless the policy permits the key that a request declares."""
+        match key:
+            case PolicyKey.TAKE_PART:
+                is_permitted = True
+            case PolicyKey.LABEL_COUNTS:
+                is_permitted = self.label_counts
+            case PolicyKey.HEAD_SUMS:
+                is_permitted = self.gives_head_sums(is_masked)
+            case PolicyKey.DUPLICATE_COUNTS:
+                is_permitted = self.duplicate_counts
+            case _:
+                raise Refusal("its policy does not cover a request of this kind")
+        if not is_permitted:
             raise Refusal(f"its policy keeps back `{key}`")
 
-    def check_job(self, config: Config, sites: int, *, is_settled: bool) -> None:
-        """Until the job is settled, the model and the head may be left open."""
+    def check_job(self, config: Config, site_count: int, *, is_complete: bool) -> None:
+        """Raise `Refusal` unless the policy permits a job with these options among this many sites.
+
+        Until the job is complete, the server may not have chosen the model or the head, so those are not checked.
+        """
         self.check_algorithm(config.algorithm)
+        if self.tasks is not None and config.task not in self.tasks:
+            raise Refusal("its policy allows other `tasks` alone")
+        if is_complete and self.models is not None and config.model not in self.models:
+            raise Refusal("its policy allows other `models` alone")
+
+        # What every job must have.
+        if self.secure and not config.secure:
+            raise Refusal("its policy demands --secure")
+        if site_count < self.min_sites:
+            raise Refusal(f"its policy demands {self.min_sites} sites")
+        if self.epsilon and config.dp != "sample":
+            raise Refusal("its policy demands --dp sample")
+        if self.epsilon and config.limit:
+            raise Refusal("its policy has an `epsilon`, which --limit would get round")
+
+        # What may leave.
+        if config.dedup != "none" and not self.duplicate_counts:
+            raise Refusal("its policy keeps back `duplicate_counts`, which --dedup needs")
+        if config.logit_adjust and not self.label_counts:
+            raise Refusal("its policy keeps back `label_counts`, which --logit-adjust needs")
         trains_embeddings = config.tune == "full" and config.embeddings != "frozen"
-        solves_head = is_settled and config.task in ("classify", "tag") and config.solves_head
-        faults = {
-            "allows other `tasks` alone": self.tasks is not None and config.task not in self.tasks,
-            "allows other `models` alone": self.models is not None and is_settled and config.model not in self.models,
-            "demands --secure": self.secure and not config.secure,
-            f"demands {self.min_sites} sites": sites < self.min_sites,
-            "demands --dp sample": self.epsilon and config.dp != "sample",
-            "has an `epsilon`, which --limit would get round": self.epsilon and config.limit,
-            "keeps back `duplicate_counts`, which --dedup needs": config.dedup != "none" and not self.duplicate_counts,
-            "keeps back `label_counts`, which --logit-adjust needs": config.logit_adjust and not self.label_counts,
-            "keeps back `embedding_updates`, which --embeddings trained needs": trains_embeddings
-            and not _allows(self.embedding_updates, config.secure),
-            "keeps back `head_sums`, which --head-init solved needs": solves_head
-            and not self.gives_head_sums(config.secure),
-        }
-        for fault in filter(faults.get, faults):
-            raise Refusal(f"its policy {fault}")
+        if trains_embeddings and not _allows(self.embedding_updates, config.secure):
+            raise Refusal("its policy keeps back `embedding_updates`, which --embeddings trained needs")
+        needs_head_sums = is_complete and config.task in ("classify", "tag") and config.solves_head
+        if needs_head_sums and not self.gives_head_sums(config.secure):
+            raise Refusal("its policy keeps back `head_sums`, which --head-init solved needs")
 
 
 def read_policy(path: Path) -> Policy:
+    """Read a policy.toml. Raise `FedloomError` if it is missing or empty, or has a setting that is not valid."""
     try:
-        if not (stored := tomllib.loads(path.read_text(encoding="utf-8-sig"))):
-            raise FedloomError(f"The policy {path} is empty. Restore it, or write `version = 1` to take the defaults.")
-        return Policy.model_validate(stored)
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise FedloomError(f"Cannot read the policy {path}: {error.strerror}. A site joins only with one.") from None
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = str(fault["loc"][0])
-        if fault["type"] == "extra_forbidden":
-            raise FedloomError(
-                f"In {path}: there is no setting {key!r}.{suggestion(key, Policy.model_fields)}"
-            ) from None
-        reason = fault["msg"].replace("Input should be", "it should be")
-        raise FedloomError(f"In {path}: {key} cannot be {fault['input']!r}: {reason}.") from None
     except ValueError as error:
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
+    if not settings:
+        raise FedloomError(f"The policy {path} is empty. Restore it, or write `version = 1` to take the defaults.")
+    try:
+        return Policy.model_validate(settings)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            remedy = suggestion(key, Policy.model_fields)
+            raise FedloomError(f"In {path}: there is no setting {key!r}.{remedy}") from None
+        reason = problem["msg"].replace("Input should be", "it should be")
+        raise FedloomError(f"In {path}: {key} cannot be {problem['input']!r}: {reason}.") from None
 
 
 def _allows(when: When, is_secure: bool) -> bool:
-    return when == "always" or (when == "secure" and is_secure)
+    if when == "secure":
+        return is_secure
+    return when == "always"

@@ -1,7 +1,9 @@
-"""A site's own run folder: the final model, and how it does on the site's held-out rows against training alone."""
+"""Write a site's own run folder: the final model, and its scores on the site's rows against training alone."""
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from fedloom.algorithms.planning import plan_baseline
 from fedloom.protocol.messages import DeliverModel
@@ -20,44 +22,77 @@ from fedloom.training.prepare import resolve_config
 from fedloom.training.trainer import write_model
 
 
-def write_report(site: Site, seat: SiteSession, conclusion: DeliverModel, folder: RunFolder, alone: bool) -> None:
-    """It goes on with a report that was cut short."""
-    name, progress, simulation = site.name, site.progress, seat.simulation
-    held, notes = simulation.dataset.clients[name], describe_reading(simulation.dataset.files[0])
-    parties = simulation.parties({name: held})
-    if not len(held["test"]):
-        stand_in = "so it is scored on its validation rows" if len(held["val"]) else "so it has no scores"
-        progress.say(note := f"The run holds no test rows out at this site, {stand_in}.")
-        held, notes = held | {"test": held["val"]}, [*notes, note]
-        simulation = replace(simulation, dataset=replace(simulation.dataset, clients={name: held}))
-    config = resolve_config(seat.config, simulation, conclusion.plan).model_copy(
-        update={"clients": None, "partition": None}
-    )
-    about = {"name": name, "run": seat.job.run, "federation": site.kit.card.federation, "sites": list(seat.job.keys)}
-    manifest = manifest_of(config, simulation, Roster({name: TRAINS}, parties.described))
-    manifest |= {"site": about, "given": sorted(site.options), "notes": notes, "best_round": conclusion.round}
+def write_report(site: Site, session: SiteSession, delivery: DeliverModel, folder: RunFolder, alone: bool) -> None:
+    """Write the final model and its scores at this site, continuing a report that was interrupted.
+
+    With `alone`, the site also trains a baseline on its own rows, to compare.
+    """
+    name = site.name
+    progress = site.progress
+    simulation = session.simulation
+    notes = describe_reading(simulation.dataset.files[0])
+    splits = simulation.dataset.clients[name]
+    roster = Roster({name: TRAINS}, simulation.parties({name: splits}).described)
+    if len(splits["test"]) == 0:
+        consequence = "it is scored on its validation rows" if len(splits["val"]) else "it has no scores"
+        note = f"The run holds no test rows out at this site, so {consequence}."
+        progress.say(note)
+        notes = [*notes, note]
+        splits = splits | {"test": splits["val"]}
+        simulation = replace(simulation, dataset=replace(simulation.dataset, clients={name: splits}))
+
+    config = resolve_config(session.config, simulation, delivery.plan)
+    config = config.model_copy(update={"clients": None, "partition": None})
+    manifest = manifest_of(config, simulation, roster)
+    manifest["site"] = {
+        "name": name,
+        "run": session.job.run,
+        "federation": site.kit.info.federation,
+        "sites": list(session.job.keys),
+    }
+    manifest["given"] = sorted(site.options)
+    manifest["notes"] = notes
+    manifest["best_round"] = delivery.round
+
     with locked(folder) as writer:
-        if not folder.manifest_path.exists() or folder.manifest().get("site") != about:
+        is_begun = folder.manifest_path.exists() and folder.manifest().get("site") == manifest["site"]
+        if not is_begun:
             writer.create(config, manifest, None)
-        if (seat.state / JOURNAL).exists():
-            with wrap_io_errors(folder.journal_path), atomic_write(folder.journal_path) as partial:
-                shutil.copyfile(seat.state / JOURNAL, partial)
-        simulation.runner.bind(weights := conclusion.weights.clone())
+        _copy_journal(session.state_folder / JOURNAL, folder)
+        weights = delivery.weights.clone()
+        simulation.runner.bind(weights)
         write_model(writer, simulation, config)
         progress.say(f"The final model is in {folder.model}.")
-        training = simulation.parties({name: {split: held[split] for split in ("train", "val")}})
-        federation = simulation.federation(training, {"test": held["test"]}, folder)
-        test, _ = federation.evaluate(weights, federation.evaluators["test"], "test")
-        thresholds = {"thresholds": conclusion.thresholds} if conclusion.thresholds else {}
-        writer.add_results(best_round=conclusion.round, test=test, clients={name: test}, dropped={}, **thresholds)
+
+        clients = simulation.parties({name: {"train": splits["train"], "val": splits["val"]}})
+        federation = simulation.federation(clients, {"test": splits["test"]}, folder)
+        test_metrics, _ = federation.evaluate(weights, federation.evaluators["test"], "test")
+        writer.add_results(**_results(name, delivery, test_metrics))
+
         if config.has_personal_models:
-            personalization.train_personal_models(config, simulation, {name: seat.state}, writer, progress)
-        if alone and test and (examples := training.described[name].examples):
+            personalization.train_personal_models(config, simulation, {name: session.state_folder}, writer, progress)
+        example_count = clients.described[name].examples
+        if alone and test_metrics and example_count:
             progress.say("Training alone, to compare.")
-            plan = plan_baseline(
-                config, simulation.task_defaults, conclusion.plan, examples, simulation.runner.trainable.shape
-            )
-            baseline, simulation.runner.on_work = Baseline(name, federation, plan), progress.advance
+            shape = simulation.runner.trainable.shape
+            plan = plan_baseline(config, simulation.task_defaults, delivery.plan, example_count, shape)
+            baseline = Baseline(name, federation, plan)
+            simulation.runner.on_work = progress.advance
             with progress.working(baseline.work):
-                train_baseline(baseline, config, seat.start, writer, progress)
+                train_baseline(baseline, config, session.initial_weights, writer, progress)
         writer.update(status="finished", last_round=-1, peak_memory_mb=peak_memory_mb())
+
+
+def _copy_journal(journal_path: Path, folder: RunFolder) -> None:
+    """Copy the run's privacy journal, if it has one, from the kit to the site's run folder."""
+    if not journal_path.exists():
+        return
+    with wrap_io_errors(folder.journal_path), atomic_write(folder.journal_path) as partial:
+        shutil.copyfile(journal_path, partial)
+
+
+def _results(name: str, delivery: DeliverModel, test_metrics: object) -> dict[str, Any]:
+    results = {"best_round": delivery.round, "test": test_metrics, "clients": {name: test_metrics}, "dropped": {}}
+    if delivery.thresholds:
+        results["thresholds"] = delivery.thresholds
+    return results

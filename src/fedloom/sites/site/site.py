@@ -1,209 +1,186 @@
-"""A site makes a client of its rows for a job. Of whatever goes wrong, the server learns only the kind."""
+"""Build a client from a site's rows for a job. If anything goes wrong, the server learns only the kind of problem."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import BaseModel
 from torch import Tensor
 
 from fedloom import seeds
 from fedloom.client.client import Client
 from fedloom.client.private_client import PrivateClient
-from fedloom.config import Config, conflicts, flag, validate
-from fedloom.config.plan import Release
+from fedloom.config import Config, validate
 from fedloom.corpus import Form
 from fedloom.data.dataset import FederatedDataset
-from fedloom.data.dataset import fingerprint as rows_fingerprint
 from fedloom.data.load import Rows
 from fedloom.data.partition.row_keys import row_keys
-from fedloom.errors import FedloomError, quoted_list
+from fedloom.errors import quoted_list
 from fedloom.models import hub
 from fedloom.models.build import fingerprint
 from fedloom.privacy.channel import Refusal
-from fedloom.privacy.dp.accountant import DEFAULT_DELTA, PrivacyAccountant, smallest_noise_multiplier
 from fedloom.protocol.messages import SiteInfo
 from fedloom.reporting.progress import Progress
 from fedloom.runs.client_state import StateStore
-from fedloom.runs.files import make_private_folder, wrap_io_errors, write_json
 from fedloom.runs.journal import Journal
 from fedloom.simulation.simulation import Simulation, build_simulation
-from fedloom.sites.job import SHARED_OPTIONS, Job
-from fedloom.sites.pki.kit import JOURNAL, Kit, read
+from fedloom.sites.job import Job
+from fedloom.sites.pki.kit import JOURNAL, STATE, Kit
+from fedloom.sites.site import job_checks
 from fedloom.sites.site.enforcer import PolicyEnforcer
+from fedloom.sites.site.job_checks import refuse_on_error
 from fedloom.sites.site.policy import Policy
 from fedloom.sites.site.site_data import read_site_rows, split_site_rows
 from fedloom.training.privacy_checks import check_separator
 
-_JOB = "job.json"
-
-
-class RunRecord(BaseModel):
-    """What a run began with at this site."""
-
-    format: Literal[1] = 1
-    job: Job
-    rows: str  # their digest
-
-
-def read_run_record(state: Path) -> RunRecord:
-    return read(RunRecord, state / _JOB, "is damaged. Restore it from a copy, or have the server start a new run")
+_DUPLICATE_COUNTS = "counts.safetensors"
 
 
 @dataclass(frozen=True)
 class SiteSession:
-    """A site's part in one job."""
+    """A site's model, data and client for one job."""
 
     job: Job
     config: Config
     simulation: Simulation
-    gate: PolicyEnforcer
-    start: Tensor  # the weights before any training
-    state: Path
+    enforcer: PolicyEnforcer
+    initial_weights: Tensor
+    state_folder: Path
 
 
 @dataclass
 class Site:
+    """A site that has joined a federation. It checks each job, and keeps a session for the current one."""
+
     kit: Kit
     policy: Policy
-    options: dict[str, Any]  # its own
+    options: dict[str, Any]  # those that the site gave `join`
     progress: Progress
-    _seat: SiteSession | None = field(default=None, init=False)
+    _session: SiteSession | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
-        return self.kit.card.name
+        """The site's name in the federation."""
+        return self.kit.info.name
 
     @cached_property
     def rows(self) -> Rows:
-        """As the site's own options read them, which is what its dry run showed."""
+        """The rows as the site's own options read them, which is what its dry run showed."""
         return read_site_rows(validate(Config, self.options))
 
-    def _rows_for(self, config: Config, form: Form | None) -> Rows:
-        """A job may ask for less than that: fewer rows, or their text alone. It never gets another column.
-
-        Where any site has several labels in a row, all read theirs so, as the files of a simulation are read.
-        """
-        own, task = self.rows, config.task or self.rows.task
-        if task not in (own.task, self.options.get("task", "lm")):
-            raise Refusal(f"it has joined for the task {own.task}, which its own --task can change")
-        form = "labels" if (form, own.form) == ("labels", "label") else None
-        if (task, form, config.limit) == (own.task, None, self.options.get("limit")):
-            return own
-        with self._refusing("it could not read its rows as the job asks"):
-            rows = read_site_rows(config.model_copy(update={"task": task}), form)
-        if any(rows.columns[role] not in (None, own.columns[role]) for role in ("text", "pair", "label", "target")):
-            raise Refusal("the job would read other columns than it has joined with")
-        return rows
-
-    def survey(self, job: Job) -> SiteInfo:
-        config, dataset = self._deal(job)
-        self._check_total(config)
-        if dataset.label_names and not config.labels and not self.policy.label_names:
+    def info_for(self, job: Job) -> SiteInfo:
+        """Return what the server needs to complete the job. Raise `Refusal` if the site will not take it."""
+        config, dataset = self._accept(job)
+        job_checks.check_total_epsilon(config, self.policy, self.kit)
+        label_names = [] if config.labels else dataset.label_names
+        if label_names and not self.policy.label_names:
             raise Refusal("its policy keeps back `label_names`, so the job must declare --labels")
-        labels = [] if config.labels else dataset.label_names
-        versions = {name: version(name) for name in ("torch", "transformers")}
-        has_pairs, gives_head_sums = dataset.corpus.pairs is not None, self.policy.gives_head_sums(config.secure)
-        return SiteInfo(dataset.form, has_pairs, labels, gives_head_sums, self.policy.min_sites, versions)
+        return SiteInfo(
+            form=dataset.form,
+            has_pairs=dataset.corpus.pairs is not None,
+            labels=label_names,
+            gives_head_sums=self.policy.gives_head_sums(config.secure),
+            min_sites=self.policy.min_sites,
+            versions={library: version(library) for library in ("torch", "transformers")},
+        )
 
-    def seat(self, job: Job) -> SiteSession:
-        if not self._seat or self._seat.job != job:
-            self._seat = None  # so that two models are never held
-            self._seat = self._sit(job)
-        return self._seat
+    def session_for(self, job: Job) -> SiteSession:
+        """Return the session for a complete job, opening it if it is new. Raise `Refusal` if the site will not."""
+        if self._session is None or self._session.job != job:
+            self._session = None  # so that two models are never in memory
+            self._session = self._open_session(job)
+        return self._session
 
-    def _sit(self, job: Job) -> SiteSession:
-        config, dataset = self._deal(job)
+    def _open_session(self, job: Job) -> SiteSession:
+        config, dataset = self._accept(job)
         if dataset.form != job.form or dataset.label_names != config.labels:
             raise Refusal("its rows are not of the job's kind")
-        state = self.kit.path / "state" / job.run
-        self._remember(job, dataset.files[0], state)
+        state_folder = self.kit.path / STATE / job.run
+        job_checks.check_run_unchanged(job, dataset.files[0], state_folder)
         self.progress.say(f"Run {job.run}: {config.task} with {config.model}, among {quoted_list(job.keys)}.")
-        with self._refusing("it could not load the model, which must be in its cache or in the folder of its --model"):
+
+        no_model = "it could not load the model, which must be in its cache or in the folder of its --model"
+        with refuse_on_error(no_model, self.progress):
             if hub.cached_commit(hub.Source(config.model, config.revision)) is None:
                 # A site downloads nothing. Its own commit may hold the same model, which the fingerprint shows.
                 config = config.model_copy(update={"revision": None})
             simulation = build_simulation(config, dataset)
         if fingerprint(simulation.runner) != job.fingerprint:
             raise Refusal("its copy of the model is not the server's")
-        examples, runner = simulation.holding(dataset.clients[self.name]), simulation.runner
-        client = Client(self.name, examples, simulation.task, runner, StateStore(state))
-        keys = row_keys(dataset.corpus, dataset.form) if config.dedup != "none" else []
-        guard = PrivateClient(
-            client, config, self.kit.keyring(), Journal(state / JOURNAL), keys, state / "counts.safetensors"
-        )
-        gate = PolicyEnforcer(guard, self.policy, Journal(self.kit.path / JOURNAL))
-        return SiteSession(job, config, simulation, gate, runner.weights, state)
 
-    def _deal(self, job: Job) -> tuple[Config, FederatedDataset]:
-        asked, own = self._asked(job), {key: value for key, value in self.options.items() if key != "task"}
-        if "split_column" in own:
-            own |= {split: None for split in ("val", "test") if getattr(asked, split)}
-        gaps = [entry for entry in asked.unannotated if job.form and entry.rpartition(":")[0].strip() == self.name]
-        with self._refusing("the job's options do not go with its own"):
-            config = validate(Config, job.options | own | {"unannotated": gaps})
+        client = self._build_client(config, dataset, simulation, state_folder)
+        enforcer = PolicyEnforcer(client, self.policy, Journal(self.kit.path / JOURNAL))
+        return SiteSession(job, config, simulation, enforcer, simulation.runner.weights, state_folder)
+
+    def _build_client(
+        self, config: Config, dataset: FederatedDataset, simulation: Simulation, state_folder: Path
+    ) -> PrivateClient:
+        examples = simulation.holding(dataset.clients[self.name])
+        client = Client(self.name, examples, simulation.task, simulation.runner, StateStore(state_folder))
+        dedup_keys = row_keys(dataset.corpus, dataset.form) if config.dedup != "none" else []
+        journal = Journal(state_folder / JOURNAL)
+        return PrivateClient(client, config, self.kit.keyring(), journal, dedup_keys, state_folder / _DUPLICATE_COUNTS)
+
+    def _accept(self, job: Job) -> tuple[Config, FederatedDataset]:
+        """Check a job, and return its options merged with the site's, and the site's rows split for it."""
+        job_config = job_checks.parse_job_options(job, self.options, self.progress)
+        job_checks.check_peer_keys(job, job_config, self.kit)
+        config = self._merge_options(job, job_config)
         rows = self._rows_for(config, job.form)
-        asked = asked.model_copy(update={"task": rows.task})
-        try:
-            conflicts.check(asked)
-        except FedloomError as error:
-            raise Refusal(f"the job's options are unsound: {str(error).rstrip('.')}") from None
-        self.policy.check_job(asked, len(job.keys), is_settled=job.form is not None)
-        # The sizes of the splits are sent exactly. Under seeds of its own choice, a server could test a guessed text.
-        secret = (
-            {"seed": seeds.derive(0, "split", bytes(self.kit.keyring().secret).hex())} if self.policy.epsilon else {}
-        )
-        with self._refusing("its labels or splits do not fit the job's"):
-            check_separator(config, dataset := split_site_rows(config.model_copy(update=secret), rows, self.name))
+
+        job_config = job_config.model_copy(update={"task": rows.task})
+        job_checks.check_no_conflicts(job_config)
+        self.policy.check_job(job_config, len(job.keys), is_complete=job.form is not None)
+
+        dataset = self._split(config, rows)
         return config.model_copy(update={"task": rows.task}), dataset
 
-    def _check_total(self, config: Config) -> None:
-        """Before a run has spent anything. One Gaussian release of the run's ε stands in for all that it will make."""
-        if self.policy.epsilon and config.epsilon:
-            noise = smallest_noise_multiplier(
-                lambda noise: [Release(noise)], config.epsilon, config.delta or DEFAULT_DELTA
-            )
-            account = PrivacyAccountant(Journal(self.kit.path / JOURNAL), self.policy.epsilon, self.policy.delta)
-            if not account.affords(Release(noise)):
-                raise Refusal(f"the run's ε would take it past its total for all runs of ε = {account.budget:g}")
+    def _merge_options(self, job: Job, job_config: Config) -> Config:
+        """Return the job's options, overridden by the site's own. The task is the job's."""
+        overrides = {key: value for key, value in self.options.items() if key != "task"}
+        if "split_column" in overrides:  # the column decides which rows are held out, and not the job's shares
+            for split in ("val", "test"):
+                if getattr(job_config, split):
+                    overrides[split] = None
+        overrides["unannotated"] = []
+        if job.form is not None:  # each entry is SITE:TYPES, and needs the complete job's labels
+            entries = job_config.unannotated
+            overrides["unannotated"] = [entry for entry in entries if entry.rpartition(":")[0].strip() == self.name]
+        with refuse_on_error("the job's options do not go with its own", self.progress):
+            return validate(Config, job.options | overrides)
 
-    def _asked(self, job: Job) -> Config:
-        if not job.options.keys() <= set(SHARED_OPTIONS):
-            raise Refusal("the job holds something other than the options that a server may set")
-        with self._refusing("the job's options are not valid"):
-            asked = validate(Config, job.options)
-        if isinstance(asked.val, str) or isinstance(asked.test, str):
-            raise Refusal("the job names a file")
-        for key in ("group_column", "split_column"):
-            if getattr(asked, key) and key not in self.options:
-                raise Refusal(f"the job has a {flag(key)}, and it has named none of its own")
-        pinned = {name: member.key for name, member in self.kit.card.sites.items()}
-        strangers = [name for name, key in job.keys.items() if pinned.get(name) != key]
-        if strangers and (asked.secure or asked.dedup != "none"):
-            raise Refusal(f"its kit.json does not pin the server's key for {quoted_list(strangers)}")
-        return asked
+    def _rows_for(self, config: Config, job_form: Form | None) -> Rows:
+        """Return the rows for a job, which may ask for fewer rows or for their text alone, but for no other column."""
+        joined_rows = self.rows
+        task = config.task or joined_rows.task
+        # A site that named no task also lets its text alone train a language model.
+        allowed_tasks = (joined_rows.task, self.options.get("task", "lm"))
+        if task not in allowed_tasks:
+            raise Refusal(f"it has joined for the task {joined_rows.task}, which its own --task can change")
 
-    def _remember(self, job: Job, rows: Rows, state: Path) -> None:
-        """A run goes on only with the job and the rows that it began with. Their digest never leaves."""
-        record = RunRecord(job=job, rows=rows_fingerprint(rows))
-        with wrap_io_errors(state):
-            if not (state / _JOB).exists():
-                make_private_folder(state)
-                write_json(state / _JOB, record.model_dump())
-        stored = read_run_record(state)
-        if stored.job.model_dump() != job.model_dump():
-            raise Refusal("the job is not the one that the run began with")
-        if stored.rows != record.rows:
-            raise Refusal("its rows have changed since the run began")
+        # If any site has several labels in a row, all read theirs so, as the files of a simulation are read.
+        form: Form | None = None
+        if job_form == "labels" and joined_rows.form == "label":
+            form = "labels"
+        if task == joined_rows.task and form is None and config.limit == self.options.get("limit"):
+            return joined_rows
 
-    @contextmanager
-    def _refusing(self, reason: str) -> Iterator[None]:
-        try:
-            yield
-        except FedloomError as error:
-            self.progress.say(f"Error: {error}")
-            raise Refusal(reason) from None
+        with refuse_on_error("it could not read its rows as the job asks", self.progress):
+            rows = read_site_rows(config.model_copy(update={"task": task}), form)
+        for role in ("text", "pair", "label", "target"):
+            if rows.columns[role] not in (None, joined_rows.columns[role]):
+                raise Refusal("the job would read other columns than it has joined with")
+        return rows
+
+    def _split(self, config: Config, rows: Rows) -> FederatedDataset:
+        split_config = config
+        if self.policy.epsilon:
+            # The sizes of the splits are sent exactly. Under seeds of its own choice, a server could test a guessed
+            # text, so the seed comes from the site's private key.
+            secret_seed = seeds.derive(0, "split", bytes(self.kit.keyring().secret).hex())
+            split_config = config.model_copy(update={"seed": secret_seed})
+        with refuse_on_error("its labels or splits do not fit the job's", self.progress):
+            dataset = split_site_rows(split_config, rows, self.name)
+            check_separator(config, dataset)
+        return dataset

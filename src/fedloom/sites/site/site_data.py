@@ -1,4 +1,4 @@
-"""A site's rows, read and split as those of one client in a simulation."""
+"""Read and split a site's rows as those of one client in a simulation."""
 
 from dataclasses import replace
 
@@ -9,10 +9,13 @@ from fedloom.data.load import Rows, read_rows
 
 
 def read_site_rows(config: Config, form: Form | None = None) -> Rows:
-    how = config.model_dump(include={"task", "group_column", "split_column", "limit"})
-    return read_rows(config.data[0], config, form=form, **how)
+    """Read the file or folder that the site gave `join`."""
+    read_options = config.model_dump(include={"task", "group_column", "split_column", "limit"})
+    return read_rows(config.data[0], config, form=form, **read_options)
 
 
 def split_site_rows(config: Config, rows: Rows, name: str) -> FederatedDataset:
-    named = replace(rows, clients=[name] * len(rows.texts), notes=[])
-    return replace(partition_rows(config, [named], {}), files=[rows])
+    """Return a dataset with one client, `name`, whose rows are split into training, validation and test."""
+    client_rows = replace(rows, clients=[name] * len(rows.texts), notes=[])
+    dataset = partition_rows(config, [client_rows], {})
+    return replace(dataset, files=[rows])

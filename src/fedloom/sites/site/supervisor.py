@@ -1,4 +1,4 @@
-"""`join` watches over the job process, which holds the rows, the model and the connection, and starts it again."""
+"""Supervise a site's worker process, which holds the rows, the model and the connection. Restart it if it is killed."""
 
 import json
 import tempfile
@@ -17,15 +17,18 @@ from fedloom.sites.job import JOIN_OPTIONS
 from fedloom.sites.pki.kit import POLICY, Kit
 from fedloom.sites.site.policy import read_policy
 
-_DEATHS, _SPAN = 5, 600  # so many in so many seconds are no accident
+# This many crashes within this time are no accident, so the worker is not restarted again.
+_MAX_CRASHES = 5
+_CRASH_WINDOW_SECONDS = 600
 
 
-def own_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
-    """A site's options as JSON, checked, with absolute paths."""
+def site_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate the options of `join`, and return them as JSON values with absolute paths."""
     given = {key: value for key, value in options.items() if value is not None}
     config = validate(Config, given | {"data": data})
-    if foreign := given.keys() - set(JOIN_OPTIONS):
-        raise FedloomError(f"{flag(min(foreign))} is the server's to set. Leave it out of `join`.")
+    server_options = given.keys() - set(JOIN_OPTIONS)
+    if server_options:
+        raise FedloomError(f"{flag(min(server_options))} is the server's to set. Leave it out of `join`.")
     if config.model and not Path(config.model).expanduser().is_dir():
         raise FedloomError(f"There is no folder {config.model}. At a site, --model says where the server's model lies.")
     return with_absolute_paths(config, Path.cwd()).model_dump(include=config.model_fields_set)
@@ -34,27 +37,40 @@ def own_options(data: Location, options: Mapping[str, Any]) -> dict[str, Any]:
 def supervise(
     kit: Kit, data: Location, out: Location | None, alone: bool, quiet: bool, options: Mapping[str, Any]
 ) -> Path:
-    progress, deaths = Progress(quiet), list[float]()
-    read_policy(kit.path / POLICY)
-    settings = {"kit": str(kit.path), "options": own_options(data, options), "alone": alone, "quiet": quiet}
-    settings["out"] = out and str(Path(out).absolute())
-    for sentence in kit.cautions():
-        progress.say(sentence)
-    with kit.held(), tempfile.TemporaryDirectory() as folder:
-        outcome = Path(folder, "outcome.json")
-        while True:
-            again = settings | {"outcome": str(outcome), "is_restart": bool(deaths)}
-            with processes.child_process("fedloom.sites", again, {"HF_HUB_OFFLINE": "1"}) as job:
-                code = job.wait()
-            if outcome.exists():
-                break
-            deaths = [each for each in deaths if each > time.monotonic() - _SPAN] + [time.monotonic()]
-            if code >= 0 or len(deaths) >= _DEATHS:
-                raise FedloomError(
-                    f"The job process {processes.describe_exit(code)}. Remove the cause, and join again."
-                )
-            progress.say(f"The job process {processes.describe_exit(code)}. Starting it again.")
-        ending = json.loads(outcome.read_bytes())
-    if "error" in ending:
-        raise FedloomError(ending["error"])
-    return Path(ending["run"])
+    """Take part in one run through a worker process, and return the site's run folder."""
+    progress = Progress(quiet)
+    read_policy(kit.path / POLICY)  # so that a mistake in it is reported before a process is started
+    settings = {
+        "kit_folder": str(kit.path),
+        "options": site_options(data, options),
+        "out": str(Path(out).absolute()) if out else None,
+        "alone": alone,
+        "quiet": quiet,
+    }
+    for warning in kit.check_expiry():
+        progress.say(warning)
+    with kit.locked(), tempfile.TemporaryDirectory() as folder:
+        outcome = _run_worker(settings, Path(folder, "outcome.json"), progress)
+    if "error" in outcome:
+        raise FedloomError(outcome["error"])
+    return Path(outcome["run"])
+
+
+def _run_worker(settings: dict[str, Any], outcome_path: Path, progress: Progress) -> dict[str, str]:
+    """Start the worker, again after each crash, until it has written its outcome. Return that outcome."""
+    crash_times: list[float] = []
+    while True:
+        worker_settings = settings | {"outcome": str(outcome_path), "is_restart": bool(crash_times)}
+        with processes.child_process("fedloom.sites", worker_settings, {"HF_HUB_OFFLINE": "1"}) as worker:
+            exit_code = worker.wait()
+        if outcome_path.exists():
+            return dict(json.loads(outcome_path.read_bytes()))
+
+        now = time.monotonic()
+        crash_times = [moment for moment in crash_times if moment > now - _CRASH_WINDOW_SECONDS]
+        crash_times.append(now)
+        cause = f"The job process {processes.describe_exit(exit_code)}."
+        was_killed = exit_code < 0
+        if not was_killed or len(crash_times) >= _MAX_CRASHES:
+            raise FedloomError(f"{cause} Remove the cause, and join again.")
+        progress.say(f"{cause} Starting it again.")

@@ -1,16 +1,14 @@
-"""A site's job process: it answers the server's orders until it is handed the final model."""
+"""A site's worker process: it answers the server's requests until it is given the final model."""
 
 import contextlib
 import time
 from pathlib import Path
 from typing import Any, cast
 
-from pydantic import ValidationError
-
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import serialization
-from fedloom.protocol.base import NotFinite, Reply
-from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Mask, Train
+from fedloom.protocol.base import NotFinite, Reply, Request
+from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Train
 from fedloom.reporting.logs import log_error
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import atomic_write, wrap_io_errors
@@ -19,61 +17,77 @@ from fedloom.runs.writer import check_vacant
 from fedloom.runtimes.local import failure_of
 from fedloom.simulation.inputs import describe_reading
 from fedloom.sites.job import Job
-from fedloom.sites.pki.kit import POLICY, open_kit
-from fedloom.sites.site.enforcer import check_request
+from fedloom.sites.pki.kit import POLICY, RUNS, STATE, Kit, open_kit
+from fedloom.sites.site.enforcer import check_request, without_mask
+from fedloom.sites.site.job_checks import parse_job, read_run_record
 from fedloom.sites.site.policy import read_policy
 from fedloom.sites.site.report import write_report
-from fedloom.sites.site.site import Site, read_run_record
+from fedloom.sites.site.site import Site
 from fedloom.sites.transport.client import RpcClient, Withdrawn
 from fedloom.sites.transport.flare import Header, connect, probe_tls
 
-_CONCLUSION = "conclusion.safetensors"  # it lies in a run's state until the report is written
+_DELIVERY = "conclusion.safetensors"  # the server's `DeliverModel`, kept in a run's state until the report is written
+_PROBE_SECONDS = 0.5
 
 
-def run_site(kit: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool) -> Path:
-    own, progress = open_kit(kit, is_server=False), Progress(quiet)
-    site = Site(own, read_policy(own.path / POLICY), options, progress)
-    for sentence in describe_reading(site.rows) * (not is_restart):
-        progress.say(sentence)
-    for conclusion in sorted(own.path.glob(f"state/*/{_CONCLUSION}")):
-        progress.say(f"The report on the run {conclusion.parent.name} was not finished.")
+def run_site(
+    kit_folder: str, options: dict[str, Any], out: str | None, alone: bool, quiet: bool, is_restart: bool
+) -> Path:
+    """Take part in one run, or finish the report on an earlier one. Return the site's run folder."""
+    kit = open_kit(kit_folder, is_server=False)
+    progress = Progress(quiet)
+    site = Site(kit, read_policy(kit.path / POLICY), options, progress)
+    reading_notes = describe_reading(site.rows)
+    if not is_restart:
+        for sentence in reading_notes:
+            progress.say(sentence)
+
+    for unreported in sorted(kit.path.glob(f"{STATE}/*/{_DELIVERY}")):
+        progress.say(f"The report on the run {unreported.parent.name} was not finished.")
         try:
-            return _report(site, conclusion, out, alone)
-        except Refusal as why:
-            progress.say(f"It cannot be finished now, since {why}.")
+            return _report(site, unreported, out, alone)
+        except Refusal as refusal:
+            progress.say(f"It cannot be finished now, since {refusal}.")
+
     if out:
         check_vacant(RunFolder(Path(out)))
-    said = None
-    while why_not := probe_tls(own):
-        if why_not != said:
-            progress.say(f"Waiting for the server at {own.address} ({why_not}).")
-        said = why_not
-        time.sleep(0.5)
-    with connect(own) as call:
-        line = RpcClient(own, call, progress.say)
-        while not (concluded := _carry_out(site, line, line.next_order())):
-            pass
-    return _report(site, concluded, out, alone)
+    _wait_for_server(kit, progress)
+    with connect(kit) as call:
+        rpc = RpcClient(kit, call, progress.say)
+        delivery_path = None
+        while delivery_path is None:
+            delivery_path = _handle_request(site, rpc, rpc.next_header())
+    return _report(site, delivery_path, out, alone)
 
 
-def _carry_out(site: Site, line: RpcClient, order: Header) -> Path | None:
-    """Return the file of the conclusion, if that is what the order was."""
-    run, concluded = "", None
-    with line.working(), contextlib.suppress(Withdrawn):
+def _wait_for_server(kit: Kit, progress: Progress) -> None:
+    last_problem = None
+    while True:
+        problem = probe_tls(kit)
+        if not problem:
+            return
+        if problem != last_problem:
+            progress.say(f"Waiting for the server at {kit.address} ({problem}).")
+        last_problem = problem
+        time.sleep(_PROBE_SECONDS)
+
+
+def _handle_request(site: Site, rpc: RpcClient, header: Header) -> Path | None:
+    """Fetch a request and send its reply, or `Declined`. If it held the final model, return where that is saved."""
+    run_id = ""
+    delivery_path = None
+    with rpc.heartbeat(), contextlib.suppress(Withdrawn):
         reply: Reply
         try:
-            run = (job := _job(order)).run
-            request = line.request_of(order)
+            job = parse_job(header.get("job"))
+            run_id = job.run
+            request = rpc.fetch_request(header)
             check_request(site.policy, request)
-            match request:
-                case GetSiteInfo():
-                    reply = site.survey(job)
-                case DeliverModel():
-                    concluded, reply = _keep(request, site.seat(job).state), Ack()
-                case _:
-                    reply = site.seat(job).gate.answer(request)
-            if isinstance(trained := request.request if isinstance(request, Mask) else request, Train):
-                site.progress.say(f"Trained in round {trained.round} of {trained.plan.rounds}.")
+            if isinstance(request, DeliverModel):
+                delivery_path = _save_delivery(request, site.session_for(job).state_folder)
+                reply = Ack()
+            else:
+                reply = _answer(site, job, request)
         except Withdrawn:
             raise
         except (Refusal, NotFinite) as error:
@@ -83,27 +97,34 @@ def _carry_out(site: Site, line: RpcClient, order: Header) -> Path | None:
         except Exception as error:
             log_error(error)  # its text may quote a row or a path, so it stays at the site
             reply = Declined("error", "an error, which the site's administrator can read")
-        line.send(order, run, reply, is_patient=not concluded)
-    return concluded
+        # A site that has the final model does not wait for a server that has gone.
+        rpc.send(header, run_id, reply, retry=delivery_path is None)
+    return delivery_path
 
 
-def _job(order: Header) -> Job:
-    try:
-        return Job.model_validate(order.get("job"))
-    except ValidationError:
-        raise Refusal("the job holds something other than settings") from None
+def _answer(site: Site, job: Job, request: Request) -> Reply:
+    if isinstance(request, GetSiteInfo):
+        return site.info_for(job)
+    reply = site.session_for(job).enforcer.answer(request)
+    inner_request = without_mask(request)
+    if isinstance(inner_request, Train):
+        site.progress.say(f"Trained in round {inner_request.round} of {inner_request.plan.rounds}.")
+    return reply
 
 
-def _keep(request: DeliverModel, state: Path) -> Path:
-    with wrap_io_errors(state), atomic_write(state / _CONCLUSION) as partial:
-        partial.write_bytes(serialization.to_bytes(request))
-    return state / _CONCLUSION
+def _save_delivery(delivery: DeliverModel, state_folder: Path) -> Path:
+    path = state_folder / _DELIVERY
+    with wrap_io_errors(state_folder), atomic_write(path) as partial:
+        partial.write_bytes(serialization.to_bytes(delivery))
+    return path
 
 
-def _report(site: Site, conclusion: Path, out: str | None, alone: bool) -> Path:
-    seat = site.seat(read_run_record(conclusion.parent).job)
-    request = serialization.from_bytes(conclusion.read_bytes())
-    folder = RunFolder(Path(out) if out else site.kit.path / "runs" / f"{seat.job.run}-round-{request.round}")
-    write_report(site, seat, request, folder, alone)
-    conclusion.unlink()
+def _report(site: Site, delivery_path: Path, out: str | None, alone: bool) -> Path:
+    """Write the site's run folder from a saved delivery, delete the delivery, and return the folder."""
+    job = read_run_record(delivery_path.parent).job
+    session = site.session_for(job)
+    delivery = serialization.from_bytes(delivery_path.read_bytes())
+    folder = RunFolder(Path(out or site.kit.path / RUNS / f"{job.run}-round-{delivery.round}"))
+    write_report(site, session, delivery, folder, alone)
+    delivery_path.unlink()
     return folder.path

@@ -1,6 +1,6 @@
-"""A request in parts that are named by their digests, so that a site fetches only those that it lacks.
+"""Split a request into parts that are named by their digests, so that a site fetches only those that it lacks.
 
-After a round's head is solved, the weights differ from those just sent only in their last part.
+After a round's closed-form head is computed, the weights differ from those just sent only in their last part.
 server/traffic.py counts what this moves, so a change to what a site keeps belongs there too.
 """
 
@@ -19,56 +19,58 @@ Listing = dict[str, Any]
 
 
 class Chunker:
-    """The parts are views of the tensors, so those must not change while the parts are offered."""
+    """Splits requests into parts. Those are views of the tensors, which must not change while they are published."""
 
     def __init__(self) -> None:
         self.parts: dict[str, memoryview] = {}
-        self._known: dict[tuple[int, int], tuple[Tensor, list[str]]] = {}  # all sites are sent the same weights
+        self._digests_by_tensor: dict[tuple[int, int], tuple[Tensor, list[str]]] = {}  # all sites get the same
 
     def listing(self, request: Request) -> Listing:
+        """Split a request, and return the digests of its parts."""
         header, tensors = serialization.pack(request)
-        large = {key: each for key, each in tensors.items() if is_sent_in_parts(each)}
-        rest = serialization.joined(header, {key: each for key, each in tensors.items() if key not in large})
+        large = {key: tensor for key, tensor in tensors.items() if is_sent_in_parts(tensor)}
+        rest = serialization.joined(header, {key: tensor for key, tensor in tensors.items() if key not in large})
         return {
-            "rest": self._cut(memoryview(rest)),
-            "vectors": {key: self._vector(each) for key, each in large.items()},
+            "rest": self._split(memoryview(rest)),
+            "vectors": {key: self._vector(tensor) for key, tensor in large.items()},
         }
 
     def _vector(self, tensor: Tensor) -> list[str]:
-        if (key := (tensor.data_ptr(), len(tensor))) not in self._known:
-            self._known[key] = tensor, self._cut(tensor.cpu().numpy().data.cast("B"))
-        return self._known[key][1]
+        if (key := (tensor.data_ptr(), len(tensor))) not in self._digests_by_tensor:
+            self._digests_by_tensor[key] = tensor, self._split(tensor.cpu().numpy().data.cast("B"))
+        return self._digests_by_tensor[key][1]
 
-    def _cut(self, whole: memoryview) -> list[str]:
-        parts = [whole[start : start + PART] for start in range(0, len(whole), PART)]
+    def _split(self, data: memoryview) -> list[str]:
+        parts = [data[start : start + PART] for start in range(0, len(data), PART)]
         digests = [hashlib.sha256(part).hexdigest() for part in parts]
         self.parts.update(zip(digests, parts, strict=True))
         return digests
 
 
 class Assembler:
-    """It keeps the parts of the last weights."""
+    """Rebuilds requests from their parts, and caches the parts of the last weights."""
 
     def __init__(self, fetch: Callable[[str], bytes]) -> None:
         self._fetch = fetch
-        self._kept: dict[str, bytes] = {}
+        self._cached_parts: dict[str, bytes] = {}
 
     def request(self, listing: Listing) -> Any:
+        """Fetch the parts that are not cached, and return the request that the listing describes."""
         if wanted := {digest for digests in listing["vectors"].values() for digest in digests}:
-            self._kept = {digest: part for digest, part in self._kept.items() if digest in wanted}
-            for digest in wanted - self._kept.keys():
-                self._kept[digest] = self._checked(digest)
+            self._cached_parts = {digest: part for digest, part in self._cached_parts.items() if digest in wanted}
+            for digest in wanted - self._cached_parts.keys():
+                self._cached_parts[digest] = self._fetch_verified(digest)
         vectors = {key: self._vector(digests) for key, digests in listing["vectors"].items()}
-        return serialization.from_bytes(b"".join(map(self._checked, listing["rest"])), more=vectors)
+        return serialization.from_bytes(b"".join(map(self._fetch_verified, listing["rest"])), more=vectors)
 
     def _vector(self, digests: list[str]) -> Tensor:
-        vector = torch.empty(sum(len(self._kept[digest]) for digest in digests) // 4)
-        room = vector.numpy().data.cast("B")
-        for at, digest in enumerate(digests):
-            room[at * PART : (at + 1) * PART] = self._kept[digest]
+        vector = torch.empty(sum(len(self._cached_parts[digest]) for digest in digests) // 4)
+        buffer = vector.numpy().data.cast("B")
+        for index, digest in enumerate(digests):
+            buffer[index * PART : (index + 1) * PART] = self._cached_parts[digest]
         return vector
 
-    def _checked(self, digest: str) -> bytes:
+    def _fetch_verified(self, digest: str) -> bytes:
         if hashlib.sha256(part := self._fetch(digest)).hexdigest() != digest:
             raise ValueError("a part does not match its digest")
         return part

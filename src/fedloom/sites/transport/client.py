@@ -1,4 +1,4 @@
-"""A site's end of the link: it asks for orders, and hands in replies. Each is in the ledger before it leaves."""
+"""A site's RPC client: it polls for requests, and uploads replies. Each is in the ledger before it leaves."""
 
 import contextlib
 import hashlib
@@ -16,44 +16,48 @@ from fedloom.server.traffic import PART
 from fedloom.sites.pki.kit import LEDGER, Kit
 from fedloom.sites.transport.chunks import Assembler
 from fedloom.sites.transport.flare import VERSION, Call, Header, Response, Unreachable, probe_tls
-from fedloom.sites.transport.server import HOLD
+from fedloom.sites.transport.server import LONG_POLL_SECONDS
 
-_PAUSE = 0.2  # seconds
-_KNOCKS = 10  # seconds
+_RETRY_SECONDS = 0.2
+_PROBE_SECONDS = 10
 
 
 class Withdrawn(Exception):
-    """The server no longer wants an answer to this order."""
+    """The server no longer wants an answer to this request."""
 
 
 class RpcClient:
-    def __init__(self, kit: Kit, call: Call, say: Callable[[str], None]) -> None:
-        self._kit, self._link, self._say = kit, call, say
-        self._ledger, self._joiner = Journal(kit.path / LEDGER), Assembler(self._fetch)
-        self._is_up, self._notice = False, ""
+    """Makes a site's calls to the server, and reports when the connection is lost or made."""
 
-    def next_order(self) -> Header:
+    def __init__(self, kit: Kit, call: Call, say: Callable[[str], None]) -> None:
+        self._kit, self._call_once, self._say = kit, call, say
+        self._ledger, self._assembler = Journal(kit.path / LEDGER), Assembler(self._fetch)
+        self._is_connected, self._notice = False, ""
+
+    def next_header(self) -> Header:
+        """Wait for the server's next request, and return its header."""
         while True:
-            words, _ = self._call("next")
-            if "ticket" in words:
-                return words
-            if (notice := str(words.get("notice", ""))[:300]) not in ("", self._notice):
+            header, _ = self._call("next")
+            if "ticket" in header:
+                return header
+            if (notice := str(header.get("notice", ""))[:300]) not in ("", self._notice):
                 self._say(f"The server says: {notice}")
             self._notice = notice
-            time.sleep(min(words.get("pause", 0), HOLD))
+            time.sleep(min(header.get("pause", 0), LONG_POLL_SECONDS))
 
-    def request_of(self, order: Header) -> Any:
-        return self._joiner.request(order["request"])
+    def fetch_request(self, request_header: Header) -> Any:
+        """Download the request that a header announces."""
+        return self._assembler.request(request_header["request"])
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Let the server hear that the site is still there."""
+    def heartbeat(self) -> Iterator[None]:
+        """Send heartbeats in the background, so that the server knows that the site is still there."""
         done = threading.Event()
 
         def beat() -> None:
-            while not done.wait(HOLD):
+            while not done.wait(LONG_POLL_SECONDS):
                 with contextlib.suppress(Unreachable):
-                    self._link({"call": "beat", "version": VERSION}, b"")
+                    self._call_once({"call": "beat", "version": VERSION}, b"")
 
         threading.Thread(target=beat, daemon=True).start()
         try:
@@ -61,47 +65,48 @@ class RpcClient:
         finally:
             done.set()
 
-    def send(self, order: Header, run: str, reply: Reply, *, is_patient: bool = True) -> None:
+    def send(self, request_header: Header, run: str, reply: Reply, *, retry: bool = True) -> None:
+        """Record a reply in the ledger, and upload it. Raise `Withdrawn` if the server does not take it."""
         data = serialization.to_bytes(reply)
-        about = {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}
+        size_and_digest = {"size": len(data), "digest": hashlib.sha256(data).hexdigest()}
         reason = {"reason": reply.reason} if isinstance(reply, Declined) else {}
-        self._ledger.add(reply.kind, time=now(), run=run, **about, **reason)
+        self._ledger.add(reply.kind, time=now(), run=run, **size_and_digest, **reason)
         for offset in range(0, len(data), PART):
             part = data[offset : offset + PART]
-            if not self._call("put", part, is_patient, ticket=order["ticket"], offset=offset, **about)[0].get(
-                "is_taken"
-            ):
+            if not self._call("put", part, retry, ticket=request_header["ticket"], offset=offset, **size_and_digest)[
+                0
+            ].get("is_taken"):
                 raise Withdrawn
 
     def _fetch(self, digest: str) -> bytes:
-        words, part = self._call("part", digest=digest)
-        if words.get("is_withdrawn", True):
+        header, part = self._call("part", digest=digest)
+        if header.get("is_withdrawn", True):
             raise Withdrawn
         return part
 
-    def _call(self, kind: str, data: bytes = b"", is_patient: bool = True, **words: object) -> Response:
-        """Again and again, until the server answers."""
-        knocked = time.monotonic()
+    def _call(self, kind: str, data: bytes = b"", retry: bool = True, **header: object) -> Response:
+        """Make a call, and with `retry` repeat it until the server answers."""
+        last_probe = time.monotonic()
         while True:
             try:
-                said = self._link({"call": kind, "version": VERSION, **words}, data)
+                response = self._call_once({"call": kind, "version": VERSION, **header}, data)
                 break
             except Unreachable:
-                if not is_patient:
+                if not retry:
                     raise Withdrawn from None
-            if self._is_up:
+            if self._is_connected:
                 self._say(f"The connection to {self._kit.address} is lost. Waiting for it to come back.")
-            self._is_up = False
-            if time.monotonic() - knocked > _KNOCKS:  # another federation's server may have taken its place
+            self._is_connected = False
+            if time.monotonic() - last_probe > _PROBE_SECONDS:  # another federation's server may have taken its place
                 probe_tls(self._kit)
-                knocked = time.monotonic()
-            time.sleep(_PAUSE)
-        if said[0].get("is_unknown"):
+                last_probe = time.monotonic()
+            time.sleep(_RETRY_SECONDS)
+        if response[0].get("is_unknown"):
             raise FedloomError(
                 f"The server does not know the kit {self._kit.path}: its site was removed, or its certificate was "
                 "replaced. Ask the coordinator for a kit."
             )
-        if not self._is_up:
-            self._say(f"Connected to {self._kit.address} as {self._kit.card.name!r}.")
-        self._is_up = True
-        return said
+        if not self._is_connected:
+            self._say(f"Connected to {self._kit.address} as {self._kit.info.name!r}.")
+        self._is_connected = True
+        return response

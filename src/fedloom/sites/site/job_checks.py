@@ -1,0 +1,114 @@
+"""A site's checks of a job, beside those of its policy. Each raises `Refusal`, whose text the server is sent."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from fedloom.config import Config, conflicts, flag, validate
+from fedloom.config.plan import Release
+from fedloom.data.dataset import fingerprint as rows_fingerprint
+from fedloom.data.load import Rows
+from fedloom.errors import FedloomError, quoted_list
+from fedloom.privacy.channel import Refusal
+from fedloom.privacy.dp.accountant import DEFAULT_DELTA, PrivacyAccountant, smallest_noise_multiplier
+from fedloom.reporting.progress import Progress
+from fedloom.runs.files import make_private_folder, wrap_io_errors, write_json
+from fedloom.runs.journal import Journal
+from fedloom.sites.job import SHARED_OPTIONS, Job
+from fedloom.sites.pki.kit import JOURNAL, Kit, read_kit_json
+from fedloom.sites.site.policy import Policy
+
+_RUN_RECORD = "job.json"
+
+
+class RunRecord(BaseModel):
+    """The job and the rows that a run began with at this site."""
+
+    format: Literal[1] = 1
+    job: Job
+    rows: str  # their digest, which never leaves the site
+
+
+@contextmanager
+def refuse_on_error(reason: str, progress: Progress) -> Iterator[None]:
+    """Turn a `FedloomError` into a `Refusal`. The error may quote a row or a path, so only the site sees it."""
+    try:
+        yield
+    except FedloomError as error:
+        progress.say(f"Error: {error}")
+        raise Refusal(reason) from None
+
+
+def parse_job(job_json: object) -> Job:
+    """Return the job that came with a request. Refuse it if it holds anything but a job's fields."""
+    try:
+        return Job.model_validate(job_json)
+    except ValidationError:
+        raise Refusal("the job holds something other than settings") from None
+
+
+def parse_job_options(job: Job, site_options: Mapping[str, Any], progress: Progress) -> Config:
+    """Return the job's options. Refuse any that a server may not set, and any that would choose a file or a column."""
+    if not job.options.keys() <= set(SHARED_OPTIONS):
+        raise Refusal("the job holds something other than the options that a server may set")
+    with refuse_on_error("the job's options are not valid", progress):
+        job_config = validate(Config, job.options)
+    if isinstance(job_config.val, str) or isinstance(job_config.test, str):
+        raise Refusal("the job names a file")
+    for key in ("group_column", "split_column"):
+        if getattr(job_config, key) and key not in site_options:
+            raise Refusal(f"the job has a {flag(key)}, and it has named none of its own")
+    return job_config
+
+
+def check_peer_keys(job: Job, job_config: Config, kit: Kit) -> None:
+    """Refuse a job in which sites exchange encrypted messages, unless the kit pins the key of each of its sites."""
+    if not job_config.secure and job_config.dedup == "none":
+        return
+    pinned = {name: member.key for name, member in kit.info.sites.items()}
+    unpinned = [name for name, key in job.keys.items() if pinned.get(name) != key]
+    if unpinned:
+        raise Refusal(f"its kit.json does not pin the server's key for {quoted_list(unpinned)}")
+
+
+def check_no_conflicts(job_config: Config) -> None:
+    """Refuse options that do not go together, such as --dp with --dedup."""
+    try:
+        conflicts.check(job_config)
+    except FedloomError as error:
+        raise Refusal(f"the job's options are unsound: {str(error).rstrip('.')}") from None
+
+
+def check_total_epsilon(config: Config, policy: Policy, kit: Kit) -> None:
+    """Refuse a run, before it has spent anything, if its ε would take the site past its total for all runs."""
+    if not policy.epsilon or not config.epsilon:
+        return
+    # One Gaussian release of the run's ε stands in for all the releases that the run will make.
+    delta = config.delta or DEFAULT_DELTA
+    noise_multiplier = smallest_noise_multiplier(lambda noise: [Release(noise)], config.epsilon, delta)
+    accountant = PrivacyAccountant(Journal(kit.path / JOURNAL), policy.epsilon, policy.delta)
+    if not accountant.affords(Release(noise_multiplier)):
+        raise Refusal(f"the run's ε would take it past its total for all runs of ε = {policy.epsilon:g}")
+
+
+def check_run_unchanged(job: Job, rows: Rows, state_folder: Path) -> None:
+    """Record the job and the rows when a run begins, and refuse to continue the run with any others."""
+    current = RunRecord(job=job, rows=rows_fingerprint(rows))
+    with wrap_io_errors(state_folder):
+        if not (state_folder / _RUN_RECORD).exists():
+            make_private_folder(state_folder)
+            write_json(state_folder / _RUN_RECORD, current.model_dump())
+    original = read_run_record(state_folder)
+    if original.job.model_dump() != job.model_dump():
+        raise Refusal("the job is not the one that the run began with")
+    if original.rows != current.rows:
+        raise Refusal("its rows have changed since the run began")
+
+
+def read_run_record(state_folder: Path) -> RunRecord:
+    """Return what a run began with, from its folder in the kit's state."""
+    if_invalid = "is damaged. Restore it from a copy, or have the server start a new run"
+    return read_kit_json(RunRecord, state_folder / _RUN_RECORD, if_invalid)
