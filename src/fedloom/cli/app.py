@@ -9,16 +9,16 @@ import fedloom
 from fedloom.errors import FedloomError
 
 COMMANDS = {
-    "demo": "Make a whole run on built-in data.",
-    "inspect": "Show how a file is read and dealt to clients.",
+    "demo": "Train and evaluate on built-in data.",
+    "inspect": "Show how a file is read and partitioned among clients.",
     "train": "Fine-tune a model across simulated clients.",
-    "resume": "Go on from a run's last checkpoint.",
+    "resume": "Continue a run from its last checkpoint.",
     "show": "Summarise a run, finished or not.",
     "analyze": "Look closer at a run's updates and its clients' texts.",
     "evaluate": "Score a run's best model on a file.",
     "predict": "Label, tag or answer texts with a run's best model.",
     "export": "Write a run's best model for transformers.",
-    "study": "Make a grid of runs and report on it, from a recipe or a file.",
+    "study": "Run a grid of experiments and report on it, from a recipe or a file.",
     "ui": "Open the dashboard: start, watch and compare runs.",
     "report": "Write a run's dashboard as one HTML file.",
     "dedup": "Count each party's duplicates across all parties, privately.",
@@ -41,30 +41,40 @@ def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
     """Fine-tune a pretrained language model across parties that cannot pool their text."""
-    if version or not context.invoked_subcommand:
-        print(fedloom.__version__ if version else context.get_help())
+    if version:
+        print(fedloom.__version__)
+        raise typer.Exit
+    if not context.invoked_subcommand:
+        print(context.get_help())
         raise typer.Exit
 
 
-def _app(arguments: list[str]) -> typer.Typer:
-    named = next((argument for argument in arguments if not argument.startswith("-")), None)
+def _placeholder() -> None:
+    """Stand in for a command that is only listed, so that its module is not imported."""
+
+
+def _build_app(arguments: list[str]) -> typer.Typer:
+    """Return an app that lists every command, and can run the one that the arguments name."""
+    chosen = next((argument for argument in arguments if not argument.startswith("-")), None)
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
-        rich_markup_mode="rich" if named else None,  # its panels sort a command's many flags, and are slow to import
+        rich_markup_mode="rich" if chosen else None,  # its panels sort a command's many flags, and are slow to import
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback(invoke_without_command=True)(_root)
     for name, summary in COMMANDS.items():
-        module = f"fedloom.cli.{_MODULES.get(name, 'commands')}"
-        command = getattr(import_module(module), name) if name == named else lambda: None
+        command = _placeholder
+        if name == chosen:
+            module = import_module(f"fedloom.cli.{_MODULES.get(name, 'commands')}")
+            command = getattr(module, name)
         app.command(name, help=summary)(command)
     return app
 
 
 def run_command(arguments: list[str]) -> int:
     """Run the command that the arguments name, and return its exit code. A wrong argument is a `FedloomError`."""
-    command = typer.main.get_command(_app(arguments))
+    command = typer.main.get_command(_build_app(arguments))
     try:
         with command.make_context("fedloom", arguments) as context:
             command.invoke(context)

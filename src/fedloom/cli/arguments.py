@@ -8,7 +8,7 @@ import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else to standard error.")]
 Quiet = Annotated[bool, typer.Option("--quiet", help="Print no progress.")]
-Data = Annotated[list[str] | None, typer.Argument(metavar="DATA", help="A file or a folder; or one a client.")]
+Data = Annotated[list[str] | None, typer.Argument(metavar="DATA", help="A file or a folder, or one for each client.")]
 File = Annotated[
     str | None, typer.Option("--config", metavar="FILE", help="A TOML file of options. Flags override it.")
 ]
@@ -20,8 +20,9 @@ MovedTest = Annotated[str | None, typer.Option(metavar="FILE", help="Where the t
 Device = Annotated[str, typer.Option(metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 
 
-def print_result(result: dict[str, Any], as_json: bool, report: Callable[[dict[str, Any]], None]) -> None:
+def print_result(result: dict[str, Any], as_json: bool, print_text: Callable[[dict[str, Any]], None]) -> None:
+    """Print a command's result as one JSON object, or else with `print_text`."""
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:
-        report(result)
+        print_text(result)

@@ -1,11 +1,10 @@
-"""The commands that `main.py` lists. Each imports torch only when it runs, so that its --help answers at once."""
+"""The commands for simulations and their runs. Each imports torch only when it runs, so --help answers at once."""
 
 from typing import Annotated, Any
 
 import typer
 
 import fedloom
-from fedloom.cli import print_analysis, print_dedup, print_run
 from fedloom.cli.arguments import (
     Data,
     Device,
@@ -20,36 +19,45 @@ from fedloom.cli.arguments import (
     print_result,
 )
 from fedloom.cli.flags import with_flags
+from fedloom.cli.print_analysis import print_analysis
+from fedloom.cli.print_dedup import print_duplicate_counts
+from fedloom.cli.print_inspection import print_inspection
+from fedloom.cli.print_run import print_evaluation, print_run
+from fedloom.cli.tables import print_line
 from fedloom.config import AnalysisOptions, Config, DataOptions, PredictOptions
 from fedloom.deduplication.options import DedupOptions
-from fedloom.reporting.format import printable
 
 
 def demo(out: Out = None, as_json: Json = False, quiet: Quiet = False) -> None:
+    """Train on built-in data, and print the run's summary."""
     from fedloom.api.demo import run_demo
 
-    print_result(run_demo(out, quiet).summary(), as_json, print_run.print_run)
+    run = run_demo(out, quiet)
+    print_result(run.summary(), as_json, print_run)
 
 
 @with_flags(DataOptions)
 def inspect(
     data: Data = None,
     config: File = None,
-    save_partition: Annotated[str | None, typer.Option(metavar="FILE", help="Write the deal, for file:PATH.")] = None,
+    save_partition: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write the partition, for --partition file:PATH.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    found = fedloom.inspect(data, config=config, save_partition=save_partition, **options)
-    print_result(found, as_json, print_run.print_inspection)
+    """Print how the data is read and partitioned."""
+    inspection = fedloom.inspect(data, config=config, save_partition=save_partition, **options)
+    print_result(inspection, as_json, print_inspection)
 
 
 @with_flags(Config)
 def train(
     data: Data = None, config: File = None, out: Out = None, as_json: Json = False, quiet: Quiet = False, **options: Any
 ) -> None:
-    print_result(
-        fedloom.train(data, config=config, out=out, quiet=quiet, **options).summary(), as_json, print_run.print_run
-    )
+    """Run a simulation, and print its summary."""
+    run = fedloom.train(data, config=config, out=out, quiet=quiet, **options)
+    print_result(run.summary(), as_json, print_run)
 
 
 def resume(
@@ -58,18 +66,21 @@ def resume(
     data: MovedData = None,
     val: MovedVal = None,
     test: MovedTest = None,
-    device: Annotated[str | None, typer.Option(metavar="DEVICE", help="Go on on another device.")] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Go on with this many processes.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="DEVICE", help="Continue on another device.")] = None,
+    workers: Annotated[int | None, typer.Option(metavar="N", help="Continue with this many processes.")] = None,
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    moved = {"data": data, "val": val, "test": test}
-    resumed = fedloom.resume(run, rounds=rounds, device=device, workers=workers, quiet=quiet, **moved)
-    print_result(resumed.summary(), as_json, print_run.print_run)
+    """Continue a run, and print its summary."""
+    resumed = fedloom.resume(
+        run, rounds=rounds, data=data, val=val, test=test, device=device, workers=workers, quiet=quiet
+    )
+    print_result(resumed.summary(), as_json, print_run)
 
 
 def show(run: Folder, as_json: Json = False) -> None:
-    print_result(fedloom.Run(run).summary(), as_json, print_run.print_run)
+    """Print a run's summary."""
+    print_result(fedloom.Run(run).summary(), as_json, print_run)
 
 
 @with_flags(AnalysisOptions)
@@ -82,8 +93,9 @@ def analyze(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    found = fedloom.Run(run).analyze(data=data, val=val, test=test, quiet=quiet, **options)
-    print_result(found, as_json, print_analysis.print_analysis)
+    """Print an analysis of a run's convergence, its updates and its clients' texts."""
+    analysis = fedloom.Run(run).analyze(data=data, val=val, test=test, quiet=quiet, **options)
+    print_result(analysis, as_json, print_analysis)
 
 
 @with_flags(PredictOptions)
@@ -95,9 +107,9 @@ def evaluate(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    print_result(
-        fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options), as_json, print_run.print_evaluation
-    )
+    """Print the metrics of a run's best model on a file."""
+    evaluation = fedloom.Run(run).evaluate(data, device=device, quiet=quiet, **options)
+    print_result(evaluation, as_json, print_evaluation)
 
 
 def export(
@@ -109,13 +121,12 @@ def export(
     client: Annotated[str | None, typer.Option(metavar="NAME", help="That client's personal model.")] = None,
     as_json: Json = False,
 ) -> None:
+    """Write a run's best model, or its adapter, to a folder that transformers can load."""
     trained = fedloom.Run(run)
-    result = {"run": str(trained.path), "folder": str(trained.export(folder, adapter=adapter, client=client))}
-    print_result(
-        result,
-        as_json,
-        lambda _: print(printable(f"Wrote the {'adapter' if adapter else 'model'} to {result['folder']}.")),
-    )
+    exported = trained.export(folder, adapter=adapter, client=client)
+    noun = "adapter" if adapter else "model"
+    result = {"run": str(trained.path), "folder": str(exported)}
+    print_result(result, as_json, lambda _: print_line(f"Wrote the {noun} to {exported}."))
 
 
 @with_flags(DedupOptions)
@@ -128,4 +139,6 @@ def dedup(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
-    print_result(fedloom.dedup(files, out=out, quiet=quiet, **options), as_json, print_dedup.print_counts)
+    """Count duplicates across parties by private set intersection, and print the counts."""
+    result = fedloom.dedup(files, out=out, quiet=quiet, **options)
+    print_result(result, as_json, print_duplicate_counts)

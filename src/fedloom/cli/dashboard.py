@@ -7,7 +7,7 @@ import typer
 
 import fedloom
 from fedloom.cli.arguments import Folder, Json, print_result
-from fedloom.reporting.format import printable
+from fedloom.cli.tables import print_line
 
 
 def ui(
@@ -17,6 +17,7 @@ def ui(
     token: Annotated[bool, typer.Option("--token", help="No effect: the token is always needed.")] = False,
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
 ) -> None:
+    """Serve the dashboard until Ctrl-C."""
     from fedloom.web.server import serve
 
     def announce(address: str) -> None:
@@ -31,9 +32,10 @@ def report(
     rows: Annotated[bool, typer.Option("--rows", help="Also put in the views that quote rows of data.")] = False,
     as_json: Json = False,
 ) -> None:
+    """Write a run's dashboard as one HTML file."""
     from fedloom.web.static_report import write_report
 
     folder = fedloom.Run(run).path
     file = Path(out or f"{folder.resolve().name}.html").absolute()
     write_report(folder, file, rows)
-    print_result({"run": str(folder), "file": str(file)}, as_json, lambda _: print(printable(f"Wrote {file}.")))
+    print_result({"run": str(folder), "file": str(file)}, as_json, lambda _: print_line(f"Wrote {file}."))

@@ -1,4 +1,4 @@
-"""Flags made from the configuration's schema."""
+"""Generate a command's flags from a schema of options."""
 
 import inspect
 from collections.abc import Callable
@@ -19,25 +19,33 @@ def with_flags(schema: type[Options], without: tuple[str, ...] = ("data",)) -> C
     """
     hints = get_type_hints(schema, include_extras=True)
 
-    def parameter(key: str) -> inspect.Parameter:
-        is_switch = schema.model_fields[key].annotation is bool
-        kind: Any = bool if is_switch else list[str] if hints[key] == Repeated else str
-        option = typer.Option(
-            f"{flag(key)}/{flag('no_' + key)}" if is_switch else flag(key),
-            metavar=metavar(schema, key) or None,
-            help=explanation(schema, key),
-            rich_help_panel=section_of(schema, key),
-            show_default=False,
-        )
-        return inspect.Parameter(
-            key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-        )
-
     def decorate(command: Command) -> Command:
-        own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
-        parameters = own + [parameter(key) for key in schema.model_fields if key not in without]
+        declared = inspect.signature(command).parameters.values()
+        parameters = [parameter for parameter in declared if parameter.kind != parameter.VAR_KEYWORD]
+        parameters += [_flag_parameter(schema, key, hints[key]) for key in schema.model_fields if key not in without]
+        # typer reads these two to find a command's flags.
         command.__dict__["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate
+
+
+def _flag_parameter(schema: type[Options], key: str, type_hint: object) -> inspect.Parameter:
+    """Return the keyword parameter from which typer makes the flag of one option."""
+    value_type: Any = str
+    names = flag(key)
+    if schema.model_fields[key].annotation is bool:
+        value_type = bool
+        names = f"{flag(key)}/{flag('no_' + key)}"
+    elif type_hint == Repeated:
+        value_type = list[str]
+    option = typer.Option(
+        names,
+        metavar=metavar(schema, key) or None,
+        help=explanation(schema, key),
+        rich_help_panel=section_of(schema, key),
+        show_default=False,
+    )
+    annotation = Annotated[value_type | None, option]
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

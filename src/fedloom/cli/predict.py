@@ -11,9 +11,9 @@ import typer
 import fedloom
 from fedloom.cli.arguments import Device, Folder, Json
 from fedloom.cli.flags import with_flags
+from fedloom.cli.tables import print_line
 from fedloom.config import GenerationOptions, PredictOptions, ReadOptions, validate
 from fedloom.errors import FedloomError, counted
-from fedloom.reporting.format import printable
 from fedloom.runs.folder import RunFolder
 
 
@@ -31,41 +31,49 @@ def predict(
     as_json: Json = False,
     **options: Any,
 ) -> None:
+    """Print or write the predictions of a run's best model."""
     from fedloom.cli.print_predictions import print_json, print_lines, write_table, write_table_and_print_json
 
-    trained, generating = fedloom.Run(run), {key: options.pop(key) for key in GenerationOptions.model_fields}
+    run_path = fedloom.Run(run).path
+    generation_options = {key: options.pop(key) for key in GenerationOptions.model_fields}
     if out and os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
-    items = _items(trained.path, texts or [], file, validate(ReadOptions, options), lines)
+    items = _read_inputs(run_path, texts or [], file, validate(ReadOptions, options), lines)
 
-    from fedloom.api import predict as inference
+    from fedloom.api import predict as inference  # it imports torch, so a mistake above is reported first
 
-    found = inference.predict(RunFolder(trained.path), items, generating, device, redact)
+    predictions = inference.predict(RunFolder(run_path), items, generation_options, device, redact)
     if out and as_json:
-        write_table_and_print_json(Path(out), trained.path, found)
+        write_table_and_print_json(Path(out), run_path, predictions)
     elif out:
-        write_table(Path(out), found)
-        print(printable(f"Wrote {counted(len(items), 'row')} to {out}."))
+        write_table(Path(out), predictions)
+        print_line(f"Wrote {counted(len(items), 'row')} to {out}.")
     elif as_json:
-        print_json(trained.path, found)
+        print_json(run_path, predictions)
     else:
-        print_lines(found, redacted=redact)
+        print_lines(predictions, redacted=redact)
 
 
-def _items(run: Path, texts: list[str], file: str | None, reading: ReadOptions, lines: bool) -> Sequence[object]:
-    """What `predict` was given, as `Run.predict` takes it."""
+def _read_inputs(
+    run: Path, texts: list[str], file: str | None, read_options: ReadOptions, lines: bool
+) -> Sequence[object]:
+    """Return the texts in the arguments, in --file or on standard input, as `Run.predict` takes them."""
     from fedloom.api.predict_inputs import items_of
     from fedloom.data.load_unlabelled import read_texts
 
-    columns = RunFolder(run).manifest()["sources"][0]
+    training_columns = RunFolder(run).manifest()["sources"][0]
     if texts and file:
         raise FedloomError("There are texts in the arguments and in --file. Give one or the other.")
-    if texts in ([], ["-"]):
-        if not texts and not file and sys.stdin.isatty():
-            raise FedloomError("There is nothing to label. Give texts as arguments, in --file, or on standard input.")
-        return items_of(read_texts(file or sys.stdin.buffer.read(), reading, prefer=columns, lines=lines))
+    if not texts and not file and sys.stdin.isatty():
+        raise FedloomError("There is nothing to label. Give texts as arguments, in --file, or on standard input.")
+    if not texts or texts == ["-"]:
+        source = file or sys.stdin.buffer.read()
+        return items_of(read_texts(source, read_options, prefer=training_columns, lines=lines))
+
     if os.path.isfile(texts[0]):  # noqa: PTH113 - Path raises on a text that is too long for a name
         print(f"Taking the words {texts[0]!r} as a text. To read what that file holds, use --file.", file=sys.stderr)
-    if columns.get("pair") and len(texts) % 2:
+    if not training_columns.get("pair"):
+        return texts
+    if len(texts) % 2 != 0:
         raise FedloomError("The run reads pairs of texts. Give two arguments for each, or a table in --file.")
-    return list(zip(texts[::2], texts[1::2], strict=True)) if columns.get("pair") else texts
+    return list(zip(texts[::2], texts[1::2], strict=True))

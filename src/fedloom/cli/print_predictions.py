@@ -1,4 +1,4 @@
-"""Predictions as lines, as JSON and as a table for a spreadsheet. Each is written as it comes, and none is kept."""
+"""Write predictions as lines, as JSON or as a CSV file. Each is written as it comes, and none is kept in memory."""
 
 import json
 import shutil
@@ -16,51 +16,61 @@ Predictions = Iterable[dict[str, Any]]
 
 
 def print_lines(predictions: Predictions, *, redacted: bool) -> None:
-    """A line for each text, except that what a model writes or redacts keeps its own lines."""
-    for found in predictions:
-        if "output" in found or redacted:
-            text = found["text" if redacted else "output"]
-            lines = [line.split("\t") for line in text.split("\n")]
-        elif "spans" in found:
-            lines = [[f"{span['start']}-{span['end']} {span['type']} {span['text']}" for span in found["spans"]]]
-        else:
-            lines = [found["labels"] if "labels" in found else [found["label"], f"{found['score']:.4f}"]]
-        print("\n".join("\t".join(map(printable, cells)) for cells in lines))
+    """Print a line of tab-separated cells for each text. Generated or redacted text keeps its own lines."""
+    for prediction in predictions:
+        for cells in _lines_of(prediction, redacted):
+            print("\t".join(map(printable, cells)))
 
 
 def print_json(run: Path, predictions: Predictions) -> None:
     """Print one object, with the `run` and its `predictions`."""
-    for _ in _written_as_json(run, predictions, sys.stdout):
+    for _ in _tee_to_json(run, predictions, sys.stdout):
         pass
 
 
 def write_table(path: Path, predictions: Predictions) -> None:
     """Write a CSV file with a row for each text."""
-
-    def cell(value: object) -> object:
-        return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-
-    rows = ({key: cell(value) for key, value in found.items() if key != "scores"} for found in predictions)
-    write_csv(path, rows, ["text"])
+    write_csv(path, map(_csv_row, predictions), ["text"])
 
 
 def write_table_and_print_json(path: Path, run: Path, predictions: Predictions) -> None:
-    """The JSON waits on the table's disk, so that nothing is printed unless the table has been written."""
+    """Write the CSV file, and then print the JSON. It is buffered on disk, so a failure prints nothing."""
     with wrap_io_errors(path):
-        waiting = tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent)  # noqa: SIM115 - closed below
-    with waiting:
-        write_table(path, _written_as_json(run, predictions, waiting))
-        waiting.seek(0)
-        shutil.copyfileobj(waiting, sys.stdout)
+        buffer = tempfile.TemporaryFile("w+", encoding="utf-8", dir=path.parent)  # noqa: SIM115 - closed below
+    with buffer:
+        write_table(path, _tee_to_json(run, predictions, buffer))
+        buffer.seek(0)
+        shutil.copyfileobj(buffer, sys.stdout)
 
 
-def _written_as_json(run: Path, predictions: Predictions, file: IO[str]) -> Iterator[dict[str, Any]]:
+def _lines_of(prediction: dict[str, Any], redacted: bool) -> list[list[str]]:
+    """Return the cells of each line that is printed for a prediction."""
+    if redacted or "output" in prediction:
+        text = prediction["text"] if redacted else prediction["output"]
+        return [line.split("\t") for line in text.split("\n")]
+    if "spans" in prediction:
+        return [[f"{span['start']}-{span['end']} {span['type']} {span['text']}" for span in prediction["spans"]]]
+    if "labels" in prediction:
+        return [prediction["labels"]]
+    return [[prediction["label"], f"{prediction['score']:.4f}"]]
+
+
+def _csv_row(prediction: dict[str, Any]) -> dict[str, object]:
+    """Return a prediction without its scores for all labels, and with each list as JSON."""
+    row = {key: value for key, value in prediction.items() if key != "scores"}
+    for key, value in row.items():
+        if isinstance(value, list):
+            row[key] = json.dumps(value, ensure_ascii=False)
+    return row
+
+
+def _tee_to_json(run: Path, predictions: Predictions, file: IO[str]) -> Iterator[dict[str, Any]]:
     """Yield each prediction, once it has been written to `file` as part of one JSON object."""
     file.write(f'{{"run": {json.dumps(str(run))}, "predictions": [')
     separator = ""
-    for found in predictions:
-        file.write(separator + json.dumps(found, allow_nan=False))
+    for prediction in predictions:
+        file.write(separator + json.dumps(prediction, allow_nan=False))
         separator = ", "
-        yield found
+        yield prediction
     file.write("]}\n")
     file.flush()

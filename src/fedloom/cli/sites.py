@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import fedloom
-from fedloom.cli import print_run
 from fedloom.cli.arguments import File, Json, Out, Quiet, print_result
 from fedloom.cli.flags import with_flags
-from fedloom.cli.tables import grid, paragraph, say
+from fedloom.cli.print_run import print_run
+from fedloom.cli.tables import print_line, print_paragraph, print_rows
 from fedloom.config import Config
 from fedloom.errors import counted, quoted_list
 from fedloom.reporting.format import roles
@@ -18,34 +18,49 @@ from fedloom.sites.job import JOIN_OPTIONS
 
 Kit = Annotated[str, typer.Argument(metavar="KIT", help="A folder that `provision` wrote.")]
 
+# `join` declares --data and --model itself, with help of their own.
+_NOT_JOIN_FLAGS = tuple(key for key in Config.model_fields if key not in JOIN_OPTIONS or key == "model")
+
 
 def provision(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder of the kits; with --request, of the site's own.")],
     server: Annotated[str | None, typer.Option(metavar="HOST[:PORT]", help="Where sites reach the server.")] = None,
     sites: Annotated[str | None, typer.Option(metavar="A,B,...", help="The sites of a new federation.")] = None,
     add: Annotated[str | None, typer.Option(metavar="A,B,...", help="Sites to add to the federation in --out.")] = None,
-    remove: Annotated[str | None, typer.Option(metavar="A,B,...", help="Sites to turn away from now on.")] = None,
-    renew: Annotated[str | None, typer.Option(metavar="A,B,...", help="Sites, or `server`, to certify anew.")] = None,
-    request: Annotated[str | None, typer.Option(metavar="NAME", help="At a site: make keys and a request.")] = None,
+    remove: Annotated[str | None, typer.Option(metavar="A,B,...", help="Sites whose certificates to revoke.")] = None,
+    renew: Annotated[str | None, typer.Option(metavar="A,B,...", help="Sites, or `server`, to renew.")] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="NAME", help="At a site: make keys and a signing request.")
+    ] = None,
     sign: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Add the site that sent this request.")] = None,
     days: Annotated[int, typer.Option(metavar="N", help="How long the new certificates last.")] = 365,
     as_json: Json = False,
 ) -> None:
-    members = {"sites": sites or (), "add": add or (), "remove": remove or (), "renew": renew or ()}
-    done = fedloom.provision(out, server=server, sign=sign or (), request=request, days=days, **members)
-    print_result(done, as_json, _print_kits)
+    """Write or change the kits of a federation, and print what to do with them."""
+    result = fedloom.provision(
+        out,
+        server=server,
+        sites=sites or (),
+        add=add or (),
+        remove=remove or (),
+        renew=renew or (),
+        sign=sign or (),
+        request=request,
+        days=days,
+    )
+    print_result(result, as_json, _print_next_steps)
 
 
 @with_flags(Config)
 def serve(
     kit: Kit, config: File = None, out: Out = None, as_json: Json = False, quiet: Quiet = False, **options: Any
 ) -> None:
-    print_result(
-        fedloom.serve(kit, config=config, out=out, quiet=quiet, **options).summary(), as_json, print_run.print_run
-    )
+    """Train across real sites as their server, and print the run's summary."""
+    run = fedloom.serve(kit, config=config, out=out, quiet=quiet, **options)
+    print_result(run.summary(), as_json, print_run)
 
 
-@with_flags(Config, without=tuple(key for key in Config.model_fields if key not in JOIN_OPTIONS or key == "model"))
+@with_flags(Config, without=_NOT_JOIN_FLAGS)
 def join(
     kit: Kit,
     data: Annotated[str, typer.Option(metavar="FILE", help="The site's rows: a file or a folder.")],
@@ -61,46 +76,62 @@ def join(
     quiet: Quiet = False,
     **options: Any,
 ) -> None:
+    """Take part in a run as a site and print its summary, or only print what would leave the site."""
     if dry_run:
-        from fedloom.sites.site import dry_run as approval
+        from fedloom.sites.site.dry_run import dry_run as describe_dry_run
 
-        print_result(approval.dry_run(kit, data, options | {"model": model}), as_json, _print_approval)
+        result = describe_dry_run(kit, data, options | {"model": model})
+        print_result(result, as_json, _print_dry_run)
     else:
         run = fedloom.join(kit, data, out=out, alone=alone, quiet=quiet, model=model, **options)
-        print_result(run.summary(), as_json, print_run.print_run)
+        print_result(run.summary(), as_json, print_run)
 
 
-def _print_kits(done: dict[str, Any]) -> None:
-    if "request" in done:
-        say(f"Send {done['request']} to the coordinator. The keys beside it stay here.")
-        say("Put the files that come back into the same folder.")
+def _print_next_steps(result: dict[str, Any]) -> None:
+    """Print what to do with the files that `provision` wrote."""
+    if "request" in result:
+        print_line(f"Send {result['request']} to the coordinator. The keys beside it stay here.")
+        print_line("Put the files that come back into the same folder.")
         return
-    kits = Path(done["kits"])
-    say(f"The federation in {kits} has the sites {quoted_list(done['sites'], 20)}, and its server at {done['server']}.")
-    for name in done["added"]:
-        say(f"Send {kits / name} to {name}, by a way that no one else can read or change.")
-    for name in done["renewed"]:
-        say(f"Copy tls.crt and kit.json, and nothing else, from {kits / name} into the kit that {name} uses.")
-    if done["added"] and len(done["added"]) < len(done["sites"]):
-        say("For --secure and --dedup, each other site needs the new kit.json from its folder here.")
-    say(f"Keep {kits / 'authority'} safe and offline: it can admit any site.")
-    say(f"Start the server, or start it again, with: fedloom serve {shlex.quote(str(kits / 'server'))}")
+    kits = Path(result["kits"])
+    sites = quoted_list(result["sites"], 20)
+    print_line(f"The federation in {kits} has the sites {sites}, and its server at {result['server']}.")
+    for name in result["added"]:
+        print_line(f"Send {kits / name} to {name}, by a way that no one else can read or change.")
+    for name in result["renewed"]:
+        print_line(f"Copy tls.crt and kit.json, and nothing else, from {kits / name} into the kit that {name} uses.")
+    if 0 < len(result["added"]) < len(result["sites"]):
+        print_line("For --secure and --dedup, each other site needs the new kit.json from its folder here.")
+    print_line(f"Keep {kits / 'authority'} safe and offline: it can admit any site.")
+    print_line(f"Start the server, or start it again, with: fedloom serve {shlex.quote(str(kits / 'server'))}")
 
 
-def _print_approval(found: dict[str, Any]) -> None:
-    policy, columns = found["policy"], roles(found["columns"])
-    say(f"The site {found['site']!r} would connect to {found['server']}, and to nothing else.")
-    say(f"Its peers, whose letters the server carries: {quoted_list(found['peers'], 20) or 'none'}.")
-    held = f"It holds {counted(found['rows'], 'row')} for the task {found['task']} in {found['source']}"
-    say(f"{held}: {columns}." if columns else f"{held}.")
-    grid(["Label", "Count"], list(found["labels"].items()))
-    paragraph(["What would leave it:", *(f"- {each['what']}: {each['when']}." for each in found["leaves"])])
-    limits = {key: policy[key] for key in ("models", "tasks")}
-    demands = [
-        f"It takes only the {key} {quoted_list(names, 20)}." for key, names in limits.items() if names is not None
-    ]
-    demands += [f"It runs no code from the server, and of its own plugins {quoted_list(policy['plugins']) or 'none'}."]
-    demands += [f"It demands {policy['min_sites']} sites."] * (policy["min_sites"] > 1)
+def _print_dry_run(result: dict[str, Any]) -> None:
+    print_line(f"The site {result['site']!r} would connect to {result['server']}, and to nothing else.")
+    peers = quoted_list(result["peers"], 20) or "none"
+    print_line(f"Its peers, whose encrypted messages the server relays: {peers}.")
+    contents = f"It holds {counted(result['rows'], 'row')} for the task {result['task']} in {result['source']}"
+    columns = roles(result["columns"])
+    if columns:
+        contents += f": {columns}"
+    print_line(f"{contents}.")
+    print_rows(["Label", "Count"], list(result["labels"].items()))
+    disclosures = [f"- {entry['what']}: {entry['when']}." for entry in result["leaves"]]
+    print_paragraph(["What would leave it:", *disclosures])
+    terms = _policy_terms(result["policy"], result["epsilon_spent"])
+    print_paragraph([*terms, *result["notes"], "Nothing was sent. policy.toml in the kit changes these terms."])
+
+
+def _policy_terms(policy: dict[str, Any], epsilon_spent: float) -> list[str]:
+    """Return a sentence for each limit that a policy puts on the jobs that its site takes."""
+    terms = []
+    for key in ("models", "tasks"):
+        if policy[key] is not None:
+            terms.append(f"It takes only the {key} {quoted_list(policy[key], 20)}.")
+    plugins = quoted_list(policy["plugins"]) or "none"
+    terms.append(f"It runs no code from the server, and of its own plugins {plugins}.")
+    if policy["min_sites"] > 1:
+        terms.append(f"It demands {policy['min_sites']} sites.")
     if policy["epsilon"]:
-        demands += [f"It has spent ε = {found['epsilon_spent']:.3g} of its total of {policy['epsilon']:g}."]
-    paragraph([*demands, *found["notes"], "Nothing was sent. policy.toml in the kit changes these terms."])
+        terms.append(f"It has spent ε = {epsilon_spent:.3g} of its total of {policy['epsilon']:g}.")
+    return terms

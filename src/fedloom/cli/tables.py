@@ -1,4 +1,4 @@
-"""Sentences and tables on standard output."""
+"""Print sentences and tables on standard output, with any control characters in them escaped."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -7,38 +7,52 @@ from rich.table import Table
 
 from fedloom.reporting.format import printable
 
-MOST_ROWS = 20
+Columns = dict[str, Sequence[object]]  # the cells under each title
+
+MAX_ROWS = 20
+_UNLIMITED_WIDTH = 10_000
 
 
-def say(text: str = "") -> None:
+def print_line(text: str = "") -> None:
+    """Print one line."""
     print(printable(text))
 
 
-def paragraph(sentences: Iterable[str]) -> None:
-    for place, sentence in enumerate(sentences):
-        print(("" if place else "\n") + printable(sentence))
+def print_paragraph(sentences: Iterable[str]) -> None:
+    """Print an empty line, and then a line for each sentence. With no sentences, print nothing."""
+    for index, sentence in enumerate(sentences):
+        if index == 0:
+            print_line()
+        print_line(sentence)
 
 
-def table(columns: Mapping[str, Sequence[object]], left_aligned: Collection[str] = ()) -> None:
-    """Print columns by their titles. A column with nothing in it is left out."""
+def print_columns(columns: Mapping[str, Sequence[object]], left_aligned: Collection[str] = ()) -> None:
+    """Print a table from its columns. A column with nothing in it is left out."""
     filled = {title: cells for title, cells in columns.items() if any(cell not in ("", "-") for cell in cells)}
-    grid(list(filled), list(zip(*filled.values(), strict=True)), left_aligned)
+    rows = list(zip(*filled.values(), strict=True))
+    print_rows(list(filled), rows, left_aligned)
 
 
-def grid(titles: Sequence[str], rows: Sequence[Sequence[object]], left_aligned: Collection[str] = ()) -> None:
-    """Print rows under titles. The first column, and those with a title in `left_aligned`, are aligned left."""
+def print_rows(titles: Sequence[str], rows: Sequence[Sequence[object]], left_aligned: Collection[str] = ()) -> None:
+    """Print a table from its rows. The first column, and those with a title in `left_aligned`, are aligned left."""
     if not rows:
         return
-    drawn = Table(box=None, pad_edge=False)
-    for place, title in enumerate(titles):
-        is_words = place == 0 or title in left_aligned
-        drawn.add_column(printable(title), justify="left" if is_words else "right", overflow="fold")
-    for row in rows[:MOST_ROWS]:
-        drawn.add_row(*(printable(f"{cell:,}" if isinstance(cell, int) else str(cell)) for cell in row))
-    say()
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(titles):
+        is_left_aligned = index == 0 or title in left_aligned
+        table.add_column(printable(title), justify="left" if is_left_aligned else "right", overflow="fold")
+    for row in rows[:MAX_ROWS]:
+        table.add_row(*map(_format_cell, row))
+    print_line()
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # a file or a pipe has no edge to fold at
-        console.width = 10_000
-    console.print(drawn)
-    if len(rows) > MOST_ROWS:
-        say(f"... and {len(rows) - MOST_ROWS:,} more, which --json gives.")
+        console.width = _UNLIMITED_WIDTH
+    console.print(table)
+    if len(rows) > MAX_ROWS:
+        print_line(f"... and {len(rows) - MAX_ROWS:,} more, which --json gives.")
+
+
+def _format_cell(cell: object) -> str:
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    return printable(str(cell))
