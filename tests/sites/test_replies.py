@@ -38,7 +38,7 @@ def test_malformed_and_oversized_replies_are_ignored_and_logged(threads):
             name != "a"
             or not data
             or round not in FAULTS
-            or type(good := serialization.from_bytes(data)).__name__ != FAULTS[round][0]
+            or (good := serialization.from_bytes(data)).kind != FAULTS[round][0]
         ):
             return header, data
         data = bad if isinstance(bad := FAULTS[round][1](good), bytes) else serialization.to_bytes(bad)

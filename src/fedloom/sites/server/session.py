@@ -54,7 +54,7 @@ class EventLog:
         if kind in _EVENT_MESSAGES and is_of_interest:
             source = f" from {site}" if site else ""
             self.progress.say(_EVENT_MESSAGES[kind].format(site=site, why=why, source=source, **details))
-        event = {"kind": kind, "time": now(), "site": site, "why": why, **details}
+        event: dict[str, Any] = {"kind": kind, "time": now(), "site": site, "why": why, **details}
         if self.journal is None:
             self._unwritten.append(event)
         else:

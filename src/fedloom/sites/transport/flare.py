@@ -71,7 +71,7 @@ def listening(
 @contextmanager
 def connect(kit: Kit) -> Iterator[Call]:
     """Yield a function that calls the server. FLARE connects, and reconnects, in the background."""
-    connection_id = f"{kit.info.sites[kit.card.name].identity}.{secrets.token_hex(4)}"
+    connection_id = f"{kit.info.sites[kit.info.name].identity}.{secrets.token_hex(4)}"
 
     def call(header: Header, data: bytes) -> Response:
         reply = cell.send_request(
