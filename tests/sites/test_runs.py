@@ -1,6 +1,7 @@
 import hashlib
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -130,6 +131,14 @@ def test_the_site_that_differs_is_named_before_any_round(threads, tiny_model, tm
         threads.serve(labels="fruit,sport")
     assert not threads.out.exists()
     assert [each["name"] for each in threads.serve(exclude="b").summary()["clients"]] == ["a", "c"]
+
+
+def test_a_disk_that_is_too_full_is_named_before_the_run_has_a_folder(threads, monkeypatch):
+    full = shutil.disk_usage(threads.kits)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    with pytest.raises(fedloom.FedloomError, match=r"The run needs up to .* free"):
+        threads.serve()
+    assert not threads.out.exists()
 
 
 def test_a_site_with_rows_of_another_kind_is_named(threads, tmp_path):

@@ -32,6 +32,7 @@ from fedloom.sites.server.last_run import find_run_to_resume, record_last_run, u
 from fedloom.sites.server.options import adapt_to_sites, invited_sites
 from fedloom.sites.server.resume import resume_served
 from fedloom.sites.server.session import ServerSession, max_absent_sites, open_session, reply_validator
+from fedloom.training.forecast.resources import check_resources
 from fedloom.training.manifest import manifest_of
 from fedloom.training.prepare import prepare_run
 from fedloom.training.resume import ResumeOptions
@@ -105,7 +106,8 @@ def _train(
     run = prepare_run(config, simulation, connect)
     notes += [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
     notes += run.notes()
-    for sentence in notes:
+    forecast = check_resources(run.config, run.plan, simulation, folder.path, sites=run.roster.described)
+    for sentence in [*notes, *forecast]:
         progress.say(sentence)
 
     resolved = run.resolved_config()

@@ -73,9 +73,10 @@ class RpcClient:
         self._ledger.add(reply.kind, time=now(), run=run, **size_and_digest, **reason)
         for offset in range(0, len(data), PART):
             part = data[offset : offset + PART]
-            if not self._call("put", part, retry, ticket=request_header["ticket"], offset=offset, **size_and_digest)[
-                0
-            ].get("is_taken"):
+            header, _ = self._call(
+                "put", part, retry, ticket=request_header["ticket"], offset=offset, **size_and_digest
+            )
+            if not header.get("is_taken"):
                 raise Withdrawn
 
     def _fetch(self, digest: str) -> bytes:
