@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from fedloom.reasons import StopReason
 
+_RUST_OS_ERROR = re.compile(r"\(os error (\d+)\)")  # how Rust's standard library prints an error number
+
 
 class FedloomError(Exception):
     """A mistake in the input or the surroundings. The message names the cause and the remedy."""
@@ -42,6 +44,7 @@ class DamagedFileError(FedloomError):
         self.finding = finding
 
     def with_remedy(self, remedy: str) -> "DamagedFileError":
+        """Return the same finding with another remedy."""
         return DamagedFileError(self.finding, remedy)
 
 
@@ -77,29 +80,38 @@ def first_line(error: BaseException) -> str:
 def as_os_error(error: BaseException) -> OSError | None:
     """Return the operating system's error that `error` is or reports, if there is one.
 
-    Libraries that are written in Rust, such as safetensors, raise their own types with the error number in the text.
+    Libraries that are written in Rust, such as safetensors and tokenizers, raise their own types, and give the error
+    number only in the text. Writing their files from Python is no way out: `safetensors.torch.save` holds two more
+    copies of the weights, and transformers' `save_pretrained` calls both libraries itself.
     """
     if isinstance(error, OSError):
         return error
-    found = re.search(r"\(os error (\d+)\)", str(error))
-    if found is None:
+    match = _RUST_OS_ERROR.search(str(error))
+    if match is None:
         return None
-    number = int(found[1])
+    number = int(match[1])
     return OSError(number, os.strerror(number))
 
 
 def quoted_list(names: Iterable[object], most: int = 8) -> str:
-    """Quote the first few names for a message."""
+    """Return the first few names in quotes, and how many more there are."""
     quoted = [repr(name) for name in names]
-    rest = f" and {len(quoted) - most} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest
+    listed = ", ".join(quoted[:most])
+    if len(quoted) > most:
+        return f"{listed} and {len(quoted) - most} more"
+    return listed
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, such as "1 row" or "1,200 rows"."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    return f"{count:,} {noun}s"
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
+    """Return a sentence that offers the nearest known word, after a space. It is empty if no word is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]!r}?"

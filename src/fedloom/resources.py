@@ -29,22 +29,15 @@ def available_memory() -> int:
     """
     available = int(psutil.virtual_memory().available)
     for folder, interface in _memory_cgroups():
-        room = _room(folder, interface)
-        if room is not None:
-            available = min(available, room)
+        headroom = _bytes_under_limit(folder, interface)
+        if headroom is not None:
+            available = min(available, headroom)
     return available
 
 
 def _memory_cgroups() -> Iterator[tuple[Path, _Interface]]:
     """Yield the folder of this process's cgroup, and that of each parent that is mounted."""
-    own_groups: dict[_Interface, PurePosixPath] = {}
-    for line in _read(PROC / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            own_groups[_V2] = PurePosixPath(path)
-        elif "memory" in controllers.split(","):
-            own_groups[_V1] = PurePosixPath(path)
-
+    cgroup_paths = _cgroup_paths()
     for line in _read(PROC / "mountinfo").splitlines():
         fields = line.split(" ")
         filesystem, _, options = fields[-3:]
@@ -56,14 +49,26 @@ def _memory_cgroups() -> Iterator[tuple[Path, _Interface]]:
             continue
         # A container's mount may show only the subtree under `root`.
         root, mount_point = fields[3:5]
-        own = own_groups.get(interface)
-        if own is not None and own.is_relative_to(root):
-            below_root = own.relative_to(root)
+        cgroup_path = cgroup_paths.get(interface)
+        if cgroup_path is not None and cgroup_path.is_relative_to(root):
+            below_root = cgroup_path.relative_to(root)
             for group in (below_root, *below_root.parents):
                 yield Path(mount_point, group), interface
 
 
-def _room(folder: Path, interface: _Interface) -> int | None:
+def _cgroup_paths() -> dict[_Interface, PurePosixPath]:
+    """Return the path of this process's memory cgroup, under each version of cgroups that it has one in."""
+    paths = {}
+    for line in _read(PROC / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths[_V2] = PurePosixPath(path)
+        elif "memory" in controllers.split(","):
+            paths[_V1] = PurePosixPath(path)
+    return paths
+
+
+def _bytes_under_limit(folder: Path, interface: _Interface) -> int | None:
     """Return the bytes that are left under a cgroup's limit, or None if it has no limit."""
     stat = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
     values = [_read(folder / name).strip() for name in interface.limits]
@@ -72,7 +77,8 @@ def _room(folder: Path, interface: _Interface) -> int | None:
     if not limits:
         return None
     page_cache = sum(int(stat.get(key, 0)) for key in interface.page_cache)
-    used = max(int(_read(folder / interface.usage) or 0) - page_cache, 0)
+    usage = int(_read(folder / interface.usage) or 0)
+    used = max(usage - page_cache, 0)
     return max(min(limits) - used, 0)
 
 

@@ -1,1 +1,1 @@
-"""The run folder's writer and reader."""
+"""Write and read a run folder: its records, checkpoints and journals."""

@@ -21,14 +21,14 @@ def save(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -
     on_cpu = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     checksum = Checksum(header)
     for name in sorted(on_cpu):
-        _add(checksum, name, on_cpu[name])
+        _add_to_checksum(checksum, name, on_cpu[name])
     with atomic_write(path) as partial:
         safetensors.torch.save_file(on_cpu, partial, checksum.metadata())
 
 
 def names_in(path: Path) -> set[str]:
     """Return the names of the file's tensors."""
-    with _opened(path) as file:
+    with _open_checkpoint(path) as file:
         return set(file.keys())
 
 
@@ -39,7 +39,7 @@ def verify(path: Path) -> dict[str, Any]:
 
 def load_into(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Fill the tensors from the file, and return its header. The whole file is verified."""
-    with _opened(path) as file:
+    with _open_checkpoint(path) as file:
         checksum = Checksum.of_file(path, file)
         names = sorted(file.keys())
         missing = tensors.keys() - set(names)
@@ -47,7 +47,7 @@ def load_into(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
             raise damaged(path, f"it lacks {min(missing)}")
         for name in names:
             stored = file.get_tensor(name)
-            _add(checksum, name, stored)
+            _add_to_checksum(checksum, name, stored)
             if name not in tensors:
                 continue
             if stored.shape != tensors[name].shape:
@@ -57,13 +57,15 @@ def load_into(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return checksum.header
 
 
-def _add(checksum: Checksum, name: str, tensor: Tensor) -> None:
-    data = tensor.flatten().view(torch.uint8).numpy().data
-    checksum.add(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+def _add_to_checksum(checksum: Checksum, name: str, tensor: Tensor) -> None:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    raw_bytes = tensor.flatten().view(torch.uint8).numpy().data
+    checksum.add(name, dtype, tuple(tensor.shape), raw_bytes)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_checkpoint(path: Path) -> Iterator[Any]:
+    """Open a safetensors file, and turn any failure to read it into a `DamagedFileError`."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             yield file

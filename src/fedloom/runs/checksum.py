@@ -23,19 +23,21 @@ class Checksum:
 
     @staticmethod
     def of_file(path: Path, file: Any) -> "Checksum":
-        """Begin with the header of an open safetensors file."""
+        """Return a checksum that begins with the header of an open safetensors file."""
         try:
             return Checksum(json.loads(file.metadata()[HEADER_KEY]))
         except (KeyError, TypeError, ValueError):
             raise damaged(path, "its header cannot be read") from None
 
     def add(self, name: str, dtype: str, shape: tuple[int, ...], data: memoryview) -> None:
+        """Add one tensor to the hash."""
         self._hash.update(f"{name} {dtype} {shape}".encode())
         self._hash.update(data)
 
     def metadata(self) -> dict[str, str]:
         """Return the file's metadata: the header, with the checksum in it."""
-        return {HEADER_KEY: json.dumps(self.header | {_CHECKSUM_KEY: self._hash.hexdigest()}, sort_keys=True)}
+        header = self.header | {_CHECKSUM_KEY: self._hash.hexdigest()}
+        return {HEADER_KEY: json.dumps(header, sort_keys=True)}
 
     def verify(self, path: Path) -> None:
         """Raise `DamagedFileError` unless what was added matches the checksum that the header held."""

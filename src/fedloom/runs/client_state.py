@@ -1,4 +1,4 @@
-"""What a client keeps to itself between rounds. It lies on disk, so memory does not grow with the clients."""
+"""The state that a client keeps to itself between rounds. It lies on disk, so memory does not grow with the clients."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,36 +8,40 @@ from torch import Tensor
 from fedloom.runs import checkpoints
 from fedloom.runs.files import make_private_folder, wrap_io_errors
 
+_STATE_FILES = "state-[0-9][0-9][0-9][0-9][0-9][0-9].safetensors"
+_KEPT_VERSIONS = 2
+
 
 class StateStore:
-    """A version is the number of turns after which it was saved.
+    """The last two versions of one client's state. A version is the number of rounds that the client had trained in.
 
-    The server counts a turn only once its round counts. So a version from a lost round is never asked for, and the
-    next turn writes over it.
+    The server raises that participation count only once a round counts. So a version from a lost round is never asked
+    for, and the client's next round writes over it.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def load(self, turns: int, tensors: Mapping[str, Tensor]) -> None:
-        """Fill the tensors with the state after that many turns. Before the first they are left as they are."""
-        if turns:
-            checkpoints.load_into(self._path(turns), tensors)
+    def load(self, version: int, tensors: Mapping[str, Tensor]) -> None:
+        """Fill the tensors with this version of the state. Version 0 leaves them as they are."""
+        if version:
+            checkpoints.load_into(self._path(version), tensors)
 
     def last_turn(self) -> int:
-        """Return the number of turns after which the newest state was saved, or 0 if there is none."""
-        saved = self.folder.glob(f"state-{'[0-9]' * 6}.safetensors")
-        return max((int(path.stem.removeprefix("state-")) for path in saved), default=0)
+        """Return the newest version that has been saved, or 0 if there is none."""
+        versions = [int(path.stem.removeprefix("state-")) for path in self.folder.glob(_STATE_FILES)]
+        return max(versions, default=0)
 
-    def verify(self, turns: int) -> None:
-        """Raise `DamagedFileError` unless the state after that many turns is intact."""
-        self.load(turns, {})
+    def verify(self, version: int) -> None:
+        """Raise `DamagedFileError` unless this version of the state is intact."""
+        self.load(version, {})
 
-    def save(self, turns: int, tensors: Mapping[str, Tensor]) -> None:
+    def save(self, version: int, tensors: Mapping[str, Tensor]) -> None:
+        """Save the tensors as this version, and delete the version that is no longer needed."""
         with wrap_io_errors(self.folder):
             make_private_folder(self.folder)
-            self._path(turns - 2).unlink(missing_ok=True)
-            checkpoints.save(self._path(turns), tensors, {})
+            self._path(version - _KEPT_VERSIONS).unlink(missing_ok=True)
+            checkpoints.save(self._path(version), tensors, {})
 
-    def _path(self, turns: int) -> Path:
-        return self.folder / f"state-{turns:06}.safetensors"
+    def _path(self, version: int) -> Path:
+        return self.folder / f"state-{version:06}.safetensors"

@@ -1,4 +1,4 @@
-"""A configuration as a TOML file."""
+"""Read a configuration from a TOML file."""
 
 import os
 import tomllib
@@ -9,44 +9,57 @@ from fedloom.config import IN_MEMORY, Config, option_name, validate
 from fedloom.errors import FedloomError
 
 VERSION = 1
+_PARTITION_FILE_PREFIX = "file:"
 
 
 def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
-    """A TOML file without its `version`, which may be left out."""
+    """Return a TOML file's contents without its `version`, which must be the `known` one or be left out.
+
+    `kind` says what the file is, for a message.
+    """
     try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        contents = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise FedloomError(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
     except ValueError as error:
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
-    if str(version := stored.pop("version", known)) != str(known):
+    version = contents.pop("version", known)
+    if str(version) != str(known):
         raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {known}. Upgrade fedloom.")
-    return stored
+    return contents
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The options that a TOML file sets. Its relative paths start from its own folder."""
-    stored = read_versioned(path, VERSION, "configuration")
-    checked = validate(Config, {option_name(key): value for key, value in stored.items()}, f"In {path}: ")
-    return with_absolute_paths(checked, path.parent).model_dump(include=checked.model_fields_set)
+    """Return the options that a TOML file sets. Its relative paths start from its own folder."""
+    contents = read_versioned(path, VERSION, "configuration")
+    options = {option_name(key): value for key, value in contents.items()}
+    config = validate(Config, options, f"In {path}: ")
+    return with_absolute_paths(config, path.parent).model_dump(include=config.model_fields_set)
 
 
 def with_absolute_paths(config: Config, folder: Path) -> Config:
-    """The same configuration with absolute paths, so that it means the same from any working directory."""
-
-    def absolute(name: Any) -> Any:
-        is_path = isinstance(name, str) and name != IN_MEMORY
-        return os.path.normpath((folder / Path(name).expanduser()).absolute()) if is_path else name
-
+    """Return the configuration with its paths resolved from `folder`, so that it means the same from anywhere."""
     paths = {
-        "data": [absolute(name) for name in config.data],
-        "val": absolute(config.val),
-        "test": absolute(config.test),
-        "fork": absolute(config.fork),
+        "data": [_absolute(source, folder) for source in config.data],
+        "val": _absolute(config.val, folder),
+        "test": _absolute(config.test, folder),
+        "fork": _absolute(config.fork, folder),
     }
-    for key in ("model", "embedder"):
-        if (name := getattr(config, key)) and Path(absolute(name)).is_dir():
-            paths[key] = absolute(name)
-    if (config.partition or "").startswith("file:"):
-        paths["partition"] = "file:" + absolute(str(config.partition).removeprefix("file:"))
+    for option, model_name in (("model", config.model), ("embedder", config.embedder)):
+        if not model_name:
+            continue
+        model_path = _absolute(model_name, folder)
+        if Path(model_path).is_dir():  # otherwise it names a model on the Hub
+            paths[option] = model_path
+    if config.partition and config.partition.startswith(_PARTITION_FILE_PREFIX):
+        partition_file = config.partition.removeprefix(_PARTITION_FILE_PREFIX)
+        paths["partition"] = _PARTITION_FILE_PREFIX + _absolute(partition_file, folder)
     return config.model_copy(update=paths)
+
+
+def _absolute(value: Any, folder: Path) -> Any:
+    """Return an option's value as an absolute path. One that is no path, such as a share of the rows, is unchanged."""
+    if not isinstance(value, str) or value == IN_MEMORY:
+        return value
+    path = folder / Path(value).expanduser()
+    return os.path.normpath(path.absolute())

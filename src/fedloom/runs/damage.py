@@ -26,8 +26,8 @@ def model_damage(folder: RunFolder, path: Path) -> DamagedFileError | None:
     """Return the error for the first file of the run's model/ or adapter/ that is missing or has changed."""
     if not path.is_dir():
         return damaged(path, "there is no such folder")
-    checksums = folder.manifest().get("checksums", {}).get(path.name, {})
-    for name, expected in checksums.items():
+    recorded = folder.manifest().get("checksums", {})
+    for name, expected in recorded.get(path.name, {}).items():
         file = path / name
         if not file.is_file():
             return damaged(file, "there is no such file")

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,7 +50,11 @@ def make_private_folder(path: Path) -> None:
 
 def open_private(path: Path, mode: Literal["wb", "xb", "ab", "a+b"]) -> BinaryIO:
     """Open a file for writing. If it is new, only its owner can read it."""
-    return open(path, mode, opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE))
+
+    def open_with_private_mode(name: str, flags: int) -> int:
+        return os.open(name, flags, PRIVATE_FILE)
+
+    return open(path, mode, opener=open_with_private_mode)
 
 
 @contextmanager
@@ -104,12 +109,8 @@ def atomic_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
                 file.chmod(file_mode)  # libraries choose modes of their own
             sync(file)
         sync(partial)
-        if path.is_dir():  # no system swaps two full folders in one step, but each file is still whole at all times
-            for file in partial.iterdir():
-                if file.is_dir():
-                    _remove(path / file.name)
-                file.replace(path / file.name)
-            sync(path)
+        if path.is_dir():
+            _move_contents(partial, path)
         else:
             partial.replace(path)
         sync(path.parent)
@@ -118,16 +119,48 @@ def atomic_folder(path: Path, *, shared: bool = False) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: object, indent: int | None = 1) -> None:
+    """Write a private JSON file, whole or not at all."""
+    text = json.dumps(value, indent=indent, allow_nan=False) + "\n"
     with atomic_write(path) as partial:
-        partial.write_text(json.dumps(value, indent=indent, allow_nan=False) + "\n", encoding="utf-8")
+        partial.write_text(text, encoding="utf-8")
+
+
+def append_json_line(file: BinaryIO, value: object, *, allow_nan: bool = False) -> None:
+    """Append one line of JSON to an open file, and flush it to the disk."""
+    file.write(json.dumps(value, allow_nan=allow_nan).encode() + b"\n")
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def complete_lines(path: Path) -> list[bytes]:
+    """Return a file's lines, without a last one that a crash has torn. A missing file has none."""
+    if not path.exists():
+        return []
+    return path.read_bytes().split(b"\n")[:-1]
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Flush a file's contents, or a folder's entries, to the disk."""
+    if sys.platform != "win32":
+        flags = os.O_RDONLY
+    elif path.is_dir():
+        return  # Windows cannot open a folder
+    else:
+        flags = os.O_RDWR  # and it flushes only a file that is open for writing
+    descriptor = os.open(path, flags)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _move_contents(source: Path, target: Path) -> None:
+    """Move a folder's entries over another's. No system swaps two full folders at once, but each file stays whole."""
+    for entry in source.iterdir():
+        if entry.is_dir():
+            _remove(target / entry.name)
+        entry.replace(target / entry.name)
+    sync(target)
 
 
 def _remove(path: Path) -> None:

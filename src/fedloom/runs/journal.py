@@ -1,4 +1,4 @@
-"""What a party must never forget: the privacy that it has spent, and the sums that it has helped to unmask."""
+"""An append-only log of what a party must never forget: the privacy that it has spent, and the sums it has unmasked."""
 
 import json
 import os
@@ -6,56 +6,79 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from fedloom.runs.files import damaged, make_private_folder, open_private, sync, wrap_io_errors
+from fedloom.runs.files import (
+    append_json_line,
+    complete_lines,
+    damaged,
+    make_private_folder,
+    open_private,
+    sync,
+    wrap_io_errors,
+)
 
 _FORMAT = 1
+_NEW_PARENT_FOLDERS = 3  # those of RUN/clients/NAME/journal.jsonl may be as new as the file
 
 
 def now() -> str:
+    """Return the local time with its offset from UTC, in ISO 8601."""
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 class Journal:
-    """A line for each entry. A resume rolls everything else back, and leaves this as it is."""
+    """A file with a line of JSON for each entry. A resume rolls everything else back, and leaves this as it is."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def entries(self, *kinds: str) -> list[dict[str, Any]]:
+        """Return the entries of these kinds, oldest first."""
         return [entry for entry in self._entries if entry["kind"] in kinds]
 
     def spent(self, rounds: Iterable[Mapping[str, Any]]) -> float:
-        """The ε so far. It cannot be less than what the run's rounds record, unless lines have been lost."""
-        spent = max((entry["epsilon"] for entry in self.entries("release")), default=0.0)
-        if spent < max((each.get("epsilon", 0) for each in rounds), default=0):
+        """Return the ε so far. Raise `DamagedFileError` if the run's rounds record more, as lines have been lost."""
+        journal_epsilon = max((entry["epsilon"] for entry in self.entries("release")), default=0.0)
+        rounds_epsilon = max((record.get("epsilon", 0) for record in rounds), default=0)
+        if journal_epsilon < rounds_epsilon:
             raise damaged(self.path, "it holds less ε than the rounds have spent")
-        return float(spent)
+        return float(journal_epsilon)
 
-    def add(self, kind: str, **entry: Any) -> None:
-        """It is on the disk when this returns, and only then may the party act on it."""
-        entries, entry = self._entries, {"format": _FORMAT, "kind": kind, **entry}
+    def add(self, kind: str, **fields: Any) -> None:
+        """Append an entry. It is on the disk when this returns, and only then may the party act on it."""
+        is_first_entry = not self._entries
+        entry = {"format": _FORMAT, "kind": kind, **fields}
         with wrap_io_errors(self.path):
             make_private_folder(self.path.parent)
             with open_private(self.path, "a+b") as file:
-                if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                    file.seek(0)
-                    file.truncate(file.read().rfind(b"\n") + 1)  # nobody acted on a line that a crash tore
-                file.write(json.dumps(entry).encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            for folder in self.path.parents[:3] if not entries else ():  # they may be as new as the file
-                sync(folder)
-        entries.append(entry)
+                _drop_torn_line(file)
+                append_json_line(file, entry, allow_nan=True)
+            if is_first_entry:
+                for folder in self.path.parents[:_NEW_PARENT_FOLDERS]:
+                    sync(folder)
+        self._entries.append(entry)
 
     @cached_property
     def _entries(self) -> list[dict[str, Any]]:
         try:
-            lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-            entries = [dict(json.loads(line)) for line in lines]
+            entries = [dict(json.loads(line)) for line in complete_lines(self.path)]
         except (OSError, ValueError, TypeError) as error:
             raise damaged(self.path, error) from None
         if any(entry.get("format") != _FORMAT for entry in entries):
             raise damaged(self.path, f"a line is not of format {_FORMAT}")
         return entries
+
+
+def _drop_torn_line(file: BinaryIO) -> None:
+    """Remove a last line that a crash has torn. Nobody has acted on it."""
+    size = file.seek(0, os.SEEK_END)
+    if size == 0:
+        return
+    file.seek(size - 1)
+    if file.read(1) == b"\n":
+        return
+    file.seek(0)
+    intact_size = file.read().rfind(b"\n") + 1
+    file.truncate(intact_size)
+    file.seek(intact_size)

@@ -67,10 +67,10 @@ def read_round(path: Path, record: Any) -> dict[str, Any]:
     """Return a line of events.jsonl, checked and with its `dropped_codes`."""
     _check_keys(path, record, _ROUND_KEYS, "a line")
     if "dropped_codes" not in record:
-        record["dropped_codes"] = {
-            name: _old_code(reason, _OLD_DROP_REASONS) or DropReason.ERROR.value
-            for name, reason in record["dropped"].items()
-        }
+        record["dropped_codes"] = {}
+        for name, reason in record["dropped"].items():
+            code = _old_code(reason, _OLD_DROP_REASONS)
+            record["dropped_codes"][name] = code or DropReason.ERROR.value
     return dict(record)
 
 
@@ -82,13 +82,15 @@ def delivered_round(entry: Mapping[str, Any]) -> int:
     return int(entry["why"].removeprefix("round "))
 
 
-def _check_keys(path: Path, record: Any, types: Mapping[str, type], what: str) -> None:
+def _check_keys(path: Path, record: Any, types: Mapping[str, type], subject: str) -> None:
+    """Raise `DamagedFileError` unless the record has each key, with a value of its type."""
     for key, expected in types.items():
         if not isinstance(record, dict) or not isinstance(record.get(key), expected):
-            raise damaged(path, f"{what} has no valid `{key}`")
+            raise damaged(path, f"{subject} has no valid `{key}`")
 
 
 def _old_code(sentence: str, codes: Mapping[str, StopReason | DropReason]) -> str | None:
+    """Return the code for a reason that fedloom 0.1 stored as a sentence alone."""
     for beginning, code in codes.items():
         if re.match(beginning, sentence):
             return code.value

@@ -1,7 +1,5 @@
-"""The one writer of a run folder."""
+"""Write a run folder, so that a crash at any moment leaves a run that can be resumed."""
 
-import json
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -17,6 +15,7 @@ from fedloom.runs.config_file import VERSION
 from fedloom.runs.damage import checksums_of
 from fedloom.runs.files import (
     PARTIAL,
+    append_json_line,
     atomic_folder,
     atomic_write,
     lock_folder,
@@ -28,68 +27,80 @@ from fedloom.runs.files import (
 from fedloom.runs.folder import FORMAT, RunFolder
 from fedloom.runs.recovery import ResumePoint
 
+# The keys that run.json has only once the run has stopped.
+_ENDING_KEYS = ("reason", "reason_code", "outlier", "best_round", "last_round", "final_bytes_down")
+
 
 def check_vacant(folder: RunFolder) -> None:
-    """A new run takes a new or empty folder, or one whose creation was cut short."""
+    """Raise `FedloomError` unless the folder is new or empty, or holds only a run whose creation was cut short."""
     path = folder.path
     if folder.manifest_path.exists():
         raise FedloomError(
             f"{path} already holds a run. Give --out another folder, or go on with {folder.resume_command()}."
         )
     with wrap_io_errors(path):
-        names = {entry.name for entry in path.iterdir()} if path.exists() else set()
+        if not path.exists():
+            return
+        names = {entry.name for entry in path.iterdir()}
     if folder.lock_path.name in names:
-        names -= {folder.lock_path.name, "run.json" + PARTIAL}
-        names -= {name + end for name in ("config.toml", "partition.json") for end in ("", PARTIAL)}
+        names -= _creation_leftovers(folder)
     if names:
         raise FedloomError(f"{path} already holds other files. Give --out a new or empty folder.")
 
 
 @contextmanager
 def locked(folder: RunFolder) -> Iterator["RunWriter"]:
+    """Lock a run folder against other processes, and yield its writer."""
     with lock_folder(folder.path, folder.lock_path):
         yield RunWriter(folder)
 
 
 class RunWriter:
+    """The one writer of a run folder. `locked` gives it."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self._events = 0  # lines
+        self._event_count = 0  # the lines of events.jsonl
         self._best_rounds: list[int] = []  # the best round as it stood after each of the last two rounds
 
     def create(self, config: Config, manifest: Mapping[str, Any], partition: Mapping[str, Any] | None) -> None:
-        """The run exists once run.json does."""
+        """Write a new run's first files. The run exists once run.json does, so that comes last."""
         check_vacant(self.folder)
         self.write_config(config)
-        with self._writing():
+        with self._wrap_io_errors():
             if partition:
                 write_json(self.folder.partition_path, partition, indent=None)
             write_json(self.folder.manifest_path, {"format": FORMAT, "status": "running", **manifest})
 
     def write_config(self, config: Config) -> None:
-        with self._writing(), atomic_write(self.folder.config_path) as partial:
-            partial.write_bytes(tomli_w.dumps({"version": VERSION} | config.model_dump(exclude_none=True)).encode())
+        """Write config.toml."""
+        contents = {"version": VERSION} | config.model_dump(exclude_none=True)
+        with self._wrap_io_errors(), atomic_write(self.folder.config_path) as partial:
+            partial.write_bytes(tomli_w.dumps(contents).encode())
 
     def update(self, **changes: Any) -> None:
-        """Change run.json. None removes a key."""
-        manifest = {key: value for key, value in (self.folder.manifest() | changes).items() if value is not None}
-        with self._writing():
+        """Change keys of run.json. None removes a key."""
+        merged = self.folder.manifest() | changes
+        manifest = {key: value for key, value in merged.items() if value is not None}
+        with self._wrap_io_errors():
             write_json(self.folder.manifest_path, manifest)
 
     def add_results(self, **results: Any) -> None:
-        with self._writing():
+        """Add or change keys of results.json."""
+        with self._wrap_io_errors():
             write_json(self.folder.results_path, self.folder.results() | results)
 
     def write_folder(self, path: Path, save: Callable[[Path], None]) -> None:
         """Write model/ or adapter/, and record the checksums of its files."""
-        with self._writing(), atomic_folder(path) as partial:
+        with self._wrap_io_errors(), atomic_folder(path) as partial:
             save(partial)
             checksums = checksums_of(partial)
         recorded = self.folder.manifest().get("checksums", {})
         self.update(checksums=recorded | {path.name: checksums})
 
     def write_tensors(self, path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
-        with self._writing():
+        """Write a tensor file that is no round's checkpoint, such as diagnostics or a personalised model."""
+        with self._wrap_io_errors():
             make_private_folder(path.parent)
             checkpoints.save(path, tensors, header)
 
@@ -100,46 +111,57 @@ class RunWriter:
         weights: Mapping[str, Tensor],
         optimizer: Mapping[str, Tensor],
     ) -> None:
-        """A round counts once its weights are renamed into place, so all else is written first."""
-        folder, round = self.folder, state["round"]
-        with self._writing():
+        """Save a round: its record, the server optimiser's state, and the weights with the server state.
+
+        A round counts once its weights are renamed into place, so all else is written first.
+        """
+        folder = self.folder
+        round = state["round"]
+        best_round = state["best_round"]
+        with self._wrap_io_errors():
             with open_private(folder.events_path, "ab") as events:
-                event = {"event": "round", **record, "best_round": state["best_round"]}
-                events.write(json.dumps(event, allow_nan=False).encode() + b"\n")
-                events.flush()
-                os.fsync(events.fileno())
-            self._events += 1
+                append_json_line(events, {"event": "round", **record, "best_round": best_round})
+            self._event_count += 1
+
             make_private_folder(folder.checkpoints)
             if optimizer:
                 checkpoints.save(folder.optimizer_path(round), optimizer, {})
-            checkpoints.save(folder.weights_path(round), weights, {"standing": state, "events": self._events})
-            self._best_rounds = [*self._best_rounds[-1:], state["best_round"]]
+            header = {"standing": state, "events": self._event_count}
+            checkpoints.save(folder.weights_path(round), weights, header)
+
+            self._best_rounds = [*self._best_rounds[-1:], best_round]
             self._prune(round)
 
     def reopen(self, config: Config, point: ResumePoint | None) -> None:
         """Mark the run as running, and remove whatever was written after the round that it resumes from."""
-        given = self.folder.manifest().get("given")
+        given = self.folder.manifest().get("given")  # the options that the user set; early runs of format 1 lack it
         if given is not None and config.rounds != self.folder.config().rounds:
             given = sorted({*given, "rounds"})
-        ending = dict.fromkeys(["reason", "reason_code", "outlier", "best_round", "last_round", "final_bytes_down"])
-        self.update(status="running", given=given, **ending)
+        self.update(status="running", given=given, **dict.fromkeys(_ENDING_KEYS))
         self.write_config(config)
-        self._events = point.events if point else 0
-        kept_lines = self.folder.event_lines()[: self._events]
-        self._best_rounds = [each["best_round"] for each in self.folder.rounds_in(kept_lines[-2:])]
-        last_round = point.state["round"] if point else -1
+
+        if point is None:
+            last_round = -1
+            self._event_count = 0
+        else:
+            last_round = point.state["round"]
+            self._event_count = point.events
+        kept_lines = self.folder.event_lines()[: self._event_count]
+        last_records = self.folder.rounds_in(kept_lines[-2:])
+        self._best_rounds = [record["best_round"] for record in last_records]
         self._drop_outdated_results(last_round)
-        with self._writing():
+        kept_bytes = sum(len(line) + 1 for line in kept_lines)
+        with self._wrap_io_errors():
             self._prune(last_round)
             with open_private(self.folder.events_path, "ab") as events:
-                events.truncate(sum(len(line) + 1 for line in kept_lines))
+                events.truncate(kept_bytes)
 
     def _drop_outdated_results(self, last_round: int) -> None:
         """Delete results that cannot be read, and unmark those of a round that will be trained again."""
         try:
             tested_round = self.folder.results().get("best_round")
         except DamagedFileError:
-            with self._writing():
+            with self._wrap_io_errors():
                 self.folder.results_path.unlink()
             return
         if tested_round is not None and tested_round > last_round:
@@ -160,7 +182,16 @@ class RunWriter:
             for path in set(folder.checkpoints.glob(pattern)) - kept:
                 path.unlink()
 
-    def _writing(self) -> AbstractContextManager[None]:
-        exists = self.folder.manifest_path.exists()
-        remedy = f"; finished rounds are safe, and {self.folder.resume_command()} goes on" if exists else ""
+    def _wrap_io_errors(self) -> AbstractContextManager[None]:
+        remedy = ""
+        if self.folder.manifest_path.exists():
+            remedy = f"; finished rounds are safe, and {self.folder.resume_command()} goes on"
         return wrap_io_errors(self.folder.path, remedy)
+
+
+def _creation_leftovers(folder: RunFolder) -> set[str]:
+    """Return the names of the files that `RunWriter.create` may have written before it was cut short."""
+    names = {folder.lock_path.name, folder.manifest_path.name + PARTIAL}
+    for path in (folder.config_path, folder.partition_path):
+        names |= {path.name, path.name + PARTIAL}
+    return names
