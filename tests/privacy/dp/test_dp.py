@@ -1,4 +1,4 @@
-"""Differential privacy: the account, the clipping and the noise."""
+"""Differential privacy: the accountant, the clipping and the noise."""
 
 import math
 from dataclasses import replace
@@ -27,7 +27,7 @@ SAMPLE = {"dp": "sample", "epsilon": 3, "labels": "fruit,sport,tool"}
 STEPS = SAMPLE | {"head_init": "random", "dp_noise": 4, "dp_clip": 0.5, "epochs": 0.5}
 
 
-def theirs(releases, delta):
+def reference_epsilon(releases, delta):
     accountant = dp_accounting.pld.PLDAccountant()
     for each in releases:
         event = dp_accounting.PoissonSampledDpEvent(each.rate, dp_accounting.GaussianDpEvent(each.noise))
@@ -51,12 +51,25 @@ def releases_in(folder):
     ],
 )
 def test_epsilon_is_that_of_dp_accounting(releases, delta):
-    assert epsilon_of(releases, delta) == pytest.approx(theirs(releases, delta), rel=0.01)
+    assert epsilon_of(releases, delta) == pytest.approx(reference_epsilon(releases, delta), rel=0.01)
 
 
-def test_the_noise_is_the_least_that_the_budget_allows():
+def test_the_noise_multiplier_is_the_least_that_the_budget_allows():
     found = smallest_noise_multiplier(lambda noise: [Release(noise, 0.2, 10)], 3, 1e-5)
-    assert 2.94 < theirs([Release(found, 0.2, 10)], 1e-5) <= 3
+    assert 2.94 < reference_epsilon([Release(found, 0.2, 10)], 1e-5) <= 3
+
+
+def test_the_accountant_sizes_its_grid_as_opacus_would_with_the_same_orders(monkeypatch):
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    from fedloom.privacy.dp import prv
+
+    history = ((0.9, 0.05, 40), (3.0, 0.5, 2))
+    epsilon = prv.FastPRVAccountant(history).get_epsilon(1e-5, eps_error=0.05)
+    monkeypatch.setattr(RDPAccountant, "DEFAULT_ALPHAS", prv._RENYI_ORDERS)
+    stock = PRVAccountant()
+    stock.history = list(history)
+    assert epsilon == stock.get_epsilon(1e-5, eps_error=0.05)
 
 
 def test_noise_is_normal_and_new_each_time():
@@ -66,7 +79,7 @@ def test_noise_is_normal_and_new_each_time():
     assert abs(np.corrcoef(first[:30_000], first[2**18 :][:30_000])[0, 1]) < 0.04
 
 
-def test_units_are_drawn_whole_and_apart(bench):
+def test_poisson_sampling_takes_units_whole_and_independently(bench):
     examples = bench(clients=1).clients["client-1"].examples["train"]
     paired = replace(examples, groups=np.arange(len(examples)) // 2 % 40)
     batches = dp_sgd.poisson_batches(paired, Release(1.0, 0.25, 3000))
@@ -178,17 +191,17 @@ def test_all_rows_of_a_client_or_a_group_move_the_heads_sums_as_one(bench, tmp_p
 def test_the_server_noises_the_heads_sums_under_client_level_privacy(bench, monkeypatch):
     each, seen, solve = bench(dp="client", epsilon=3, dp_noise=4), [], lda_head.discriminant
     monkeypatch.setattr(lda_head, "discriminant", lambda *given: seen.append(given) or solve(*given))
-    (noising := DPServer(each.federation, each.plan)).solve_head(each.start)
-    stated = noising.account.journal.entries("release")[1]["release"]["noise"] * lda_head.sensitivity(True)
+    (dp_server := DPServer(each.federation, each.plan)).solve_head(each.start)
+    stated = dp_server.account.journal.entries("release")[1]["release"]["noise"] * lda_head.sensitivity(True)
     assert (float(seen[0][0].std()), seen[0][2]) == pytest.approx((stated, stated), rel=0.12)
 
 
-def test_clients_are_drawn_apart_at_the_rate_that_is_charged(bench, monkeypatch):
+def test_clients_are_poisson_sampled_at_the_rate_that_is_charged(bench, monkeypatch):
     each = bench(dp="client", epsilon=3, dp_noise=4, clients=10, fraction=0.3, head_init="random")
     monkeypatch.setattr(PrivacyAccountant, "charge", lambda _, release: None)
-    noising = DPServer(each.federation, each.plan)
-    sizes = np.array([len(noising.begin(1)) for _ in range(3000)])
-    assert (noising.release.rate, sizes.mean(), sizes.var()) == pytest.approx((0.3, 3, 2.1), rel=0.15)
+    dp_server = DPServer(each.federation, each.plan)
+    sizes = np.array([len(dp_server.begin(1)) for _ in range(3000)])
+    assert (dp_server.release.rate, sizes.mean(), sizes.var()) == pytest.approx((0.3, 3, 2.1), rel=0.15)
 
 
 def test_a_noised_head_learns(train, tmp_path):
@@ -211,7 +224,7 @@ def test_a_client_lets_nothing_leave_that_is_not_accounted_for(bench):
 
 def test_a_client_charges_a_repeated_request_again_and_stops_at_its_own_budget(bench):
     each = bench(**STEPS)
-    assert theirs([Release(2.2, 1.0, 2)], 1e-5) < 3 < theirs([Release(2.2, 1.0, 3)], 1e-5)
+    assert reference_epsilon([Release(2.2, 1.0, 2)], 1e-5) < 3 < reference_epsilon([Release(2.2, 1.0, 3)], 1e-5)
     ask(each, Release(2.2))
     ask(each, Release(2.2))
     with pytest.raises(Refusal, match="past its budget of ε = 3"):
@@ -225,7 +238,7 @@ def test_a_run_spends_its_budget_and_no_more_and_shows_it_each_round(cli, topics
     _, out, err = cli("train", topics, out=tmp_path / "run", clients=3, rounds=3, **quick, **options)
     run, releases = fedloom.Run(tmp_path / "run").summary(), releases_in(tmp_path / "run")
     spent = [each["epsilon"] for each in run["rounds"]]
-    assert spent == pytest.approx([theirs(releases[:count], 1e-5) for count in (2, 3, 4, 5)], rel=0.01)
+    assert spent == pytest.approx([reference_epsilon(releases[:count], 1e-5) for count in (2, 3, 4, 5)], rel=0.01)
     assert 2.95 < spent[-1] == run["privacy"]["epsilon"] <= 3
     assert all(f"Round {round} of 3: ε {spent[round]:.3g} of 3" in err for round in range(4))
     assert f"ε = {spent[-1]:.3g}" in " ".join(out.split())
@@ -283,15 +296,15 @@ def test_a_journal_forgets_only_a_torn_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"dp_noise": 0.3}, "one round passes the budget"),
         ({"labels": None}, "Add --labels"),
         ({"tune": "head", "dp_clip": 2}, "has none"),
     ],
 )
-def test_what_only_the_data_shows_to_be_unsound_is_refused(train, options, said):
-    with pytest.raises(FedloomError, match=said):
+def test_what_only_the_data_shows_to_be_unsound_is_refused(train, options, message):
+    with pytest.raises(FedloomError, match=message):
         train(clients=2, **SAMPLE | options)
 
 

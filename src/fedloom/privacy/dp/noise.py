@@ -1,4 +1,4 @@
-"""Noise and sampling for differential privacy. They come from ChaCha20 under a new key, and never from the seed."""
+"""Gaussian noise and Poisson sampling. Their randomness comes from ChaCha20 under a new key, never from the seed."""
 
 import os
 
@@ -8,23 +8,31 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import NDArray
 from torch import Tensor
 
-_PIECE = 2**18
+_CHUNK_SIZE = 2**18  # values that are noised at one time
+_MANTISSA_BITS = 52
 
 
 def uniform(count: int) -> NDArray[np.float64]:
-    """Strictly between 0 and 1."""
-    stream = Cipher(algorithms.ChaCha20(os.urandom(32), bytes(16)), None).encryptor()
-    bits = np.frombuffer(stream.update(bytes(8 * count)), "<u8") >> 12
-    return np.asarray((bits + 0.5) / 2.0**52)
+    """Return `count` uniform random numbers, strictly between 0 and 1."""
+    cipher = algorithms.ChaCha20(key=os.urandom(32), nonce=bytes(16))
+    keystream = Cipher(cipher, mode=None).encryptor().update(bytes(8 * count))
+    integers = np.frombuffer(keystream, "<u8") >> (64 - _MANTISSA_BITS)
+    return np.asarray((integers + 0.5) / 2.0**_MANTISSA_BITS)
 
 
 def poisson_sample(count: int, rate: float) -> NDArray[np.bool_]:
-    """Poisson sampling: whether each of `count` units is in, apart from all others."""
+    """Return a mask over `count` privacy units, which includes each one independently with probability `rate`."""
     return uniform(count) < rate
 
 
 def add_noise(values: Tensor, deviation: float) -> Tensor:
-    """Add Gaussian noise to a vector, in place."""
-    for piece in values.split(_PIECE):
-        piece.add_(torch.special.ndtri(torch.from_numpy(uniform(len(piece)))).mul_(deviation).to(piece.device))
+    """Add Gaussian noise to a vector in place, and return the vector.
+
+    `deviation` is the standard deviation: the noise multiplier times the L2 sensitivity.
+    """
+    for chunk in values.split(_CHUNK_SIZE):
+        quantiles = torch.from_numpy(uniform(len(chunk)))
+        standard_normal = torch.special.ndtri(quantiles)
+        noise = standard_normal.mul_(deviation)
+        chunk.add_(noise.to(chunk.device))
     return values
