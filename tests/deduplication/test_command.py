@@ -11,7 +11,7 @@ import pytest
 import fedloom
 from fedloom.config import DataOptions
 from fedloom.data.dataset import load_dataset
-from fedloom.deduplication import pool
+from fedloom.deduplication import pool, worker
 
 
 def write(name, rows, header=("text", "label")):
@@ -84,15 +84,15 @@ def test_parties_in_other_processes_count_the_same_and_none_loads_torch(files, m
 
 
 def test_a_process_that_dies_leaves_counts_that_cover_the_others(cli, files, monkeypatch):
-    started, start, ask = [], subprocess.Popen, pool.Hosts.ask
+    started, start, ask = [], subprocess.Popen, pool.WorkerPool.ask
 
     def kill_during_the_count(self, requests):
-        if requests.get("1", [{}])[0].get("turn"):
+        if "1" in requests and requests["1"].kind == worker.PSI_STEP:
             started[0].kill()
         return ask(self, requests)
 
     monkeypatch.setattr(subprocess, "Popen", lambda *given, **more: started.append(start(*given, **more)) or started[0])
-    monkeypatch.setattr(pool.Hosts, "ask", kill_during_the_count)
+    monkeypatch.setattr(pool.WorkerPool, "ask", kill_during_the_count)
     code, out, _ = cli("dedup", *files, workers=2, out="counts")
     assert code == 0
     assert "cover only 2 of the 3 parties: 'a', 'c'" in out
@@ -153,7 +153,7 @@ def test_targets_count_and_files_of_one_name_and_frames_get_tables_of_their_own(
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["a.csv"], "two files or more"),
         (["a.csv", "./a.csv"], "named twice"),
@@ -170,13 +170,13 @@ def test_targets_count_and_files_of_one_name_and_frames_get_tables_of_their_own(
         (["a.csv", "b.csv", "--workers", "0"], "--workers cannot be"),
     ],
 )
-def test_a_mistake_gets_one_message_and_changes_no_file(cli, arguments, said):
+def test_a_mistake_gets_one_message_and_changes_no_file(cli, arguments, message):
     Path("blank.csv").write_text("\n")
     write("pairs.csv", [("what is it", "it is this")], ("prompt", "completion"))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     code, out, err = cli("dedup", *arguments, "--quiet")
     assert (code, out, err.count("\n")) == (2, "", 1)
-    assert said in err
+    assert message in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

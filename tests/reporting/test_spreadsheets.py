@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 
-from fedloom.deduplication.party import _cells
+from fedloom.deduplication.counts_csv import text_cells
 from fedloom.reporting.spreadsheets import write_csv
 
 SPACES = [chr(code) for code in range(sys.maxunicode) if unicodedata.category(chr(code)) in ("Zs", "Zl", "Zp", "Cf")]
@@ -20,7 +20,7 @@ def predictions_cells(texts, folder):
 
 
 def dedup_cells(texts, folder):
-    return [cell for (cell,) in csv.reader(_cells(texts))]
+    return [cell for (cell,) in csv.reader(text_cells(texts))]
 
 
 @pytest.mark.parametrize("cells", [predictions_cells, dedup_cells])

@@ -1,8 +1,8 @@
-"""From the user's files to each party's counts: the relay's side of `dedup`."""
+"""`fedloom.dedup`: have the parties read their files, relay their messages, and collect their counts."""
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,23 @@ import numpy as np
 
 from fedloom.config import validate
 from fedloom.deduplication.options import DedupOptions
-from fedloom.deduplication.pool import Hosts
+from fedloom.deduplication.pool import WorkerPool
+from fedloom.deduplication.sources import assign_to_workers, party_sources
+from fedloom.deduplication.worker import PSI_STEP, READ, WRITE, Message
 from fedloom.errors import FedloomError, counted, quoted_list, suggestion
 from fedloom.privacy.channel import keyrings
 from fedloom.privacy.psi.party import Turn
 from fedloom.privacy.psi.primitives import WORD
 from fedloom.privacy.psi.relay import relay
-from fedloom.processes import usable_cores
 from fedloom.reporting.format import roles
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import PRIVATE_FOLDER, make_private_folder, wrap_io_errors
 from fedloom.runs.locations import Location, new_folder
 
-# With less of both, the counting is over before another process has started.
-_MANY_BYTES = 2**21
-_MANY_PARTIES = 6
-_NOTHING_FOUND = dict.fromkeys(["counts", "repeated_rows", "shared_rows", "leaked_rows", "output"])
+_Reports = dict[str, dict[str, Any]]  # each party's entry in the result, by its name in the protocol
+
+# What a report holds until its party has written its counts. One that drops out never does.
+_NO_COUNTS = dict.fromkeys(["counts", "repeated_rows", "shared_rows", "leaked_rows", "output"])
 
 
 def dedup(*data: object, out: Location | None = None, quiet: bool = False, **options: Any) -> dict[str, Any]:
@@ -34,134 +35,145 @@ def dedup(*data: object, out: Location | None = None, quiet: bool = False, **opt
 
     A party is a file, a frame or a dataset; give several, or a list. It returns what `fedloom dedup --json` prints.
     """
-    started, progress, settings = time.perf_counter(), Progress(quiet), _settings(options)
-    sources = _sources(data)
+    start_time = time.perf_counter()
+    progress = Progress(quiet)
+    settings = _validate_options(options)
+    sources = party_sources(data)
+    in_memory_sources = {party: source for party, source in sources.items() if not isinstance(source, str)}
     with ExitStack() as stack:
-        folder = stack.enter_context(_folder(out))
-        objects = {party: source for party, source in sources.items() if not isinstance(source, str)}
-        hosts = Hosts(_groups(sources, settings.workers), objects, stack)
-        parties = _read(hosts, sources, settings, progress)
-        covered, carried = _count(hosts, list(parties), progress)
-        paths = {party: str(folder / f"{parties[party]['name']}.csv") for party in covered}
-        finished = hosts.ask({party: ({"covered": covered, "path": path}, b"") for party, path in paths.items()})
-    for party, (found, counts) in finished.items():
-        parties[party] |= found | {"counts": np.frombuffer(counts, WORD).tolist()}
+        folder = stack.enter_context(_output_folder(out))
+        pool = WorkerPool(assign_to_workers(sources, settings.workers), in_memory_sources, stack)
+        reports = _read_parties(pool, sources, settings)
+        _announce_and_check(reports, progress)
+        _make_names_unique(reports)
+        covered, relayed_bytes = _count(pool, list(reports), progress)
+        _write_counts(pool, reports, covered, folder)
     return {
-        "parties": list(parties.values()),
-        "covered": [parties[party]["name"] for party in covered],
-        "held_out_by": "column" if settings.split_column else "group" if settings.group_column else "text",
+        "parties": list(reports.values()),
+        "covered": [reports[party]["name"] for party in covered],
+        "held_out_by": _held_out_by(settings),
         "out": str(folder),
-        "bytes": carried,
-        "seconds": time.perf_counter() - started,
+        "bytes": relayed_bytes,
+        "seconds": time.perf_counter() - start_time,
     }
 
 
-def _settings(options: Mapping[str, Any]) -> DedupOptions:
-    if unknown := options.keys() - DedupOptions.model_fields.keys():
+def _validate_options(options: Mapping[str, Any]) -> DedupOptions:
+    unknown = options.keys() - DedupOptions.model_fields.keys()
+    if unknown:
         key = min(unknown)
         remedy = suggestion(key, DedupOptions.model_fields) or " `fedloom dedup --help` lists the options."
         raise FedloomError(f"dedup has no option {key!r}.{remedy}")
     return validate(DedupOptions, options)
 
 
-def _sources(data: Sequence[object]) -> dict[str, object]:
-    """By the parties' names in the protocol, which are their numbers."""
-    if len(data) == 1 and isinstance(data[0], list | tuple):
-        data = data[0]
-    if len(data) < 2:
-        raise FedloomError("dedup takes two files or more, one for each party. For one file's repeats, use inspect.")
-    sources = [os.fsdecode(source) if isinstance(source, os.PathLike) else source for source in data]
-    seen = set()
-    for name in (source for source in sources if isinstance(source, str)):
-        if (status := _status(name)) and status.st_ino:
-            if (status.st_dev, status.st_ino) in seen:
-                raise FedloomError(f"The file {name} is named twice. Name each party's file once.")
-            seen.add((status.st_dev, status.st_ino))
-    return {str(number): source for number, source in enumerate(sources, 1)}
-
-
-def _status(name: str) -> os.stat_result | None:
-    """None for a file that is not there: its reader says what is wrong."""
-    with suppress(OSError, RuntimeError, ValueError):
-        return Path(name).expanduser().stat()
-    return None
-
-
-def _groups(sources: Mapping[str, object], workers: int | None) -> list[list[str]]:
-    """The parties of each process, in even loads. Frames and pipes stay in this one, which alone can read them."""
-    statuses = {party: _status(source) for party, source in sources.items() if isinstance(source, str)}
-    sizes = {party: status.st_size for party, status in statuses.items() if status and status.st_size}
-    sizes = {party: size for party, size in sizes.items() if not str(sources[party]).startswith(("/dev/", "/proc/"))}
-    if workers is None:
-        workers = usable_cores() if sum(sizes.values()) >= _MANY_BYTES or len(sources) >= _MANY_PARTIES else 1
-    groups: list[list[str]] = [[] for _ in range(min(workers, len(sources)))]
-    groups[0] += [party for party in sources if party not in sizes]
-    for party in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        min(groups, key=len).append(party)
-    return [groups[0], *filter(None, groups[1:])]
-
-
 @contextmanager
-def _folder(out: Location | None) -> Iterator[Path]:
-    """A folder with nothing in it, so that no file of the user's is replaced. A failure leaves no empty one behind."""
+def _output_folder(out: Location | None) -> Iterator[Path]:
+    """Yield an empty folder, so that no file of the user's is replaced. A failure leaves no new, empty one behind."""
     folder = new_folder("counts") if out is None else Path(out).expanduser()
-    made = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    already_exists = not new_folders
     try:
         with wrap_io_errors(folder):
-            if not made and (not folder.is_dir() or any(folder.iterdir())):
+            if already_exists and not _is_empty_folder(folder):
                 raise FedloomError(f"{folder} already exists, and is not an empty folder. Give --out a new name.")
             make_private_folder(folder.parent)
-            folder.mkdir(PRIVATE_FOLDER, exist_ok=not made)
+            folder.mkdir(PRIVATE_FOLDER, exist_ok=already_exists)
         yield folder
     except BaseException:
-        for path in made:
+        for path in new_folders:
             with suppress(OSError):
                 path.rmdir()
         raise
 
 
-def _read(hosts: Hosts, sources: Mapping[str, object], settings: DedupOptions, progress: Progress) -> dict[str, Any]:
-    rings = keyrings(sources)
-    pinned = {party: bytes(ring.secret.public_key).hex() for party, ring in rings.items()}
-    request = {"options": settings.model_dump(exclude_unset=True), "pinned": pinned}
-    files = {party: source if isinstance(source, str) else None for party, source in sources.items()}
-    replies = hosts.ask({party: (request | {"file": files[party]}, bytes(rings[party].secret)) for party in sources})
-    if lost := [files[party] for party in sources if party not in replies]:
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _read_parties(pool: WorkerPool, sources: Mapping[str, object], settings: DedupOptions) -> _Reports:
+    """Give each party its keys and have it read its rows. Return what each has read."""
+    keyring_of = keyrings(sources)
+    public_keys = {party: bytes(keyring.secret.public_key).hex() for party, keyring in keyring_of.items()}
+    options = settings.model_dump(exclude_unset=True)
+    files = {party: source for party, source in sources.items() if isinstance(source, str)}
+    requests = {}
+    for party, keyring in keyring_of.items():
+        fields = {"file": files.get(party), "options": options, "public_keys": public_keys}
+        requests[party] = Message(READ, fields, bytes(keyring.secret))
+
+    replies = pool.ask(requests)
+    unread_files = [files.get(party) for party in sources if party not in replies]
+    if unread_files:
         raise FedloomError(
-            f"A process died as it read {quoted_list(lost)}. If memory ran out, lower --workers or --limit."
+            f"A process died as it read {quoted_list(unread_files)}. If memory ran out, lower --workers or --limit."
         )
-    parties: dict[str, dict[str, Any]] = {party: replies[party][0] | _NOTHING_FOUND for party in sources}
-    is_ambiguous = len({found["name"].casefold() for found in parties.values()}) < len(parties)
-    first = next(iter(parties.values()))
-    for party, found in parties.items():
-        read = f"Read {counted(found['rows'], 'row')} from {found['file']}"
-        for sentence in [": ".join(filter(None, [read, roles(found.pop("columns"))])) + ".", *found["notes"]]:
-            progress.say(sentence)
-        if found["compared"] != first["compared"]:
+    return {party: replies[party].fields | _NO_COUNTS for party in sources}
+
+
+def _announce_and_check(reports: _Reports, progress: Progress) -> None:
+    """Say what each party has read. Raise `FedloomError` unless all compare the same parts of a row."""
+    first = next(iter(reports.values()))
+    for report in reports.values():
+        sentence = f"Read {counted(report['rows'], 'row')} from {report['file']}"
+        column_roles = roles(report.pop("columns"))
+        if column_roles:
+            sentence += f": {column_roles}"
+        progress.say(f"{sentence}.")
+        for note in report["notes"]:
+            progress.say(note)
+        if report["compared"] != first["compared"]:
             raise FedloomError(
-                f"A row of {first['file']} is its {' and '.join(first['compared'])}, but a row of {found['file']} is "
-                f"its {' and '.join(found['compared'])}, so none could match. Give files of one kind, or say what "
+                f"A row of {first['file']} is its {' and '.join(first['compared'])}, but a row of {report['file']} is "
+                f"its {' and '.join(report['compared'])}, so none could match. Give files of one kind, or say what "
                 "to read in each with --task, --text or --target."
             )
-        found["name"] += f"-{party}" * is_ambiguous
-    return parties
 
 
-def _count(hosts: Hosts, parties: list[str], progress: Progress) -> tuple[list[str], int]:
-    """Whom the counts cover, and how many bytes of letters the relay carried."""
-    carried = 0
+def _make_names_unique(reports: _Reports) -> None:
+    """Add each party's number to its name if any two names are alike, since the names become file names."""
+    distinct_names = {report["name"].casefold() for report in reports.values()}
+    if len(distinct_names) < len(reports):
+        for party, report in reports.items():
+            report["name"] += f"-{party}"
+
+
+def _count(pool: WorkerPool, parties: list[str], progress: Progress) -> tuple[list[str], int]:
+    """Run the private set intersections. Return whom the counts cover, and how many bytes were relayed."""
+    relayed_bytes = 0
 
     def exchange(turns: Mapping[str, Turn]) -> dict[str, bytes]:
-        nonlocal carried
-        requests = {
-            party: ({"turn": [turn.session, turn.peer, turn.step]}, turn.letter) for party, turn in turns.items()
-        }
-        letters = {party: letter for party, (_, letter) in hosts.ask(requests).items()}
-        carried += sum(map(len, letters.values()))
-        progress.advance(sum(not letter for letter in letters.values()))
-        return letters
+        nonlocal relayed_bytes
+        requests = {}
+        for party, turn in turns.items():
+            fields = {"session": turn.session, "peer": turn.peer, "step": turn.step}
+            requests[party] = Message(PSI_STEP, fields, turn.letter)
+        messages = {party: reply.payload for party, reply in pool.ask(requests).items()}
+        relayed_bytes += sum(len(message) for message in messages.values())
+        finished = [party for party, message in messages.items() if not message]
+        progress.advance(len(finished))
+        return messages
 
-    with progress.working(len(parties) * (len(parties) - 1)):
+    with progress.working(len(parties) * (len(parties) - 1)):  # both sides of each pair
         progress.describe("Counting")
         covered = relay(parties, exchange)
-    return covered, carried
+    return covered, relayed_bytes
+
+
+def _write_counts(pool: WorkerPool, reports: _Reports, covered: list[str], folder: Path) -> None:
+    """Have each covered party write its table, and add its counts to its report."""
+    requests = {}
+    for party in covered:
+        path = folder / f"{reports[party]['name']}.csv"
+        requests[party] = Message(WRITE, {"covered": covered, "path": str(path)})
+    for party, reply in pool.ask(requests).items():
+        reports[party].update(reply.fields)
+        reports[party]["counts"] = np.frombuffer(reply.payload, WORD).tolist()
+
+
+def _held_out_by(settings: DedupOptions) -> str:
+    if settings.split_column:
+        return "column"
+    if settings.group_column:
+        return "group"
+    return "text"

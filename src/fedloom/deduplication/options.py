@@ -25,8 +25,9 @@ class DedupOptions(ReadOptions):
     )
 
     @model_validator(mode="after")
-    def _rows_are_split_one_way(self) -> Self:
-        if self.split_column and self.model_fields_set & {"val", "test"}:
+    def _check_splits(self) -> Self:
+        has_shares = bool(self.model_fields_set & {"val", "test"})
+        if self.split_column and has_shares:
             raise ValueError("--split-column already splits the rows. Leave out --val and --test")
         if self.val + self.test >= 1:
             raise ValueError("--val and --test leave no rows to train on. Lower them")

@@ -1,143 +1,74 @@
-"""Where the parties of `dedup` run: some in this process and the rest in others, since hashing holds the GIL."""
+"""Run the parties of `dedup` in several processes, since hashing holds the GIL.
 
-import gc
+`marshal` frames the batches on the pipes. It carries bytes as they are, and unlike `pickle` it calls no code to read.
+"""
+
 import json
-import os
-import subprocess
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
-from typing import IO, Any
+import marshal
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO
 
-from nacl.public import PrivateKey, PublicKey
-
-from fedloom.deduplication.options import DedupOptions
-from fedloom.deduplication.party import Holder
+from fedloom.deduplication.worker import ERROR, Batch, Message, Worker
 from fedloom.errors import FedloomError
-from fedloom.privacy.channel import Keyring, Refusal
-from fedloom.privacy.psi.party import Turn
-from fedloom.privacy.psi.primitives import WORD
-
-# A request or a reply: fields that JSON can hold, and bytes. A batch has one for each of several parties, by name.
-Message = tuple[dict[str, Any], bytes]
-Batch = Mapping[str, Message]
+from fedloom.processes import Pipes, piped_child
 
 
-class Host:
-    """The parties of one process. `objects` are their frames and datasets, which no request can carry."""
+class WorkerPool:
+    """A worker in this process for the first group of parties, and a child process for each other group."""
 
-    def __init__(self, objects: Mapping[str, object]) -> None:
-        self._objects = objects
-        self._holders: dict[str, Holder] = {}
-
-    def answer(self, requests: Batch) -> Batch:
-        """A party that refuses gives no reply."""
-        replies: dict[str, Message] = {}
-        for name, (request, letter) in requests.items():
-            try:
-                with suppress(Refusal), _without_collection():
-                    replies[name] = self._answer(name, request, letter)
-            except FedloomError as error:
-                return {name: ({"error": str(error)}, b"")}
-        return replies
-
-    def _answer(self, name: str, request: dict[str, Any], letter: bytes) -> Message:
-        if "turn" in request:
-            session, peer, step = request["turn"]
-            return {}, self._holders[name].party.answer(Turn(session, peer, step, letter))
-        if "covered" in request:
-            found, counts = self._holders.pop(name).finish(request["covered"], Path(request["path"]))
-            return found, counts.astype(WORD).tobytes()
-        pinned = {peer: PublicKey(bytes.fromhex(key)) for peer, key in request["pinned"].items()}
-        source, options = self._objects.get(name, request["file"]), DedupOptions.model_validate(request["options"])
-        self._holders[name] = Holder(source, options, Keyring(name, PrivateKey(letter), pinned))
-        return self._holders[name].describe(), b""
-
-
-class Hosts:
-    """`groups` are the parties of each process, and the first is this one. A process that dies gives no replies."""
-
-    def __init__(self, groups: Sequence[Sequence[str]], objects: Mapping[str, object], stack: ExitStack) -> None:
-        self._own, self._host = groups[0], Host(objects)
-        self._others = [(names, stack.enter_context(_process())) for names in groups[1:]]
+    def __init__(
+        self, groups: Sequence[Sequence[str]], in_memory_sources: Mapping[str, object], stack: ExitStack
+    ) -> None:
+        """Start the child processes. They are killed when `stack` closes."""
+        self._local_parties = groups[0]
+        self._local_worker = Worker(in_memory_sources)
+        self._children: list[tuple[Sequence[str], Pipes]] = []
+        for parties in groups[1:]:
+            pipes = stack.enter_context(piped_child("fedloom.deduplication"))
+            self._children.append((parties, pipes))
 
     def ask(self, requests: Batch) -> Batch:
-        def of(names: Sequence[str]) -> Batch:
-            return {name: requests[name] for name in names if name in requests}
-
-        for names, (inbox, _) in self._others:
+        """Send each party its request, and return the replies. The parties of a process that has died give none."""
+        for parties, pipes in self._children:
             with suppress(OSError):
-                _send(inbox, of(names))
-        replies = dict(_checked(self._host.answer(of(self._own))))
-        for _, (_, outbox) in self._others:
+                _send(pipes.outgoing, _select(requests, parties))
+
+        replies = dict(self._local_worker.answer(_select(requests, self._local_parties)))
+        _raise_any_error(replies)
+        for _, pipes in self._children:
             with suppress(EOFError):
-                replies |= _checked(_receive(outbox))
+                replies.update(_receive(pipes.incoming))
+            _raise_any_error(replies)
         return replies
 
 
-def _checked(replies: Batch) -> Batch:
-    for reply, _ in replies.values():
-        if "error" in reply:
-            raise FedloomError(reply["error"])
-    return replies
+def serve(pipes: Pipes) -> None:
+    """Answer the pool's requests in a child process, until the parent has gone."""
+    worker = Worker(in_memory_sources={})
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            requests = _receive(pipes.incoming)
+            _send(pipes.outgoing, worker.answer(requests))
 
 
-@contextmanager
-def _process() -> Iterator[tuple[IO[bytes], IO[bytes]]]:
-    """A new interpreter: `multiprocessing` would run the user's script again, or fork amid other libraries' threads."""
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # Ctrl-C is for this process to handle
-    )
-    assert process.stdin and process.stdout
-    with process:
-        try:
-            yield process.stdin, process.stdout
-        finally:
-            process.kill()
-            with suppress(OSError):
-                process.stdin.close()
+def _select(requests: Batch, parties: Sequence[str]) -> Batch:
+    return {name: requests[name] for name in parties if name in requests}
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Rows are many small objects in no cycle, and to scan them again and again takes as long as to read them."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def _raise_any_error(replies: Batch) -> None:
+    for reply in replies.values():
+        if reply.kind == ERROR:
+            raise FedloomError(reply.fields["message"])
 
 
 def _send(pipe: IO[bytes], batch: Batch) -> None:
-    pipe.write(json.dumps([[name, fields, len(rest)] for name, (fields, rest) in batch.items()]).encode() + b"\n")
-    pipe.writelines(rest for _, rest in batch.values())
+    entries = [(name, message.kind, json.dumps(message.fields), message.payload) for name, message in batch.items()]
+    marshal.dump(entries, pipe)
     pipe.flush()
 
 
 def _receive(pipe: IO[bytes]) -> Batch:
-    if not (line := pipe.readline()).endswith(b"\n"):
-        raise EOFError
-    batch = {}
-    for name, fields, size in json.loads(line):
-        if len(rest := pipe.read(size)) < size:
-            raise EOFError
-        batch[name] = fields, rest
-    return batch
-
-
-def _serve() -> None:
-    host, outbox, sys.stdout = Host({}), sys.stdout.buffer, sys.stderr
-    with suppress(EOFError, BrokenPipeError):
-        while True:
-            _send(outbox, host.answer(_receive(sys.stdin.buffer)))
-
-
-if __name__ == "__main__":
-    _serve()
+    """Return the next batch. Raise `EOFError` if the pipe closes before it is complete."""
+    entries = marshal.load(pipe)
+    return {name: Message(kind, json.loads(fields), payload) for name, kind, fields, payload in entries}

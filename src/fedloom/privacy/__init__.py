@@ -1,1 +1,4 @@
-"""Duplicate counts, secure sums and differential privacy. docs/how-to/privacy.md says who learns what."""
+"""Private set intersection, secure aggregation and differential privacy.
+
+docs/how-to/privacy.md says who learns what.
+"""

@@ -1,4 +1,4 @@
-"""Letters between clients, which the server carries and can neither read nor forge."""
+"""Encrypted messages between clients, which the server relays and can neither read nor forge."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -15,30 +15,41 @@ class Refusal(Exception):
 
 @dataclass(frozen=True)
 class Keyring:
-    """A client's own key, and the keys by which it knows its peers. Those never come from the server."""
+    """A client's private key, and its peers' pinned public keys. The pinned keys never come from the server."""
 
     name: str
     secret: PrivateKey
     pinned: Mapping[str, PublicKey]
 
-    def seal(self, peer: str, context: str, payload: bytes) -> bytes:
-        """`context` names the protocol, its run and its step, so that the letter opens nowhere else."""
-        return bytes(self._cipher(peer).encrypt(payload, json.dumps([self.name, peer, context]).encode()))
+    def seal(self, peer: str, context: str, plaintext: bytes) -> bytes:
+        """Encrypt and authenticate a message for a peer.
 
-    def open(self, peer: str, context: str, letter: bytes) -> bytes:
+        `context` names the protocol, its run and its step, so that the message cannot be replayed anywhere else.
+        """
+        associated_data = _associated_data(self.name, peer, context)
+        return bytes(self._cipher(peer).encrypt(plaintext, associated_data))
+
+    def open(self, peer: str, context: str, ciphertext: bytes) -> bytes:
+        """Decrypt a message. Raise `Refusal` unless that peer sealed it for this client and this context."""
+        associated_data = _associated_data(peer, self.name, context)
         try:
-            return self._cipher(peer).decrypt(letter, json.dumps([peer, self.name, context]).encode())
+            return self._cipher(peer).decrypt(ciphertext, associated_data)
         except CryptoError:
-            raise Refusal(f"a letter was not the one that {peer!r} sealed for this step") from None
+            raise Refusal(f"an encrypted message was not the one that {peer!r} sealed for this step") from None
 
     def _cipher(self, peer: str) -> Aead:
         if peer not in self.pinned or peer == self.name:
             raise Refusal(f"{peer!r} is not one of its peers")
-        return Aead(Box(self.secret, self.pinned[peer]).shared_key())
+        shared_key = Box(self.secret, self.pinned[peer]).shared_key()
+        return Aead(shared_key)
 
 
 def keyrings(names: Iterable[str]) -> dict[str, Keyring]:
-    """New keys for the parties of a simulation, each of whom knows all the others."""
-    secrets = {name: PrivateKey.generate() for name in names}
-    pinned = {name: secret.public_key for name, secret in secrets.items()}
-    return {name: Keyring(name, secret, pinned) for name, secret in secrets.items()}
+    """Return new keyrings for the parties of a simulation. Each has pinned the public keys of all."""
+    private_keys = {name: PrivateKey.generate() for name in names}
+    public_keys = {name: key.public_key for name, key in private_keys.items()}
+    return {name: Keyring(name, key, public_keys) for name, key in private_keys.items()}
+
+
+def _associated_data(sender: str, recipient: str, context: str) -> bytes:
+    return json.dumps([sender, recipient, context]).encode()

@@ -10,16 +10,16 @@ import pytest
 
 from fedloom.privacy.channel import Keyring, Refusal, keyrings
 from fedloom.privacy.psi import ecdh, kkrt
-from fedloom.privacy.psi import party as counting
-from fedloom.privacy.psi.party import STEPS, Party, Turn, duplicate_weights
+from fedloom.privacy.psi import party as psi_party
+from fedloom.privacy.psi.party import MAX_STEPS, Party, Turn, duplicate_weights
 from fedloom.privacy.psi.relay import relay, schedule
 
 WORDS = ["café", "cafe\u0301", "naïve", "Ελλάδα", "東京", "مرحبا", "🙂", "\ud83d", "\0", "", " ", "long " * 300]
-LAST_STEP = {"diffie_hellman": 4, "kkrt": STEPS - 1}
+LAST_STEP = {"diffie_hellman": 4, "kkrt": MAX_STEPS - 1}
 
 
 class Federation:
-    """Parties, and a relay that records every turn and letter. `fails` says which turns never arrive."""
+    """Parties, and a relay that records every turn and message. `fails` says which turns never arrive."""
 
     def __init__(self, sets, marks=None, fails=lambda name, turn: False, alters=lambda name, turn: turn):
         self.sets, self.fails, self.alters, self.seen = sets, fails, alters, []
@@ -27,15 +27,15 @@ class Federation:
         self.covered = relay(sets, self.exchange)
 
     def exchange(self, turns):
-        letters = {}
+        messages = {}
         for name, turn in turns.items():
             if not self.fails(name, turn):
                 try:
-                    letters[name] = self.parties[name].answer(self.alters(name, turn))
+                    messages[name] = self.parties[name].answer(self.alters(name, turn))
                 except Refusal:
                     continue
-                self.seen.append((name, turn, letters[name]))
-        return letters
+                self.seen.append((name, turn, messages[name]))
+        return messages
 
     def counts(self):
         return {name: self.parties[name].counts(self.covered).tolist() for name in self.covered}
@@ -52,12 +52,12 @@ class Federation:
         return sorted({row for name in self.covered for row in self.sets[name]})
 
     def lengths(self):
-        return [(name, turn.peer, turn.step, len(letter)) for name, turn, letter in self.seen]
+        return [(name, turn.peer, turn.step, len(message)) for name, turn, message in self.seen]
 
 
 @pytest.fixture(params=LAST_STEP)
 def protocol(request, monkeypatch):
-    monkeypatch.setattr(counting, "SMALL", math.inf if request.param == "diffie_hellman" else 0)
+    monkeypatch.setattr(psi_party, "MAX_ECDH_ROWS", math.inf if request.param == "diffie_hellman" else 0)
     return request.param
 
 
@@ -69,7 +69,7 @@ def numbered(*ranges):
 def test_private_counts_equal_plain_counts(protocol, parties):
     draw = random.Random(f"{protocol} {parties}")
     pool = WORDS + [f"{draw.choice(WORDS)} {n}" for n in range(30)]
-    # A KKRT meeting has a fixed cost, and one with an empty party has none.
+    # A KKRT intersection has a fixed cost, and one with an empty party has none.
     filled = parties if protocol == "diffie_hellman" or parties == 9 else min(parties, 3)
     sizes = [60, *draw.choices([1, 2, 7, 25], k=filled - 1), *[0] * (parties - filled)]
     draw.shuffle(sizes)
@@ -111,7 +111,7 @@ def test_the_relay_sees_no_row_no_hash_of_one_and_nothing_twice(protocol):
     sets = {"a": numbered(range(40), range(5)), "b": numbered(range(20, 70))}
     first, second = Federation(sets), Federation(sets)
     seen, again = (
-        b"".join(f"{name} {turn.session} {turn.peer}".encode() + letter for name, turn, letter in federation.seen)
+        b"".join(f"{name} {turn.session} {turn.peer}".encode() + message for name, turn, message in federation.seen)
         for federation in (first, second)
     )
     assert first.counts() == first.plain_counts()
@@ -123,16 +123,16 @@ def test_the_relay_sees_no_row_no_hash_of_one_and_nothing_twice(protocol):
         for trace in [row, *hashes, *(digest.hex().encode() for digest in hashes)]:
             assert trace[:8] not in seen
     # Any other fixed function of the rows would show in both runs.
-    stretches = {letter[at : at + 8] for *_, letter in first.seen for at in range(len(letter) - 7)}
+    stretches = {message[at : at + 8] for *_, message in first.seen for at in range(len(message) - 7)}
     assert not any(again[at : at + 8] in stretches for at in range(len(again) - 7))
 
 
-def test_under_the_seals_a_peer_gets_no_digest_either(protocol, monkeypatch):
+def test_under_the_encryption_a_peer_gets_no_digest_either(protocol, monkeypatch):
     payloads, seal = [], Keyring.seal
     monkeypatch.setattr(Keyring, "seal", lambda *given: payloads.append(given[-1]) or seal(*given))
     federation = Federation({"a": numbered(range(20)), "b": numbered(range(10, 30))})
     digests = [hashlib.blake2s(row.encode()).digest()[:16] for row in federation.distinct()]
-    points = ecdh.to_curve(np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2))
+    points = ecdh.hash_to_curve(np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2))
     sent = b"".join(payloads)
     assert len(payloads) == 2 * LAST_STEP[protocol]
     assert [trace for trace in digests + points if trace[:8] in sent] == []
@@ -170,17 +170,17 @@ def test_the_counts_leave_out_a_party_that_drops_out_at_any_step(peer, step):
     assert federation.kept() == federation.distinct()
 
 
-@pytest.mark.parametrize("step", [1, 4, STEPS - 1])
+@pytest.mark.parametrize("step", [1, 4, MAX_STEPS - 1])
 def test_a_party_goes_on_after_its_peer_drops_out_of_kkrt(monkeypatch, step):
-    monkeypatch.setattr(counting, "SMALL", 0)
+    monkeypatch.setattr(psi_party, "MAX_ECDH_ROWS", 0)
     sets = {name: numbered(range(at, at + 4)) for at, name in enumerate("abc")}
     federation = Federation(sets, fails=lambda name, turn: (name, turn.step) == ("b", step))
     assert federation.counts() == {"a": [1, 1, 2, 2], "c": [2, 2, 1, 1]}
 
 
-def test_a_letter_that_the_relay_alters_or_replays_is_refused():
+def test_a_message_that_the_relay_alters_or_replays_is_refused():
     sets = {"a": ["x"], "b": ["x"]}
-    for alter in (lambda letter: letter[:-1] + bytes([letter[-1] ^ 1]), lambda letter: letter[:-1], lambda _: b""):
+    for alter in (lambda message: message[:-1] + bytes([message[-1] ^ 1]), lambda message: message[:-1], lambda _: b""):
         federation = Federation(
             sets,
             alters=lambda name, turn, alter=alter: (
@@ -194,16 +194,16 @@ def test_a_letter_that_the_relay_alters_or_replays_is_refused():
         a, b = (Party(rings[name], sets[name]) for name in "ab")
         from_a, from_b = a.answer(Turn("s", "b", 0)), b.answer(Turn("s", "a", 0))
         a.answer(Turn("s", "b", 1, from_b))
-        earlier.setdefault("letter", b.answer(Turn("s", "a", 1, from_a)))
+        earlier.setdefault("message", b.answer(Turn("s", "a", 1, from_a)))
     with pytest.raises(Refusal, match="not the one that 'b' sealed"):
-        a.answer(Turn("s", "b", 2, earlier["letter"]))
+        a.answer(Turn("s", "b", 2, earlier["message"]))
 
 
-def test_a_party_refuses_strangers_steps_out_of_order_and_peers_it_has_not_met():
+def test_a_party_refuses_unknown_peers_steps_out_of_order_and_counts_it_has_not_made():
     federation = Federation({"a": ["x"], "b": ["x"]})
     party, session = federation.parties["a"], federation.seen[0][1].session
     refused = {Turn(session, "c", 0): "not one of its peers", Turn(session, "b", 0): "already counted"}
-    for turn, reason in (refused | {Turn(session, "b", 2, b"letter"): "out of order"}).items():
+    for turn, reason in (refused | {Turn(session, "b", 2, b"message"): "out of order"}).items():
         with pytest.raises(Refusal, match=reason):
             party.answer(turn)
     with pytest.raises(Refusal, match="has not counted with 'c'"):
@@ -215,11 +215,11 @@ def test_a_party_refuses_strangers_steps_out_of_order_and_peers_it_has_not_met()
 def test_the_schedule_has_each_pair_once_and_is_no_longer_than_fedrws():
     for count in range(1, 66):
         names = [str(number) for number in range(count)]
-        sittings = schedule(names)
-        met = [frozenset(pair) for pairs in sittings for pair in pairs]
+        stages = schedule(names)
+        met = [frozenset(pair) for pairs in stages for pair in pairs]
         assert Counter(met) == Counter(map(frozenset, itertools.combinations(names, 2)))
-        assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in sittings)
-        assert len(sittings) <= min(count - 1 + count % 2, 2 ** math.ceil(math.log2(count)) - 1)
+        assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in stages)
+        assert len(stages) <= min(count - 1 + count % 2, 2 ** math.ceil(math.log2(count)) - 1)
 
 
 def test_disjoint_pairs_take_each_step_in_one_exchange():

@@ -120,17 +120,17 @@ def test_a_client_sends_no_update_without_masks(bench):
 NAMES = list("abcde")
 
 
-def dealt(folder, **for_b):
-    """A new masker, as after a crash, and its letters."""
+def after_share_keys(folder, **for_b):
+    """A new masker, as after a crash, and the shares that its peers sent it."""
     maskers = {name: Masker(ring, Journal(folder / name)) for name, ring in keyrings(NAMES).items()}
-    deal = ShareKeys("round 1", NAMES, 1e-6)
-    shares = {name: maskers[name].deal(replace(deal, **for_b) if name == "b" else deal) for name in NAMES}
+    terms = ShareKeys("round 1", NAMES, 1e-6)
+    shares = {name: maskers[name].deal(replace(terms, **for_b) if name == "b" else terms) for name in NAMES}
     return maskers["a"], {peer: shares[peer].letters["a"] for peer in NAMES[1:]}
 
 
 def masked(folder):
-    masker, letters = dealt(folder)
-    masker.pads("round 1", letters)
+    masker, encrypted_shares = after_share_keys(folder)
+    masker.pads("round 1", encrypted_shares)
     return masker
 
 
@@ -145,26 +145,26 @@ def test_a_client_answers_for_one_set_of_survivors_even_after_a_crash(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("survivors", "said"),
+    ("survivors", "message"),
     [("ab", "only 2 of 5"), ("aabb", "only 2 of 5"), ("bcd", "are not it and"), ("abz", "are not it and")],
 )
-def test_a_client_refuses_survivors_that_would_not_hide_it(tmp_path, survivors, said):
-    with pytest.raises(Refusal, match=said):
+def test_a_client_refuses_survivors_that_would_not_hide_it(tmp_path, survivors, message):
+    with pytest.raises(Refusal, match=message):
         masked(tmp_path).unmask(Unmask("round 1", list(survivors)))
 
 
 def test_masks_are_used_once_and_only_among_enough_peers_that_agree_on_the_terms(tmp_path):
-    masker, letters = dealt(tmp_path)
-    masker.pads("round 1", letters)
+    masker, encrypted_shares = after_share_keys(tmp_path)
+    masker.pads("round 1", encrypted_shares)
     with pytest.raises(Refusal, match="used these masks already"):
-        masker.pads("round 1", letters)
-    masker, letters = dealt(tmp_path)
-    with pytest.raises(Refusal, match="only 2 of 5 members dealt"):
-        masker.pads("round 1", {"b": letters["b"]})
+        masker.pads("round 1", encrypted_shares)
+    masker, encrypted_shares = after_share_keys(tmp_path)
+    with pytest.raises(Refusal, match="only 2 of 5 members sent their shares"):
+        masker.pads("round 1", {"b": encrypted_shares["b"]})
     for terms in ({"members": NAMES[:3]}, {"step": 1e30}):
-        masker, letters = dealt(tmp_path, **terms)
+        masker, encrypted_shares = after_share_keys(tmp_path, **terms)
         with pytest.raises(Refusal, match="not the one that 'b' sealed"):
-            masker.pads("round 1", letters)
+            masker.pads("round 1", encrypted_shares)
 
 
 def test_a_resume_repeats_a_lost_sum_for_the_same_survivors_or_skips_it(interrupted, monkeypatch):
@@ -201,9 +201,9 @@ def test_the_largest_values_of_all_members_do_not_wrap_around(members):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"), [({"clients": 2}, "Add clients"), ({"fraction": 0.2}, "Raise --fraction")]
+    ("options", "message"), [({"clients": 2}, "Add clients"), ({"fraction": 0.2}, "Raise --fraction")]
 )
-def test_too_few_clients_are_refused(train, options, said, tmp_path):
-    with pytest.raises(FedloomError, match=said):
+def test_too_few_clients_are_refused(train, options, message, tmp_path):
+    with pytest.raises(FedloomError, match=message):
         train(secure=True, **options)
     assert not (tmp_path / "run").exists()

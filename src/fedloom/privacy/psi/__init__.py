@@ -1,1 +1,1 @@
-"""Count duplicates across parties by private set intersection."""
+"""Count duplicates across parties by private set intersection (PSI)."""

@@ -1,11 +1,12 @@
-"""A party's side of counting duplicates privately (FedRW): it meets each peer, and they intersect their sets."""
+"""A party's side of counting duplicates privately (FedRW): it runs a private set intersection with each peer."""
 
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2s
+from typing import NamedTuple
 
 import numpy as np
 from nacl.exceptions import CryptoError
@@ -13,148 +14,206 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.psi import cuckoo, ecdh, items, kkrt
-from fedloom.privacy.psi.primitives import VALUE, WORD, Dialogue, parsed
+from fedloom.privacy.psi.primitives import VALUE, WORD, TwoPartyProtocol, parse_array
 
-EPSILON = 1e-6
-SMALL = 1024  # rows of a pair. Up to about here, Diffie-Hellman costs less than the base transfers of KKRT
-STEPS = 8  # turns of the longer protocol
+# Rows of both parties together. Up to about here, Diffie-Hellman costs less than the base transfers of KKRT.
+MAX_ECDH_ROWS = 1024
+MAX_STEPS = 8  # of the longer protocol
+_WEIGHT_EPSILON = 1e-6
 _PROTOCOL = "duplicates 1"
-_NONCE = 16  # bytes
-
-_Shared = tuple[np.ndarray, np.ndarray]  # the texts that a peer holds too, and its value for each
+_NONCE_BYTES = 16
+_MARK_BIT = 1  # a text's value is its count of rows, shifted left past this bit
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A party's next step with one peer. `letter` is what that peer answered at the step before."""
+    """A party's next step with one peer. Its fields are those of the request `PsiStep`."""
 
     session: str
     peer: str
     step: int
-    letter: bytes = b""
+    letter: bytes = b""  # the encrypted message that the peer sent at the step before
+
+
+class _Intersection(NamedTuple):
+    """Some of this party's texts, and a peer's value for each."""
+
+    text_indices: np.ndarray
+    values: np.ndarray
+
+
+class _Pending(NamedTuple):
+    """An intersection that is under way."""
+
+    next_turn: Turn  # without its message
+    protocol: TwoPartyProtocol[_Intersection]
 
 
 def duplicate_weights(counts: ArrayLike) -> NDArray[np.float64]:
-    """FedRW's weight of a row that occurs so many times."""
-    return 1 / (np.log1p(np.asarray(counts, np.float64)) + EPSILON)
+    """Return FedRW's weight for rows that occur so many times: 1 / (ln(count + 1) + 1e-6)."""
+    return 1 / (np.log1p(np.asarray(counts, np.float64)) + _WEIGHT_EPSILON)
 
 
 class Party:
-    """Holds a key for each row. A peer that has the same key learns how many rows have it, and if any is marked."""
+    """A holder of rows, each with a key and perhaps a mark.
+
+    A peer that has the same key learns how many rows have it here, and whether any of them is marked.
+    """
 
     def __init__(self, keyring: Keyring, keys: Sequence[str], marks: NDArray[np.bool_] | None = None) -> None:
         self._keyring = keyring
-        self._own = items.distinct(keys)
-        self._values = self._own.counts << 1  # the lowest bit is the mark
+        self._texts = items.distinct_texts(keys)
+        self._values = self._texts.counts << 1
         if marks is not None:
-            self._values[self._own.places[marks]] |= 1
-        self._parts, self._half_size = items.halves(self._own)
-        self._tables: dict[int, cuckoo.Table] = {}
+            self._values[self._texts.text_of_row[marks]] |= _MARK_BIT
+        self._half_indices, self._half_size = items.split_in_halves(self._texts)
+        self._cuckoo_tables: dict[int, cuckoo.CuckooTable] = {}  # by half
         self._session: str | None = None
-        self._shared: dict[str, _Shared] = {}
-        self._meeting: tuple[Turn, Dialogue[_Shared]] | None = None  # the turn that is due, less its letter
+        self._intersections: dict[str, _Intersection] = {}  # by peer
+        self._pending: _Pending | None = None
 
     def answer(self, turn: Turn) -> bytes:
-        """The letter for the peer, or nothing once they are done. A refusal ends their meeting.
+        """Take one step, and return the encrypted message for the peer, or no bytes once the two are done.
 
-        Step 0 begins a meeting, and gives up one that a peer left unfinished. In a new session, all meet again.
+        Step 0 begins an intersection, and gives up one that a peer left unfinished. A refusal gives it up too.
+        A new session forgets all earlier intersections.
         """
-        meeting, self._meeting = self._meeting, None
+        pending = self._pending
+        self._pending = None
         if turn.step == 0 and not turn.letter:
-            if turn.session != self._session:
-                self._session, self._shared = turn.session, {}
-            if turn.peer in self._shared:
-                raise Refusal(f"it has already counted with {turn.peer!r}")
-            dialogue = self._meet(turn.session, turn.peer)
-        elif meeting and meeting[0] == Turn(turn.session, turn.peer, turn.step):
-            dialogue = meeting[1]
+            protocol = self._begin(turn.session, turn.peer)
+        elif pending is not None and pending.next_turn == Turn(turn.session, turn.peer, turn.step):
+            protocol = pending.protocol
         else:
             raise Refusal(f"step {turn.step} with {turn.peer!r} is out of order")
+
         try:
-            letter = dialogue.send(turn.letter) if turn.step else next(dialogue)
+            message = next(protocol) if turn.step == 0 else protocol.send(turn.letter)
         except StopIteration as end:
-            self._shared[turn.peer] = end.value
+            self._intersections[turn.peer] = end.value
             return b""
         except CryptoError:
             raise Refusal(f"{turn.peer!r} sent a point that is not in the group") from None
-        self._meeting = Turn(turn.session, turn.peer, turn.step + 1), dialogue
-        return letter
+        self._pending = _Pending(Turn(turn.session, turn.peer, turn.step + 1), protocol)
+        return message
 
     def counts(self, covered: Collection[str]) -> NDArray[np.int64]:
-        """For each row, how often it occurs here and among the covered parties."""
-        totals = self._own.counts.astype(np.int64)
-        for _, (texts, values) in self._peers(covered):
-            totals[texts] += values >> 1
-        return totals.take(self._own.places)
+        """Return how often each row occurs, here and among the covered parties."""
+        totals = self._texts.counts.astype(np.int64)
+        for shared in self._intersections_with(covered).values():
+            totals[shared.text_indices] += shared.values >> 1
+        return totals.take(self._texts.text_of_row)
 
     def keeps(self, covered: Collection[str]) -> NDArray[np.bool_]:
-        """The rows to keep, so that the covered parties have one copy of each text between them.
+        """Return a mask of the rows to keep, so that the covered parties have one copy of each text between them.
 
         All holders of a text know each other, so each can tell which of them, in the order of names, its digest picks.
         """
-        holders, ahead = np.ones(len(self._values), WORD), np.zeros(len(self._values), WORD)
-        for peer, (texts, _) in self._peers(covered):
-            holders[texts] += 1
-            ahead[texts] += peer < self._keyring.name
-        kept = np.zeros(len(self._own.places), np.bool_)
-        kept[self._own.firsts[self._own.digests[:, 1] % holders == ahead]] = True
-        return kept
+        holder_counts = np.ones(len(self._values), WORD)
+        ranks = np.zeros(len(self._values), WORD)  # this party's rank among each text's holders
+        for peer, shared in self._intersections_with(covered).items():
+            holder_counts[shared.text_indices] += 1
+            if peer < self._keyring.name:
+                ranks[shared.text_indices] += 1
+        picked_ranks = self._texts.digests[:, 1] % holder_counts
+        kept_rows = self._texts.first_rows[picked_ranks == ranks]
+        is_kept = np.zeros(self._texts.row_count, np.bool_)
+        is_kept[kept_rows] = True
+        return is_kept
 
     def marked_elsewhere(self, covered: Collection[str]) -> NDArray[np.bool_]:
-        """For each row, whether another of the covered parties has marked a copy of it."""
-        marked = np.zeros(len(self._values), np.bool_)
-        for _, (texts, values) in self._peers(covered):
-            marked[texts[values & 1 == 1]] = True
-        return marked.take(self._own.places)
+        """Return, for each row, whether another of the covered parties has marked a copy of it."""
+        is_marked = np.zeros(len(self._values), np.bool_)
+        for shared in self._intersections_with(covered).values():
+            has_mark = (shared.values & _MARK_BIT) != 0
+            is_marked[shared.text_indices[has_mark]] = True
+        return is_marked.take(self._texts.text_of_row)
 
-    def _peers(self, covered: Collection[str]) -> Iterator[tuple[str, _Shared]]:
-        for peer in sorted(set(covered) - {self._keyring.name}):
-            if peer not in self._shared:
+    def _intersections_with(self, covered: Collection[str]) -> dict[str, _Intersection]:
+        peers = sorted(set(covered) - {self._keyring.name})
+        for peer in peers:
+            if peer not in self._intersections:
                 raise Refusal(f"it has not counted with {peer!r}")
-            yield peer, self._shared[peer]
+        return {peer: self._intersections[peer] for peer in peers}
 
-    def _meet(self, session: str, peer: str) -> Dialogue[_Shared]:
-        """The letters of a meeting. Both sides' nonces go into the seals, so no letter of an earlier one opens."""
-        keyring, is_first = self._keyring, self._keyring.name < peer
+    def _begin(self, session: str, peer: str) -> TwoPartyProtocol[_Intersection]:
+        if session != self._session:
+            self._session = session
+            self._intersections = {}
+        if peer in self._intersections:
+            raise Refusal(f"it has already counted with {peer!r}")
+        return self._encrypted_intersection(session, peer)
 
-        def context(*rest: object) -> str:
-            return json.dumps([_PROTOCOL, session, *rest])
+    def _encrypted_intersection(self, session: str, peer: str) -> TwoPartyProtocol[_Intersection]:
+        """Exchange a handshake with the peer, and then run the intersection with each payload encrypted.
 
-        hello = os.urandom(_NONCE) + np.array([len(self._own.places), self._half_size], VALUE).tobytes()
-        theirs = keyring.open(peer, context(0), (yield keyring.seal(peer, context(0), hello)))
-        rows, half_size = parsed(theirs[_NONCE:], VALUE, 2).tolist()
-        common = blake2s(hello + theirs if is_first else theirs + hello).digest()
-        if not rows or not len(self._own.places):
-            return np.empty(0, np.int32), np.empty(0, VALUE)
+        Both sides' nonces go into every later context, so no message of an earlier intersection can be replayed.
+        """
+        keyring = self._keyring
+        sizes = np.array([self._texts.row_count, self._half_size], VALUE)
+        hello = os.urandom(_NONCE_BYTES) + sizes.tobytes()
+        context = json.dumps([_PROTOCOL, session, 0])
+        ciphertext = yield keyring.seal(peer, context, hello)
+        peer_hello = keyring.open(peer, context, ciphertext)
+        peer_rows, peer_half_size = parse_array(peer_hello[_NONCE_BYTES:], VALUE, 2).tolist()
+        if not peer_rows or not self._texts.row_count:
+            return _Intersection(np.empty(0, np.int32), np.empty(0, VALUE))
 
-        dialogue = self._intersect(rows, half_size, int(is_first), common)
-        payload, step = next(dialogue), 1
+        if keyring.name < peer:
+            receiver_half = 1
+            transcript_hash = blake2s(hello + peer_hello).digest()
+        else:
+            receiver_half = 0
+            transcript_hash = blake2s(peer_hello + hello).digest()
+        if self._texts.row_count + peer_rows <= MAX_ECDH_ROWS:
+            protocol = self._intersect_by_ecdh(peer_rows)
+        else:
+            protocol = self._intersect_by_kkrt(receiver_half, peer_half_size, code_key=transcript_hash)
+
+        # A payload can be large. One variable holds it in all its forms, so that each is freed when the next is made.
+        payload = next(protocol)
+        step = 1
         while True:
-            sealed_for = context(step, common.hex())
-            payload = keyring.seal(peer, sealed_for, payload)
-            payload = keyring.open(peer, sealed_for, (yield payload))
+            context = json.dumps([_PROTOCOL, session, step, transcript_hash.hex()])
+            payload = keyring.seal(peer, context, payload)
+            payload = yield payload
+            payload = keyring.open(peer, context, payload)
             try:
-                payload, step = dialogue.send(payload), step + 1
+                payload = protocol.send(payload)
             except StopIteration as end:
-                texts, values = end.value
-                is_shared = (values > 0) & (texts >= 0)
-                return texts[is_shared].astype(np.int32), values[is_shared]
+                return _shared_texts(end.value)
+            step += 1
 
-    def _intersect(self, peer_rows: int, peer_half_size: int, side: int, code_key: bytes) -> Dialogue[_Shared]:
-        if len(self._own.places) + peer_rows <= SMALL:
-            whole, points = self._on_the_curve
-            return whole.texts, (yield from ecdh.intersect(whole, points, peer_rows))
-        asked, offered = self._halves[side], self._halves[1 - side]
-        if side not in self._tables:
-            self._tables[side] = cuckoo.build(asked.digests)
-        values = yield from kkrt.intersect(asked, self._tables[side], offered, peer_half_size, code_key)
-        return np.concatenate([asked.texts, offered.texts]), np.concatenate(values)
+    def _intersect_by_ecdh(self, peer_rows: int) -> TwoPartyProtocol[_Intersection]:
+        whole_set, points = self._ecdh_inputs
+        values = yield from ecdh.intersect(whole_set, points, peer_rows)
+        return _Intersection(whole_set.text_indices, values)
+
+    def _intersect_by_kkrt(
+        self, receiver_half: int, peer_half_size: int, code_key: bytes
+    ) -> TwoPartyProtocol[_Intersection]:
+        receiver_set = self._halves[receiver_half]
+        sender_set = self._halves[1 - receiver_half]
+        if receiver_half not in self._cuckoo_tables:
+            self._cuckoo_tables[receiver_half] = cuckoo.build(receiver_set.digests)
+        table = self._cuckoo_tables[receiver_half]
+        values = yield from kkrt.intersect(receiver_set, table, sender_set, peer_half_size, code_key)
+        text_indices = np.concatenate([receiver_set.text_indices, sender_set.text_indices])
+        return _Intersection(text_indices, np.concatenate(values))
 
     @cached_property
-    def _on_the_curve(self) -> tuple[items.Items, list[bytes]]:
-        whole = items.padded(self._own, self._values, np.arange(len(self._values)), len(self._own.places))
-        return whole, ecdh.to_curve(whole.digests)
+    def _ecdh_inputs(self) -> tuple[items.PaddedSet, list[bytes]]:
+        """Return all the texts, padded to the number of rows, and their points on the curve."""
+        all_indices = np.arange(len(self._values))
+        whole_set = items.pad_and_shuffle(self._texts, self._values, all_indices, self._texts.row_count)
+        return whole_set, ecdh.hash_to_curve(whole_set.digests)
 
     @cached_property
-    def _halves(self) -> list[items.Items]:
-        return [items.padded(self._own, self._values, texts, self._half_size) for texts in self._parts]
+    def _halves(self) -> list[items.PaddedSet]:
+        return [items.pad_and_shuffle(self._texts, self._values, half, self._half_size) for half in self._half_indices]
+
+
+def _shared_texts(result: _Intersection) -> _Intersection:
+    """Drop the dummies, and the texts that the peer does not hold."""
+    is_shared = (result.values > 0) & (result.text_indices != items.DUMMY)
+    return _Intersection(result.text_indices[is_shared].astype(np.int32), result.values[is_shared])

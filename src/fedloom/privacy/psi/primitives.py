@@ -1,4 +1,4 @@
-"""Library hashes and ciphers applied to whole arrays, and letters read as arrays."""
+"""Library hashes and ciphers applied to whole arrays, and payloads parsed as arrays."""
 
 import math
 from collections.abc import Generator, Iterable
@@ -13,46 +13,58 @@ from fedloom.privacy.channel import Refusal
 
 WORD = np.dtype("<u8")
 VALUE = np.dtype("<u4")
+POINT_BYTES = 32  # of a point of Curve25519
 
 _Result = TypeVar("_Result")
 # One side of a protocol in which both sides send at once: it yields a payload, and is resumed with the peer's.
-Dialogue = Generator[bytes, bytes, _Result]
+TwoPartyProtocol = Generator[bytes, bytes, _Result]
 
-_BATCH = 4096  # hashes that are held as objects at one time
+_BATCH_SIZE = 4096  # hashes that are held as Python objects at one time
 
 
-def digests(inputs: Iterable[bytes]) -> np.ndarray:
-    """The first 128 bits of each input's BLAKE2s, as [input, 2] words."""
-    hashes, joined = map(blake2s.digest, map(blake2s, inputs)), bytearray()
-    while batch := b"".join(islice(hashes, _BATCH)):
+def hash_each(inputs: Iterable[bytes]) -> np.ndarray:
+    """Return the first 128 bits of each input's BLAKE2s, as [input, 2] words."""
+    hashes = map(blake2s.digest, map(blake2s, inputs))
+    joined = bytearray()
+    while True:
+        batch = b"".join(islice(hashes, _BATCH_SIZE))
+        if not batch:
+            break
         joined += batch
-    return np.frombuffer(joined, WORD).reshape(-1, 4)[:, :2].copy()
+    words = np.frombuffer(joined, WORD).reshape(-1, 4)
+    return words[:, :2].copy()
 
 
-def numbered_digests(numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """H(j ‖ row), the random oracle of an OT extension."""
-    inputs = np.column_stack([numbers.astype(WORD), rows])
-    found = np.empty((len(rows), 2), WORD)
-    for start in range(0, len(rows), _BATCH):
-        found[start : start + _BATCH] = digests(as_bytes(inputs[start : start + _BATCH]))
-    return found
+def hash_indexed_rows(indices: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return H(j ‖ row) for each row and its index j, as [row, 2] words. H is the random oracle of an OT extension."""
+    inputs = np.column_stack([indices.astype(WORD), rows])
+    digests = np.empty((len(rows), 2), WORD)
+    for start in range(0, len(rows), _BATCH_SIZE):
+        batch = slice(start, start + _BATCH_SIZE)
+        digests[batch] = hash_each(rows_as_bytes(inputs[batch]))
+    return digests
 
 
-def as_bytes(rows: np.ndarray) -> list[bytes]:
-    return list(np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist())
+def rows_as_bytes(rows: np.ndarray) -> list[bytes]:
+    """Return the bytes of each row of a matrix."""
+    row_bytes = rows.shape[1] * rows.itemsize
+    opaque_rows = np.ascontiguousarray(rows).view(f"V{row_bytes}")
+    return list(opaque_rows.ravel().tolist())
 
 
-def encrypted(key: bytes, blocks: np.ndarray) -> np.ndarray:
-    """AES as a pseudorandom function of each 128-bit block: hence ECB."""
+def aes_prf(key: bytes, blocks: np.ndarray) -> np.ndarray:
+    """Return AES of each 128-bit block, as [block, 2] words. It serves as a pseudorandom function: hence ECB."""
     cipher = Cipher(algorithms.AES(key), modes.ECB()).encryptor()
     return np.frombuffer(cipher.update(blocks.tobytes()), WORD).reshape(-1, 2)
 
 
-def parsed(payload: bytes | memoryview, dtype: np.dtype, *shape: int) -> np.ndarray:
+def parse_array(payload: bytes | memoryview, dtype: np.dtype, *shape: int) -> np.ndarray:
+    """Return a peer's payload as an array. Raise `Refusal` unless it has exactly this size."""
     if len(payload) != math.prod(shape) * dtype.itemsize:
-        raise Refusal("a letter is not as long as its step requires")
+        raise Refusal("a message is not as long as its step requires")
     return np.frombuffer(payload, dtype).reshape(shape)
 
 
-def pieces(payload: bytes, count: int, size: int) -> list[bytes]:
-    return as_bytes(parsed(payload, np.dtype(np.uint8), count, size))
+def parse_points(payload: bytes, count: int) -> list[bytes]:
+    """Return a peer's payload as encoded points. Raise `Refusal` unless it holds exactly `count`."""
+    return rows_as_bytes(parse_array(payload, np.dtype(np.uint8), count, POINT_BYTES))

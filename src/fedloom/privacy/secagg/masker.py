@@ -1,13 +1,14 @@
-"""A client's side of a secure sum (Bonawitz et al. 2017).
+"""A client's side of secure aggregation (Bonawitz et al. 2017).
 
-It hides its numbers under a mask of its own, and one for each peer that cancels against that peer's. It shares the
-seeds of both among all members, so that the survivors can take off the masks that did not cancel.
+It hides its input under a self mask, and under a pairwise mask for each peer that cancels against that peer's. It sends
+Shamir shares of the seeds of both to all members, so that the survivors can remove the masks that did not cancel.
 """
 
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from Crypto.Protocol.SecretSharing import Shamir
 
@@ -18,83 +19,128 @@ from fedloom.protocol.messages import KeyShares, ShareKeys, Unmask, Unmasking
 from fedloom.runs.journal import Journal
 
 
+class _Seeds(NamedTuple):
+    """A client's two secrets for one sum."""
+
+    self_mask: bytes
+    private_key: bytes  # from which its pairwise masks come
+
+
 @dataclass
-class _Hand:
+class _SumState:
     """What a client holds of one sum."""
 
-    deal: ShareKeys
-    seeds: tuple[bytes, bytes] | None  # of its own mask and of its key, until they have been used
+    terms: ShareKeys
+    seeds: _Seeds | None  # None once they have been used
     shares: dict[str, bytes] = field(default_factory=dict)  # of each member's two seeds, end to end
 
     @property
     def context(self) -> str:
-        """A letter opens only for a client that was told of the same members, scale and threshold."""
-        return json.dumps(["secure sum 1", self.deal.topic, self.deal.members, self.deal.step, self.deal.fewest])
+        """Return the encryption context. Shares open only for a client with the same members, scale and threshold."""
+        terms = self.terms
+        return json.dumps(["secure sum 1", terms.topic, terms.members, terms.step, terms.fewest])
 
 
 class Masker:
+    """A client's part in the protocol's three rounds: ShareKeys, MaskedInputCollection and Unmasking."""
+
     def __init__(self, keyring: Keyring, journal: Journal) -> None:
-        self._keyring, self._journal = keyring, journal
-        self._hand: _Hand | None = None
+        self._keyring = keyring
+        self._journal = journal
+        self._state: _SumState | None = None
 
     def deal(self, request: ShareKeys) -> KeyShares:
-        members, name, needed = request.members, self._keyring.name, threshold_of(request)
-        if name not in members or len(set(members)) != len(members) or len(members) < needed:
-            raise Refusal(f"a secure sum needs it and at least {needed - 1} others, each named once")
-        seeds = os.urandom(SEED), os.urandom(SEED)
-        public_key, hand = bytes(masks.secret_key(seeds[1]).public_key), _Hand(request, seeds)
-        own, key = (Shamir.split(needed, len(members), seed) for seed in seeds)
-        shares = {member: first + second for member, (_, first), (_, second) in zip(members, own, key, strict=True)}
-        hand.shares[name], self._hand = shares.pop(name), hand
-        seal = self._keyring.seal
-        return KeyShares(
-            public_key, {peer: seal(peer, hand.context, both + public_key) for peer, both in shares.items()}
-        )
+        """Begin a sum: make two new seeds, and return an encrypted share of both for each peer."""
+        members = request.members
+        name = self._keyring.name
+        threshold = threshold_of(request)
+        has_repeats = len(set(members)) != len(members)
+        if name not in members or has_repeats or len(members) < threshold:
+            raise Refusal(f"a secure sum needs it and at least {threshold - 1} others, each named once")
 
-    def pads(self, topic: str, letters: Mapping[str, bytes]) -> tuple[list[Pad], ShareKeys]:
-        """The masks for one reply, and the terms of the sum. Two replies under them would show their difference."""
-        hand = self._holding(topic)
-        seeds, hand.seeds, members = hand.seeds, None, hand.deal.members
+        seeds = _Seeds(os.urandom(SEED), os.urandom(SEED))
+        public_key = bytes(masks.secret_key(seeds.private_key).public_key)
+        mask_shares = Shamir.split(threshold, len(members), seeds.self_mask)
+        key_shares = Shamir.split(threshold, len(members), seeds.private_key)
+        shares = {}
+        for member, (_, mask_share), (_, key_share) in zip(members, mask_shares, key_shares, strict=True):
+            shares[member] = mask_share + key_share
+
+        state = _SumState(request, seeds)
+        state.shares[name] = shares.pop(name)
+        self._state = state
+        encrypted_shares = {
+            peer: self._keyring.seal(peer, state.context, share + public_key) for peer, share in shares.items()
+        }
+        return KeyShares(public_key, encrypted_shares)
+
+    def pads(self, topic: str, encrypted_shares: Mapping[str, bytes]) -> tuple[list[Pad], ShareKeys]:
+        """Return the masks for one reply, and the terms of the sum.
+
+        It gives them only once, since two replies under the same masks would show their difference.
+        """
+        state = self._state_of(topic)
+        seeds = state.seeds
+        state.seeds = None
         if seeds is None:
             raise Refusal("it has used these masks already")
-        if len(letters) + 1 < threshold_of(hand.deal):
-            raise Refusal(f"only {len(letters) + 1} of {len(members)} members dealt their shares")
-        secret, pads = masks.secret_key(seeds[1]), [masks.own_pad(seeds[0])]
-        for peer, letter in letters.items():
-            opened = self._keyring.open(peer, hand.context, letter)
-            hand.shares[peer] = opened[: 2 * SEED]
-            pads.append(masks.pair_pad(self._keyring.name, secret, peer, opened[2 * SEED :]))
-        return pads, hand.deal
+        sharing_members = len(encrypted_shares) + 1
+        if sharing_members < threshold_of(state.terms):
+            raise Refusal(f"only {sharing_members} of {len(state.terms.members)} members sent their shares")
+
+        private_key = masks.secret_key(seeds.private_key)
+        all_masks = [masks.own_pad(seeds.self_mask)]
+        for peer, ciphertext in encrypted_shares.items():
+            plaintext = self._keyring.open(peer, state.context, ciphertext)
+            state.shares[peer] = plaintext[: 2 * SEED]
+            peer_public_key = plaintext[2 * SEED :]
+            all_masks.append(masks.pair_pad(self._keyring.name, private_key, peer, peer_public_key))
+        return all_masks, state.terms
 
     def unmask(self, request: Unmask) -> Unmasking:
-        """Two sums over different survivors would give away their difference, so the journal holds it to one set."""
-        survivors, earlier = set(request.survivors), survivors_of(self._journal, request.topic)
-        if earlier is not None and set(earlier) != survivors:
+        """Return its share of each survivor's self mask, and of each dropped member's private key.
+
+        Two sums over different survivors would give away their difference, so the journal holds it to one set.
+        """
+        survivors = set(request.survivors)
+        earlier_survivors = survivors_of(self._journal, request.topic)
+        if earlier_survivors is not None and set(earlier_survivors) != survivors:
             raise Refusal(f"it has answered for other survivors in {request.topic}")
-        hand = self._holding(request.topic)
-        if self._keyring.name not in survivors or not survivors <= hand.shares.keys():
-            raise Refusal("the survivors are not it and others that dealt with it")
-        if len(survivors) < threshold_of(hand.deal):
-            raise Refusal(f"only {len(survivors)} of {len(hand.deal.members)} members survive")
-        if earlier is None:
+        state = self._state_of(request.topic)
+        if self._keyring.name not in survivors or not survivors <= state.shares.keys():
+            raise Refusal("the survivors are not it and others that shared keys with it")
+        if len(survivors) < threshold_of(state.terms):
+            raise Refusal(f"only {len(survivors)} of {len(state.terms.members)} members survive")
+        if earlier_survivors is None:
             note_survivors(self._journal, request)
-        return Unmasking(
-            {name: both[:SEED] if name in survivors else both[SEED:] for name, both in hand.shares.items()}
-        )
 
-    def _holding(self, topic: str) -> _Hand:
-        if self._hand is None or self._hand.deal.topic != topic:
-            raise Refusal(f"it has dealt no shares for {topic}")
-        return self._hand
+        revealed = {}
+        for member, share in state.shares.items():
+            if member in survivors:
+                revealed[member] = share[:SEED]
+            else:
+                revealed[member] = share[SEED:]
+        return Unmasking(revealed)
+
+    def _state_of(self, topic: str) -> _SumState:
+        if self._state is None or self._state.terms.topic != topic:
+            raise Refusal(f"it has sent no shares for {topic}")
+        return self._state
 
 
-def threshold_of(deal: ShareKeys) -> int:
-    return max(masks.threshold(len(deal.members)), deal.fewest)
+def threshold_of(terms: ShareKeys) -> int:
+    """Return how many members must survive for this sum to be unmasked."""
+    return max(masks.threshold(len(terms.members)), terms.fewest)
 
 
 def survivors_of(journal: Journal, topic: str) -> list[str] | None:
-    return next((entry["survivors"] for entry in journal.entries("survivors") if entry["topic"] == topic), None)
+    """Return the survivors for whom this sum has been unmasked, or None if it has not been."""
+    for entry in journal.entries("survivors"):
+        if entry["topic"] == topic:
+            return list(entry["survivors"])
+    return None
 
 
 def note_survivors(journal: Journal, request: Unmask) -> None:
+    """Record the survivors for whom a sum is about to be unmasked."""
     journal.add("survivors", topic=request.topic, survivors=request.survivors)

@@ -10,74 +10,89 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from nacl.public import Box, PrivateKey, PublicKey
 from numpy.typing import NDArray
 
-FEWEST = 3  # clients in a sum. Of two, each could tell the other's part
+FEWEST = 3  # clients in a sum. Of two, each could tell the other's input
 SEED = 16  # bytes
-_PIECE = 2**17  # bytes, so that a piece stays in the cache while every mask is added to it
+_CHUNK_BYTES = 2**17  # so that a chunk stays in the cache while every mask is added to it
+_AES_BLOCK_BYTES = 16
 
-Ring = NDArray[np.signedinteger[Any]]  # whose sums wrap around
+Ring = NDArray[np.signedinteger[Any]]  # integers modulo 2^32 or 2^64: their sums wrap around
 
 
 @dataclass(frozen=True)
 class Pad:
-    """The key of a stream of random integers, and whether they are added or taken away."""
+    """A mask: the key of a pseudorandom stream of integers, and whether they are added or subtracted."""
 
     key: bytes
     is_added: bool
 
 
 def threshold(members: int) -> int:
-    """The clients that must last to the end. As it is over half, no two sets of survivors can both reach it."""
+    """Return how many clients must survive to the end. It is over half, so no two disjoint sets can both reach it."""
     return max(FEWEST, members // 2 + 1)
 
 
 def own_pad(seed: bytes) -> Pad:
-    return Pad(blake2b(seed, digest_size=SEED, person=b"own mask").digest(), is_added=True)
+    """Return a client's self mask."""
+    key = blake2b(seed, digest_size=SEED, person=b"own mask").digest()
+    return Pad(key, is_added=True)
 
 
 def secret_key(seed: bytes) -> PrivateKey:
+    """Return the private key with which a client agrees on its pairwise masks."""
     return PrivateKey(blake2b(seed, digest_size=PrivateKey.SIZE, person=b"mask key").digest())
 
 
 def pair_pad(name: str, secret: PrivateKey, peer: str, public_key: bytes) -> Pad:
-    """Two clients agree on the key. One adds what the other takes away."""
-    shared = Box(secret, PublicKey(public_key)).shared_key()
-    return Pad(blake2b(shared, digest_size=SEED, person=b"pair mask").digest(), is_added=name < peer)
+    """Return a client's pairwise mask with a peer. They agree on its key, and one adds what the other subtracts."""
+    shared_secret = Box(secret, PublicKey(public_key)).shared_key()
+    key = blake2b(shared_secret, digest_size=SEED, person=b"pair mask").digest()
+    return Pad(key, is_added=name < peer)
 
 
-def apply(pads: Iterable[Pad], rings: Iterable[Ring]) -> None:
-    """Add each pad's AES-CTR stream to the arrays, end to end and in place."""
-    streams = [(Cipher(algorithms.AES(pad.key), modes.CTR(bytes(16))).encryptor(), pad.is_added) for pad in pads]
-    zeros, buffer = memoryview(bytes(_PIECE)), bytearray(_PIECE + 16)
+def apply(masks: Iterable[Pad], rings: Iterable[Ring]) -> None:
+    """Add each mask's AES-CTR stream to the arrays, or subtract it, end to end and in place."""
+    streams = []
+    for mask in masks:
+        stream = Cipher(algorithms.AES(mask.key), modes.CTR(bytes(_AES_BLOCK_BYTES))).encryptor()
+        streams.append((stream, mask.is_added))
+    zeros = memoryview(bytes(_CHUNK_BYTES))
+    buffer = bytearray(_CHUNK_BYTES + _AES_BLOCK_BYTES)
     for ring in rings:
-        for piece in _pieces(ring):
-            mask = np.frombuffer(buffer, ring.dtype.newbyteorder("<"), len(piece))
+        for chunk in _chunks(ring):
+            mask_values = np.frombuffer(buffer, ring.dtype.newbyteorder("<"), len(chunk))
             for stream, is_added in streams:
-                stream.update_into(zeros[: piece.nbytes], buffer)
-                (np.add if is_added else np.subtract)(piece, mask, out=piece)
+                stream.update_into(zeros[: chunk.nbytes], buffer)
+                if is_added:
+                    np.add(chunk, mask_values, out=chunk)
+                else:
+                    np.subtract(chunk, mask_values, out=chunk)
 
 
 def room(bits: int, members: int) -> float:
-    """The largest integer that each member may send, if their sum is not to wrap around."""
+    """Return the largest integer that each member may send, if their sum is not to wrap around."""
     return 2.0 ** (bits - 1 - members.bit_length())
 
 
 def to_fixed(values: NDArray[np.floating[Any]], scale: float, members: int, *, truncates: bool) -> tuple[Ring, int]:
-    """`values` times `scale`, as integers of the same width in the same memory, and how many were too large.
+    """Return `values` times `scale` as integers of the same width in the same memory, and how many were clipped.
 
-    Those are cut to the `room`. Truncating, unlike rounding, lengthens no vector.
+    They are clipped to the largest integer that a member may send. Truncating, unlike rounding, raises no L2 norm.
     """
-    ring, overflows = values.view(f"i{values.itemsize}"), 0
-    most = room(8 * values.itemsize, members)
-    for piece, fixed in zip(_pieces(values), _pieces(ring), strict=True):
+    ring = values.view(f"i{values.itemsize}")
+    overflows = 0
+    limit = room(8 * values.itemsize, members)
+    for chunk, fixed in zip(_chunks(values), _chunks(ring), strict=True):
         with np.errstate(over="ignore"):
-            scaled = piece * scale
-        if max(scaled.max(), -scaled.min()) > most:
-            overflows += int((np.abs(scaled) > most).sum())
-            scaled.clip(-most, most, out=scaled)
-        fixed[:] = scaled if truncates else np.rint(scaled, out=scaled)
+            scaled = chunk * scale
+        if max(scaled.max(), -scaled.min()) > limit:
+            overflows += int((np.abs(scaled) > limit).sum())
+            scaled.clip(-limit, limit, out=scaled)
+        if not truncates:
+            np.rint(scaled, out=scaled)
+        fixed[:] = scaled
     return ring, overflows
 
 
-def _pieces(values: NDArray[Any]) -> list[NDArray[Any]]:
-    size = _PIECE // values.itemsize
+def _chunks(values: NDArray[Any]) -> list[NDArray[Any]]:
+    size = _CHUNK_BYTES // values.itemsize
     return [values[start : start + size] for start in range(0, len(values), size)]
