@@ -63,9 +63,17 @@ def pipes_to_parent() -> Pipes:
 
 
 def start_detached(command: Sequence[str], log: IO[bytes]) -> int:
-    """Start a process that may outlive this one, with its stderr in `log`, and return its process id."""
+    """Start a process that outlives this one and its Ctrl-C, with its stderr in `log`. Return its process id."""
+    creation_flags = 0
+    if sys.platform == "win32":  # which ignores start_new_session
+        creation_flags = subprocess.CREATE_NEW_PROCESS_GROUP
     process = subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=log,
+        start_new_session=True,
+        creationflags=creation_flags,
     )
     threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
     return process.pid
