@@ -80,9 +80,9 @@ class Workload:
             ends = np.cumsum(tokens.lengths)
             ids = np.insert(tokens.ids, ends, targets.cpu().numpy()[np.cumsum(tokens.outputs) - 1])
             inputs = self.runner.padded(replace(tokens, ids=ids, types=np.zeros_like(ids), lengths=tokens.lengths + 1))
-        side = tokens if tokens.answers is None else tokens.answers
+        side = tokens if tokens.decoder_inputs is None else tokens.decoder_inputs
         labels = targets.new_full((len(rows), int(side.lengths.max()) + (task == "lm")), -100)
-        places = np.repeat(np.arange(len(rows)), side.outputs), side.reads + (task == "lm")
+        places = np.repeat(np.arange(len(rows)), side.outputs), side.output_positions + (task == "lm")
         labels[tuple(map(torch.tensor, places))] = targets[:, 0] if task == "tag" else targets
         return inputs | {"labels": labels}
 

@@ -46,7 +46,7 @@ def test_a_trained_head_for_the_same_labels_is_kept(trained, train, options):
     assert "the run starts from it" in said(run)
 
 
-def test_a_fork_keeps_a_solved_head(trained, train):
+def test_a_fork_keeps_a_closed_form_head(trained, train):
     assert_same_predictions(train(fork=trained, rounds=0, head_init="random"), trained)
 
 
@@ -84,7 +84,7 @@ def test_a_head_is_never_replaced_without_a_note(trained, train, tmp_path):
     assert "trained head" not in said(trained)
 
 
-def test_a_new_head_is_not_solved(train):
+def test_a_new_head_is_not_fitted_in_closed_form(train):
     with pytest.raises(FedloomError, match="Leave one out"):
         train(new_head=True, head_init="solved")
 

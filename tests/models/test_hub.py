@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 import fedloom
 from fedloom import FedloomError
 from fedloom.models.embedding import embed
-from fedloom.models.load import Head, load_model, load_tokenizer
+from fedloom.models.heads import Head
+from fedloom.models.load import load_model, load_tokenizer
 from fedloom.runs.folder import RunFolder
 
 HEAD = Head("sequence", ("a", "b"))

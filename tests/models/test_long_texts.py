@@ -154,14 +154,14 @@ def test_each_task_gets_the_same_examples_from_segments(form, sizes, monkeypatch
     monkeypatch.setattr(long_texts, "LONG", 2**30)
     expected = TASKS[form].encode(TextTokenizer(tokenizer, 64), corpus_of(form))
     assert max(sizes) > LONG
-    for name in ("ids", "types", "lengths", "outputs", "reads"):
+    for name in ("ids", "types", "lengths", "outputs", "output_positions"):
         np.testing.assert_array_equal(getattr(found.examples.tokens, name), getattr(expected.examples.tokens, name))
     np.testing.assert_array_equal(found.examples.targets, expected.examples.targets)
     assert (list(found.lengths), found.cut_rows) == (list(expected.lengths), expected.cut_rows)
     assert found.notes == expected.notes
 
 
-def test_only_the_start_of_a_text_that_is_cut_is_tokenised(sizes, tiny_model):
+def test_only_the_start_of_a_truncated_text_is_tokenised(sizes, tiny_model):
     tokenizer = tokenizer_of("wordpiece")
     encoded = Classify(("a",)).encode(TextTokenizer(tokenizer, 64), Corpus([PROSE * 20], ["a"]))
     vectors = embed(str(tiny_model()), [PROSE * 20, PROSE[:2000]], "cpu", "--embedder")

@@ -14,7 +14,8 @@ from fedloom import FedloomError
 from fedloom.config import Config
 from fedloom.corpus import Corpus
 from fedloom.models import device, optim
-from fedloom.models.load import Head, load_model, load_tokenizer
+from fedloom.models.heads import Head
+from fedloom.models.load import load_model, load_tokenizer
 from fedloom.tasks.classify import Classify
 from fedloom.tasks.tokenization import TextTokenizer
 
@@ -106,7 +107,7 @@ def test_weights_that_do_not_fit_the_config_are_not_silently_made_up(train, tiny
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("bert", 66), ("roberta", 64), ("mpnet", 64)])
-def test_texts_are_cut_at_the_models_limit(train, tiny_model, tmp_path, kind, limit):
+def test_texts_are_truncated_at_the_models_limit(train, tiny_model, tmp_path, kind, limit):
     assert load_tokenizer(str(tiny_model(kind)), None)[1] == limit
     data = tiny.write_csv(tmp_path / "long.csv", [*tiny.make_rows(20), ("fruit1 " * 500, "fruit")])
     summary = train(data, model=tiny_model(kind), clients=2, val=0, test=0).summary()
@@ -114,7 +115,7 @@ def test_texts_are_cut_at_the_models_limit(train, tiny_model, tmp_path, kind, li
     assert f"1 text is cut at {limit} tokens; --windows {-(-500 // (limit - 2))} would cut none." in summary["notes"]
 
 
-def test_tokens_are_cut_inside_the_special_tokens(tiny_model):
+def test_tokens_are_truncated_inside_the_special_tokens(tiny_model):
     tokenizer, _ = load_tokenizer(str(tiny_model()), None)
     corpus = Corpus(["fruit0", "fruit1 fruit2 fruit3 fruit4", ""], "aaa")
     encoded = Classify(("a",)).encode(TextTokenizer(tokenizer, 4), corpus)
@@ -129,18 +130,18 @@ def test_the_linear_schedule_rises_and_falls():
 
 
 @pytest.mark.parametrize(("bf16", "precision"), [(0.2, "bf16"), (0.9, "fp32"), (50, "fp32")])
-def test_the_trial_runs_once_and_its_winner_is_taken(monkeypatch, tmp_path, bf16, precision):
-    races = []
+def test_the_benchmark_runs_once_and_its_winner_is_taken(monkeypatch, tmp_path, bf16, precision):
+    benchmarks = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(
-        device, "_race", lambda *_: races.append(1) or {"blas": 2, "onednn": 1, "mixed": 3, "bf16": bf16}
+        device, "_benchmark", lambda *_: benchmarks.append(1) or {"blas": 2, "onednn": 1, "mixed": 3, "bf16": bf16}
     )
     chosen = [device.configure_machine(Config(device="cpu", threads=1)) for _ in range(2)]
     assert chosen == [device.Machine(torch.device("cpu"), 1, precision, "onednn")] * 2
-    assert len(races) == 1
+    assert len(benchmarks) == 1
 
 
-def test_a_library_that_is_slow_to_load_can_still_win_the_trial(monkeypatch):
+def test_a_library_that_is_slow_to_load_can_still_win_the_benchmark(monkeypatch):
     now, called = [0.0], set()
 
     def linear(layer, hidden, way):
@@ -150,7 +151,7 @@ def test_a_library_that_is_slow_to_load_can_still_win_the_trial(monkeypatch):
 
     monkeypatch.setattr(device, "linear", linear)
     monkeypatch.setattr(device.time, "thread_time", lambda: now[0])
-    assert device._race(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
+    assert device._benchmark(["blas", "onednn"], torch.device("cpu")) == {"blas": 2, "onednn": 4}
 
 
 def test_training_on_from_an_export_may_take_a_new_head_and_read_longer_texts(train):
@@ -167,6 +168,6 @@ def test_a_trained_head_is_the_one_that_predicts(train, topics):
     assert run.evaluate(topics, quiet=True)["test"]["loss"] == pytest.approx(run.summary()["test"]["loss"])
 
 
-def test_a_head_that_is_only_solved_reads_only_its_sample(bench):
+def test_a_closed_form_head_alone_reads_only_its_sample(bench):
     assert not bench(tune="head").runner.caches_frozen
     assert bench(tune="head", head_init="random").runner.caches_frozen

@@ -13,7 +13,7 @@ STOCK = {
 
 
 @pytest.mark.parametrize("rule", STOCK)
-def test_each_rule_matches_torch(rule):
+def test_each_optimizer_matches_torch(rule):
     draw = torch.Generator().manual_seed(0)
     ours = torch.randn(2**19 + 50, generator=draw)
     theirs, moments = ours.clone().requires_grad_(), [torch.zeros_like(ours) for _ in range(rule.moments)]

@@ -22,8 +22,8 @@ def sample(rows, classes, seed=0, sharpness=1.0):
 def report(logits, targets, clients=1):
     task = Classify(tuple(map(str, range(logits.shape[1]))))
     parts = zip(np.array_split(logits, clients), np.array_split(targets, clients), strict=True)
-    tallies = [task.count(torch.from_numpy(x), torch.from_numpy(y), full=True) for x, y in parts]
-    return task.report({name: reduce(add, (metric_counts[name] for metric_counts in tallies)) for name in tallies[0]})
+    client_counts = [task.count(torch.from_numpy(x), torch.from_numpy(y), full=True) for x, y in parts]
+    return task.report({name: reduce(add, (metric_counts[name] for metric_counts in client_counts)) for name in client_counts[0]})
 
 
 @pytest.mark.parametrize(("classes", "sharpness"), [(2, 1), (2, 0.3), (2, 12), (5, 1), (5, 12), (30, 2)])
@@ -68,7 +68,7 @@ def test_a_client_with_one_class_has_no_areas_and_scikit_learns_f1():
 
 
 @pytest.mark.parametrize(("hits", "rows"), [(0, 10), (7, 10), (10, 10), (1600, 1821)])
-def test_the_interval_of_a_share_is_wilsons(hits, rows):
+def test_the_interval_of_a_proportion_is_wilsons(hits, rows):
     assert scores.wilson(hits, rows) == pytest.approx(binomtest(hits, rows).proportion_ci(method="wilson"), abs=1e-6)
 
 

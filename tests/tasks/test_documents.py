@@ -58,8 +58,8 @@ def test_multi_label_scores_summed_over_clients_equal_scikit_learns():
     truth = draw.random((900, 5)) < np.linspace(0.05, 0.5, 5)
     logits = draw.normal(size=truth.shape) + 2 * truth - 1
     parts = zip(torch.from_numpy(logits).chunk(3), torch.from_numpy(truth).chunk(3), strict=True)
-    tallies = [task.count(x, y, full=True) for x, y in parts]
-    found = task.report({name: reduce(add, (each[name] for each in tallies)) for name in tallies[0]})
+    client_counts = [task.count(x, y, full=True) for x, y in parts]
+    found = task.report({name: reduce(add, (each[name] for each in client_counts)) for name in client_counts[0]})
     for average in ("micro", "macro"):
         assert found[f"{average}_f1"] == pytest.approx(metrics.f1_score(truth, logits > 0, average=average))
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(truth, logits > 0))

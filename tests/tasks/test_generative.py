@@ -45,7 +45,7 @@ def predicted(form, text, answer, tokenizer, max_length=500):
         ("chat", "llama", Chat([*(each | {"weight": 0} for each in turns("we", "met")), *turns("a", "b")]), "b<end>"),
     ],
 )
-def test_the_loss_covers_only_what_the_model_should_write(form, kind, answer, wanted):
+def test_the_loss_covers_only_what_the_model_should_generate(form, kind, answer, wanted):
     assert predicted(form, "we met", answer, samples.make_tokenizer(kind))[0] == wanted
 
 
@@ -79,7 +79,7 @@ def test_a_conversation_from_python_is_read_as_one_from_a_file(call):
         assert as_corpus(items, "chat", has_pair=False).answers == [Chat([messages[0], messages[1] | called])]
 
 
-def test_a_note_says_when_the_model_cannot_write_the_targets_letters():
+def test_a_note_says_when_the_model_cannot_generate_the_targets_characters():
     encoder = TextTokenizer(samples.make_tokenizer("bert"), 500)
     known, unknown = (Seq2Seq(0, 50).encode(encoder, Corpus(["we"] * 2, ["met", word])).notes for word in ("to", "año"))
     assert (known, unknown[0][:18]) == ([], "50% of the targets")
@@ -101,9 +101,12 @@ def test_windows_predict_each_token_once_from_the_tokens_before_it(form, max_len
     tokens = examples.tokens
     assert found == whole
     assert tokens.lengths.max() == max_length
-    last_reads = np.repeat(tokens.starts, tokens.outputs) + tokens.reads
+    last_reads = np.repeat(tokens.starts, tokens.outputs) + tokens.output_positions
     assert tokens.ids[last_reads][1:].tolist() == examples.targets[:-1].tolist()
-    assert min(own.min() for own in np.split(tokens.reads, np.cumsum(tokens.outputs)[:-1])[1:]) + 1 >= max_length // 4
+    assert (
+        min(own.min() for own in np.split(tokens.output_positions, np.cumsum(tokens.outputs)[:-1])[1:]) + 1
+        >= max_length // 4
+    )
 
 
 @pytest.mark.parametrize("reference", [False, True])
@@ -154,7 +157,7 @@ def test_rouge_in_other_scripts_matches_a_count_by_hand(reference, output, expec
     assert [own[0] for own in rouge([reference], [output]).values()] == pytest.approx(expected)
 
 
-def test_a_runs_rouge_is_that_of_its_predictions_against_uncut_targets(train, job):
+def test_a_runs_rouge_is_that_of_its_predictions_against_whole_targets(train, job):
     options = job("target") | {"max_target_length": 5, "rounds": 30, "epochs": 0.5, "lr": 1e-2, "dropout": 0}
     run = train(**options, test=options["data"], clients=2, val=0)
     rows = list(map(json.loads, options["data"].read_text().splitlines()))
@@ -175,7 +178,7 @@ def test_the_interval_of_a_ratio_holds_the_truth_about_95_times_in_100():
 
 
 @pytest.mark.parametrize("form", ["target", "text"])
-def test_options_for_writing_reach_the_decoder(train, job, form):
+def test_generation_options_reach_the_decoder(train, job, form):
     run = train(**job(form), rounds=0, clients=2)
     model, tokenizer = stock(run, form)
     inputs, texts = tokenizer("fruit1 word2", return_tensors="pt"), set()

@@ -50,7 +50,7 @@ def test_sparse_counts_cross_the_wire_and_add_up_to_scikit_learns():
 
 def test_the_interval_of_macro_f1_is_a_bootstrap_of_scikit_learns(monkeypatch):
     monkeypatch.setattr(scores, "_RESAMPLES", 50)
-    monkeypatch.setattr(scores, "_CELLS_AT_ONCE", 300)
+    monkeypatch.setattr(scores, "_CELLS_PER_CHUNK", 300)
     _, metric_counts, targets, said = tally_of(30, 60)
     cells, rows = np.unique(np.column_stack([targets, said]), axis=0, return_counts=True)
     samples = np.random.default_rng(0).multinomial(60, rows / 60, 50)

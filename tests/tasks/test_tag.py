@@ -38,11 +38,11 @@ def encode(sentences, max_length=128, kind="bert", task=TASK, **more):
 def pieces_read(examples, kind="bert"):
     tokens = examples.tokens
     return samples.make_tokenizer(kind).convert_ids_to_tokens(
-        tokens.ids[np.repeat(tokens.starts, tokens.outputs) + tokens.reads].tolist()
+        tokens.ids[np.repeat(tokens.starts, tokens.outputs) + tokens.output_positions].tolist()
     )
 
 
-def test_a_word_is_read_at_its_first_piece_and_after_each_mark():
+def test_a_word_is_tagged_at_its_first_token_and_after_each_mark():
     examples = encode([[("Ada", "B-PER"), ("Lovelace", "I-PER"), ("met", "O"), ("St.Gallen", "B-LOC")]])
     assert pieces_read(examples) == ["Ada", "Love", "met", "S", ".", "Gallen"]
     assert [TAGS[tag] for tag in examples.targets[:, TAG]] == ["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "I-LOC"]
@@ -57,7 +57,7 @@ def test_a_word_that_the_tokenizer_drops_is_still_scored():
 
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 @pytest.mark.parametrize("max_length", [4, 7, 12, 30])
-def test_windows_read_every_word_once_and_lose_no_span(kind, max_length):
+def test_windows_tag_every_word_once_and_lose_no_span(kind, max_length):
     sentences = samples.tagged_sentences(40)
     whole, windows = encode(sentences, 999, kind), encode(sentences, max_length, kind)
     assert windows.tokens.lengths.max() == max_length < whole.tokens.lengths.max()
@@ -67,9 +67,9 @@ def test_windows_read_every_word_once_and_lose_no_span(kind, max_length):
     assert TASK.label_counts(windows) == spans
 
 
-def test_a_word_at_a_windows_edge_is_read_where_it_has_context():
+def test_a_word_at_a_windows_edge_is_tagged_where_it_has_context():
     tokens = encode([[("we", "O")] * 100], 18).tokens
-    reads = np.split(tokens.reads, np.cumsum(tokens.outputs)[:-1])
+    reads = np.split(tokens.output_positions, np.cumsum(tokens.outputs)[:-1])
     assert all(own.min() == 3 for own in reads[1:])  # a special token, and two of the four that overlap
     assert all(own.max() == 14 for own in reads[:-1])
 
@@ -81,11 +81,11 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
     draw = torch.Generator().manual_seed(0)
     logits = TASK.head_targets(torch.from_numpy(examples.targets))
     logits += noise * torch.randn(logits.shape, generator=draw)
-    tallies = []
+    client_counts = []
     for rows in np.array_split(np.arange(300), 4):
         places = examples.tokens.output_places(np.flatnonzero(np.isin(examples.owners, rows)))
-        tallies.append(TASK.count([(logits[places], np.arange(len(places)))], examples.of_rows(rows)))
-    found = TASK.report({name: sum(each[name] for each in tallies) for name in tallies[0]})
+        client_counts.append(TASK.count([(logits[places], np.arange(len(places)))], examples.of_rows(rows)))
+    found = TASK.report({name: sum(each[name] for each in client_counts) for name in client_counts[0]})
 
     said = iter(TAGS[tag] for tag in logits.argmax(1)[examples.targets[:, IS_WORD] > 0])
     predicted, true = [[next(said) for _ in each] for each in sentences], [[t for _, t in each] for each in sentences]
@@ -106,7 +106,7 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
     assert found["any_entity_recall"] == pytest.approx((flat_said[flat_true != "O"] != "O").mean())
 
 
-def test_a_type_that_was_never_marked_is_neither_trained_as_o_nor_scored():
+def test_a_type_that_was_left_unannotated_is_neither_trained_as_o_nor_scored():
     task = Tag(TASK.scheme, (frozenset(), frozenset({"PER"})))
     examples = encode([[("Ada", "O"), ("Oslo", "B-LOC")]], task=task, unannotated=frozenset({"PER"}))
     shares = torch.tensor([[0.1, 0.05, 0.05, 0.6, 0.2], [0.2, 0.5, 0.1, 0.1, 0.1]])  # O, B-LOC, I-LOC, B-PER, I-PER
@@ -166,7 +166,7 @@ def test_redaction_leaves_nothing_of_a_span_in_any_output(tagger, cli, tmp_path)
     assert not any(word in printed + (tmp_path / "out.csv").read_text() for word in ("Emmy", "Oslo"))
 
 
-def test_the_solved_head_does_not_depend_on_the_partition(bench, job):
+def test_the_closed_form_head_does_not_depend_on_the_partition(bench, job):
     one, many = (bench(**job("spans"), head_init="solved", rounds=0, clients=n) for n in (1, 5))
     assert tiny.relative_error(many.run() - many.start, one.run() - one.start) < 1e-4
     assert one.records[0]["val"]["f1"] > 0.5

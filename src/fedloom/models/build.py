@@ -1,4 +1,4 @@
-"""From a configuration to the resident model, and from it to folders that transformers and peft load."""
+"""Build the runner from a configuration, and export its model to folders that transformers and peft load."""
 
 import hashlib
 from collections.abc import Container
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedloom.config import Config
-from fedloom.models import hub, trainable
+from fedloom.models import hub
 from fedloom.models.device import configure_machine
 from fedloom.models.fast.registry import family_of
 from fedloom.models.fast.runner import FastModelRunner
@@ -16,6 +16,7 @@ from fedloom.models.generation import decoding
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.load import load_model, load_settings, quietly
 from fedloom.models.runner import ModelRunner
+from fedloom.models.trainable import choose_trainable
 
 # `lora` is imported where it is needed, since peft takes seconds to import.
 
@@ -23,14 +24,19 @@ from fedloom.models.runner import ModelRunner
 def build_runner(
     config: Config, tokenizer: Any, head: Head, *, is_trained: bool = False, keeps_head: bool = False
 ) -> ModelRunner:
-    """With `is_trained` the model is one that a run has saved: it keeps its head, and nothing of it will train."""
-    machine, is_generative = configure_machine(config), not head.labels
+    """Load the model, choose what trains, and return a runner: the fast one, if it knows the architecture.
+
+    With `is_trained` the model is one that a run has saved: it keeps its head, and nothing of it will train.
+    With `keeps_head` it keeps its head, and trains as `config` says.
+    """
+    machine = configure_machine(config)
+    is_generative = not head.labels
     bf16_weights = config.base_precision == "bf16" and (is_generative or not is_trained)
     if config.solves_head or is_trained or keeps_head:
         new_head = False
     else:
-        settings = load_settings(config.model, head, config.revision)
-        new_head = config.new_head or matching_rows(settings, head) is None
+        model_config = load_settings(config.model, head, config.revision)
+        new_head = config.new_head or matching_rows(model_config, head) is None
     model = load_model(
         config.model,
         head,
@@ -43,28 +49,32 @@ def build_runner(
     )
     if is_generative:
         model.generation_config = decoding(model, tokenizer, config)
-    if config.tune == "lora" and not is_trained:
+    if is_trained:
+        config = config.model_copy(update={"tune": "head"})
+    if config.tune == "lora":
         from fedloom.models import lora
 
-        lora.adapt(model, config, head)
-    chosen = trainable.choose_trainable(
-        model, config.model_copy(update={"tune": "head"}) if is_trained else config, is_generative
-    )
+        lora.add_adapters(model, config, head)
+    trainable = choose_trainable(model, config, is_generative)
+
     family = None if config.reference else family_of(model, head.kind)
     if family is None:
-        return ModelRunner(model, tokenizer, chosen, machine)
-    return FastModelRunner(model, tokenizer, chosen, machine, family)
+        return ModelRunner(model, tokenizer, trainable, machine)
+    return FastModelRunner(model, tokenizer, trainable, machine, family)
 
 
 def fingerprint(runner: ModelRunner, saved: Container[str] | None = None) -> str:
-    """A digest of what a checkpoint leaves out and so relies on: the vocabulary, the shapes and the frozen weights.
+    """Return a digest of what a checkpoint leaves out and so relies on: the vocabulary, shapes and frozen weights.
 
     `saved` names the weights that the checkpoint holds, if it is another run's.
     """
-    digest = hashlib.sha256(repr(sorted(runner.tokenizer.get_vocab().items())).encode())
+    if saved is None:
+        saved = runner.layout.slots
+    vocabulary = sorted(runner.tokenizer.get_vocab().items())
+    digest = hashlib.sha256(repr(vocabulary).encode())
     for name, parameter in sorted(runner.model.named_parameters()):
         digest.update(f"{name}{tuple(parameter.shape)}".encode())
-        if name not in (runner.layout.slots if saved is None else saved):
+        if name not in saved:
             digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
     return digest.hexdigest()
 
@@ -92,7 +102,7 @@ def save_adapter(runner: ModelRunner, config: Config, head: Head, folder: Path) 
 
 
 def save_base(runner: ModelRunner, folder: Path) -> None:
-    """Write a LoRA network's base model into its adapter's folder, so that transformers loads that by its path.
+    """Write a LoRA run's base model into its adapter's folder, so that transformers loads that by its path.
 
     transformers reads the labels from config.json, and expects the base weights in any folder that has that file.
     Without it, it would take the labels, the tokenizer and the generation settings from the base model on the hub.
@@ -108,7 +118,7 @@ def has_base(folder: Path) -> bool:
 
 
 def _saved_dtype(runner: ModelRunner) -> torch.dtype:
-    # In bf16 a solved head's large weights would no longer cancel, so only a model that writes stays halved.
+    # In bf16 a closed-form head's large weights would no longer cancel, so only a generative model stays in bf16.
     if runner.bf16_weights and runner.trainable.is_generative:
         return torch.bfloat16
     return torch.float32
@@ -124,6 +134,6 @@ def _save_weights(runner: ModelRunner, state: dict[str, torch.Tensor] | None, fo
 
 
 def _save_tokenizer(runner: ModelRunner, config: Config, folder: Path) -> None:
-    runner.tokenizer.model_max_length = config.max_length  # so that it cuts texts where training did
+    runner.tokenizer.model_max_length = config.max_length  # so that it truncates texts where training did
     with quietly():
         runner.tokenizer.save_pretrained(folder)

@@ -1,9 +1,9 @@
-"""Settle the device, threads, precision and kernels, by timing them once on each machine."""
+"""Choose the device, threads, precision and kernel. The last two are chosen by timing them once on each machine."""
 
 import contextlib
-import ctypes
 import hashlib
 import json
+import math
 import os
 import platform
 import time
@@ -17,72 +17,93 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.models.fast.cpu_kernels import has_onednn, linear
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_ONEDNN_KERNELS = ("onednn", "mixed")
+_MIN_BF16_SPEEDUP = 1.25  # bf16 costs digits, so a smaller gain is not worth it
+
+# The benchmark: a feed-forward block.
+_WIDTH = 512
+_INNER_WIDTH = 2048
+_TRIALS = 8
+# A library's first call may take seconds to load it, so an untimed pass with a few tokens goes first.
+_WARMUP_TOKENS = 16
+# On a CPU the count lies between two of the sizes that bf16 pads to, so that bf16 pays for its padding too.
+_TRIAL_TOKENS = {"cpu": 800, "cuda": 8192}
+# A candidate that is so many times slower than the best is not timed again.
+_MAX_SLOWDOWN_AFTER_ONE_TRIAL = 20
+_MAX_SLOWDOWN = 3
 
 
 @dataclass(frozen=True)
 class Machine:
+    """How a run computes on this machine, with every `auto` resolved."""
+
     device: torch.device
     threads: int
     precision: Literal["fp32", "bf16"]
     kernel: str
 
     def options(self) -> dict[str, object]:
-        """The options that pin this choice."""
+        """Return the options that pin this choice."""
         return {"device": str(self.device), "threads": self.threads, "precision": self.precision, "kernel": self.kernel}
 
 
 def configure_machine(config: Config) -> Machine:
-    """Resolve each `auto`, and set torch's thread count and the allocator."""
+    """Resolve each `auto`, and set torch's thread count. `process_settings.borrowing_process` restores that."""
     device = find_device(config.device)
-    if device.type == "cpu":
-        _keep_freed_memory()
     torch.set_num_threads(config.threads or torch.get_num_threads())
-    precision, kernel = config.precision, str(config.kernel)
-    if kernel in ("onednn", "mixed") and not has_onednn():
+    precision = config.precision
+    kernel = str(config.kernel)
+    if kernel in _ONEDNN_KERNELS and not has_onednn():
         raise FedloomError(f"--kernel {kernel} needs oneDNN, which this PyTorch lacks. Set the kernel to blas.")
     if config.reference or device.type == "cuda":
         kernel = "blas"
     if config.base_precision == "bf16":
-        precision, kernel = "bf16", "blas"
+        precision = "bf16"
+        kernel = "blas"
     if precision == "auto" and config.reference:
         precision = "fp32"
-    if "auto" in (precision, kernel):
-        seconds = _timings(device)
-        if kernel == "auto":
-            kernel = min((name for name in seconds if name != "bf16"), key=seconds.__getitem__)
-        if precision == "auto":  # bf16 costs digits, so a small gain is not worth it
-            precision = "bf16" if 1.25 * seconds["bf16"] < seconds.get(kernel, 0) else "fp32"
-    return Machine(device, torch.get_num_threads(), "bf16" if precision == "bf16" else "fp32", kernel)
 
-
-def _keep_freed_memory() -> None:
-    """glibc gives a step's activations back to the system, and the next step pays a fault for each of their pages."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        if mallopt(_M_MMAP_THRESHOLD, 2**28):  # an old version refuses so much
-            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    seconds = _timings(device) if "auto" in (precision, kernel) else {}
+    if kernel == "auto":
+        fp32_kernels = [name for name in seconds if name != "bf16"]
+        kernel = min(fp32_kernels, key=seconds.__getitem__)
+    if precision == "auto":
+        is_bf16_faster = _MIN_BF16_SPEEDUP * seconds["bf16"] < seconds.get(kernel, 0)
+        precision = "bf16" if is_bf16_faster else "fp32"
+    return Machine(device, torch.get_num_threads(), precision, kernel)
 
 
 def find_device(name: str) -> torch.device:
-    device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise FedloomError(f"--device is {name}, but PyTorch sees {count} GPUs here. Use --device cpu.")
+    """Return the device that --device names. `auto` is a GPU if there is one."""
+    if name != "auto":
+        device = torch.device(name)
+    elif torch.cuda.is_available():
+        device = torch.device("cuda")
+    else:
+        device = torch.device("cpu")
+    if device.type == "cuda":
+        gpu_count = torch.cuda.device_count()
+        if (device.index or 0) >= gpu_count:
+            raise FedloomError(f"--device is {name}, but PyTorch sees {gpu_count} GPUs here. Use --device cpu.")
     return device
 
 
 def cache_folder() -> Path:
+    """Return fedloom's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedloom"
 
 
 def _timings(device: torch.device) -> dict[str, float]:
-    cache = cache_folder() / f"{_identity(device)}.json"
+    """Return the seconds that bf16 and each fp32 kernel take on this machine, from the cache if they are there."""
+    cache = cache_folder() / f"trial-{_machine_digest(device)}.json"
     with contextlib.suppress(OSError, ValueError):
         stored: dict[str, float] = json.loads(cache.read_bytes())
         return stored
-    ways = ["blas", "bf16", *(["onednn", "mixed"] if device.type == "cpu" and has_onednn() else [])]
+    candidates = ["blas", "bf16"]
+    if device.type == "cpu" and has_onednn():
+        candidates += _ONEDNN_KERNELS
     with torch.random.fork_rng(devices=[]):
-        seconds = _race(ways, device)
+        seconds = _benchmark(candidates, device)
     with contextlib.suppress(OSError):  # without a cache the next run only times them again
         cache.parent.mkdir(0o700, parents=True, exist_ok=True)
         cache.touch(0o600)
@@ -90,42 +111,48 @@ def _timings(device: torch.device) -> dict[str, float]:
     return seconds
 
 
-def _identity(device: torch.device) -> str:
+def _machine_digest(device: torch.device) -> str:
+    """Return a digest of all that the timings depend on."""
     facts = [platform.machine(), platform.processor(), torch.__version__, torch.get_num_threads()]
+    cpuinfo = Path("/proc/cpuinfo")
     if device.type == "cuda":
         facts.append(torch.cuda.get_device_name(device))
-    elif (processors := Path("/proc/cpuinfo")).exists():
-        facts += sorted({line for line in processors.read_text().splitlines() if line.startswith(("model", "flags"))})
-    return "trial-" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    elif cpuinfo.exists():
+        facts += sorted({line for line in cpuinfo.read_text().splitlines() if line.startswith(("model", "flags"))})
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _race(ways: list[str], device: torch.device) -> dict[str, float]:
-    """Each way's least time for a forward and backward pass through a feed-forward block. They take turns."""
-    layers = [torch.nn.Linear(512, 2048).to(device), torch.nn.Linear(2048, 512).to(device)]
+def _benchmark(candidates: list[str], device: torch.device) -> dict[str, float]:
+    """Return each candidate's shortest time for a pass through a feed-forward block. They take turns."""
+    layers = [torch.nn.Linear(_WIDTH, _INNER_WIDTH).to(device), torch.nn.Linear(_INNER_WIDTH, _WIDTH).to(device)]
     for layer in layers:
         layer.weight.grad = torch.zeros_like(layer.weight)
-    # This thread's own time, which other programs on a busy machine do not stretch.
-    clock = time.thread_time if device.type == "cpu" else time.perf_counter
-    least = dict.fromkeys(ways, float("inf"))
-    for lap in range(-1, 8):
-        # A library's first call may take seconds to load it, so a few tokens go first, and do not count.
-        # After that their number differs from lap to lap, as in training, since oneDNN pays for each new shape.
-        # On a CPU it lies between two of bf16's sizes, so that bf16 pays for its padding too.
-        tokens = 16 if lap < 0 else (800 if device.type == "cpu" else 8192) + lap
-        for way in ways:
-            if lap > 0 and least[way] > (20 if lap == 1 else 3) * min(least.values()):
+    for candidate in candidates:
+        _time_pass(layers, candidate, _WARMUP_TOKENS, device)
+
+    shortest = dict.fromkeys(candidates, math.inf)
+    for trial in range(_TRIALS):
+        # The count differs from trial to trial, as in training, since oneDNN pays for each new shape.
+        token_count = _TRIAL_TOKENS[device.type] + trial
+        max_slowdown = _MAX_SLOWDOWN_AFTER_ONE_TRIAL if trial == 1 else _MAX_SLOWDOWN
+        for candidate in candidates:
+            if trial > 0 and shortest[candidate] > max_slowdown * min(shortest.values()):
                 continue
-            hidden = torch.ones(tokens, 512, device=device, requires_grad=True).sin()
-            start = clock()
-            with (
-                torch.enable_grad(),
-                torch.autocast(device.type, torch.bfloat16, enabled=way == "bf16"),
-            ):
-                for layer in layers:
-                    hidden = linear(layer, hidden, way)
-                hidden.backward(hidden.detach())
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            if lap >= 0:
-                least[way] = min(least[way], clock() - start)
-    return least
+            seconds = _time_pass(layers, candidate, token_count, device)
+            shortest[candidate] = min(shortest[candidate], seconds)
+    return shortest
+
+
+def _time_pass(layers: list[torch.nn.Linear], candidate: str, token_count: int, device: torch.device) -> float:
+    """Return the seconds of one forward and backward pass."""
+    # On a CPU, this thread's own time, which other programs on a busy machine do not stretch.
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    hidden = torch.ones(token_count, _WIDTH, device=device, requires_grad=True).sin()
+    start = clock()
+    with torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, enabled=candidate == "bf16"):
+        for layer in layers:
+            hidden = linear(layer, hidden, candidate)
+        hidden.backward(hidden.detach())
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return clock() - start

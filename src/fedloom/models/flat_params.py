@@ -8,71 +8,100 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGN = 16  # floats in a cache line
+_ALIGNMENT = 16  # floats in a cache line
 
 
 @dataclass(frozen=True)
 class ParamSlice:
+    """One parameter's part of a flat vector."""
+
     start: int
     shape: tuple[int, ...]
 
     @property
     def stop(self) -> int:
+        """Return the index after the parameter's last value."""
         return self.start + math.prod(self.shape)
 
     def of(self, flat: Tensor) -> Tensor:
+        """Return a view of this part of `flat`, in the parameter's shape."""
         return flat[self.start : self.stop].view(self.shape)
 
 
 @dataclass(frozen=True)
 class ParamLayout:
-    """The order is: trained parameters, with the embedding table last among them, then a solved head.
+    """The flat vector's order: trained parameters, with the embedding table last among them, then a closed-form head.
 
-    So the weights that a client trains are a prefix of the vector even when it cuts the table down to its own tokens.
-    Frozen parameters and buffers have no place here, and so are never sent or averaged.
+    So the weights that a client trains are a prefix of the vector, even when it keeps only its own tokens' embeddings.
+    Frozen parameters and buffers are not in the vector, and so are never sent or averaged.
     """
 
-    slots: dict[str, ParamSlice]
+    slots: dict[str, ParamSlice]  # by the parameter's name
     trained: int  # the length of the prefix that takes gradients
     size: int
     table: ParamSlice | None  # the word embeddings, if they train
-    head: tuple[ParamSlice, ParamSlice] | None  # the last layer's weight and bias, if they are solved
-    bias: ParamSlice | None = None  # a new head's last bias, which thresholds move
+    head: tuple[ParamSlice, ParamSlice] | None  # the last layer's weight and bias, if they are fitted in closed form
+    bias: ParamSlice | None = None  # a classifier's last bias, which decision thresholds shift
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
+        """Return a view of `flat` for each parameter, by name."""
         return {name: slot.of(flat) for name, slot in self.slots.items()}
 
     def add_into(self, total: Tensor, values: Tensor, token_ids: Tensor | None, factor: float = 1.0) -> Tensor:
-        """Add trained values, whose table may be cut down to `token_ids`, to a vector in which it is whole."""
+        """Add `factor * values` to `total` in place, and return it.
+
+        With `token_ids`, the embedding table in `values` has only those rows. That in `total` is always whole.
+        """
         if self.table is None or token_ids is None:
             return total.add_(values, alpha=factor)
-        start, width = self.table.start, self.table.shape[1]
-        total[:start].add_(values[:start], alpha=factor)
-        self.table.of(total).index_add_(0, token_ids.to(total.device), values[start:].view(-1, width), alpha=factor)
+        table_start = self.table.start
+        embeddings = values[table_start:].view(-1, self.table.shape[1])
+        total[:table_start].add_(values[:table_start], alpha=factor)
+        self.table.of(total).index_add_(0, token_ids.to(total.device), embeddings, alpha=factor)
         return total
 
     def flatten(self, named: Mapping[str, Tensor], device: torch.device) -> Tensor:
+        """Return a new flat vector with a copy of each of these parameters."""
         flat = zeros(self.size, device)
         for name, slot in self.slots.items():
             slot.of(flat).copy_(named[name].detach())
         return flat
 
 
-def arrange(shapes: Mapping[str, tuple[int, ...]], table: str | None, head: tuple[str, str] | None) -> ParamLayout:
-    solved = head or ()
-    slots, stop, trained = {}, 0, 0
-    for name in sorted(shapes, key=lambda name: (name in solved, name == table)):
-        slots[name] = ParamSlice(-(-stop // _ALIGN) * _ALIGN, shapes[name])
-        stop = slots[name].stop
-        if name not in solved:
-            trained = stop
-    return ParamLayout(slots, trained, stop, slots[table] if table else None, head and (slots[head[0]], slots[head[1]]))
+def build_layout(
+    shapes: Mapping[str, tuple[int, ...]], table_name: str | None, head_names: tuple[str, str] | None
+) -> ParamLayout:
+    """Return the layout of parameters with these shapes, each of which starts on a cache line.
+
+    `table_name` is that of the word embeddings, and `head_names` are those of a closed-form head's weight and bias.
+    """
+    closed_form = head_names or ()
+    slots = {}
+    size = 0
+    trained = 0
+    for name in sorted(shapes, key=lambda name: (name in closed_form, name == table_name)):
+        aligned_start = -(-size // _ALIGNMENT) * _ALIGNMENT
+        slots[name] = ParamSlice(aligned_start, shapes[name])
+        size = slots[name].stop
+        if name not in closed_form:
+            trained = size
+
+    table = slots[table_name] if table_name else None
+    head = None
+    if head_names:
+        weight_name, bias_name = head_names
+        head = (slots[weight_name], slots[bias_name])
+    return ParamLayout(slots, trained, size, table, head)
 
 
 def zeros(size: int, device: torch.device) -> Tensor:
-    """A flat buffer. On a CPU it comes from NumPy, which asks for huge pages and takes no memory until written."""
+    """Return a flat fp32 buffer of zeros.
+
+    On a CPU it comes from NumPy, which asks for huge pages and takes no memory until it is written.
+    """
     if device.type != "cpu":
         return torch.zeros(size, device=device)
-    spare = np.zeros(size + _ALIGN, np.float32)
-    skip = -spare.ctypes.data // spare.itemsize % _ALIGN  # a BLAS library rounds differently at another alignment
-    return torch.from_numpy(spare[skip : skip + size])
+    # A BLAS library rounds differently at another alignment, so the buffer starts on a cache line.
+    oversized = np.zeros(size + _ALIGNMENT, np.float32)
+    offset = -oversized.ctypes.data // oversized.itemsize % _ALIGNMENT
+    return torch.from_numpy(oversized[offset : offset + size])

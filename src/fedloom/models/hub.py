@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,15 +16,17 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from safetensors import SafetensorError
 
 from fedloom.errors import FedloomError, OutOfMemoryError, as_os_error, is_out_of_memory
+from fedloom.models.process_settings import environment_defaults
 
 logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
-_CONFIG = "config.json"  # every model has one, so it stands for the model in look-ups
+_CONFIG_FILE = "config.json"  # every model has one, so it stands for the model in look-ups
 _PROBE_SECONDS = 1.0
 # The hub's client imports HTTPError from httpx or from httpx2, by its version.
 _NETWORK_ERRORS = (hub_errors.HTTPError, ConnectionError)  # type: ignore[attr-defined]
+_SETTINGS_LOCK = threading.RLock()  # held while `_without_side_requests` has changed the process's settings
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,14 @@ class Source:
 
     @property
     def is_folder(self) -> bool:
+        """Return whether the name is that of a local folder."""
         return Path(self.name).is_dir()
 
 
 def cached_commit(source: Source) -> str | None:
     """Return the commit hash that the cache holds for a hub model's revision, if any. It makes no request."""
     try:
-        path = huggingface_hub.try_to_load_from_cache(source.name, _CONFIG, revision=source.revision)
+        path = huggingface_hub.try_to_load_from_cache(source.name, _CONFIG_FILE, revision=source.revision)
     except hub_errors.HFValidationError:  # not a name that the hub could have
         return None
     if not isinstance(path, str):
@@ -58,11 +62,11 @@ def resolve_commit(source: Source) -> str | None:
         raise FedloomError(
             f"There is no model folder {source.name}. Give {source.option} a folder or a name on huggingface.co."
         )
-    with _explaining(source):
+    with _without_side_requests(), _explaining_errors(source):
         commit = cached_commit(source)
         if commit is not None:
             return commit
-        path = huggingface_hub.hf_hub_download(source.name, _CONFIG, revision=source.revision)
+        path = huggingface_hub.hf_hub_download(source.name, _CONFIG_FILE, revision=source.revision)
     return Path(path).parent.name
 
 
@@ -73,19 +77,19 @@ def fetch(source: Source, load: Callable[..., Loaded], optional_files: Sequence[
     it would do without in silence, such as a chat template, so that its success does not show a complete cache.
     """
     commit = resolve_commit(source)
-    with _explaining(source):
+    with _without_side_requests(), _explaining_errors(source):
         if commit is None:
             return load(revision=None, local_files_only=True)
         if not _should_download(source.name, commit, optional_files):
             try:
                 return load(revision=commit, local_files_only=True)
             except Exception as error:
-                # A missing file raises any of several types, by tokenizer. A download mends no other fault.
-                is_damage = any(isinstance(cause, SafetensorError | JSONDecodeError) for cause in _causes(error))
-                if is_damage or is_out_of_memory(error):
+                # A missing file raises any of several types, by tokenizer. A download repairs nothing else.
+                is_damaged = any(isinstance(cause, SafetensorError | JSONDecodeError) for cause in _causes(error))
+                if is_damaged or is_out_of_memory(error):
                     raise
         # transformers would wait for a dead hub once for each file, and report a refusal as a missing file.
-        _ask_hub(source.name, commit, retry_on_errors=True)
+        _check_hub_serves(source.name, commit, retry_on_errors=True)
         loaded = load(revision=commit, local_files_only=False)
         if _unknown_files(source.name, commit, optional_files):
             _cache_file_list(source.name, commit)
@@ -97,7 +101,7 @@ def remedy_for_change(source: Source) -> str:
     if source.is_folder:
         return "Restore that folder, or set `model` in the run's config.toml to a copy of the original."
     if source.revision is not None:
-        return f"Undo any change to `revision` in the run's config.toml, or run `{_download_again(source)}`."
+        return f"Undo any change to `revision` in the run's config.toml, or run `{_redownload_command(source)}`."
     remedy = (
         'Add the line revision = "COMMIT" to the run\'s config.toml, with the commit of that time from '
         f"https://huggingface.co/{source.name}/commits/main."
@@ -115,7 +119,8 @@ def remedy_for_change(source: Source) -> str:
     return remedy
 
 
-def _download_again(source: Source) -> str:
+def _redownload_command(source: Source) -> str:
+    """Return the command that replaces a model's cached files."""
     return f"hf download {source.name} --revision {source.revision or 'main'} --force-download"
 
 
@@ -130,7 +135,7 @@ def _should_download(name: str, commit: str, optional_files: Sequence[str]) -> b
     if huggingface_hub.is_offline_mode():
         return False
     try:
-        _ask_hub(name, commit, timeout=_PROBE_SECONDS)
+        _check_hub_serves(name, commit, timeout=_PROBE_SECONDS)
     except _NETWORK_ERRORS:
         logger.warning(
             "The hub does not answer, so %s is loaded from the cache without %s, which it may or may not have.",
@@ -152,17 +157,33 @@ def _cache_file_list(name: str, commit: str) -> None:
     The cache records a file as absent only if the 404 names the commit, which that of a mirror may not.
     """
     with suppress(*_NETWORK_ERRORS), disable_progress_bars():
-        huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=_CONFIG)
+        huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=_CONFIG_FILE)
 
 
-def _ask_hub(name: str, commit: str, **options: Any) -> None:
+def _check_hub_serves(name: str, commit: str, **options: Any) -> None:
     """Raise the hub's own error unless it serves this commit."""
-    url = huggingface_hub.hf_hub_url(name, _CONFIG, revision=commit)
+    url = huggingface_hub.hf_hub_url(name, _CONFIG_FILE, revision=commit)
     huggingface_hub.get_hf_file_metadata(url, **options)
 
 
 @contextmanager
-def _explaining(source: Source) -> Iterator[None]:
+def _without_side_requests() -> Iterator[None]:
+    """Turn off the hub's telemetry, and transformers' request to convert a model's weights on the hub.
+
+    Fetching a model should do nothing else on the network. Neither library takes an argument for this.
+    """
+    constants = huggingface_hub.constants
+    with _SETTINGS_LOCK, environment_defaults({"DISABLE_SAFETENSORS_CONVERSION": "1"}):
+        was_disabled = constants.HF_HUB_DISABLE_TELEMETRY
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+        try:
+            yield
+        finally:
+            constants.HF_HUB_DISABLE_TELEMETRY = was_disabled
+
+
+@contextmanager
+def _explaining_errors(source: Source) -> Iterator[None]:
     """Turn any failure into a `FedloomError`. The hub, safetensors and each tokenizer raise types of their own."""
     try:
         yield
@@ -178,14 +199,15 @@ def _explaining(source: Source) -> Iterator[None]:
 
 
 def _cause_and_remedy(source: Source, error: BaseException) -> str:
+    """Return the end of a message that says why a model did not load, and what to do."""
     chain = _causes(error)
     name = source.name
 
     def is_caused_by(*kinds: type[BaseException]) -> bool:
         return any(isinstance(cause, kinds) for cause in chain)
 
-    numbers = {found.errno for found in map(as_os_error, chain) if found is not None}
-    if numbers & {errno.ENOSPC, errno.EDQUOT}:
+    error_numbers = {os_error.errno for os_error in map(as_os_error, chain) if os_error is not None}
+    if error_numbers & {errno.ENOSPC, errno.EDQUOT}:
         return "the disk is full. Free some space, or set HF_HOME to a folder on another disk."
     lines = str(error).strip().splitlines() or [type(error).__name__]
     summary = lines[0].rstrip(".")
@@ -208,7 +230,7 @@ def _cause_and_remedy(source: Source, error: BaseException) -> str:
             f"there is no such folder, and the hub shows no such model. Check the name that {source.option} gives. "
             "For a private model, log in with `hf auth login` or set HF_TOKEN."
         )
-    if numbers & {errno.EACCES, errno.EROFS}:
+    if error_numbers & {errno.EACCES, errno.EROFS}:
         return "the cache is not accessible. Set HF_HOME to a folder that you can read and write."
     if is_caused_by(hub_errors.RemoteEntryNotFoundError):
         return f"the hub lacks one of its files. Give {source.option} a model in transformers' format."
@@ -219,7 +241,7 @@ def _cause_and_remedy(source: Source, error: BaseException) -> str:
             obstacle = f"the connection to {huggingface_hub.constants.ENDPOINT} fails or is refused. Try again later"
         return f"the cache has no whole copy of it, and {obstacle}, or give {source.option} a folder with the model."
     return (
-        f"{summary}. If its cached files are damaged, `{_download_again(source)}` replaces them. "
+        f"{summary}. If its cached files are damaged, `{_redownload_command(source)}` replaces them. "
         f"Otherwise give {source.option} another model."
     )
 

@@ -1,4 +1,4 @@
-"""Fetch a tokenizer and a model, by name or folder."""
+"""Load a tokenizer and a model, by name or from a folder."""
 
 import re
 import threading
@@ -17,65 +17,77 @@ from fedloom.models import hub
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.trainable import last_layer
 
-__all__ = ["Head", "fetch", "load_model", "load_settings", "load_tokenizer", "quietly", "seeded"]
-
-_USUAL_LENGTH = 256
+NO_LENGTH_LIMIT = 2**31
+_DEFAULT_MAX_LENGTH = 256
+_DEFAULT_INITIALIZER_RANGE = 0.02
+# In these model types, position ids start after the padding token's id.
+_POSITIONS_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer")
 # A tokenizer loads without any of these, and may then lower-case a text or have no chat template.
-_TOKENIZER_EXTRAS = (
+_OPTIONAL_TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
 )
+_AUTO_CLASS_NAMES = {  # by the kind of head
+    "sequence": "AutoModelForSequenceClassification",
+    "token": "AutoModelForTokenClassification",
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
+_SUITABLE_MODELS = {
+    "sequence": "an encoder, such as BERT or RoBERTa",
+    "token": "an encoder, such as BERT or RoBERTa",
+    "causal": "a decoder, such as GPT-2, Llama or Qwen",
+    "seq2seq": "an encoder with a decoder, such as T5 or BART",
+}
 # While transformers builds a model, it patches itself and torch for all threads. Two builds that overlap restore each
 # other's patches, and no later model of the process ties its weights.
-_ONE_BUILD_AT_A_TIME = threading.RLock()
-_KINDS = {  # transformers' name for each kind of head, and what to give when a model has none
-    "sequence": ("SequenceClassification", "an encoder, such as BERT or RoBERTa"),
-    "token": ("TokenClassification", "an encoder, such as BERT or RoBERTa"),
-    "causal": ("CausalLM", "a decoder, such as GPT-2, Llama or Qwen"),
-    "seq2seq": ("Seq2SeqLM", "an encoder with a decoder, such as T5 or BART"),
-}
+_BUILD_LOCK = threading.RLock()
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Silence transformers, which warns that a new head is untrained and draws bars of its own."""
+    """Silence transformers, which warns that a new head is untrained and draws progress bars of its own."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed the generator that torch's own modules draw from, and give the caller's back afterwards."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    """Seed the generator that torch's own modules draw from, and restore the caller's state afterwards."""
+    is_cuda = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if is_cuda else []):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
+        if is_cuda:
             with torch.cuda.device(device):
                 torch.cuda.manual_seed(seed)
         yield
 
 
-def fetch(kind: Any, name: str, *, revision: str | None = None, option: str = "--model", **options: Any) -> Any:
-    """Return `kind.from_pretrained(name, **options)`, from the cache if it can. Messages name `option`."""
-    return hub.fetch(hub.Source(name, revision, option), partial(_from_pretrained, kind, name, **options))
+def fetch(auto_class: Any, name: str, *, revision: str | None = None, option: str = "--model", **options: Any) -> Any:
+    """Return `auto_class.from_pretrained(name, **options)`, from the cache if it can. Messages name `option`."""
+    return hub.fetch(hub.Source(name, revision, option), partial(_from_pretrained, auto_class, name, **options))
 
 
-def _from_pretrained(kind: Any, name: str, *, revision: str | None, local_files_only: bool, **options: Any) -> Any:
-    if kind not in (transformers.AutoConfig, transformers.AutoTokenizer):
+def _from_pretrained(
+    auto_class: Any, name: str, *, revision: str | None, local_files_only: bool, **options: Any
+) -> Any:
+    if auto_class not in (transformers.AutoConfig, transformers.AutoTokenizer):
         # A model's auto class looks for an adapter first, and does so on the hub unless it is told separately.
         options["adapter_kwargs"] = {"local_files_only": local_files_only}
-    with _ONE_BUILD_AT_A_TIME, quietly():
-        return kind.from_pretrained(
+    with _BUILD_LOCK, quietly():
+        return auto_class.from_pretrained(
             name, revision=revision, local_files_only=local_files_only, trust_remote_code=False, **options
         )
 
@@ -83,7 +95,7 @@ def _from_pretrained(kind: Any, name: str, *, revision: str | None, local_files_
 def load_tokenizer(
     name: str, max_length: int | None, *, revision: str | None = None, option: str = "--model"
 ) -> tuple[Any, int]:
-    """Return the tokenizer, and the length that texts are cut to. No weights are loaded."""
+    """Return the tokenizer, and the length that texts are truncated to. No weights are loaded."""
 
     def load(**location: Any) -> Any:
         tokenizer = _from_pretrained(transformers.AutoTokenizer, name, **location)
@@ -91,33 +103,55 @@ def load_tokenizer(
             raise FedloomError(f"The model {name!r} has no tokenizer files. Save its tokenizer into the same folder.")
         return tokenizer
 
-    settings = fetch(transformers.AutoConfig, name, revision=revision, option=option)
-    tokenizer = hub.fetch(hub.Source(name, revision, option), load, _TOKENIZER_EXTRAS)
-    limit = 2**31 if hasattr(settings, "relative_attention_num_buckets") else tokenizer.model_max_length
-    if (positions := getattr(settings, "max_position_embeddings", None) or 0) > 0:
-        counts_from_padding = re.search("roberta|camembert|mpnet|longformer", settings.model_type)
-        limit = positions - (settings.pad_token_id + 1 if counts_from_padding else 0)
-    if max_length and max_length > limit:
+    model_config = fetch(transformers.AutoConfig, name, revision=revision, option=option)
+    tokenizer = hub.fetch(hub.Source(name, revision, option), load, _OPTIONAL_TOKENIZER_FILES)
+    limit = _length_limit(model_config, tokenizer)
+    if not max_length:
+        return tokenizer, min(_DEFAULT_MAX_LENGTH, limit, tokenizer.model_max_length)
+    if max_length > limit:
         raise FedloomError(f"--max-length is {max_length}, but {name} reads at most {limit} tokens. Lower it.")
-    return tokenizer, max_length or min(_USUAL_LENGTH, limit, tokenizer.model_max_length)
+    return tokenizer, max_length
+
+
+def _length_limit(model_config: Any, tokenizer: Any) -> int:
+    """Return the most tokens that the model can take in one sequence."""
+    positions = getattr(model_config, "max_position_embeddings", None) or 0
+    if positions > 0:
+        if _POSITIONS_AFTER_PADDING.search(model_config.model_type):
+            positions -= model_config.pad_token_id + 1
+        return int(positions)
+    if hasattr(model_config, "relative_attention_num_buckets"):
+        return NO_LENGTH_LIMIT
+    return int(tokenizer.model_max_length)
 
 
 def load_settings(name: str, head: Head, revision: str | None = None) -> Any:
-    """The model's config, once it is known to take this head."""
+    """Return the model's transformers config. Raise unless the model can take this kind of head."""
     if Path(name, "adapter_config.json").is_file():
         raise FedloomError(
             f"{name} holds an adapter. Give --model the merged model, such as a run's model folder, or use --fork."
         )
-    settings = fetch(transformers.AutoConfig, name, revision=revision)
-    kind, remedy = _KINDS[head.kind]
-    fits = type(settings) in getattr(transformers, f"AutoModelFor{kind}")._model_mapping
-    if head.kind == "causal":  # transformers offers encoders too, which would see the very token that they predict
-        fits &= not settings.is_encoder_decoder and type(settings) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if not fits:
+    model_config = fetch(transformers.AutoConfig, name, revision=revision)
+    if not _takes_head(model_config, head):
         raise FedloomError(
-            f"{name} is a {settings.model_type} model, which cannot do this task. Give --model {remedy}."
+            f"{name} is a {model_config.model_type} model, which cannot do this task. "
+            f"Give --model {_SUITABLE_MODELS[head.kind]}."
         )
-    return settings
+    return model_config
+
+
+def _auto_class(head: Head) -> Any:
+    return getattr(transformers, _AUTO_CLASS_NAMES[head.kind])
+
+
+def _takes_head(model_config: Any, head: Head) -> bool:
+    if type(model_config) not in _auto_class(head)._model_mapping:
+        return False
+    if head.kind != "causal":
+        return True
+    # transformers offers encoders as causal models too, which would see the very token that they predict.
+    is_encoder = type(model_config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return not is_encoder and not model_config.is_encoder_decoder
 
 
 def load_model(
@@ -136,52 +170,81 @@ def load_model(
     With `new_head`, so does a classifier's last layer. Otherwise one that was trained for the same labels gets their
     new order.
     """
-    settings = load_settings(name, head, revision)
-    kept_rows = matching_rows(settings, head)
-    if head.labels:
-        settings.id2label = dict(enumerate(head.labels))
-        settings.label2id = {label: index for index, label in enumerate(head.labels)}
-    if head.kind == "sequence":
-        settings.problem_type = f"{'multi' if head.is_multi_label else 'single'}_label_classification"
+    model_config = load_settings(name, head, revision)
+    label_rows = matching_rows(model_config, head)
+    _set_labels(model_config, head)
     if dropout is not None:
-        for key, value in settings.to_dict().items():
-            if "drop" in key and "layerdrop" not in key and type(value) in (int, float):
-                setattr(settings, key, float(dropout))
-    kind = getattr(transformers, f"AutoModelFor{_KINDS[head.kind][0]}")
+        _set_dropout(model_config, dropout)
+    auto_class = _auto_class(head)
     weights_seed = seeds.derive(seed, "weights")
     if scratch:
-        with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), weights_seed):
-            return kind.from_config(settings, dtype=dtype, trust_remote_code=False).eval()
+        with _BUILD_LOCK, seeded(torch.device("cpu"), weights_seed):
+            return auto_class.from_config(model_config, dtype=dtype, trust_remote_code=False).eval()
 
     def load(**location: Any) -> tuple[Any, dict[str, Any]]:
-        options = {"config": settings, "dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        with _ONE_BUILD_AT_A_TIME, seeded(torch.device("cpu"), weights_seed):
-            model, report = _from_pretrained(kind, name, **location, **options)
+        with _BUILD_LOCK, seeded(torch.device("cpu"), weights_seed):
+            model, loading_info = _from_pretrained(
+                auto_class,
+                name,
+                **location,
+                config=model_config,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
             if head.labels:
-                _start_last_layer(model, kept_rows, new_head)
-        return model, report
+                _init_last_layer(model, label_rows, new_head)
+        return model, loading_info
 
-    extras = [] if head.labels else [transformers.utils.GENERATION_CONFIG_NAME]
-    model, report = hub.fetch(hub.Source(name, revision), load, extras)
-    body = set((model.base_model if head.labels else model).parameters())
-    needed = {key for key, parameter in model.named_parameters() if parameter in body and "pooler" not in key}
-    if lacking := needed & {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}:
-        raise FedloomError(
-            f"The weights of {name} do not fit its config.json: {len(lacking)} are missing or have another shape, "
-            f"such as {min(lacking)}. Give --model a complete model, or add --scratch to start from random weights."
-        )
+    optional_files = [] if head.labels else [transformers.utils.GENERATION_CONFIG_NAME]
+    model, loading_info = hub.fetch(hub.Source(name, revision), load, optional_files)
+    _check_body_was_loaded(model, loading_info, name, head)
     return model
 
 
+def _set_labels(model_config: Any, head: Head) -> None:
+    if head.labels:
+        model_config.id2label = dict(enumerate(head.labels))
+        model_config.label2id = {label: index for index, label in enumerate(head.labels)}
+    if head.kind != "sequence":
+        return
+    if head.is_multi_label:
+        model_config.problem_type = "multi_label_classification"
+    else:
+        model_config.problem_type = "single_label_classification"
+
+
+def _set_dropout(model_config: Any, dropout: float) -> None:
+    """Set every dropout probability. Each architecture has names of its own for them."""
+    for key, value in model_config.to_dict().items():
+        if "drop" in key and "layerdrop" not in key and type(value) in (int, float):
+            setattr(model_config, key, float(dropout))
+
+
 @torch.no_grad()
-def _start_last_layer(model: Any, kept_rows: list[int] | None, new_head: bool) -> None:
+def _init_last_layer(model: Any, label_rows: list[int] | None, new_head: bool) -> None:
     """Put the rows of a classifier's last layer into the task's order, or draw them anew."""
     last = last_layer(model)
     if last is None:
         return
     if new_head:
-        torch.nn.init.normal_(last.weight, std=getattr(model.config, "initializer_range", 0.02))
+        torch.nn.init.normal_(last.weight, std=getattr(model.config, "initializer_range", _DEFAULT_INITIALIZER_RANGE))
         torch.nn.init.zeros_(last.bias)
-    elif kept_rows is not None:
-        last.weight.data = last.weight[kept_rows]
-        last.bias.data = last.bias[kept_rows]
+    elif label_rows is not None:
+        last.weight.data = last.weight[label_rows]
+        last.bias.data = last.bias[label_rows]
+
+
+def _check_body_was_loaded(model: Any, loading_info: dict[str, Any], name: str, head: Head) -> None:
+    """Raise unless every weight came from the model's files, apart from a classifier's head and pooler."""
+    body = model.base_model if head.labels else model
+    body_parameters = set(body.parameters())
+    needed = {key for key, parameter in model.named_parameters() if parameter in body_parameters}
+    mismatched = [entry[0] for entry in loading_info["mismatched_keys"]]
+    not_loaded = {*loading_info["missing_keys"], *mismatched}
+    lacking = {key for key in needed & not_loaded if "pooler" not in key}
+    if lacking:
+        raise FedloomError(
+            f"The weights of {name} do not fit its config.json: {len(lacking)} are missing or have another shape, "
+            f"such as {min(lacking)}. Give --model a complete model, or add --scratch to start from random weights."
+        )

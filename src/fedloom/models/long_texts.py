@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from tokenizers.models import Unigram
 
 LONG = 2**16  # characters; a text of up to so many is tokenised in one call
-_SEGMENT = 2**14
+_SEGMENT = 2**14  # characters
 _MARGIN = 512  # between a cut and the tokens that are compared. WordPiece looks 100 characters ahead
-_COMPARED = 512
+_COMPARED = 512  # characters after a seam, in which two segments must agree
 _STARTS = 64  # tried for the next segment: in a run of one character, the tokens depend on where the run starts
 
 
@@ -34,9 +34,9 @@ class _Segment:
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
 
-    def first_after(self, place: int) -> int:
+    def first_after(self, position: int) -> int:
         """Return the index of the first token that ends after this character."""
-        return int(np.searchsorted(self.ends, place, side="right"))
+        return int(np.searchsorted(self.ends, position, side="right"))
 
     def within(self, low: int, high: int) -> list[list[int]]:
         """Return the id, start and end of each token that touches these characters, with its offsets clipped."""
@@ -47,6 +47,8 @@ class _Segment:
 
 @dataclass(frozen=True)
 class LongTexts:
+    """Tokenises texts of any length in bounded memory."""
+
     tokenizer: Any
 
     def is_long(self, *texts: str) -> bool:
@@ -59,7 +61,7 @@ class LongTexts:
         first = 0
         while segment.stop < len(text):
             seam = segment.stop - _MARGIN - _COMPARED
-            following = self._following(text, segment, seam)
+            following = self._next_segment(text, segment, seam)
             if following is None:
                 segment = self._segment(text, segment.start, 2 * segment.stop - segment.start)
                 continue
@@ -76,55 +78,66 @@ class LongTexts:
     def truncated(self, texts: list[str], max_length: int) -> tuple[list[int], list[int] | None]:
         """Return the ids and types of a text or a pair, as `tokenizer(*texts, truncation=True)` gives them."""
         if not self.is_long(*texts):
-            made = self.tokenizer(*texts, truncation=True, max_length=max_length)
-            return made["input_ids"], made.get("token_type_ids")
-        room = max_length - self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
+            encoding = self.tokenizer(*texts, truncation=True, max_length=max_length)
+            return encoding["input_ids"], encoding.get("token_type_ids")
+        budget = max_length - self.tokenizer.num_special_tokens_to_add(pair=len(texts) == 2)
         if self.tokenizer.truncation_side == "left":
-            sides = [list(deque(self.ids(text), room)) for text in texts]
+            sides = [list(deque(self.ids(text), budget)) for text in texts]
         else:
-            sides = [list(islice(self.ids(text), room)) for text in texts]
-        if sum(map(len, sides)) > room:  # the shorter side keeps up to half, and the longer one gets the rest
-            shorter = self._shorter(texts, sides, room)
-            sides[shorter] = self._cut(sides[shorter], room // 2)
-            sides[1 - shorter] = self._cut(sides[1 - shorter], room - len(sides[shorter]))
-        ids, types = self.framed([array("i", side) for side in sides])
-        return ids.tolist(), None if types is None else types.tolist()
+            sides = [list(islice(self.ids(text), budget)) for text in texts]
+        if sum(map(len, sides)) > budget:  # the shorter side keeps up to half, and the longer one gets the rest
+            shorter = self._shorter_side(texts, sides, budget)
+            sides[shorter] = self._truncate(sides[shorter], budget // 2)
+            sides[1 - shorter] = self._truncate(sides[1 - shorter], budget - len(sides[shorter]))
+        ids, types = self.with_special_tokens([array("i", side) for side in sides])
+        if types is None:
+            return ids.tolist(), None
+        return ids.tolist(), types.tolist()
 
-    def framed(self, sides: list["array[int]"]) -> tuple["array[int]", "array[int] | None"]:
+    def with_special_tokens(self, sides: list["array[int]"]) -> tuple["array[int]", "array[int] | None"]:
         """Put the special tokens around the ids of a text or a pair. Return the ids, and the types if there are any."""
         sample = self.tokenizer(*["a"] * len(sides))
         sample_types = sample.get("token_type_ids") or [0] * len(sample["input_ids"])
         ids = array("i")
         types = array("b")
         previous = None
-        for token, kind, side in zip(sample["input_ids"], sample_types, sample.sequence_ids(), strict=True):
+        for token, token_type, side in zip(sample["input_ids"], sample_types, sample.sequence_ids(), strict=True):
             if side is None:
                 ids.append(token)
             elif side != previous:
                 ids.extend(sides[side])
-            types.extend(array("b", [kind]) * (len(ids) - len(types)))
+            types.extend(array("b", [token_type]) * (len(ids) - len(types)))
             previous = side
-        return ids, types if "token_type_ids" in sample else None
+        if "token_type_ids" not in sample:
+            return ids, None
+        return ids, types
 
-    def _cut(self, ids: list[int], length: int) -> list[int]:
+    def _truncate(self, ids: list[int], length: int) -> list[int]:
         if self.tokenizer.truncation_side == "left":
             return ids[max(len(ids) - length, 0) :]
         return ids[:length]
 
-    def _shorter(self, texts: list[str], sides: list[list[int]], room: int) -> int:
-        """Return which text of a pair has fewer tokens; the first, if neither has. `sides` are cut to `room`."""
-        if min(map(len, sides)) < room or room % 2 == 0:  # two equal halves need no more counting
+    def _shorter_side(self, texts: list[str], sides: list[list[int]], budget: int) -> int:
+        """Return which text of a pair has fewer tokens, or else the first. `sides` are truncated to `budget`."""
+        if min(map(len, sides)) < budget or budget % 2 == 0:  # two equal halves need no more counting
             return int(len(sides[0]) > len(sides[1]))
-        second = self.ids(texts[1])
-        return int(any(next(second, None) is None for _ in self.ids(texts[0])))
+        second_ids = self.ids(texts[1])
+        second_ends_first = any(next(second_ids, None) is None for _ in self.ids(texts[0]))
+        return int(second_ends_first)
 
     def _segment(self, text: str, start: int, stop: int) -> _Segment:
-        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
-        made = self.tokenizer(text[start:stop], return_offsets_mapping=True, verbose=False, **options)
-        offsets = np.array(made["offset_mapping"], np.int64).reshape(-1, 2) + start
-        return _Segment(start, stop, np.array(made["input_ids"], np.int64), offsets[:, 0], offsets[:, 1])
+        encoding = self.tokenizer(
+            text[start:stop],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            return_offsets_mapping=True,
+            verbose=False,
+        )
+        offsets = np.array(encoding["offset_mapping"], np.int64).reshape(-1, 2) + start
+        return _Segment(start, stop, np.array(encoding["input_ids"], np.int64), offsets[:, 0], offsets[:, 1])
 
-    def _following(self, text: str, segment: _Segment, seam: int) -> _Segment | None:
+    def _next_segment(self, text: str, segment: _Segment, seam: int) -> _Segment | None:
         """Return a next segment that takes over from `segment` at `seam`, or None if none can be trusted to."""
         high = seam + _COMPARED
         compared = segment.within(seam, high)
@@ -136,14 +149,16 @@ class LongTexts:
         for start in range(seam - _MARGIN, seam - _MARGIN - _STARTS, -1):
             if self._segment(text, start, segment.stop).within(seam, high) == compared:
                 following = self._segment(text, start, start + _SEGMENT)
-                return following if following.within(seam, high) == compared else None
+                if following.within(seam, high) != compared:
+                    return None
+                return following
         return None
 
     def _is_unigram_settled(self, text: str, segment: _Segment, seam: int) -> bool:
         """Return whether the tokens up to `seam` stay the same, whatever follows the segment.
 
         Unigram finds the best path through a whole word, so a word's end can change its start. But that path has a
-        boundary among any n places in a row, where n is the longest token's length. So it is enough to try n ends.
+        boundary among any n positions in a row, where n is the longest token's length. So it is enough to try n ends.
         """
         if not isinstance(self.tokenizer.backend_tokenizer.model, Unigram):
             return True

@@ -1,15 +1,22 @@
-"""Choose the size of a pass, and whether to checkpoint, so that training fits in memory."""
+"""Choose the size of a micro-batch, and whether to use gradient checkpointing, so that training fits in memory."""
 
 import torch
 
 from fedloom import resources
 from fedloom.config import Config
-from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Tokens
 
-_ENOUGH = {"cpu": 2048, "cuda": 16384}  # tokens at which matrix products reach their full speed
-_BUFFERS = 6  # of the weights that train: the sum, the gradient, a working copy, two moments and the best
+_FLOAT_BYTES = 4
+_USABLE_SHARE = 0.7  # of the free memory
+_FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 16384}  # at which matrix products reach their full speed
+_WEIGHT_COPIES = 6  # of the weights that train: the sum, the gradient, a working copy, two moments and the best
+
+# What a layer keeps of each token for the backward pass.
+_STATES_PER_LAYER = 30  # vectors of the model's width
+_ATTENTION_COPIES = 3  # of each head's scores
+_HEAD_WIDTH = 32  # assumed, to estimate the number of heads
+_LOGITS_COPIES = 4  # on the reference path; the fast path computes logits in chunks
 
 
 def free_bytes(device: torch.device) -> int:
@@ -18,34 +25,43 @@ def free_bytes(device: torch.device) -> int:
         return resources.available_memory()
     # The driver counts the blocks that torch has cached as used, though torch will hand them out again.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + cached
 
 
 def token_bytes(runner: ModelRunner, length: float, gradient_checkpointing: bool) -> float:
-    """About what the backward pass keeps of each token, in sequences of this length."""
-    shape, trainable = runner.trainable.shape, runner.trainable
-    layers = max(shape.depth - (trainable.frozen_layers or 0), 1)
-    layer = 30 * shape.width + 3 * shape.width / 32 * length  # states, and each head's attention
-    logits = (
-        4 * trainable.last.out_features if trainable.is_generative and not isinstance(runner, FastModelRunner) else 0
-    )
-    return 4 * ((layers * shape.width + layer if gradient_checkpointing else layers * layer) + logits)
+    """Return about how many bytes the backward pass keeps of each token, in sequences of this length."""
+    trainable = runner.trainable
+    width = trainable.shape.width
+    trained_layers = max(trainable.shape.depth - (trainable.frozen_layers or 0), 1)
+    layer_floats = _STATES_PER_LAYER * width + _ATTENTION_COPIES * width / _HEAD_WIDTH * length
+    if gradient_checkpointing:  # each layer's input, and the activations of the one that is computed again
+        floats = trained_layers * width + layer_floats
+    else:
+        floats = trained_layers * layer_floats
+    if trainable.is_generative and not runner.is_fast:
+        floats += _LOGITS_COPIES * trainable.last.out_features
+    return _FLOAT_BYTES * floats
 
 
 def fit_to_memory(runner: ModelRunner, config: Config, tokens: Tokens) -> None:
-    """Set the network's `micro_batch_tokens` and `recomputes`. A pass holds at least one whole row."""
-    room = 0.7 * (free_bytes(runner.device) - 4 * _BUFFERS * runner.layout.trained)
-    longest = int(tokens.sizes.max(initial=1))
-    length = min(longest, tokens.window or longest)
-    is_tight = longest * token_bytes(runner, length, gradient_checkpointing=False) > room
-    can = isinstance(runner, FastModelRunner) or runner.model.supports_gradient_checkpointing
-    runner.gradient_checkpointing = can and (
-        is_tight if config.checkpointing == "auto" else config.checkpointing == "on"
-    )
-    if runner.gradient_checkpointing and not isinstance(runner, FastModelRunner):
-        model = runner.model  # the method has a new name in later versions of transformers
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    fitting = max(int(room / token_bytes(runner, length, runner.gradient_checkpointing)), 1)
+    """Set the runner's `micro_batch_tokens` and `gradient_checkpointing`. A micro-batch holds at least one row."""
+    weight_bytes = _FLOAT_BYTES * _WEIGHT_COPIES * runner.layout.trained
+    budget = _USABLE_SHARE * (free_bytes(runner.device) - weight_bytes)
+    longest_row = int(tokens.sizes.max(initial=1))
+    longest_sequence = min(longest_row, tokens.window or longest_row)
+
+    if config.checkpointing == "auto":
+        longest_row_bytes = longest_row * token_bytes(runner, longest_sequence, gradient_checkpointing=False)
+        wants_checkpointing = longest_row_bytes > budget
+    else:
+        wants_checkpointing = config.checkpointing == "on"
+    runner.set_gradient_checkpointing(wants_checkpointing)
+
+    if config.micro_batch != "auto":
+        runner.micro_batch_tokens = config.micro_batch
+        return
+    tokens_that_fit = max(int(budget / token_bytes(runner, longest_sequence, runner.gradient_checkpointing)), 1)
     # A power of two, so that a little more or less free memory gives the same run.
-    chosen = min(2 ** (fitting.bit_length() - 1), _ENOUGH[runner.device.type])
-    runner.micro_batch_tokens = chosen if config.micro_batch == "auto" else config.micro_batch
+    power_of_two = 2 ** (tokens_that_fit.bit_length() - 1)
+    runner.micro_batch_tokens = min(power_of_two, _FULL_SPEED_TOKENS[runner.device.type])

@@ -1,4 +1,4 @@
-"""Optimisers over flat buffers, with torch's default β and ε, and their schedule.
+"""Optimisers over flat buffers, with torch's default β and ε, and their learning rate schedule.
 
 Only AdamW (Loshchilov and Hutter 2019) decays weights. Yogi (Zaheer et al. 2018) is Adam with another second moment.
 """
@@ -12,75 +12,131 @@ from torch.optim.adamw import adamw
 
 from fedloom.config.plan import Plan
 
-_BETAS = 0.9, 0.999
-_WARM_UP = 0.1
-_CACHED = 2**18  # floats that stay in a CPU's cache from one operation to the next
+_BETA1 = 0.9
+_BETA2 = 0.999
+_ADAM_EPSILON = 1e-8
+_ADAGRAD_EPSILON = 1e-10
+_WARMUP_SHARE = 0.1  # of the run
+_CHUNK_SIZE = 2**18  # floats that stay in a CPU's cache from one operation to the next
+_NORM_CHUNK_SIZE = 2**18  # squares that are summed in fp32
 
 
 def lr_at(peak: float, schedule: str, progress: float) -> float:
-    """The learning rate when this share of the run is done."""
-    return peak if schedule == "constant" else peak * min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))
+    """Return the learning rate when this share of the run is done: constant, or a linear warm-up and decay."""
+    if schedule == "constant":
+        return peak
+    warmup = progress / _WARMUP_SHARE
+    decay = (1 - progress) / (1 - _WARMUP_SHARE)
+    return peak * min(warmup, decay)
 
 
-def in_chunks(*flats: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """The same stretch of each vector in turn, so that temporaries are small."""
-    return zip(*(flat.split(_CACHED) if flat.is_cpu else [flat] for flat in flats), strict=True)
+def in_chunks(*vectors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the same slice of each vector in turn, so that temporaries are small. On a GPU there is one slice."""
+    chunks = (vector.split(_CHUNK_SIZE) if vector.is_cpu else [vector] for vector in vectors)
+    return zip(*chunks, strict=True)
 
 
 def l2_norm(flat: Tensor) -> float:
-    """The L2 norm. In pieces, since one fp32 sum over tens of millions of squares loses digits."""
-    return float(torch.stack([part @ part for part in flat.split(2**18)]).double().sum().sqrt())
+    """Return the L2 norm. It is summed in chunks, since one fp32 sum over tens of millions of squares loses digits."""
+    squared_norms = torch.stack([chunk @ chunk for chunk in flat.split(_NORM_CHUNK_SIZE)])
+    return float(squared_norms.double().sum().sqrt())
 
 
 @dataclass(frozen=True)
 class FlatOptimizer:
-    name: str
+    """An update rule for a flat vector of weights. The caller keeps its state."""
+
+    name: str  # sgd, adagrad, adam, adamw or yogi
     momentum: float = 0.0  # SGD's
-    decay: float = 0.0  # AdamW's
+    decay: float = 0.0  # AdamW's weight decay
 
     @property
     def moments(self) -> int:
-        """How many vectors of state it keeps. They start at 0."""
-        return 1 if self.name in ("sgd", "adagrad") else 2
+        """Return how many vectors of state the rule needs. They start at 0."""
+        if self.name in ("sgd", "adagrad"):
+            return 1
+        return 2
 
     @property
     def _epsilon(self) -> float:
-        return 1e-10 if self.name == "adagrad" else 1e-8
+        if self.name == "adagrad":
+            return _ADAGRAD_EPSILON
+        return _ADAM_EPSILON
 
-    def step(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], done: int, rate: float) -> None:
-        """One step in place, after `done` earlier ones."""
-        (beta1, beta2), epsilon = _BETAS, self._epsilon
-        if self.name in ("adam", "adamw"):
-            steps = [torch.tensor(float(done), device=weights.device)]
-            settings = {"beta1": beta1, "beta2": beta2, "lr": rate, "weight_decay": self.decay, "eps": epsilon}
-            switches = {"fused": True, "amsgrad": False, "maximize": False}
-            adamw([weights], [gradient], [moments[0]], [moments[1]], [], steps, **settings, **switches)  # type: ignore[arg-type]
-            return
-        for w, g, first, *rest in in_chunks(weights, gradient, *moments):
-            if self.name == "sgd":
-                w.sub_(first.mul_(self.momentum).add_(g), alpha=rate)
-            elif self.name == "adagrad":
-                w.addcdiv_(g, first.addcmul_(g, g).sqrt().add_(epsilon), value=-rate)
-            else:
-                second = yogi(rest[0], g.square(), beta2) / (1 - beta2 ** (done + 1))
-                w.addcdiv_(
-                    first.lerp_(g, 1 - beta1), second.sqrt_().add_(epsilon), value=-rate / (1 - beta1 ** (done + 1))
-                )
-
-    def first_step(self, gradient: Tensor, rate: float) -> Tensor:
-        """Turn a gradient, in place, into the first change. The adaptive rules' moments are then g and g²."""
+    def step(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], steps_done: int, lr: float) -> None:
+        """Take one step in place, after `steps_done` earlier ones."""
         if self.name == "sgd":
-            return gradient.mul_(-rate)
-        nothing = gradient.new_zeros(())
-        for (part,) in in_chunks(gradient):
-            torch.addcdiv(nothing, part, part.abs().add_(self._epsilon), value=-rate, out=part)
+            self._sgd_step(weights, gradient, moments, lr)
+        elif self.name == "adagrad":
+            self._adagrad_step(weights, gradient, moments, lr)
+        elif self.name == "yogi":
+            self._yogi_step(weights, gradient, moments, steps_done, lr)
+        else:
+            self._adamw_step(weights, gradient, moments, steps_done, lr)
+
+    def first_step(self, gradient: Tensor, lr: float) -> Tensor:
+        """Turn a gradient, in place, into the first step's change in the weights, apart from weight decay.
+
+        It needs no state, since the adaptive rules' moments are then g and g².
+        """
+        if self.name == "sgd":
+            return gradient.mul_(-lr)
+        zero = gradient.new_zeros(())
+        for (chunk,) in in_chunks(gradient):
+            denominator = chunk.abs().add_(self._epsilon)
+            torch.addcdiv(zero, chunk, denominator, value=-lr, out=chunk)
         return gradient
+
+    def _sgd_step(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], lr: float) -> None:
+        for weight, grad, velocity in in_chunks(weights, gradient, moments[0]):
+            velocity.mul_(self.momentum).add_(grad)
+            weight.sub_(velocity, alpha=lr)
+
+    def _adagrad_step(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], lr: float) -> None:
+        for weight, grad, sum_of_squares in in_chunks(weights, gradient, moments[0]):
+            sum_of_squares.addcmul_(grad, grad)
+            denominator = sum_of_squares.sqrt().add_(self._epsilon)
+            weight.addcdiv_(grad, denominator, value=-lr)
+
+    def _yogi_step(
+        self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], steps_done: int, lr: float
+    ) -> None:
+        first_correction = 1 - _BETA1 ** (steps_done + 1)
+        second_correction = 1 - _BETA2 ** (steps_done + 1)
+        for weight, grad, first, second in in_chunks(weights, gradient, *moments):
+            first.lerp_(grad, 1 - _BETA1)
+            yogi(second, grad.square(), _BETA2)
+            denominator = (second / second_correction).sqrt_().add_(self._epsilon)
+            weight.addcdiv_(first, denominator, value=-lr / first_correction)
+
+    def _adamw_step(
+        self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], steps_done: int, lr: float
+    ) -> None:
+        adamw(
+            params=[weights],
+            grads=[gradient],
+            exp_avgs=[moments[0]],
+            exp_avg_sqs=[moments[1]],
+            max_exp_avg_sqs=[],
+            state_steps=[torch.tensor(float(steps_done), device=weights.device)],
+            beta1=_BETA1,
+            beta2=_BETA2,
+            lr=lr,
+            weight_decay=self.decay,
+            eps=self._epsilon,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 def optimizer_for(plan: Plan) -> FlatOptimizer:
-    return FlatOptimizer(plan.optimizer, plan.momentum or 0.0, plan.weight_decay if plan.optimizer == "adamw" else 0.0)
+    """Return the clients' optimiser."""
+    decay = plan.weight_decay if plan.optimizer == "adamw" else 0.0
+    return FlatOptimizer(plan.optimizer, plan.momentum or 0.0, decay)
 
 
-def yogi(second: Tensor, square: Tensor, beta: float) -> Tensor:
-    """Move the second moment in place, by an amount that does not depend on how far off it is."""
-    return second.addcmul_(square, (square - second).sign_(), value=1 - beta)
+def yogi(second_moment: Tensor, square: Tensor, beta: float) -> Tensor:
+    """Move the second moment towards `square` in place, by an amount that does not depend on how far off it is."""
+    direction = (square - second_moment).sign_()
+    return second_moment.addcmul_(square, direction, value=1 - beta)

@@ -1,7 +1,8 @@
-"""The one resident model, on the reference path: the stock forward pass over padded batches."""
+"""The one model that a process keeps in memory and that all its clients share, on the reference path."""
 
 import gc
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
@@ -15,83 +16,84 @@ from fedloom.errors import is_out_of_memory
 from fedloom.models.device import Machine
 from fedloom.models.flat_params import zeros
 from fedloom.models.load import seeded
-from fedloom.models.tokens import Indices, Tokens, runs, starts_of
+from fedloom.models.padding import padded_forward, padded_inputs
+from fedloom.models.tokens import Indices, Tokens, concat_ranges, index_tensor, longest_first, starts_of
 from fedloom.models.trainable import TrainableParams
 
 TRAINING_COST = 3  # a forward and a backward pass, counted in forward passes
-_FEWEST_OUTPUTS = 64  # whose logits are computed together
+_DEFAULT_MICRO_BATCH_TOKENS = 2048
+_MIN_LOGITS_CHUNK_SIZE = 64
+_UNLIMITED = 2**62
 
 Result = TypeVar("Result")
+# It is given some outputs' features and their indices among all outputs, and returns a row for each.
+Reducer = Callable[[Tensor, Indices], Tensor]
+
 logger = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """A model whose parameters are views of a flat vector, so that changing its weights copies nothing."""
+    """Runs a model whose parameters are views of a flat vector, so that changing its weights copies nothing."""
 
     is_fast = False  # whether this is the fast path, which also takes shortcuts in training
 
     def __init__(self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine) -> None:
-        self.model, self.tokenizer, self.trainable, self.machine = model.eval(), tokenizer, trainable, machine
-        self.layout, self.device = trainable.layout, machine.device
+        self.model = model.eval()
+        self.tokenizer = tokenizer
+        self.trainable = trainable
+        self.machine = machine
+        self.layout = trainable.layout
+        self.device = machine.device
         self.on_work: Callable[[int], None] = lambda tokens: None  # told the cost of each pass, for a progress bar
-        self.exact = False  # run in fp32, unless the frozen weights are stored in bf16
-        self.micro_batch_tokens, self.gradient_checkpointing = (
-            2048,
-            False,
-        )  # `memory.fit` sets the size of a pass, and checkpointing
-        self.logits_chunk_size = 2**62  # whose logits are computed together
+        self.exact = False  # compute in fp32, unless the frozen weights are stored in bf16
+        self.micro_batch_tokens = _DEFAULT_MICRO_BATCH_TOKENS  # `memory.fit_to_memory` sets this and the next
+        self.gradient_checkpointing = False
+        self.logits_chunk_size = _UNLIMITED  # outputs whose logits are computed together
         self.caches_frozen = False  # whether the frozen layers' outputs are kept; see `decide_frozen_cache`
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
         self.parameters = {name: model.get_parameter(name) for name in self.layout.slots}
         self.weights = self.layout.flatten(self.parameters, torch.device("cpu")).to(self.device)
-        self._point_at(self.weights)
-        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self._point_parameters_at_weights()
         # Frozen tensors may be mapped from the model's file, at whatever alignment they have there.
+        in_flat_vector = set(self.parameters.values())
         for tensor in [*model.parameters(), *model.buffers()]:
-            if not any(tensor is parameter for parameter in self.parameters.values()):
+            if tensor not in in_flat_vector:
                 tensor.data = tensor.data.to(self.device, copy=True)
         self.bf16_weights = any(parameter.dtype == torch.bfloat16 for parameter in model.parameters())
 
     def options(self) -> dict[str, object]:
-        """The options that pin what was chosen for this machine."""
-        passes = {
-            "micro_batch": self.micro_batch_tokens,
-            "checkpointing": "on" if self.gradient_checkpointing else "off",
-        }
-        return self.machine.options() | passes
+        """Return the options that pin what was chosen for this machine."""
+        checkpointing = "on" if self.gradient_checkpointing else "off"
+        return self.machine.options() | {"micro_batch": self.micro_batch_tokens, "checkpointing": checkpointing}
 
     def bind(self, weights: Tensor) -> None:
         """Compute with these weights from now on."""
         if weights is not self.weights:
             self.weights = weights.to(self.device)
-            self._point_at(self.weights)
+            self._point_parameters_at_weights()
 
-    def _point_at(self, weights: Tensor) -> None:
-        for name, view in self.layout.named(weights).items():
+    def _point_parameters_at_weights(self) -> None:
+        for name, view in self.layout.named(self.weights).items():
             self.parameters[name].data = view
 
     @cached_property
     def gradient(self) -> Tensor:
-        """Where backward passes add up, in the layout's order."""
+        """Return the flat buffer for gradient accumulation. Each parameter's `grad` is a view of it."""
         flat = zeros(self.layout.trained, self.device)
         for name, parameter in self.parameters.items():
             if parameter.requires_grad:
                 parameter.grad = self.layout.slots[name].of(flat)
         return flat
 
-    @contextmanager
-    def new_gradient(self, size: int) -> Iterator[None]:
-        """Afterwards the first `size` values of `gradient` are the sum of the backward passes made within."""
-        self.gradient[:size].zero_()
-        yield
-
     @cached_property
     def working(self) -> Tensor:
-        """Room for the weights that one client changes."""
+        """Return the buffer for the weights that one client changes."""
         return zeros(self.layout.size, self.device)
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
-        """Room for one client's optimiser state."""
+        """Return the buffers for one client's optimiser state."""
         return zeros(self.layout.trained, self.device), zeros(self.layout.trained, self.device)
 
     def buffer(self, name: str, size: int | None = None) -> Tensor:
@@ -99,16 +101,23 @@ class ModelRunner:
 
         A new one for each client would fragment the heap.
         """
-        size = self.layout.trained if size is None else size
+        if size is None:
+            size = self.layout.trained
         if (name, size) not in self._buffers:
             self._buffers[name, size] = zeros(size, self.device)
         return self._buffers[name, size]
 
     @contextmanager
+    def new_gradient(self, size: int) -> Iterator[None]:
+        """Make the first `size` values of `gradient` the sum of the backward passes that run within."""
+        self.gradient[:size].zero_()
+        yield
+
+    @contextmanager
     def training(self, seed: int) -> Iterator[None]:
-        """Turn dropout on, drawing from this seed."""
+        """Turn dropout on, with masks drawn from this seed."""
         try:
-            for module in self.trainable.dropping:
+            for module in self.trainable.train_mode_modules:
                 module.training = True
             with seeded(self.device, seed):
                 yield
@@ -116,9 +125,31 @@ class ModelRunner:
             self.model.eval()
 
     @contextmanager
+    def exactly(self, exact: bool = True) -> Iterator[None]:
+        """Compute as the exported model does: with no autocast that its weights do not need, and no cache."""
+        self.exact = exact
+        try:
+            yield
+        finally:
+            self.exact = False
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Return a context that computes in bf16 if the weights or the chosen precision call for it."""
+        use_autocast = self.bf16_weights or (self.machine.precision == "bf16" and not self.exact)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=use_autocast)
+
+    @contextmanager
     def used_embeddings(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
         """Yield the ids of the embeddings that train on these rows (None for all), and the gradient's length."""
         yield None, self.layout.trained
+
+    def set_gradient_checkpointing(self, wanted: bool) -> None:
+        """Recompute activations in the backward pass, if that is wanted and the model can."""
+        self.gradient_checkpointing = wanted and self.model.supports_gradient_checkpointing
+        if self.gradient_checkpointing:
+            # All of transformers 5 has this name, but later versions warn that version 6 will not.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                self.model.gradient_checkpointing_enable()
 
     def frozen_bytes(self, tokens: Tokens) -> int:
         """Return the bytes that caching the frozen layers' outputs would take, or 0 if this runner cannot."""
@@ -154,121 +185,98 @@ class ModelRunner:
             gc.collect()
             torch.cuda.empty_cache()
             self.micro_batch_tokens //= 2
-            self.logits_chunk_size = max(self.logits_chunk_size // 2, _FEWEST_OUTPUTS)
+            self.logits_chunk_size = max(self.logits_chunk_size // 2, _MIN_LOGITS_CHUNK_SIZE)
             logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.micro_batch_tokens)
 
     def micro_batches(self, tokens: Tokens, rows: Indices) -> Iterator[Indices]:
-        """The rows, longest first, in runs that fit the budget of tokens."""
-        rows = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
-        while len(rows):
-            count = max(1, self._rows_that_fit(tokens.sizes[rows[: self.micro_batch_tokens]]))
-            yield rows[:count]
-            rows = rows[count:]
+        """Yield the rows, longest first, in batches of at most `micro_batch_tokens` tokens or else of one row."""
+        remaining = rows[longest_first(tokens.sizes[rows])]
+        while len(remaining):
+            candidates = remaining[: self.micro_batch_tokens]  # a row has at least one token
+            count = max(1, self._rows_that_fit(tokens.sizes[candidates]))
+            yield remaining[:count]
+            remaining = remaining[count:]
 
     def _rows_that_fit(self, sizes: Indices) -> int:
+        """Return how many rows of these falling sizes make a micro-batch. Each is padded to the first one's size."""
         return self.micro_batch_tokens // int(sizes[0])
 
     def features(self, tokens: Tokens, rows: Indices) -> Tensor:
-        """What `logits` takes, for each output of one micro-batch. Under a new head, it enters the last layer."""
+        """Run one micro-batch, and return what `logits` takes: a row for each output.
+
+        For a classifier or a tagger, that is the input of the last layer.
+        """
         if tokens.window:
-            windows, counts = tokens.take(rows).by_window()
-            features = self._forward(tokens, rows, windows).float()
-            features = torch.stack([part.mean(0) for part in features.split(counts.tolist())])
+            windows, window_counts = tokens.take(rows).by_window()
+            window_features = self._forward(tokens, rows, windows).float()
+            features = torch.stack([group.mean(0) for group in window_features.split(window_counts.tolist())])
         else:
             features = self._forward(tokens, rows, tokens.take(rows)).float()
-        self.on_work(int(tokens.sizes[rows].sum()) * (TRAINING_COST if torch.is_grad_enabled() else 1))
+        passes = TRAINING_COST if torch.is_grad_enabled() else 1
+        self.on_work(int(tokens.sizes[rows].sum()) * passes)
         return features
 
+    def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
+        """Return the features of `sequences`, which are those rows of `tokens` with a row for each window."""
+        with self.autocast():
+            return padded_forward(self.model, self.trainable, sequences, self._pad_id, self.device)
+
     def logits(self, features: Tensor) -> Tensor:
-        logits: Tensor = features if self.trainable.is_generative else self.trainable.last(features)
+        """Return the logits of these features. On this path, a generative model's features are its logits already."""
+        if self.trainable.is_generative:
+            return features
+        logits: Tensor = self.trainable.last(features)
         return logits
 
-    def infer(
-        self,
-        tokens: Tokens,
-        rows: Indices,
-        then: Callable[[Tensor, Indices], Tensor] = lambda features, places: features,
-        *,
-        exact: bool = False,
-    ) -> Tensor:
-        """The features of any number of rows' outputs, in the order given.
-
-        `then` makes something smaller of them, a few at a time. It is also told their places among all outputs.
-        It may be called again for the same outputs, if memory runs out.
-        """
-        return self.within_memory(lambda: self._infer(tokens, rows, then, exact))
-
-    @torch.no_grad()
-    def _infer(self, tokens: Tokens, rows: Indices, then: Callable[[Tensor, Indices], Tensor], exact: bool) -> Tensor:
-        order = np.argsort(-tokens.sizes[rows], kind="stable")
-        counts = tokens.outputs[rows]
-        goals, done = runs(starts_of(counts)[order], counts[order]), 0
-        found = None if len(rows) else torch.empty(0, self.trainable.last.in_features, device=self.device)
-        with self.exactly(exact):
-            for features, places in self.feature_batches(tokens, rows[order]):
-                made = then(features, places)
-                found = made.new_empty(len(goals), *made.shape[1:]) if found is None else found
-                found[self._tensor(goals[done : done + len(made)])] = made
-                done += len(made)
-        assert found is not None
-        return found
-
     def feature_batches(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor, Indices]]:
-        """Yield the features of these rows' outputs, a few at a time, with their places among all outputs."""
-        remaining = rows[np.argsort(-tokens.sizes[rows], kind="stable")]
+        """Yield the features of these rows' outputs, in chunks, with their indices among all outputs."""
+        remaining = rows[longest_first(tokens.sizes[rows])]
 
-        def next_batch() -> tuple[Indices, Tensor]:
+        def run_next_batch() -> tuple[Indices, Tensor]:
             batch = next(self.micro_batches(tokens, remaining[: self.micro_batch_tokens]))
             return batch, self.features(tokens, batch)
 
         while len(remaining):
-            batch, features = self.within_memory(next_batch)
+            batch, features = self.within_memory(run_next_batch)
             remaining = remaining[len(batch) :]
-            places = tokens.output_places(batch)
-            for start in range(0, len(places), self.logits_chunk_size):
+            indices = tokens.output_places(batch)
+            for start in range(0, len(indices), self.logits_chunk_size):
                 chunk = slice(start, start + self.logits_chunk_size)
-                yield features[chunk], places[chunk]
+                yield features[chunk], indices[chunk]
 
-    @contextmanager
-    def exactly(self, exact: bool = True) -> Iterator[None]:
-        """Compute as the exported model does."""
-        self.exact = exact
-        try:
-            yield
-        finally:
-            self.exact = False
+    def infer(self, tokens: Tokens, rows: Indices, reduce: Reducer | None = None, *, exact: bool = False) -> Tensor:
+        """Return the features of any number of rows' outputs, in the order given, with no gradient.
 
-    def padded(self, tokens: Tokens, *, at_left: bool = False) -> dict[str, Tensor]:
-        """The stock model's inputs."""
-        real = np.arange(tokens.lengths.max()) < tokens.lengths[:, None]
-        real = real[:, ::-1] if at_left else real
-        ids, types = np.full(real.shape, self.tokenizer.pad_token_id or 0), np.zeros(real.shape, np.int64)
-        ids[real], types[real] = tokens.ids, tokens.types
-        inputs = {"input_ids": ids, "attention_mask": real} | ({"token_type_ids": types} if types.any() else {})
-        return {name: self._tensor(values) for name, values in inputs.items()}
+        `reduce` turns each chunk of features into something smaller, which is returned instead. If memory runs out, it
+        may be called again for the same outputs.
+        """
+        return self.within_memory(lambda: self._infer(tokens, rows, reduce, exact))
 
-    def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
-        """`sequences` are those rows of `tokens`, with each window apart."""
-        # XLNet is the one encoder whose head reads the last position.
-        inputs = self.padded(sequences, at_left=self.model.config.model_type == "xlnet" and sequences.reads is None)
-        if sequences.answers is not None:
-            inputs["decoder_input_ids"], sequences = self.padded(sequences.answers)["input_ids"], sequences.answers
-        with self.precision():
-            if self.trainable.is_generative:  # a stock model may do more to its logits than multiply
-                found: Tensor = self.model(**inputs, use_cache=False).logits
-            else:
-                seen: list[Tensor] = []
-                with self.trainable.last.register_forward_pre_hook(lambda _, entering: seen.append(entering[0])):
-                    self.model(**inputs)
-                found = seen[0]
-        if sequences.reads is None:
-            return found
-        owners = np.repeat(np.arange(len(sequences)), sequences.outputs)
-        return found.flatten(0, 1).index_select(0, self._tensor(owners * found.shape[1] + sequences.reads))
+    @torch.no_grad()
+    def _infer(self, tokens: Tokens, rows: Indices, reduce: Reducer | None, exact: bool) -> Tensor:
+        order = longest_first(tokens.sizes[rows])
+        output_counts = tokens.outputs[rows]
+        destinations = concat_ranges(starts_of(output_counts)[order], output_counts[order])
+        result = None
+        done = 0
+        with self.exactly(exact):
+            for features, indices in self.feature_batches(tokens, rows[order]):
+                values = reduce(features, indices) if reduce else features
+                if result is None:
+                    result = values.new_empty(len(destinations), *values.shape[1:])
+                result[self._tensor(destinations[done : done + len(values)])] = values
+                done += len(values)
+        if result is None:
+            return torch.empty(0, self.trainable.last.in_features, device=self.device)
+        return result
 
-    def precision(self) -> AbstractContextManager[object]:
-        is_rough = self.bf16_weights or (self.machine.precision == "bf16" and not self.exact)
-        return torch.autocast(self.device.type, torch.bfloat16, is_rough)
+    def padded(self, tokens: Tokens, *, pad_left: bool = False) -> dict[str, Tensor]:
+        """Return the stock model's inputs for these rows."""
+        return padded_inputs(tokens, self._pad_id, self.device, pad_left=pad_left)
+
+    @property
+    def _pad_id(self) -> int:
+        return self.tokenizer.pad_token_id or 0
 
     def _tensor(self, indices: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(indices, np.int64)).to(self.device)
+        return index_tensor(indices, self.device)

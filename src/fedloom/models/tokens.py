@@ -1,107 +1,161 @@
-"""Rows as token ids, in flat arrays."""
+"""Rows as token ids, in flat arrays with no padding."""
 
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Indices = NDArray[np.int64]
 
 
-def runs(starts: Indices, counts: Indices) -> Indices:
-    """`range(start, start + count)` for each pair, end to end."""
+def concat_ranges(starts: Indices, counts: Indices) -> Indices:
+    """Return `range(start, start + count)` for each pair, concatenated."""
     shifts: Indices = np.repeat(starts - starts_of(counts), counts)
     return shifts + np.arange(len(shifts))
 
 
 def starts_of(counts: Indices) -> Indices:
+    """Return where each part starts, when parts of these lengths are concatenated."""
     return np.cumsum(counts) - counts
+
+
+def longest_first(lengths: Indices) -> Indices:
+    """Return the order that sorts these lengths from longest to shortest. Ties keep their order."""
+    return np.argsort(-lengths, kind="stable")
+
+
+def index_tensor(indices: np.ndarray, device: torch.device) -> Tensor:
+    """Return an array of integers as an int64 tensor on a device."""
+    return torch.from_numpy(np.ascontiguousarray(indices, np.int64)).to(device)
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """What a model reads, and where its outputs are wanted: once a row, at `reads`, or at each of `answers`."""
+    """A model's inputs, and where its outputs are wanted.
 
-    ids: NDArray[np.int32]  # every row's tokens, end to end
+    There is one output for each row, or one at each of `output_positions`, or one for each token of `decoder_inputs`.
+    """
+
+    ids: NDArray[np.int32]  # every row's tokens, concatenated
     types: NDArray[np.int8]  # the segment of each token
-    lengths: Indices
-    outputs: Indices  # how many each row has
-    reads: NDArray[np.int32] | None = None  # for each output, the place in its row. Two may share a token
-    answers: "Tokens | None" = None  # what a decoder reads
-    window: int | None = None  # a longer row is sequences of this length and a rest, whose outputs are pooled
+    lengths: Indices  # how many tokens each row has
+    outputs: Indices  # how many outputs each row has
+    output_positions: NDArray[np.int32] | None = None  # each output's position in its row; two may share a token
+    decoder_inputs: "Tokens | None" = None
+    window: int | None = None  # a longer row is split into sequences of this length, whose outputs are averaged
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @cached_property
     def starts(self) -> Indices:
+        """Return where each row starts in `ids`."""
         return starts_of(self.lengths)
 
     @cached_property
     def sizes(self) -> Indices:
-        """The tokens that each row puts through the model."""
-        return self.lengths if self.answers is None else self.lengths + self.answers.lengths
+        """Return how many tokens each row puts through the model, counting a decoder's."""
+        if self.decoder_inputs is None:
+            return self.lengths
+        return self.lengths + self.decoder_inputs.lengths
 
     @cached_property
     def _output_starts(self) -> Indices:
         return starts_of(self.outputs)
 
-    def places(self, rows: Indices) -> Indices:
-        """Where the tokens of these rows lie in `ids`."""
-        return runs(self.starts[rows], self.lengths[rows])
+    def token_indices(self, rows: Indices) -> Indices:
+        """Return the indices of these rows' tokens in `ids`."""
+        return concat_ranges(self.starts[rows], self.lengths[rows])
 
     def output_places(self, rows: Indices) -> Indices:
-        return runs(self._output_starts[rows], self.outputs[rows])
+        """Return the indices of these rows' outputs among all outputs."""
+        return concat_ranges(self._output_starts[rows], self.outputs[rows])
 
     def take(self, rows: Indices) -> "Tokens":
-        places = self.places(rows)
-        reads = None if self.reads is None else self.reads[self.output_places(rows)]
-        answers = None if self.answers is None else self.answers.take(rows)
+        """Return a copy with only these rows, in this order."""
+        output_positions = None
+        if self.output_positions is not None:
+            output_positions = self.output_positions[self.output_places(rows)]
+        decoder_inputs = None
+        if self.decoder_inputs is not None:
+            decoder_inputs = self.decoder_inputs.take(rows)
+        indices = self.token_indices(rows)
         return Tokens(
-            self.ids[places], self.types[places], self.lengths[rows], self.outputs[rows], reads, answers, self.window
+            ids=self.ids[indices],
+            types=self.types[indices],
+            lengths=self.lengths[rows],
+            outputs=self.outputs[rows],
+            output_positions=output_positions,
+            decoder_inputs=decoder_inputs,
+            window=self.window,
         )
 
     @staticmethod
     def joined(parts: Sequence["Tokens"]) -> "Tokens":
-        def whole(name: str) -> Any:
-            return None if getattr(parts[0], name) is None else np.concatenate([getattr(part, name) for part in parts])
-
-        answers = [part.answers for part in parts if part.answers is not None]
-        ids, types, lengths, outputs, reads = map(whole, ("ids", "types", "lengths", "outputs", "reads"))
-        return Tokens(ids, types, lengths, outputs, reads, Tokens.joined(answers) if answers else None, parts[0].window)
+        """Return the rows of all these parts, which must come from the same task."""
+        positions = [part.output_positions for part in parts if part.output_positions is not None]
+        decoder_inputs = [part.decoder_inputs for part in parts if part.decoder_inputs is not None]
+        return Tokens(
+            ids=np.concatenate([part.ids for part in parts]),
+            types=np.concatenate([part.types for part in parts]),
+            lengths=np.concatenate([part.lengths for part in parts]),
+            outputs=np.concatenate([part.outputs for part in parts]),
+            output_positions=np.concatenate(positions) if positions else None,
+            decoder_inputs=Tokens.joined(decoder_inputs) if decoder_inputs else None,
+            window=parts[0].window,
+        )
 
     def distinct_ids(self, rows: Indices) -> NDArray[np.int32]:
-        sides = [self] if self.answers is None else [self, self.answers]
-        return np.unique(np.concatenate([side.ids[side.places(rows)] for side in sides]))
+        """Return the sorted token ids that occur in these rows, counting a decoder's."""
+        ids = self.ids[self.token_indices(rows)]
+        if self.decoder_inputs is not None:
+            ids = np.concatenate([ids, self.decoder_inputs.distinct_ids(rows)])
+        return np.unique(ids)
 
     def by_window(self) -> tuple["Tokens", Indices]:
-        """The same tokens with a row for each window, and how many windows each row has."""
+        """Return the same tokens with a row for each window, and how many windows each row has."""
         assert self.window
-        counts = -(-self.lengths // self.window)
-        lengths = np.full(counts.sum(), self.window)
-        lengths[np.cumsum(counts) - 1] -= counts * self.window - self.lengths
-        return replace(self, lengths=lengths, outputs=np.ones_like(lengths), window=None), counts
+        window_counts = -(-self.lengths // self.window)
+        lengths = np.full(window_counts.sum(), self.window)
+        last_windows = np.cumsum(window_counts) - 1
+        lengths[last_windows] -= window_counts * self.window - self.lengths
+        windows = replace(self, lengths=lengths, outputs=np.ones_like(lengths), window=None)
+        return windows, window_counts
 
 
-class Collector:
-    """Gathers rows one by one, since Python's lists of numbers take ten times the room of arrays."""
+class TokensBuilder:
+    """Collects rows one by one in typed arrays, since Python's lists of numbers take ten times the memory."""
 
     def __init__(self) -> None:
-        self._ids, self._types, self._reads = array("i"), array("b"), array("i")
-        self._lengths, self._outputs = array("q"), array("q")
+        self._ids = array("i")
+        self._types = array("b")
+        self._lengths = array("q")
+        self._outputs = array("q")
+        self._output_positions = array("i")
 
-    def add(self, ids: Sequence[int], types: Iterable[int] | None = None, reads: Sequence[int] = (0,)) -> None:
+    def add(
+        self, ids: Sequence[int], types: Iterable[int] | None = None, output_positions: Sequence[int] = (0,)
+    ) -> None:
+        """Append a row. Without `types`, all its tokens are in segment 0."""
+        if types is None:
+            types = bytes(len(ids))
         self._ids.extend(ids)
-        self._types.extend(bytes(len(ids)) if types is None else types)
-        self._reads.extend(reads)
+        self._types.extend(types)
         self._lengths.append(len(ids))
-        self._outputs.append(len(reads))
+        self._outputs.append(len(output_positions))
+        self._output_positions.extend(output_positions)
 
-    def finish(self) -> Tokens:
-        arrays = (self._ids, self._types, self._lengths, self._outputs, self._reads)
-        ids, types, lengths, outputs, reads = (np.asarray(each) for each in arrays)
-        return Tokens(ids, types, lengths, outputs, reads)
+    def build(self) -> Tokens:
+        """Return the rows that were added."""
+        return Tokens(
+            ids=np.asarray(self._ids),
+            types=np.asarray(self._types),
+            lengths=np.asarray(self._lengths),
+            outputs=np.asarray(self._outputs),
+            output_positions=np.asarray(self._output_positions),
+        )

@@ -1,1 +1,1 @@
-"""One module a task: encode, loss, scores, predict."""
+"""The tasks, one module each: how rows are encoded, and the loss, the metrics and the predictions."""

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedloom.corpus import Corpus
-from fedloom.models.load import Head
+from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
-from fedloom.models.tokens import Collector, Indices, Tokens
+from fedloom.models.tokens import Indices, Tokens, TokensBuilder
 from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import curves, scores
 from fedloom.tasks.metrics.sparse import count_cells
@@ -22,119 +22,154 @@ from fedloom.tasks.tokenization import TextTokenizer
 
 @dataclass(frozen=True)
 class Classifier(ABC):
+    """What single-label and multi-label classification share."""
+
     labels: tuple[str, ...]
-    windows: int = 1
+    windows: int = 1  # the most that a long text is split into; their features are averaged
 
     def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
-        tokens, lengths, is_counted = self._tokens(text_tokenizer, corpus)
+        """Return one example for each row, with notes on the texts that are too long for one window."""
+        tokens, lengths, are_lengths_exact = self._tokenize(text_tokenizer, corpus)
         examples = Examples(tokens, self._targets(corpus), np.arange(len(tokens)), text_tokenizer.draws(corpus.texts))
-        needed = -(-(lengths - sum(text_tokenizer.frame)) // text_tokenizer.room)
-        long, cut, length = int((needed > 1).sum()), int((needed > self.windows).sum()), text_tokenizer.max_length
-        notes = [f"Texts that would be cut at {length} tokens, and are read in windows: {long:,}."] * (self.windows > 1)
-        if cut:
+        text_lengths = lengths - text_tokenizer.specials.total
+        windows_needed = -(-text_lengths // text_tokenizer.capacity)
+        truncated = int((windows_needed > self.windows).sum())
+
+        notes = []
+        limit = f"{text_tokenizer.max_length} tokens"
+        if self.windows > 1:
+            long_count = int((windows_needed > 1).sum())
+            notes.append(f"Texts that would be cut at {limit}, and are read in windows: {long_count:,}.")
+            limit = f"{self.windows} windows"
+        if truncated:
             if corpus.pairs:
                 remedy = "--max-length sets that"
-            elif is_counted:
-                remedy = f"--windows {needed.max()} would cut none"
+            elif are_lengths_exact:
+                remedy = f"--windows {windows_needed.max()} would cut none"
             else:
                 remedy = "--windows reads more of each"
-            reach = f"{self.windows} windows" if self.windows > 1 else f"{length} tokens"
-            notes.append(f"{cut:,} {'text is' if cut == 1 else 'texts are'} cut at {reach}; {remedy}.")
-        return Encoded(examples, lengths, cut, notes)
+            subject = "text is" if truncated == 1 else "texts are"
+            notes.append(f"{truncated:,} {subject} cut at {limit}; {remedy}.")
+        return Encoded(examples, lengths, truncated, notes)
 
-    def _tokens(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, Indices, bool]:
-        """Return the tokens that the model reads, each row's length before any cut, and whether those are exact."""
-        collector = Collector()
-        lengths = np.empty(len(corpus.texts), np.int64)
-        is_counted = True
-        room = text_tokenizer.room
+    def _tokenize(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, Indices, bool]:
+        """Return the model's inputs, each row's length before truncation, and whether those lengths are exact."""
+        capacity = text_tokenizer.capacity
         if corpus.pairs:
             rows = text_tokenizer.tokenize_pairs(corpus.texts, corpus.pairs)
         else:
-            rows = text_tokenizer.tokenize(corpus.texts, most=self.windows * room)
-        for row, pieces in enumerate(rows):
-            lengths[row] = pieces.length
-            is_counted &= pieces.is_counted
-            ids = pieces.ids
-            types = pieces.types
+            rows = text_tokenizer.tokenize(corpus.texts, limit=self.windows * capacity)
+
+        builder = TokensBuilder()
+        lengths = np.empty(len(corpus.texts), np.int64)
+        are_lengths_exact = True
+        for row, tokenized in enumerate(rows):
+            lengths[row] = tokenized.length
+            are_lengths_exact &= tokenized.is_length_exact
+            ids = tokenized.ids
+            types = tokenized.types
             if len(ids) > text_tokenizer.max_length:
-                starts = range(0, len(ids) - sum(text_tokenizer.frame), room)[: self.windows]
-                types = types and [kind for start in starts for kind in text_tokenizer.window(types, start, room)]
-                ids = [token for start in starts for token in text_tokenizer.window(ids, start, room)]
-            collector.add(text_tokenizer.filled(ids), types or None)
+                text_length = len(ids) - text_tokenizer.specials.total
+                starts = range(0, text_length, capacity)[: self.windows]
+                ids = [token_id for start in starts for token_id in text_tokenizer.window(ids, start)]
+                if types:
+                    types = [token_type for start in starts for token_type in text_tokenizer.window(types, start)]
+            builder.add(text_tokenizer.filled(ids), types or None)
         window = text_tokenizer.max_length if self.windows > 1 else None
-        return replace(collector.finish(), reads=None, window=window), lengths, is_counted
+        tokens = replace(builder.build(), output_positions=None, window=window)
+        return tokens, lengths, are_lengths_exact
 
     def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
+        """Evaluate the model, and return the sum of `count` over all rows."""
         total: Counts = {}
         for logits, rows in logit_batches(runner, examples.tokens, exact=full):
-            counts = self.count(logits, torch.from_numpy(examples.targets[rows]), full=full)
-            total = counts | {name: earlier + counts[name] for name, earlier in total.items()}
+            targets = torch.from_numpy(examples.targets[rows])
+            for name, count in self.count(logits, targets, full=full).items():
+                total[name] = total[name] + count if name in total else count
         return total
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
-        tokens, _, _ = self._tokens(text_tokenizer, corpus)
-        found: dict[int, dict[str, Any]] = {}
+        """Return each row's predicted label or labels, with every label's probability."""
+        tokens, _, _ = self._tokenize(text_tokenizer, corpus)
+        predictions = {}
         for logits, rows in logit_batches(runner, tokens, exact=True):
-            found.update(zip(rows.tolist(), map(self._prediction, logits), strict=True))
-        return [found[row] for row in range(len(tokens))]
+            for row, row_logits in zip(rows.tolist(), logits, strict=True):
+                predictions[row] = self._prediction(row_logits)
+        return [predictions[row] for row in range(len(tokens))]
+
+    def _label_indices(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
 
     @abstractmethod
-    def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts: ...
+    def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
+        """Return the metric counts of some rows. With `full` they include the histograms for AUROC and AUPRC."""
 
     @abstractmethod
-    def _targets(self, corpus: Corpus) -> np.ndarray: ...
+    def _targets(self, corpus: Corpus) -> np.ndarray:
+        """Return each row's target."""
 
     @abstractmethod
-    def _prediction(self, logits: Tensor) -> dict[str, Any]: ...
+    def _prediction(self, logits: Tensor) -> dict[str, Any]:
+        """Return the prediction for one row's logits."""
 
 
 class Classify(Classifier):
+    """Single-label classification. A row's target is its label's index."""
+
     @property
     def head(self) -> Head:
+        """Return a head with one output for each label."""
         return Head("sequence", self.labels)
 
     @property
     def chance_loss(self) -> float:
+        """Return the loss of a uniform guess."""
         return math.log(len(self.labels))
 
     def _targets(self, corpus: Corpus) -> np.ndarray:
-        places = {label: place for place, label in enumerate(self.labels)}
-        return np.fromiter(map(places.__getitem__, corpus.answers), np.int64)
+        indices = self._label_indices()
+        return np.fromiter((indices[label] for label in corpus.answers), np.int64)
 
     def label_counts(self, examples: Examples) -> list[int]:
+        """Return how many rows have each label."""
         return [int(count) for count in np.bincount(examples.targets, minlength=len(self.labels))]
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the summed cross-entropy."""
         return F.cross_entropy(logits, targets, reduction="sum")
 
     def head_targets(self, targets: Tensor) -> Tensor:
+        """Return one-hot targets for the closed-form head."""
         return one_hot(targets, len(self.labels))
 
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
-        classes = len(self.labels)
-        confusion = count_cells(targets * classes + logits.argmax(1), (classes, classes))
+        """Return the loss and the confusion matrix, and with `full` each label's histogram."""
+        label_count = len(self.labels)
+        confusion = count_cells(targets * label_count + logits.argmax(1), (label_count, label_count))
         counts = {"loss": self.loss(logits, targets), "confusion": confusion}
         if full:
-            counts["histograms"] = curves.histograms(logits.softmax(1).logit(), F.one_hot(targets, classes))
+            log_odds = logits.softmax(1).logit()
+            counts["histograms"] = curves.histograms(log_odds, F.one_hot(targets, label_count))
         return counts
 
     def scores(self, counts: Counts) -> Scores:
-        right, true, predicted = scores.margins(counts["confusion"])
+        """Return the loss, the accuracy and the macro averages."""
+        correct, true, predicted = scores.margins(counts["confusion"])
         rows = int(true.sum())
         return {
             "rows": rows,
             "loss": counts["loss"].item() / rows,
-            "accuracy": int(right.sum()) / rows,
-            **scores.macro_scores(right, true, predicted),
+            "accuracy": int(correct.sum()) / rows,
+            **scores.macro_scores(correct, true, predicted),
         }
 
     def report(self, counts: Counts) -> Scores:
+        """Return `scores` with intervals, each label's metrics and the confusion matrix."""
         confusion = counts["confusion"]
         margins = scores.margins(confusion)
-        right, rows, _ = margins.sum(1).tolist()
+        correct, rows, _ = margins.sum(1).tolist()
         details = curves.by_label(self.labels, margins, counts["histograms"])
-        intervals = {"accuracy": scores.wilson(right, rows), "macro_f1": scores.macro_f1_interval(confusion)}
+        intervals = {"accuracy": scores.wilson(correct, rows), "macro_f1": scores.macro_f1_interval(confusion)}
         details["intervals"] = intervals | details["intervals"]
         if len(self.labels) <= MOST_MATRIX_LABELS:
             details["confusion"] = confusion.to_dense().tolist()
@@ -144,54 +179,66 @@ class Classify(Classifier):
         return self.scores(counts) | details
 
     def _prediction(self, logits: Tensor) -> dict[str, Any]:
-        shares, best = logits.softmax(0).tolist(), int(logits.argmax())
+        probabilities = logits.softmax(0).tolist()
+        best = int(logits.argmax())
         return {
             "label": self.labels[best],
-            "score": shares[best],
-            "scores": dict(zip(self.labels, shares, strict=True)),
+            "score": probabilities[best],
+            "scores": dict(zip(self.labels, probabilities, strict=True)),
         }
 
 
 class MultiLabel(Classifier):
-    """Each label is a yes or a no of its own. A row's loss is the sum over them."""
+    """Multi-label classification: a binary decision for each label. A row's loss is the sum over them."""
 
     @property
     def head(self) -> Head:
+        """Return a head with one output for each label."""
         return Head("sequence", self.labels, is_multi_label=True)
 
     @property
     def chance_loss(self) -> float:
+        """Return the loss of even odds for every label."""
         return len(self.labels) * math.log(2)
 
     def _targets(self, corpus: Corpus) -> np.ndarray:
-        places = {label: place for place, label in enumerate(self.labels)}
+        indices = self._label_indices()
         targets = np.zeros((len(corpus.answers), len(self.labels)), bool)
         for row, labels in enumerate(corpus.answers):
-            targets[row, [places[label] for label in labels]] = True
+            targets[row, [indices[label] for label in labels]] = True
         return targets
 
     def label_counts(self, examples: Examples) -> list[int]:
+        """Return how many rows have each label."""
         return [int(count) for count in examples.targets.sum(0)]
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the summed binary cross-entropy."""
         return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="sum")
 
     def head_targets(self, targets: Tensor) -> Tensor:
-        return targets.double().mul_(2).sub_(1)  # so that the fit's sign is the sigmoid's decision
+        """Return targets of -1 and 1 for the closed-form head, so that the fit's sign is the sigmoid's decision."""
+        return targets.double().mul_(2).sub_(1)
 
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
-        claims = logits > 0
-        hits = claims & targets
+        """Return the loss and the counts by row and by label, and with `full` each label's histogram."""
+        predicted = logits > 0
+        correct = predicted & targets
+        f1_numerators = 2 * correct.sum(1)
+        f1_denominators = predicted.sum(1) + targets.sum(1)
         counts = {
             "loss": self.loss(logits, targets),
-            "exact": (claims == targets).all(1).sum(),
-            "micro_f1": scores.ratio_sums(2 * hits.sum(1).numpy(), (claims.sum(1) + targets.sum(1)).numpy()),
-            "margins": torch.stack([hits.sum(0), targets.sum(0), claims.sum(0)]),
+            "exact": (predicted == targets).all(1).sum(),
+            "micro_f1": scores.ratio_sums(f1_numerators.numpy(), f1_denominators.numpy()),
+            "margins": torch.stack([correct.sum(0), targets.sum(0), predicted.sum(0)]),
         }
-        return counts | ({"histograms": curves.histograms(logits, targets)} if full else {})
+        if full:
+            counts["histograms"] = curves.histograms(logits, targets)
+        return counts
 
     def scores(self, counts: Counts) -> Scores:
-        rows = int(counts["micro_f1"][0])
+        """Return the loss, micro F1, the macro averages, and the share of rows with every label right."""
+        rows = scores.ratio_rows(counts["micro_f1"])
         return {
             "rows": rows,
             "loss": counts["loss"].item() / rows,
@@ -201,14 +248,20 @@ class MultiLabel(Classifier):
         }
 
     def report(self, counts: Counts) -> Scores:
-        found = self.scores(counts)
+        """Return `scores` with intervals and each label's metrics."""
+        headline = self.scores(counts)
         details = curves.by_label(self.labels, counts["margins"].numpy(), counts["histograms"])
         intervals = {
             "micro_f1": scores.ratio_interval(counts["micro_f1"]),
-            "accuracy": scores.wilson(int(counts["exact"]), found["rows"]),
+            "accuracy": scores.wilson(int(counts["exact"]), headline["rows"]),
         }
-        return found | details | {"intervals": intervals | details["intervals"]}
+        details["intervals"] = intervals | details["intervals"]
+        return headline | details
 
     def _prediction(self, logits: Tensor) -> dict[str, Any]:
-        chosen = [self.labels[at] for at in logits.argsort(descending=True)[: int((logits > 0).sum())]]
-        return {"labels": chosen, "scores": dict(zip(self.labels, logits.sigmoid().tolist(), strict=True))}
+        positive_count = int((logits > 0).sum())
+        likeliest_first = logits.argsort(descending=True)
+        return {
+            "labels": [self.labels[index] for index in likeliest_first[:positive_count]],
+            "scores": dict(zip(self.labels, logits.sigmoid().tolist(), strict=True)),
+        }

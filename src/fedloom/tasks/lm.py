@@ -4,107 +4,152 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedloom.corpus import Chat, Corpus, Form
 from fedloom.errors import FedloomError
 from fedloom.models.generation import generate
-from fedloom.models.load import Head
+from fedloom.models.heads import Head
+from fedloom.models.load import NO_LENGTH_LIMIT
 from fedloom.models.runner import ModelRunner
-from fedloom.models.tokens import Collector
+from fedloom.models.tokens import Indices, TokensBuilder
 from fedloom.tasks.base import Encoded, Examples
-from fedloom.tasks.chat_template import rendered, transcripts
+from fedloom.tasks.chat_template import render, transcripts
 from fedloom.tasks.generative import GenerativeTask
 from fedloom.tasks.tokenization import TextTokenizer
 
-Line = tuple[int, Sequence[int], Sequence[int]]  # a row, token ids, and the places of those that the loss predicts
-JOINT = "\n"  # between a prompt and its completion
+PROMPT_SEPARATOR = "\n"  # between a prompt and its completion
+
+
+class _Document(NamedTuple):
+    """A sequence of any length to model. A row has one, unless its chat template rewrites earlier turns."""
+
+    row: int
+    ids: Sequence[int]
+    target_positions: Sequence[int]  # of the tokens that the loss predicts, in rising order
 
 
 @dataclass(frozen=True)
 class LanguageModel(GenerativeTask):
-    form: Form
+    """Next-token prediction with a decoder."""
+
+    form: Form  # text, completion or chat
     seed: int = 0
 
     head = Head("causal")
 
     def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
-        """Every wanted token is predicted once. A later window repeats at least a quarter of its length as context."""
-        collector, targets, owners = Collector(), array("i"), array("q")
-        size, lengths = text_tokenizer.max_length, np.zeros(len(corpus.texts), np.int64)
-        for row, ids, wanted in self._lines(text_tokenizer, corpus):
-            lengths[row], done = max(lengths[row], len(ids)), 0
-            while done < len(wanted):
-                stop = bisect_left(wanted, max(size + 1, wanted[done] + size - size // 4))
-                end = wanted[stop - 1]  # the last token is predicted, and need not be read
-                start = max(end - size, 0)
-                collector.add(ids[start:end], reads=[place - 1 - start for place in wanted[done:stop]])
-                targets.extend([ids[place] for place in wanted[done:stop]])
-                owners.append(row)
-                done = stop
-        rows, long = np.asarray(owners), int((lengths > size + 1).sum())
-        notes = [f"Texts of over {size} tokens, which are read in overlapping windows: {long:,}."] * bool(long)
-        if empty := len(lengths) - len(np.unique(rows)):
-            notes.append(f"Rows that are left out, since they hold no token to predict: {empty:,}.")
-        is_shown = self.form != "chat" or "tools" in str(text_tokenizer.tokenizer.chat_template)
-        if not is_shown and (offering := sum(bool(chat.tools) for chat in corpus.answers)):
-            notes.append(
-                f"Chats whose list of tools the model does not see, since its template has none: {offering:,}."
-            )
-        examples = Examples(collector.finish(), np.asarray(targets), rows, text_tokenizer.draws(corpus.texts)[rows])
-        return Encoded(examples, lengths, 0, notes)
-
-    def _lines(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[Line]:
-        if self.form == "chat":
-            for row, chat in enumerate(corpus.answers):
-                yield from _chat_lines(text_tokenizer, row, chat)
-            return
-        end = [] if text_tokenizer.tokenizer.eos_token_id is None else [text_tokenizer.tokenizer.eos_token_id]
-        completions = text_tokenizer.tokenize(corpus.answers, special_tokens=False)
-        for row, prompt in enumerate(self._prompts(text_tokenizer, corpus)):
-            ids = array("i", prompt)
-            if self.form == "completion":
-                ids.extend(next(completions).ids)
-            ids.extend(end)
-            yield row, ids, range(len(prompt) if self.form == "completion" else 1, len(ids))
-
-    def _prompts(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[Sequence[int]]:
-        if self.form == "chat":
-            texts = [
-                _opening(text_tokenizer, text, chat) for text, chat in zip(corpus.texts, corpus.answers, strict=True)
-            ]
-            return (text_tokenizer.filled(each.ids) for each in text_tokenizer.tokenize(texts, special_tokens=False))
-        texts = [text + JOINT for text in corpus.texts] if self.form == "completion" else list(corpus.texts)
-        return (
-            text_tokenizer.filled(each.ids[: len(each.ids) - text_tokenizer.frame[1]])
-            for each in text_tokenizer.tokenize(texts)
-        )
+        """Return an example for each window of each row, so that every target token is predicted once."""
+        builder = TokensBuilder()
+        targets = array("i")
+        window_rows = array("q")
+        lengths = np.zeros(len(corpus.texts), np.int64)
+        for row, ids, target_positions in self._documents(text_tokenizer, corpus):
+            lengths[row] = max(lengths[row], len(ids))
+            for window, positions in _windows(target_positions, text_tokenizer.max_length):
+                # A token is predicted by the output at the token before it.
+                builder.add(ids[window], output_positions=[position - 1 - window.start for position in positions])
+                targets.extend([ids[position] for position in positions])
+                window_rows.append(row)
+        rows = np.asarray(window_rows)
+        examples = Examples(builder.build(), np.asarray(targets), rows, text_tokenizer.draws(corpus.texts)[rows])
+        return Encoded(examples, lengths, 0, self._notes(text_tokenizer, corpus, lengths, examples))
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
-        """A prompt that would not leave room to write loses its start."""
-        limit = getattr(runner.model.config, "max_position_embeddings", 2**31)
-        wanted, collector = runner.model.generation_config.max_new_tokens, Collector()
-        if wanted >= limit:
-            raise FedloomError(f"--max-new-tokens is {wanted}, but the model holds {limit} tokens in all. Lower it.")
+        """Return the text generated after each prompt. A prompt too long for the new tokens to fit loses its start."""
+        limit = getattr(runner.model.config, "max_position_embeddings", NO_LENGTH_LIMIT)
+        new_tokens = runner.model.generation_config.max_new_tokens
+        if new_tokens >= limit:
+            raise FedloomError(
+                f"--max-new-tokens is {new_tokens}, but the model holds {limit} tokens in all. Lower it."
+            )
+        max_prompt_length = limit - new_tokens
+        builder = TokensBuilder()
         for prompt in self._prompts(text_tokenizer, corpus):
-            collector.add(prompt[wanted - limit :])
-        return [{"output": text} for text in generate(runner, collector.finish(), self.seed)]
+            builder.add(prompt[-max_prompt_length:])
+        return [{"output": text} for text in generate(runner, builder.build(), self.seed)]
+
+    def _notes(self, text_tokenizer: TextTokenizer, corpus: Corpus, lengths: Indices, examples: Examples) -> list[str]:
+        notes = []
+        max_length = text_tokenizer.max_length
+        long_count = int((lengths > max_length + 1).sum())
+        if long_count:
+            notes.append(f"Texts of over {max_length} tokens, which are read in overlapping windows: {long_count:,}.")
+        empty_count = len(lengths) - examples.rows
+        if empty_count:
+            notes.append(f"Rows that are left out, since they hold no token to predict: {empty_count:,}.")
+        if self.form == "chat" and "tools" not in str(text_tokenizer.tokenizer.chat_template):
+            with_tools = sum(bool(chat.tools) for chat in corpus.answers)
+            if with_tools:
+                notes.append(
+                    f"Chats whose list of tools the model does not see, since its template has none: {with_tools:,}."
+                )
+        return notes
+
+    def _documents(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[_Document]:
+        if self.form == "chat":
+            for row, chat in enumerate(corpus.answers):
+                yield from _chat_documents(text_tokenizer, row, chat)
+            return
+        eos_id = text_tokenizer.tokenizer.eos_token_id
+        completions = text_tokenizer.tokenize(corpus.answers, special_tokens=False)  # lazy, so plain text skips it
+        for row, prompt in enumerate(self._prompts(text_tokenizer, corpus)):
+            ids = array("i", prompt)
+            first_target = 1
+            if self.form == "completion":
+                first_target = len(prompt)
+                ids.extend(next(completions).ids)
+            if eos_id is not None:
+                ids.append(eos_id)
+            yield _Document(row, ids, range(first_target, len(ids)))
+
+    def _prompts(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Iterator[Sequence[int]]:
+        """Yield the ids that each row's generation starts from, with no special token at their end."""
+        if self.form == "chat":
+            rows = zip(corpus.texts, corpus.answers, strict=True)
+            texts = [_chat_prompt(text_tokenizer, text, chat) for text, chat in rows]
+            for tokenized in text_tokenizer.tokenize(texts, special_tokens=False):
+                yield text_tokenizer.filled(tokenized.ids)
+            return
+        texts = list(corpus.texts)
+        if self.form == "completion":
+            texts = [text + PROMPT_SEPARATOR for text in texts]
+        for tokenized in text_tokenizer.tokenize(texts):
+            text_stop = len(tokenized.ids) - text_tokenizer.specials.after
+            yield text_tokenizer.filled(tokenized.ids[:text_stop])
 
 
-def _chat_lines(text_tokenizer: TextTokenizer, row: int, chat: Chat) -> Iterator[Line]:
-    for text, stretches in transcripts(text_tokenizer.tokenizer, chat):
-        pieces = next(text_tokenizer.tokenize([text], special_tokens=False, ends=True))
-        ends = pieces.ends or ()
-        is_said = np.zeros(pieces.length, bool)
-        for start, end in stretches:
-            is_said[max(bisect_left(ends, start + 1), 1) : bisect_left(ends, end) + 1] = True
-        yield row, pieces.ids, array("q", np.flatnonzero(is_said).tobytes())
+def _windows(target_positions: Sequence[int], max_length: int) -> Iterator[tuple[slice, Sequence[int]]]:
+    """Yield the slice of a document that each window reads, and the positions of the targets that it predicts.
+
+    A later window repeats at least a quarter of its length as context.
+    """
+    stride = max_length - max_length // 4
+    done = 0
+    while done < len(target_positions):
+        out_of_reach = max(max_length + 1, target_positions[done] + stride)
+        stop = bisect_left(target_positions, out_of_reach)
+        last_target = target_positions[stop - 1]  # it is predicted, and need not be read
+        yield slice(max(last_target - max_length, 0), last_target), target_positions[done:stop]
+        done = stop
 
 
-def _opening(text_tokenizer: TextTokenizer, text: str, chat: Chat | None) -> str:
-    """A text is a user's turn. A conversation is answered from its last turn that is not the assistant's."""
+def _chat_documents(text_tokenizer: TextTokenizer, row: int, chat: Chat) -> Iterator[_Document]:
+    for text, spans in transcripts(text_tokenizer.tokenizer, chat):
+        tokenized = next(text_tokenizer.tokenize([text], special_tokens=False, ends=True))
+        token_ends = tokenized.ends or ()
+        is_target = np.zeros(tokenized.length, bool)
+        for start, end in spans:
+            first = max(bisect_left(token_ends, start + 1), 1)  # nothing predicts a text's first token
+            last = bisect_left(token_ends, end)
+            is_target[first : last + 1] = True
+        yield _Document(row, tokenized.ids, array("q", np.flatnonzero(is_target).tobytes()))
+
+
+def _chat_prompt(text_tokenizer: TextTokenizer, text: str, chat: Chat | None) -> str:
+    """Return a conversation up to its last turn that is not the assistant's. A plain text counts as a user's turn."""
     chat = chat or Chat([{"role": "user", "content": text}])
-    asking = [at for at, message in enumerate(chat.messages) if message["role"] != "assistant"]
-    return rendered(text_tokenizer.tokenizer, chat, max(asking, default=0) + 1, prompting=True)
+    other_turns = [index for index, message in enumerate(chat.messages) if message["role"] != "assistant"]
+    return render(text_tokenizer.tokenizer, chat, max(other_turns, default=0) + 1, add_generation_prompt=True)

@@ -1,11 +1,11 @@
-"""The task for each form of data."""
+"""Choose the task for each form of data."""
 
 from collections.abc import Iterable
 
 from fedloom.config import Config, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
-from fedloom.models.load import load_settings, load_tokenizer
+from fedloom.models.load import NO_LENGTH_LIMIT, load_settings, load_tokenizer
 from fedloom.tasks.base import Task
 from fedloom.tasks.chat_template import PLAIN_TEMPLATE
 from fedloom.tasks.classify import Classify, MultiLabel
@@ -19,33 +19,45 @@ from fedloom.tasks.tokenization import TextTokenizer
 def open_task(
     config: Config, form: Form, labels: list[str], gaps: Iterable[Iterable[str]] = ()
 ) -> tuple[Task, TextTokenizer]:
-    """`gaps` are each set of types that some client of a tagger left unannotated. No weights are loaded."""
+    """Return the task and its tokenizer. Raise unless the model can do the task. No weights are loaded.
+
+    `gaps` are each set of types that some client of a tagger left unannotated.
+    """
     tokenizer, max_length = load_tokenizer(config.model, config.max_length, revision=config.revision)
     if form == "chat" and not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
     task: Task
     match form:
-        case "label" | "labels":
-            task = (Classify if form == "label" else MultiLabel)(tuple(labels), config.windows)
+        case "label":
+            task = Classify(tuple(labels), config.windows)
+        case "labels":
+            task = MultiLabel(tuple(labels), config.windows)
         case "spans" | "words":
-            sets = {frozenset[str](), *map(frozenset, gaps)}
-            task = Tag(Scheme(tuple(labels), form == "spans"), tuple(sorted(sets, key=sorted)))
+            task = _tag_task(Scheme(tuple(labels), has_spans=form == "spans"), gaps)
         case "target":
-            task = _seq2seq(config)
+            task = _seq2seq_task(config)
         case _:
             task = LanguageModel(form, config.seed)
     load_settings(config.model, task.head, config.revision)
     return task, TextTokenizer(tokenizer, max_length, config.seed)
 
 
-def _seq2seq(config: Config) -> Seq2Seq:
-    settings = load_settings(config.model, Seq2Seq.head, config.revision)
-    if (start := getattr(settings, "decoder_start_token_id", None)) is None:
+def _tag_task(scheme: Scheme, gaps: Iterable[Iterable[str]]) -> Tag:
+    distinct_gaps = {frozenset(gap) for gap in gaps}
+    distinct_gaps.add(frozenset())
+    return Tag(scheme, tuple(sorted(distinct_gaps, key=sorted)))
+
+
+def _seq2seq_task(config: Config) -> Seq2Seq:
+    model_config = load_settings(config.model, Seq2Seq.head, config.revision)
+    decoder_start_id = getattr(model_config, "decoder_start_token_id", None)
+    if decoder_start_id is None:
         raise FedloomError(
             f"The config of {config.model} names no decoder_start_token_id. Add it, or use another model."
         )
-    limit = getattr(settings, "max_position_embeddings", None) or 2**31
+    limit = getattr(model_config, "max_position_embeddings", None) or NO_LENGTH_LIMIT
     for key in ("max_target_length", "max_new_tokens"):
-        if (value := getattr(config, key)) > limit:
+        value = getattr(config, key)
+        if value > limit:
             raise FedloomError(f"{flag(key)} is {value}, but {config.model} writes at most {limit} tokens. Lower it.")
-    return Seq2Seq(start, config.max_target_length, config.prefix, config.seed)
+    return Seq2Seq(decoder_start_id, config.max_target_length, config.prefix, config.seed)

@@ -1,31 +1,32 @@
-"""Sequence to sequence: summaries, headlines, translation. Only the test generates, since that is slow."""
+"""Sequence to sequence: summaries, headlines, translation. Only a full evaluation generates, since that is slow."""
 
 import unicodedata
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from fedloom.corpus import WORD, Corpus
 from fedloom.models.generation import generate
-from fedloom.models.load import Head
+from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
-from fedloom.models.tokens import Collector, Indices, Tokens
+from fedloom.models.tokens import Indices, Tokens, TokensBuilder
 from fedloom.tasks.base import Counts, Encoded, Examples, Scores
 from fedloom.tasks.generative import GenerativeTask
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.tokenization import TextTokenizer
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
-_MOST_UNWRITABLE = 0.05  # of the targets; English ones too have a stray sign now and then
+_MAX_UNKNOWN_SHARE = 0.05  # of the targets, with an unknown token; English ones too have a stray sign now and then
 
 
 @dataclass(frozen=True)
 class Seq2Seq(GenerativeTask):
-    start: int  # the token that the decoder begins from
+    """Generating a target for each text, with an encoder and a decoder."""
+
+    decoder_start_id: int
     max_target_length: int
     prefix: str = ""
     seed: int = 0
@@ -33,60 +34,103 @@ class Seq2Seq(GenerativeTask):
     head = Head("seq2seq")
 
     def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
-        (sources, lengths), answers, targets, cut = self._sources(text_tokenizer, corpus), Collector(), array("i"), 0
-        for pieces in text_tokenizer.tokenize(corpus.answers, most=self.max_target_length):
-            cut += pieces.length > self.max_target_length
-            # A target that is cut has not ended, so the model is not taught to stop there.
-            ids = text_tokenizer.filled(pieces.ids[: self.max_target_length])
-            answers.add([self.start, *ids[:-1]], reads=range(len(ids)))
-            targets.extend(ids)
-        decoded = answers.finish()
-        tokens, rows = replace(sources, outputs=decoded.outputs, answers=decoded), np.arange(len(sources))
-        references = np.array(corpus.answers, object)
-        examples = Examples(tokens, np.asarray(targets), rows, text_tokenizer.draws(corpus.texts), references)
-        long = int((lengths > text_tokenizer.max_length).sum())
-        notes = [f"Texts cut at {text_tokenizer.max_length} tokens: {long:,}. --max-length sets that."] * bool(long)
-        if cut:
-            notes.append(f"Targets cut at {self.max_target_length} tokens: {cut:,}. --max-target-length sets that.")
-        unknown = text_tokenizer.tokenizer.unk_token_id
-        share = np.count_nonzero(examples.by_row(examples.targets == unknown)) / max(len(rows), 1)
-        if share > _MOST_UNWRITABLE and unknown != text_tokenizer.tokenizer.eos_token_id:
-            notes.append(
-                f"{share:.0%} of the targets hold characters that this model does not know, and so cannot write. "
-                "Give --model one that knows their language."
-            )
-        return Encoded(examples, lengths, long, notes)
+        """Return one example for each row, with notes on truncation and on targets that the model cannot generate."""
+        sources, lengths = self._encode_sources(text_tokenizer, corpus)
+        decoder_inputs, targets, truncated_targets = self._encode_targets(text_tokenizer, corpus)
+        examples = Examples(
+            tokens=replace(sources, outputs=decoder_inputs.outputs, decoder_inputs=decoder_inputs),
+            targets=targets,
+            owners=np.arange(len(sources)),
+            draws=text_tokenizer.draws(corpus.texts),
+            references=np.array(corpus.answers, object),
+        )
 
-    def _sources(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, Indices]:
-        collector, lengths = Collector(), array("q")
-        texts = [f"{self.prefix.rstrip()} {text}" for text in corpus.texts] if self.prefix else corpus.texts
-        for pieces in text_tokenizer.tokenize(texts, most=text_tokenizer.room):
-            lengths.append(pieces.length)
-            collector.add(text_tokenizer.filled(text_tokenizer.window(pieces.ids, 0, text_tokenizer.room)))
-        return replace(collector.finish(), reads=None), np.asarray(lengths)
+        notes = []
+        max_length = text_tokenizer.max_length
+        truncated_sources = int((lengths > max_length).sum())
+        if truncated_sources:
+            notes.append(f"Texts cut at {max_length} tokens: {truncated_sources:,}. --max-length sets that.")
+        if truncated_targets:
+            notes.append(
+                f"Targets cut at {self.max_target_length} tokens: {truncated_targets:,}. --max-target-length sets that."
+            )
+        unknown_share = _unknown_share(examples, text_tokenizer.tokenizer)
+        if unknown_share > _MAX_UNKNOWN_SHARE:
+            notes.append(
+                f"{unknown_share:.0%} of the targets hold characters that this model does not know, and so cannot "
+                "write. Give --model one that knows their language."
+            )
+        return Encoded(examples, lengths, truncated_sources, notes)
+
+    def _encode_sources(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, Indices]:
+        """Return the encoder's inputs, and each row's length before truncation."""
+        texts = corpus.texts
+        if self.prefix:
+            texts = [f"{self.prefix.rstrip()} {text}" for text in texts]
+        builder = TokensBuilder()
+        lengths = array("q")
+        for tokenized in text_tokenizer.tokenize(texts, limit=text_tokenizer.capacity):
+            lengths.append(tokenized.length)
+            first_window = text_tokenizer.window(tokenized.ids, 0)
+            builder.add(text_tokenizer.filled(first_window))
+        return replace(builder.build(), output_positions=None), np.asarray(lengths)
+
+    def _encode_targets(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, np.ndarray, int]:
+        """Return the decoder's inputs, the ids that it should predict, and how many targets were truncated."""
+        builder = TokensBuilder()
+        targets = array("i")
+        truncated = 0
+        for tokenized in text_tokenizer.tokenize(corpus.answers, limit=self.max_target_length):
+            if tokenized.length > self.max_target_length:
+                truncated += 1
+            # A truncated target loses its end token too, so the model is not taught to stop there.
+            ids = text_tokenizer.filled(tokenized.ids[: self.max_target_length])
+            builder.add([self.decoder_start_id, *ids[:-1]], output_positions=range(len(ids)))
+            targets.extend(ids)
+        return builder.build(), np.asarray(targets), truncated
 
     def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
+        """Return the sums behind the loss, and with `full` those behind ROUGE."""
         counts = super().metric_counts(runner, examples, full=full)
         if full and examples.references is not None:
-            found = rouge(list(examples.references), generate(runner, examples.tokens, self.seed))
-            counts |= {name: scores.ratio_sums(each, np.ones(len(each))) for name, each in found.items()}
+            outputs = generate(runner, examples.tokens, self.seed)
+            for name, row_scores in rouge(list(examples.references), outputs).items():
+                counts[name] = scores.ratio_sums(row_scores, np.ones(len(row_scores)))
         return counts
 
     def report(self, counts: Counts) -> Scores:
-        found = super().report(counts)
-        found["intervals"] = {name: scores.ratio_interval(counts[name]) for name in ROUGES} | found["intervals"]
-        return {name: scores.ratio(counts[name]) for name in ROUGES} | found
+        """Return ROUGE, the loss and the perplexity, with intervals."""
+        report = super().report(counts)
+        rouge_scores = {name: scores.ratio(counts[name]) for name in ROUGES}
+        rouge_intervals = {name: scores.ratio_interval(counts[name]) for name in ROUGES}
+        report["intervals"] = rouge_intervals | report["intervals"]
+        return rouge_scores | report
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
-        return [
-            {"output": text.strip()} for text in generate(runner, self._sources(text_tokenizer, corpus)[0], self.seed)
-        ]
+        """Return the text generated for each row."""
+        sources, _ = self._encode_sources(text_tokenizer, corpus)
+        return [{"output": text.strip()} for text in generate(runner, sources, self.seed)]
+
+
+def _unknown_share(examples: Examples, tokenizer: Any) -> float:
+    """Return the share of the targets that hold the unknown token."""
+    if tokenizer.unk_token_id == tokenizer.eos_token_id:  # it then stands for a target's end
+        return 0.0
+    unknown_counts = examples.by_row(examples.targets == tokenizer.unk_token_id)
+    return int(np.count_nonzero(unknown_counts)) / max(len(examples), 1)
+
+
+class _UnicodeWords:
+    """A tokenizer for ROUGE in any script. The library's own keeps only ASCII letters and digits."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return WORD.findall(unicodedata.normalize("NFKC", text).casefold())
 
 
 def rouge(references: Sequence[str], outputs: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each row's F-measures (Lin 2004). The library's own tokenizer keeps only ASCII letters and digits."""
+    """Return each row's F-measure (Lin 2004), for each of `ROUGES`."""
     from rouge_score.rouge_scorer import RougeScorer  # it takes a second to import
 
-    words = SimpleNamespace(tokenize=lambda text: WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
-    found = list(map(RougeScorer(ROUGES, tokenizer=words).score, references, outputs))
-    return {name: np.array([each[name].fmeasure for each in found]) for name in ROUGES}
+    scorer = RougeScorer(ROUGES, tokenizer=_UnicodeWords())
+    row_scores = list(map(scorer.score, references, outputs))
+    return {name: np.array([row[name].fmeasure for row in row_scores]) for name in ROUGES}

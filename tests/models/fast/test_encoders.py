@@ -64,7 +64,7 @@ def test_micro_batches_add_up_to_the_whole_batch(bench, reference):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_whole_rounds_with_a_solved_head_equal_the_reference(bench, tiny_model, kind):
+def test_whole_rounds_with_a_closed_form_head_equal_the_reference(bench, tiny_model, kind):
     fast, reference = (bench(model=tiny_model(kind), dropout=0, reference=way) for way in (False, True))
     assert tiny.relative_error(fast.run() - fast.start, reference.run() - reference.start) < 1e-3
 
@@ -75,7 +75,7 @@ def test_frozen_layers_run_once_unless_they_do_not_fit(bench):
         for rounds in (1, 3):
             each = bench(tune="last:1", rounds=rounds, cache_mb=cache_mb)
             seen = calls[cache_mb, rounds] = []
-            each.runner.family.layers[0].mix_norm.register_forward_hook(lambda *_, seen=seen: seen.append(1))
+            each.runner.family.layers[0].attention_norm.register_forward_hook(lambda *_, seen=seen: seen.append(1))
             weights[cache_mb] = each.run() - each.start
     assert len(calls[100, 1]) == len(calls[100, 3]) == 6  # three clients' train and val rows
     assert len(calls[0, 3]) > len(calls[0, 1]) > 6
@@ -130,7 +130,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
 
 @pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.grid(every=2)
-def test_dropout_shakes_the_outputs_as_much_as_in_the_stock_model(bench, tiny_model, kind):
+def test_dropout_perturbs_the_outputs_as_much_as_in_the_stock_model(bench, tiny_model, kind):
     def noise(reference):
         each = bench(model=tiny_model(kind), dropout=0.2, head_init="random", reference=reference)
         runner, tokens = each.runner, each.simulation.examples.tokens

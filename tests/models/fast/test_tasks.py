@@ -80,7 +80,7 @@ def test_attention_under_a_dropout_that_drops_nothing_equals_the_fused_one(bench
     fused = update(0, "fp32")
     assert 0 < tiny.relative_error(update(1e-9, "fp32"), fused) < 1e-5
     short = update(1e-9, "bf16")
-    monkeypatch.setattr(attention, "_WORTH_COMPILING", 1)
+    monkeypatch.setattr(attention, "_MIN_BF16_LENGTH", 1)
     assert not torch.equal(long := update(1e-9, "bf16"), short)
     assert max(tiny.relative_error(each, fused) for each in (short, long)) < 0.1
 
@@ -114,7 +114,7 @@ def test_checkpointing_keeps_less_and_gives_the_same_gradient_under_dropout(benc
     assert fewer < 0.7 * floats
 
 
-def test_a_pass_shrinks_to_fit_memory_and_then_checkpoints(bench, job, monkeypatch):
+def test_a_micro_batch_shrinks_to_fit_memory_and_then_checkpoints(bench, job, monkeypatch):
     roomy = bench(**job("text"), **GRADIENT)
     longest = int(roomy.simulation.examples.tokens.lengths.max())
     row, weights = longest * memory.token_bytes(roomy.runner, longest, False), 24 * roomy.layout.trained
@@ -129,7 +129,7 @@ def test_a_pass_shrinks_to_fit_memory_and_then_checkpoints(bench, job, monkeypat
 
 @pytest.mark.parametrize(("form", "kind"), ONE_EACH)
 @pytest.mark.parametrize("reference", [False, True])
-def test_a_bf16_base_halves_the_frozen_matrices_and_stays_near_fp32(bench, job, form, kind, reference):
+def test_a_bf16_base_stores_frozen_matrices_in_bf16_and_stays_near_fp32(bench, job, form, kind, reference):
     options = job(form, kind) | GRADIENT | {"tune": "lora", "reference": reference, "limit": 20}
     exact, halved = bench(**options), bench(**options, base_precision="bf16", precision="auto")
     assert halved.runner.model.get_input_embeddings().weight.dtype == torch.bfloat16
@@ -141,7 +141,7 @@ def test_a_bf16_base_halves_the_frozen_matrices_and_stays_near_fp32(bench, job, 
 @pytest.mark.parametrize(
     ("form", "kind"), [("spans", "bert"), ("text", "gpt2"), ("text", "llama"), ("target", "t5"), ("target", "bart")]
 )
-def test_dropout_shakes_the_logits_as_much_as_in_the_stock_model(bench, job, form, kind):
+def test_dropout_perturbs_the_logits_as_much_as_in_the_stock_model(bench, job, form, kind):
     def noise(reference):
         each = bench(**job(form, kind), dropout=0.2, head_init="random", reference=reference)
         runner, tokens = each.runner, each.simulation.examples.tokens

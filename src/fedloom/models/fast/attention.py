@@ -1,6 +1,6 @@
-"""Attention over sequences that lie end to end, each attending only to itself or to its own source.
+"""Attention over padding-free batches, in which each sequence attends only to itself or to its own source.
 
-Only here are sequences padded, and only to the longest of those of about their own length.
+Only here are sequences padded, in buckets of similar length, and only to the longest of their bucket.
 """
 
 from collections.abc import Callable
@@ -13,118 +13,159 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedloom.models.fast.cpu_kernels import dropout
-from fedloom.models.tokens import Indices, starts_of
+from fedloom.models.tokens import Indices, longest_first, starts_of
 
 # A bucket takes sequences down to this share of its longest. A GPU would rather launch few kernels than skip padding.
-_SHORTEST = {"cpu": 0.7, "cuda": 0.25}
-_WORTH_COMPILING = 64  # the length from which bf16 on a CPU repays the kernels that each bucket's shape needs
+_MIN_LENGTH_SHARE = {"cpu": 0.7, "cuda": 0.25}
+_LENGTH_SLACK = 4  # tokens, so that very short sequences share a bucket
+_MIN_BF16_LENGTH = 64  # from which bf16 on a CPU repays compiling the kernels that each bucket's shape needs
 
 
 @dataclass(frozen=True)
 class Pack:
-    """Moves between (tokens, heads × width) and buckets of shape (sequences, heads, longest, width)."""
+    """Maps between (tokens, heads × width) and padded buckets of shape (sequences, heads, longest, width)."""
 
     heads: int
     masks: list[Tensor]  # for each bucket (sequences, 1, 1, longest): 0 at a token and -inf at padding
-    spread: Tensor  # for each padded place, the (token, head) that fills it
-    collect: Tensor  # for each (token, head), its padded place
+    pad_indices: Tensor  # for each padded position, the (token, head) that fills it
+    unpad_indices: Tensor  # for each (token, head), its padded position
 
-    def buckets(self, rows: Tensor) -> list[Tensor]:
+    def to_buckets(self, states: Tensor) -> list[Tensor]:
+        """Return (tokens, heads × width) states as padded buckets."""
+        width = states.shape[1] // self.heads
         sizes = [mask.numel() * self.heads for mask in self.masks]
-        width = rows.shape[1] // self.heads
-        parts = _spread(rows.reshape(-1, width), self).split(sizes)
-        return [part.view(len(mask), self.heads, -1, width) for part, mask in zip(parts, self.masks, strict=True)]
+        flat_buckets = _pad(states.reshape(-1, width), self).split(sizes)
+        return [
+            bucket.view(len(mask), self.heads, -1, width) for bucket, mask in zip(flat_buckets, self.masks, strict=True)
+        ]
+
+    def from_buckets(self, buckets: list[Tensor]) -> Tensor:
+        """Return padded buckets as (tokens, heads × width) states."""
+        width = buckets[0].shape[-1]
+        padded = torch.cat([bucket.reshape(-1, width) for bucket in buckets])
+        return _unpad(padded, self).view(-1, self.heads * width)
 
 
-def bucketed(lengths: Indices, device: torch.device) -> list[Indices]:
-    """The sequences' numbers, in groups of like length."""
-    order, cuts = np.argsort(-lengths, kind="stable"), [0]
+def bucket_by_length(lengths: Indices, device: torch.device) -> list[Indices]:
+    """Return the sequences' indices, longest first, in groups of similar length."""
+    order = longest_first(lengths)
+    bucket_starts = [0]
     for index, sequence in enumerate(order):
-        if lengths[sequence] + 4 < _SHORTEST[device.type] * lengths[order[cuts[-1]]]:
-            cuts.append(index)
-    return np.split(order, cuts[1:])
+        longest_in_bucket = lengths[order[bucket_starts[-1]]]
+        if lengths[sequence] + _LENGTH_SLACK < _MIN_LENGTH_SHARE[device.type] * longest_in_bucket:
+            bucket_starts.append(index)
+    return np.split(order, bucket_starts[1:])
 
 
-def pack(lengths: Indices, buckets: list[Indices], heads: int, device: torch.device) -> Pack:
-    starts, masks, spreads, reals = starts_of(lengths), [], [], []
+def build_pack(lengths: Indices, buckets: list[Indices], heads: int, device: torch.device) -> Pack:
+    """Return the `Pack` for sequences of these lengths, in these buckets."""
+    starts = starts_of(lengths)
+    masks = []
+    sources = []
+    token_flags = []
     for bucket in buckets:
-        steps = np.arange(lengths[bucket].max())
-        real = (steps < lengths[bucket, None])[:, None]  # (sequences, 1, longest)
-        tokens = starts[bucket, None, None] + steps * real  # padding repeats the first token
-        spreads.append((tokens * heads + np.arange(heads)[:, None]).ravel())
-        reals.append(real.repeat(heads, 1).ravel())
-        masks.append(torch.from_numpy(np.where(real, 0, -np.inf).astype(np.float32)[:, None]).to(device))
-    spread, places = np.concatenate(spreads), np.flatnonzero(np.concatenate(reals))
-    collect = np.empty_like(places)
-    collect[spread[places]] = places
-    return Pack(heads, masks, torch.from_numpy(spread).to(device), torch.from_numpy(collect).to(device))
+        positions = np.arange(lengths[bucket].max())
+        is_token = (positions < lengths[bucket, None])[:, None]  # (sequences, 1, longest)
+        token_indices = starts[bucket, None, None] + positions * is_token  # padding repeats the first token
+        sources.append((token_indices * heads + np.arange(heads)[:, None]).ravel())
+        token_flags.append(is_token.repeat(heads, 1).ravel())
+        mask = np.where(is_token, 0, -np.inf).astype(np.float32)[:, None]
+        masks.append(torch.from_numpy(mask).to(device))
+
+    pad_indices = np.concatenate(sources)
+    token_positions = np.flatnonzero(np.concatenate(token_flags))
+    unpad_indices = np.empty_like(token_positions)
+    unpad_indices[pad_indices[token_positions]] = token_positions
+    return Pack(heads, masks, torch.from_numpy(pad_indices).to(device), torch.from_numpy(unpad_indices).to(device))
 
 
-class _Spread(torch.autograd.Function):
-    """Padding gets no gradient, so the way back is a plain gather and not autograd's slow scatter."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, packed: Pack) -> Tensor:
-        ctx.packed = packed
-        return rows.index_select(0, packed.spread)
+class _Pad(torch.autograd.Function):
+    """Pads by a gather. Padding gets no gradient, so the way back is a gather too, and not autograd's slow scatter."""
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0].index_select(0, ctx.packed.collect), None
-
-
-class _Collect(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, packed: Pack) -> Tensor:
-        ctx.packed, ctx.shape = packed, rows.shape
-        return rows.index_select(0, packed.collect)
+    def forward(ctx: Any, states: Tensor, pack: Pack) -> Tensor:
+        ctx.pack = pack
+        return states.index_select(0, pack.pad_indices)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return gradients[0].new_zeros(ctx.shape).index_copy_(0, ctx.packed.collect, gradients[0]), None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        (grad_output,) = grad_outputs
+        return grad_output.index_select(0, ctx.pack.unpad_indices), None
 
 
-_spread: Callable[[Tensor, Pack], Tensor] = _Spread.apply
-_collect: Callable[[Tensor, Pack], Tensor] = _Collect.apply
+class _Unpad(torch.autograd.Function):
+    """Drops the padding. No index repeats, so the way back is a copy and not a sum."""
+
+    @staticmethod
+    def forward(ctx: Any, padded: Tensor, pack: Pack) -> Tensor:
+        ctx.pack = pack
+        ctx.shape = padded.shape
+        return padded.index_select(0, pack.unpad_indices)
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor, None]:
+        (grad_output,) = grad_outputs
+        return grad_output.new_zeros(ctx.shape).index_copy_(0, ctx.pack.unpad_indices, grad_output), None
+
+
+_pad: Callable[[Tensor, Pack], Tensor] = _Pad.apply
+_unpad: Callable[[Tensor, Pack], Tensor] = _Unpad.apply
 
 
 def attend(
-    projected: tuple[Tensor, Tensor, Tensor],
-    asking: Pack,
-    asked: Pack,
-    rate: float,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    q_pack: Pack,
+    kv_pack: Pack,
+    dropout_p: float,
     *,
     causal: bool = False,
     scale: float | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`projected` is the queries, keys and values, each (tokens, heads × width). The two packs share their buckets.
+    """Return scaled dot-product attention. The queries, keys, values and result are each (tokens, heads × width).
 
-    `bias` is added to the scores: (1, heads, longest, longest).
+    The two packs must share their buckets. `bias` is added to the scores: (1, heads, longest, longest).
     """
-    queries, keys, values = projected
-    width = keys.shape[1] // asked.heads
-    scale, mixed = width**-0.5 if scale is None else scale, []
-    parts = zip(asking.buckets(queries), asked.buckets(keys), asked.buckets(values), asked.masks, strict=True)
-    for query, key, value, mask in parts:
-        length = key.shape[2]
-        is_fused = not (rate and query.is_cpu)  # the fused CPU kernel has no dropout
-        if causal and is_fused and bias is None:
-            mixed.append(F.scaled_dot_product_attention(query, key, value, None, rate, is_causal=True, scale=scale))
-            continue
-        if causal:  # padding lies after every token, and so is hidden too
-            mask = mask.new_full((1, 1, length, length), -torch.inf).triu(1)
-        if bias is not None:
-            mask = mask + bias[..., :length, :length]
-        if is_fused:
-            mixed.append(F.scaled_dot_product_attention(query, key, value, mask.to(query.dtype), rate, scale=scale))
-        else:
-            mixed.append(_attend_with_dropout(query * scale, key, value, mask, rate))
-    return _collect(torch.cat([part.reshape(-1, width) for part in mixed]), asking).view(-1, asking.heads * width)
+    if scale is None:
+        width = keys.shape[1] // kv_pack.heads
+        scale = width**-0.5
+    buckets = zip(
+        q_pack.to_buckets(queries), kv_pack.to_buckets(keys), kv_pack.to_buckets(values), kv_pack.masks, strict=True
+    )
+    attended = [
+        _attend_bucket(query, key, value, mask, dropout_p, causal, scale, bias) for query, key, value, mask in buckets
+    ]
+    return q_pack.from_buckets(attended)
 
 
-def _attend_with_dropout(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rate: float) -> Tensor:
-    dtype = value.dtype if key.shape[2] >= _WORTH_COMPILING else torch.float32
+def _attend_bucket(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    dropout_p: float,
+    causal: bool,
+    scale: float,
+    bias: Tensor | None,
+) -> Tensor:
+    can_fuse = not (dropout_p and query.is_cpu)  # the fused CPU kernel has no dropout
+    if causal and can_fuse and bias is None:
+        return F.scaled_dot_product_attention(query, key, value, None, dropout_p, is_causal=True, scale=scale)
+    length = key.shape[2]
+    if causal:  # padding lies after every token, and so is hidden too
+        mask = mask.new_full((1, 1, length, length), -torch.inf).triu(1)
+    if bias is not None:
+        mask = mask + bias[..., :length, :length]
+    if can_fuse:
+        return F.scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p, scale=scale)
+    return _attend_unfused(query * scale, key, value, mask, dropout_p)
+
+
+def _attend_unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_p: float) -> Tensor:
+    dtype = value.dtype if key.shape[2] >= _MIN_BF16_LENGTH else torch.float32
     with torch.autocast("cpu", enabled=False):
         scores = (query.to(dtype) @ key.to(dtype).mT).add_(mask.to(dtype))
-        return (dropout(scores.softmax(-1), rate) @ value.to(dtype)).to(value.dtype)
+        weights = dropout(scores.softmax(-1), dropout_p)
+        return (weights @ value.to(dtype)).to(value.dtype)

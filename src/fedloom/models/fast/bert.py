@@ -1,4 +1,4 @@
-"""BERT, DistilBERT and RoBERTa, under a head for sequences or for tokens."""
+"""The padding-free forward pass of BERT, DistilBERT and RoBERTa, under a head for sequences or for tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,108 +10,133 @@ from torch import Tensor
 
 from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
-from fedloom.models.fast.cpu_kernels import dropout, rate_of
+from fedloom.models.fast.cpu_kernels import dropout, dropout_p
+from fedloom.models.tokens import Indices, Tokens
 
 
 @dataclass(frozen=True)
 class Block:
-    """The stock modules of one layer. A dropout that a family lacks is None."""
+    """The stock modules of one layer, under common names. A dropout that an architecture lacks is None."""
 
-    query: Any
-    key: Any
-    value: Any
+    q_proj: Any
+    k_proj: Any
+    v_proj: Any
     attention_dropout: Any
-    mix: Any
-    mix_dropout: Any
-    mix_norm: Any
-    widen: Any
+    o_proj: Any
+    o_dropout: Any
+    attention_norm: Any
+    up_proj: Any
     activation: Any
-    narrow: Any
-    narrow_dropout: Any
-    narrow_norm: Any
+    down_proj: Any
+    mlp_dropout: Any
+    mlp_norm: Any
 
 
 def _bert_block(layer: Any) -> Block:
     return Block(
-        query=layer.attention.self.query,
-        key=layer.attention.self.key,
-        value=layer.attention.self.value,
+        q_proj=layer.attention.self.query,
+        k_proj=layer.attention.self.key,
+        v_proj=layer.attention.self.value,
         attention_dropout=layer.attention.self.dropout,
-        mix=layer.attention.output.dense,
-        mix_dropout=layer.attention.output.dropout,
-        mix_norm=layer.attention.output.LayerNorm,
-        widen=layer.intermediate.dense,
+        o_proj=layer.attention.output.dense,
+        o_dropout=layer.attention.output.dropout,
+        attention_norm=layer.attention.output.LayerNorm,
+        up_proj=layer.intermediate.dense,
         activation=layer.intermediate.intermediate_act_fn,
-        narrow=layer.output.dense,
-        narrow_dropout=layer.output.dropout,
-        narrow_norm=layer.output.LayerNorm,
+        down_proj=layer.output.dense,
+        mlp_dropout=layer.output.dropout,
+        mlp_norm=layer.output.LayerNorm,
     )
 
 
 def _distilbert_block(layer: Any) -> Block:
     return Block(
-        query=layer.attention.q_lin,
-        key=layer.attention.k_lin,
-        value=layer.attention.v_lin,
+        q_proj=layer.attention.q_lin,
+        k_proj=layer.attention.k_lin,
+        v_proj=layer.attention.v_lin,
         attention_dropout=layer.attention.dropout,
-        mix=layer.attention.out_lin,
-        mix_dropout=None,
-        mix_norm=layer.sa_layer_norm,
-        widen=layer.ffn.lin1,
+        o_proj=layer.attention.out_lin,
+        o_dropout=None,
+        attention_norm=layer.sa_layer_norm,
+        up_proj=layer.ffn.lin1,
         activation=layer.ffn.activation,
-        narrow=layer.ffn.lin2,
-        narrow_dropout=layer.ffn.dropout,
-        narrow_norm=layer.output_layer_norm,
+        down_proj=layer.ffn.lin2,
+        mlp_dropout=layer.ffn.dropout,
+        mlp_norm=layer.output_layer_norm,
     )
 
 
 class Bert:
-    def __init__(self, model: Any, counts_from_padding: bool = False) -> None:
-        self.model, self.heads, body = model, model.config.num_attention_heads, model.base_model
-        self.counts_from_padding = counts_from_padding  # positions start after the padding token's id, and skip it
-        self.is_distilled = model.config.model_type == "distilbert"
-        self.layers: Sequence[Block] = list(
-            map(_distilbert_block, body.transformer.layer)
-            if self.is_distilled
-            else map(_bert_block, body.encoder.layer)
-        )
+    """The `Family` of BERT-like encoders."""
+
+    def __init__(self, model: Any, is_roberta: bool = False) -> None:
+        self.model = model
+        self.heads = model.config.num_attention_heads
+        self.is_roberta = is_roberta
+        self.is_distilbert = model.config.model_type == "distilbert"
+        self.layers: Sequence[Block]
+        if self.is_distilbert:
+            self.layers = [_distilbert_block(layer) for layer in model.base_model.transformer.layer]
+        else:
+            self.layers = [_bert_block(layer) for layer in model.base_model.encoder.layer]
 
     def embed(self, batch: Batch) -> Tensor:
-        embeddings, tokens, positions = self.model.base_model.embeddings, batch.tokens, batch.positions
-        if self.counts_from_padding:
-            padding = embeddings.word_embeddings.padding_idx
-            counted = tokens.ids != padding
-            running = np.cumsum(counted)
-            positions = (running - np.repeat((running - counted)[tokens.starts], tokens.lengths)) * counted + padding
-        hidden = batch.look_up(tokens.ids) + embeddings.position_embeddings(batch.tensor(positions))
-        if not self.is_distilled:
-            hidden = hidden + embeddings.token_type_embeddings(batch.tensor(tokens.types))
-        return dropout(embeddings.LayerNorm(hidden), rate_of(embeddings.dropout))
+        """Return the normalised sum of the word, position and segment embeddings."""
+        embeddings = self.model.base_model.embeddings
+        positions = batch.positions
+        if self.is_roberta:
+            positions = _roberta_positions(batch.tokens, embeddings.word_embeddings.padding_idx)
+        hidden = batch.word_embeddings(batch.tokens.ids) + embeddings.position_embeddings(batch.tensor(positions))
+        if not self.is_distilbert:
+            hidden = hidden + embeddings.token_type_embeddings(batch.tensor(batch.tokens.types))
+        return dropout(embeddings.LayerNorm(hidden), dropout_p(embeddings.dropout))
 
     def layer(self, layer: Block, hidden: Tensor, batch: Batch) -> Tensor:
-        through, asking, is_last = batch.through, batch.pack, layer is self.layers[-1]
-        keys, values = through(layer.key, hidden), through(layer.value, hidden)
-        if is_last and batch.tokens.reads is None:
-            hidden, asking = hidden[batch.reads], batch.firsts
-        projected = through(layer.query, hidden), keys, values
-        mixed = attend(projected, asking, batch.pack, rate_of(layer.attention_dropout))
-        if is_last and batch.tokens.reads is not None:
-            hidden, mixed = hidden.index_select(0, batch.reads), mixed.index_select(0, batch.reads)
-        hidden = layer.mix_norm(hidden + dropout(through(layer.mix, mixed), rate_of(layer.mix_dropout)))
-        change = through(layer.narrow, layer.activation(through(layer.widen, hidden)))
-        outputs: Tensor = layer.narrow_norm(hidden + dropout(change, rate_of(layer.narrow_dropout)))
+        """Return one layer's output. The last layer computes only what the head reads."""
+        is_last = layer is self.layers[-1]
+        is_tagging = batch.tokens.output_positions is not None
+
+        keys = batch.linear(layer.k_proj, hidden)
+        values = batch.linear(layer.v_proj, hidden)
+        q_pack = batch.pack
+        if is_last and not is_tagging:  # only each sequence's first token needs a query
+            hidden = hidden[batch.output_tokens]
+            q_pack = batch.first_token_pack
+        queries = batch.linear(layer.q_proj, hidden)
+        attended = attend(queries, keys, values, q_pack, batch.pack, dropout_p(layer.attention_dropout))
+        if is_last and is_tagging:
+            hidden = batch.at_outputs(hidden)
+            attended = batch.at_outputs(attended)
+        attention_output = dropout(batch.linear(layer.o_proj, attended), dropout_p(layer.o_dropout))
+        hidden = layer.attention_norm(hidden + attention_output)
+
+        intermediate = layer.activation(batch.linear(layer.up_proj, hidden))
+        mlp_output = dropout(batch.linear(layer.down_proj, intermediate), dropout_p(layer.mlp_dropout))
+        outputs: Tensor = layer.mlp_norm(hidden + mlp_output)
         return outputs
 
     def finish(self, hidden: Tensor, batch: Batch) -> Tensor:
-        model, hidden = self.model, hidden.float()
-        with torch.autocast(batch.device.type, enabled=False):  # a solved head magnifies rounding
-            if batch.tokens.reads is not None:
+        """Run the stock head up to its last layer. That is in fp32, since a closed-form head magnifies rounding."""
+        model = self.model
+        hidden = hidden.float()
+        with torch.autocast(batch.device.type, enabled=False):
+            if batch.tokens.output_positions is not None:
                 features = model.dropout(hidden)
-            elif self.is_distilled:
+            elif self.is_distilbert:
                 features = model.dropout(model.pre_classifier(hidden).relu())
-            elif self.counts_from_padding:
+            elif self.is_roberta:
                 head = model.classifier
-                features = head.dropout(head.dense(head.dropout(hidden)).tanh())
+                pooled = head.dense(head.dropout(hidden)).tanh()
+                features = head.dropout(pooled)
             else:
                 features = model.dropout(model.base_model.pooler(hidden[:, None]))
         return torch.as_tensor(features)
+
+
+def _roberta_positions(tokens: Tokens, padding_id: int) -> Indices:
+    """Return RoBERTa's position ids. They start after the padding token's id, and skip any such token in a text."""
+    is_counted = tokens.ids != padding_id
+    running_count = np.cumsum(is_counted)
+    count_before_sequence = (running_count - is_counted)[tokens.starts]
+    count_in_sequence = running_count - np.repeat(count_before_sequence, tokens.lengths)
+    return np.where(is_counted, count_in_sequence + padding_id, padding_id)

@@ -1,4 +1,4 @@
-"""Faster stand-ins for a linear layer and dropout on a CPU. They compute what torch's own compute."""
+"""Faster versions of a linear layer and of dropout on a CPU. They compute what torch's own compute."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,128 +9,202 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+_MIN_PADDING_STEP = 32  # rows
+_DROPOUT_LEVELS = 2**16  # a mask takes 16 random bits for each value
+_DRAWS_PER_WORD = 4  # of 16 bits, in a generator's 64
 
-def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return product
+# The weights within `overwriting` that no backward pass has reached yet, so that their `grad` holds old values.
+_stale_weights: set[Tensor] = set()
 
 
 def has_onednn() -> bool:
+    """Return whether this PyTorch has oneDNN's matrix product."""
     return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
 
 
 @contextmanager
 def overwriting(weights: Sequence[Any]) -> Iterator[None]:
-    """Treat these weights' gradients as 0, without a pass to clear them. Meanwhile only `linear` may use them."""
-    for weight in weights:
-        weight.has_stale_grad = True
+    """Start these weights' gradients from 0 without a pass to clear them: the first backward pass overwrites each.
+
+    Meanwhile only `linear` may use the weights. A gradient that no pass has written is zeroed at the end.
+    """
+    _stale_weights.update(weights)
     try:
         yield
     finally:
-        for weight in filter(_was_stale, weights):
-            weight.grad.zero_()
+        for weight in weights:
+            if _pop_stale(weight):
+                weight.grad.zero_()
 
 
-def _was_stale(weight: Any) -> bool:
-    """Whoever is told so must write the whole gradient."""
-    return bool(vars(weight).pop("has_stale_grad", False))
+def _pop_stale(weight: Tensor) -> bool:
+    """Return whether a weight's `grad` is stale, and forget that. If it is, the caller must overwrite it, not add."""
+    is_stale = weight in _stale_weights
+    _stale_weights.discard(weight)
+    return is_stale
 
 
-def _gather(weight: Any, gradient: Tensor) -> None:
-    (weight.grad.copy_ if _was_stale(weight) else weight.grad.add_)(gradient)
+def _accumulate_gradient(weight: Any, gradient: Tensor) -> None:
+    if _pop_stale(weight):
+        weight.grad.copy_(gradient)
+    else:
+        weight.grad.add_(gradient)
 
 
-class _Linear(torch.autograd.Function):
-    """Adds the weight's gradient straight into its buffer, where autograd would allocate it and then add it."""
+class Fp32Linear(torch.autograd.Function):
+    """Adds the weight's gradient straight into its buffer, where autograd would allocate it and then add it.
+
+    The kernel is `blas`, `onednn`, or `mixed`, which takes BLAS for the weight's gradient and oneDNN for the rest.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, kernel: str, flipped: bool) -> Tensor:
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, kernel: str, is_transposed: bool
+    ) -> Tensor:
+        """Return the layer's outputs. `is_transposed` says that the weight is stored as (inputs, outputs)."""
         ctx.save_for_backward(inputs if weight.requires_grad else None)
-        ctx.weight, ctx.kernel, ctx.flipped = weight, kernel, flipped
-        product: Callable[..., Tensor] = F.linear if kernel == "blas" else _onednn
-        return product(inputs, weight.t() if flipped else weight, bias)
+        ctx.weight = weight
+        ctx.is_transposed = is_transposed
+        ctx.kernel = kernel
+        ctx.product = F.linear if kernel == "blas" else _onednn_linear
+        matrix = weight.t() if is_transposed else weight
+        outputs: Tensor = ctx.product(inputs, matrix, bias)
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None, None, None]:
-        (outward,), (inputs,), weight = gradients, ctx.saved_tensors, ctx.weight
-        wants_inputs, wants_weight, wants_bias, *_ = ctx.needs_input_grad
-        inward = None
-        if wants_inputs:
-            back = weight if ctx.flipped else weight.t()
-            inward = F.linear(outward, back) if ctx.kernel == "blas" else _onednn(outward, back)
-        left, right = (inputs, outward) if ctx.flipped else (outward, inputs)
-        if wants_weight and ctx.kernel == "onednn":
-            _gather(weight, _onednn(left.t().contiguous(), right.t()))
-        elif wants_weight:
-            weight.grad.addmm_(left.t(), right, beta=0 if _was_stale(weight) else 1)
-        return inward, None, outward.sum(0) if wants_bias else None, None, None
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None, Tensor | None, None, None]:
+        """Accumulate the weight's gradient, and return those of the inputs and the bias."""
+        (grad_output,) = grad_outputs
+        (inputs,) = ctx.saved_tensors
+        weight = ctx.weight
+        needs_input_grad, needs_weight_grad, needs_bias_grad, *_ = ctx.needs_input_grad
+
+        grad_input = None
+        if needs_input_grad:
+            matrix = weight if ctx.is_transposed else weight.t()
+            grad_input = ctx.product(grad_output, matrix)
+        if needs_weight_grad and ctx.is_transposed:
+            _accumulate_product(weight, inputs, grad_output, ctx.kernel)
+        elif needs_weight_grad:
+            _accumulate_product(weight, grad_output, inputs, ctx.kernel)
+        grad_bias = grad_output.sum(0) if needs_bias_grad else None
+        return grad_input, None, grad_bias, None, None
 
 
-def _filled_out(rows: Tensor) -> Tensor:
-    """In bf16, with rows of zeros up to one of four sizes in each doubling."""
-    step = max(2 ** len(rows).bit_length() // 8, 32)
-    if not (missing := -len(rows) % step):
+def _accumulate_product(weight: Any, left: Tensor, right: Tensor, kernel: str) -> None:
+    """Add `left.T @ right` to the weight's gradient."""
+    if kernel == "onednn":
+        _accumulate_gradient(weight, _onednn_linear(left.t().contiguous(), right.t()))
+    else:
+        beta = 0 if _pop_stale(weight) else 1
+        weight.grad.addmm_(left.t(), right, beta=beta)
+
+
+def _padded_bf16(rows: Tensor) -> Tensor:
+    """Return a matrix in bf16, with rows of zeros added up to one of four sizes in each doubling."""
+    next_power_of_two = 2 ** len(rows).bit_length()
+    step = max(next_power_of_two // 8, _MIN_PADDING_STEP)
+    padding = -len(rows) % step
+    if not padding:
         return rows.bfloat16()
-    filled = rows.new_empty(len(rows) + missing, rows.shape[1], dtype=torch.bfloat16)
-    filled[: len(rows)], filled[len(rows) :] = rows, 0
-    return filled
+    padded = rows.new_empty(len(rows) + padding, rows.shape[1], dtype=torch.bfloat16)
+    padded[: len(rows)] = rows
+    padded[len(rows) :] = 0
+    return padded
 
 
-class _RoughLinear(torch.autograd.Function):
-    """In bf16. oneDNN compiles a kernel for each new shape, which can take ten times as long as the product itself."""
+class Bf16Linear(torch.autograd.Function):
+    """As `Fp32Linear`, in bf16 and padded to a few shapes.
 
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
-        filled, matrix = _filled_out(inputs), (weight.t() if flipped else weight).bfloat16()
-        ctx.save_for_backward(filled if weight.requires_grad else None, matrix)
-        ctx.weight, ctx.flipped = weight, flipped
-        return F.linear(filled, matrix, bias)[: len(inputs)]
+    oneDNN compiles a kernel for each new shape, which can take ten times as long as the product itself.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
-        (outward,), (inputs, matrix), filled = gradients, ctx.saved_tensors, _filled_out(gradients[0])
-        wants_inputs, wants_weight, wants_bias, _ = ctx.needs_input_grad
-        if wants_weight:
-            _gather(ctx.weight, inputs.t() @ filled if ctx.flipped else filled.t() @ inputs)
-        inward = (filled @ matrix)[: len(outward)] if wants_inputs else None
-        return inward, None, outward.sum(0) if wants_bias else None, None
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        """Return the layer's outputs."""
+        padded_inputs = _padded_bf16(inputs)
+        matrix = (weight.t() if is_transposed else weight).bfloat16()
+        ctx.save_for_backward(padded_inputs if weight.requires_grad else None, matrix)
+        ctx.weight = weight
+        ctx.is_transposed = is_transposed
+        return F.linear(padded_inputs, matrix, bias)[: len(inputs)]
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
+        """Accumulate the weight's gradient, and return those of the inputs and the bias."""
+        (grad_output,) = grad_outputs
+        padded_inputs, matrix = ctx.saved_tensors
+        needs_input_grad, needs_weight_grad, needs_bias_grad, _ = ctx.needs_input_grad
+        padded_grad = _padded_bf16(grad_output)
+
+        if needs_weight_grad and ctx.is_transposed:
+            _accumulate_gradient(ctx.weight, padded_inputs.t() @ padded_grad)
+        elif needs_weight_grad:
+            _accumulate_gradient(ctx.weight, padded_grad.t() @ padded_inputs)
+        grad_input = None
+        if needs_input_grad:
+            grad_input = (padded_grad @ matrix)[: len(grad_output)]
+        grad_bias = grad_output.sum(0) if needs_bias_grad else None
+        return grad_input, None, grad_bias, None
 
 
-_linear: Callable[..., Tensor] = _Linear.apply
-_rough_linear: Callable[..., Tensor] = _RoughLinear.apply
+_fp32_linear: Callable[..., Tensor] = Fp32Linear.apply
+_bf16_linear: Callable[..., Tensor] = Bf16Linear.apply
 
 
 def linear(layer: Any, inputs: Tensor, kernel: str) -> Tensor:
-    """`layer(inputs)` for inputs of shape (tokens, features). A weight that trains must already have its `grad`.
+    """Return `layer(inputs)`, for inputs of shape (tokens, features). A weight that trains must have its `grad`.
 
     The layer is torch's, GPT-2's (whose weight is stored transposed), or either of them under peft's adapter.
     """
-    outputs: Tensor
     if not inputs.is_cpu:
-        outputs = layer(inputs)
-    elif hasattr(layer, "lora_A"):
-        (name,) = layer.active_adapters
-        narrow = layer.lora_A[name](inputs) * layer.scaling[name]
-        outputs = torch.addmm(linear(layer.base_layer, inputs, kernel), narrow, layer.lora_B[name].weight.t())
-    elif torch.is_autocast_enabled("cpu"):
-        outputs = _rough_linear(inputs, layer.weight, layer.bias, not isinstance(layer, nn.Linear))
-    else:
-        outputs = _linear(inputs, layer.weight, layer.bias, kernel, not isinstance(layer, nn.Linear))
-    return outputs
+        outputs: Tensor = layer(inputs)
+        return outputs
+    if hasattr(layer, "lora_A"):
+        return _lora_linear(layer, inputs, kernel)
+    is_transposed = not isinstance(layer, nn.Linear)
+    if torch.is_autocast_enabled("cpu"):
+        return _bf16_linear(inputs, layer.weight, layer.bias, is_transposed)
+    return _fp32_linear(inputs, layer.weight, layer.bias, kernel, is_transposed)
 
 
-def rate_of(stock: nn.Dropout | None) -> float:
-    return stock.p if stock is not None and stock.training else 0.0
+def _lora_linear(layer: Any, inputs: Tensor, kernel: str) -> Tensor:
+    (adapter,) = layer.active_adapters
+    low_rank = layer.lora_A[adapter](inputs) * layer.scaling[adapter]
+    base_outputs = linear(layer.base_layer, inputs, kernel)
+    return torch.addmm(base_outputs, low_rank, layer.lora_B[adapter].weight.t())
 
 
-def dropout(inputs: Tensor, rate: float) -> Tensor:
-    """torch draws a mask on one core, a number at a time, which takes a tenth of a small model's step."""
-    if not rate:
+def dropout_p(module: nn.Dropout | None) -> float:
+    """Return the probability with which a dropout module drops a value now: 0 unless it is in training mode."""
+    if module is None:
+        return 0.0
+    return if_training(module, module.p)
+
+
+def if_training(module: nn.Module, probability: float) -> float:
+    """Return a dropout probability if the module is in training mode, and else 0."""
+    return probability if module.training else 0.0
+
+
+def dropout(inputs: Tensor, probability: float) -> Tensor:
+    """Return `F.dropout(inputs, probability)`, with a mask from NumPy on a CPU. torch's generator seeds it.
+
+    torch draws a mask on one core, a number at a time, which takes a tenth of a small model's step.
+    """
+    if not probability:
         return inputs
     if not inputs.is_cpu:
-        return F.dropout(inputs, rate)
-    source = np.random.SFC64(int(torch.randint(2**62, ())))
-    draws = source.random_raw(inputs.numel() // 4 + 1).view(np.uint16)[: inputs.numel()]
-    threshold = round(rate * 2**16)
-    kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(inputs.shape)
-    return inputs * kept.to(inputs.dtype).mul_(2**16 / (2**16 - threshold))
+        return F.dropout(inputs, probability)
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    words = generator.random_raw(inputs.numel() // _DRAWS_PER_WORD + 1)
+    draws = words.view(np.uint16)[: inputs.numel()]
+    threshold = round(probability * _DROPOUT_LEVELS)
+    is_kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(inputs.shape)
+    scale = _DROPOUT_LEVELS / (_DROPOUT_LEVELS - threshold)
+    return inputs * is_kept.to(inputs.dtype).mul_(scale)

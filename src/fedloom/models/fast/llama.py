@@ -1,4 +1,4 @@
-"""Llama, Qwen2 and Qwen3."""
+"""The padding-free forward pass of Llama, Qwen2 and Qwen3."""
 
 from typing import Any
 
@@ -7,44 +7,65 @@ from torch import Tensor
 
 from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
+from fedloom.models.fast.cpu_kernels import if_training
 
 
 class Llama:
+    """The `Family` of Llama-like decoders."""
+
     def __init__(self, model: Any) -> None:
         self.body = model.base_model
-        self.heads, self.layers = model.config.num_attention_heads, list(self.body.layers)
+        self.heads = model.config.num_attention_heads
+        self.layers = list(self.body.layers)
 
     def embed(self, batch: Batch) -> Tensor:
-        return batch.look_up(batch.tokens.ids)
+        """Return the word embeddings. Positions enter in each layer's attention."""
+        return batch.word_embeddings(batch.tokens.ids)
 
     def layer(self, layer: Any, hidden: Tensor, batch: Batch) -> Tensor:
-        through, attention, mlp, normed = batch.through, layer.self_attn, layer.mlp, layer.input_layernorm(hidden)
-        queries, keys, values = (
-            through(part, normed).view(len(hidden), -1, attention.head_dim)
-            for part in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        if hasattr(attention, "q_norm"):
-            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
-        queries, keys = self._turned(queries, batch), self._turned(keys, batch)
-        # Several heads share each key and value.
-        keys, values = (part.repeat_interleave(self.heads // part.shape[1], 1).flatten(1) for part in (keys, values))
-        rate = attention.attention_dropout * attention.training
-        mixed = attend((queries.flatten(1), keys, values), batch.pack, batch.pack, rate, causal=True)
+        """Return one layer's output. After its attention, the last layer computes only what the loss needs."""
+        attended = self._self_attention(layer.self_attn, layer.input_layernorm(hidden), batch)
         if layer is self.layers[-1]:
-            hidden, mixed = hidden.index_select(0, batch.reads), mixed.index_select(0, batch.reads)
-        hidden = hidden + through(attention.o_proj, mixed)
-        normed = layer.post_attention_layernorm(hidden)
-        gated = mlp.act_fn(through(mlp.gate_proj, normed)) * through(mlp.up_proj, normed)
-        return hidden + through(mlp.down_proj, gated)
+            hidden = batch.at_outputs(hidden)
+            attended = batch.at_outputs(attended)
+        hidden = hidden + batch.linear(layer.self_attn.o_proj, attended)
 
-    def _turned(self, states: Tensor, batch: Batch) -> Tensor:
-        """Rotary positions (Su et al. 2021), on (tokens, heads, width)."""
-        if "angles" not in batch.shared:
-            angles = self.body.rotary_emb(states, batch.tensor(batch.positions)[None])
-            batch.shared["angles"] = [part[0, :, None] for part in angles]
-        (cosines, sines), (first, second) = batch.shared["angles"], states.chunk(2, -1)
-        return torch.addcmul(states * cosines, torch.cat([-second, first], -1), sines)
+        mlp = layer.mlp
+        normed = layer.post_attention_layernorm(hidden)
+        gate = mlp.act_fn(batch.linear(mlp.gate_proj, normed))
+        intermediate = gate * batch.linear(mlp.up_proj, normed)
+        return hidden + batch.linear(mlp.down_proj, intermediate)
 
     def finish(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Apply the final norm."""
         features: Tensor = self.body.norm(hidden)
         return features
+
+    def _self_attention(self, attention: Any, normed: Tensor, batch: Batch) -> Tensor:
+        """Return the input of `o_proj`."""
+        by_head = (len(normed), -1, attention.head_dim)
+        queries = batch.linear(attention.q_proj, normed).view(by_head)
+        keys = batch.linear(attention.k_proj, normed).view(by_head)
+        values = batch.linear(attention.v_proj, normed).view(by_head)
+        if hasattr(attention, "q_norm"):  # Qwen3
+            queries = attention.q_norm(queries)
+            keys = attention.k_norm(keys)
+        queries = self._apply_rope(queries, batch)
+        keys = self._apply_rope(keys, batch)
+        keys = self._repeat_kv(keys).flatten(1)
+        values = self._repeat_kv(values).flatten(1)
+        probability = if_training(attention, attention.attention_dropout)
+        return attend(queries.flatten(1), keys, values, batch.pack, batch.pack, probability, causal=True)
+
+    def _apply_rope(self, states: Tensor, batch: Batch) -> Tensor:
+        """Apply rotary position embeddings (Su et al. 2021) to states of shape (tokens, heads, width)."""
+        if "rope" not in batch.cache:
+            cos, sin = self.body.rotary_emb(states, batch.tensor(batch.positions)[None])
+            batch.cache["rope"] = (cos[0, :, None], sin[0, :, None])
+        cos, sin = batch.cache["rope"]
+        first_half, second_half = states.chunk(2, -1)
+        return torch.addcmul(states * cos, torch.cat([-second_half, first_half], -1), sin)
+
+    def _repeat_kv(self, states: Tensor) -> Tensor:
+        """Repeat each key or value for the query heads that share it, under grouped-query attention."""
+        return states.repeat_interleave(self.heads // states.shape[1], 1)

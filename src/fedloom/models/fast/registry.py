@@ -1,16 +1,20 @@
-"""The architectures that the fast path knows. Each runs the stock modules over tokens with no padding."""
+"""The architectures that the fast path knows."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from fedloom.models.fast import bart, bert, gpt2, llama, t5
+from fedloom.models.fast.bart import Bart
 from fedloom.models.fast.batch import Family
+from fedloom.models.fast.bert import Bert
+from fedloom.models.fast.gpt2 import Gpt2
+from fedloom.models.fast.llama import Llama
+from fedloom.models.fast.t5 import T5
 
-_ROBERTA = partial(bert.Bert, counts_from_padding=True)
+_ROBERTA = partial(Bert, is_roberta=True)
 _ENCODERS: dict[str, Callable[[Any], Family]] = {
-    "bert": bert.Bert,
-    "distilbert": bert.Bert,
+    "bert": Bert,
+    "distilbert": Bert,
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "camembert": _ROBERTA,
@@ -18,20 +22,25 @@ _ENCODERS: dict[str, Callable[[Any], Family]] = {
 FAMILIES: dict[str, dict[str, Callable[[Any], Family]]] = {  # by the kind of head, and the model's type
     "sequence": _ENCODERS,
     "token": _ENCODERS,
-    "causal": {"gpt2": gpt2.Gpt2, "llama": llama.Llama, "qwen2": llama.Llama, "qwen3": llama.Llama},
-    "seq2seq": {"t5": t5.T5, "mt5": t5.T5, "bart": bart.Bart},
+    "causal": {"gpt2": Gpt2, "llama": Llama, "qwen2": Llama, "qwen3": Llama},
+    "seq2seq": {"t5": T5, "mt5": T5, "bart": Bart},
 }
 
 
-def family_of(model: Any, kind: str) -> Family | None:
-    """None for a model whose attention the fast path would not reproduce."""
-    settings = model.config
-    is_unusual = (
-        (kind in ("sequence", "token") and getattr(settings, "is_decoder", False))
-        or "sliding_attention" in (getattr(settings, "layer_types", None) or ())
-        or getattr(settings, "encoder_layerdrop", 0)
-        or getattr(settings, "decoder_layerdrop", 0)
-        or getattr(settings, "encoder_attention_heads", 0) != getattr(settings, "decoder_attention_heads", 0)
-    )
-    make = None if is_unusual else FAMILIES[kind].get(settings.model_type)
-    return make(model) if make else None
+def family_of(model: Any, head_kind: str) -> Family | None:
+    """Return the model's padding-free forward pass, or None if the fast path would not reproduce the stock one."""
+    family = FAMILIES[head_kind].get(model.config.model_type)
+    if family is None or _has_unsupported_setting(model.config, head_kind):
+        return None
+    return family(model)
+
+
+def _has_unsupported_setting(model_config: Any, head_kind: str) -> bool:
+    def setting(name: str) -> Any:
+        return getattr(model_config, name, None)
+
+    is_causal_encoder = head_kind in ("sequence", "token") and setting("is_decoder")
+    has_sliding_window = "sliding_attention" in (setting("layer_types") or ())
+    has_layerdrop = setting("encoder_layerdrop") or setting("decoder_layerdrop")
+    has_unequal_heads = setting("encoder_attention_heads") != setting("decoder_attention_heads")
+    return bool(is_causal_encoder or has_sliding_window or has_layerdrop or has_unequal_heads)

@@ -1,30 +1,54 @@
-"""The resident model on the fast path: no padding, no output that the loss does not read, frozen layers once."""
+"""The fast path's runner: padding-free batches, no output that the loss does not need, and frozen layers run once."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
-from transformers.pytorch_utils import Conv1D
 
 from fedloom.models.device import Machine
-from fedloom.models.fast.attention import bucketed
+from fedloom.models.fast.attention import bucket_by_length
 from fedloom.models.fast.batch import Batch, Family
 from fedloom.models.fast.cpu_kernels import linear, overwriting
 from fedloom.models.flat_params import ParamSlice, zeros
 from fedloom.models.runner import ModelRunner
-from fedloom.models.tokens import Indices, Tokens, runs, starts_of
-from fedloom.models.trainable import TrainableParams
+from fedloom.models.tokens import Indices, Tokens, concat_ranges, starts_of
+from fedloom.models.trainable import TrainableParams, is_linear, module_lists
 
-_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**28}
+_FLOAT_BYTES = 4
+_LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**28}
+_CHUNK_SIZE_STEP = 64  # outputs; so that bf16 pads little or nothing
+_MIN_CHUNK_SIZE = 256
+_LOGITS_COPIES = 3  # the logits, their softmax and its gradient
+
+
+class _SubTable(NamedTuple):
+    """The word embeddings of only some tokens."""
+
+    token_ids: np.ndarray  # sorted
+    weight: Tensor
+
+
+class _FrozenOutputs(NamedTuple):
+    """The last frozen layer's output for every row of a `Tokens`."""
+
+    states: Tensor  # (states, width)
+    starts: Indices  # of each row's states
+    counts: Indices  # of each row's states
+
+    def indices(self, rows: Indices) -> Indices:
+        """Return the indices of these rows' states."""
+        return concat_ranges(self.starts[rows], self.counts[rows])
 
 
 class FastModelRunner(ModelRunner):
+    """Runs a model through its family's padding-free forward pass. The results are the reference path's."""
+
     is_fast = True
 
     def __init__(
@@ -32,116 +56,153 @@ class FastModelRunner(ModelRunner):
     ) -> None:
         super().__init__(model, tokenizer, trainable, machine)
         self.family = family
-        fitting = _LOGITS_AT_ONCE[self.device.type] // trainable.last.out_features
-        self.logits_chunk_size = max(fitting - fitting % 64, 256)  # so that bf16 pads little or nothing
-        self._frozen: WeakKeyDictionary[Tokens, tuple[Tensor, Indices]] = WeakKeyDictionary()
-        self._cut: tuple[np.ndarray, Tensor] | None = None  # the token ids and the table of `used_embeddings`
+        outputs_that_fit = _LOGITS_PER_CHUNK[self.device.type] // trainable.last.out_features
+        self.logits_chunk_size = max(outputs_that_fit - outputs_that_fit % _CHUNK_SIZE_STEP, _MIN_CHUNK_SIZE)
+        self._frozen_cache: WeakKeyDictionary[Tokens, _FrozenOutputs] = WeakKeyDictionary()
+        self._sub_table: _SubTable | None = None  # set within `used_embeddings`
+
+    def set_gradient_checkpointing(self, wanted: bool) -> None:
+        """Recompute activations in the backward pass, if that is wanted. Every family can."""
+        self.gradient_checkpointing = wanted
 
     def frozen_bytes(self, tokens: Tokens) -> int:
-        return int(self._states(tokens).sum()) * 4 * self.trainable.shape.width if self.trainable.frozen_layers else 0
+        """Return the bytes that caching the frozen layers' outputs would take, or 0 if no layer is frozen."""
+        if not self.trainable.frozen_layers:
+            return 0
+        return int(self._frozen_state_counts(tokens).sum()) * _FLOAT_BYTES * self.trainable.shape.width
 
     def logits_chunk_bytes(self, output_count: float) -> float:
         """Return the bytes of one chunk's logits, their softmax and its gradient."""
-        return 3 * 4 * min(self.logits_chunk_size, output_count) * self.trainable.last.out_features
-
-    def _states(self, tokens: Tokens) -> Indices:
-        """How many states the frozen layers leave of each row."""
-        if self.trainable.frozen_layers != len(self.family.layers) or tokens.answers is not None:
-            return tokens.lengths
-        return tokens.by_window()[1] if tokens.window else tokens.outputs
+        chunk_size = min(self.logits_chunk_size, output_count)
+        return _LOGITS_COPIES * _FLOAT_BYTES * chunk_size * self.trainable.last.out_features
 
     @contextmanager
     def used_embeddings(self, tokens: Tokens, rows: Indices) -> Iterator[tuple[Tensor | None, int]]:
-        """Train a copy of only those embeddings that the rows use, at the start of the table's place in `working`."""
-        if (whole := self.layout.table) is None:
+        """Train a copy of only those embeddings that the rows use, and yield their ids and the gradient's length.
+
+        The copy lies in `working`, where the whole table would start.
+        """
+        table = self.layout.table
+        if table is None:
             yield None, self.layout.trained
             return
-        used = tokens.distinct_ids(rows)
-        token_ids, slot = self._tensor(used), ParamSlice(whole.start, (len(used), whole.shape[1]))
-        table = torch.index_select(whole.of(self.weights), 0, token_ids, out=slot.of(self.working))
-        table = table.detach().requires_grad_()
-        table.grad = slot.of(self.gradient)
-        self._cut = used, table
+        used_ids = tokens.distinct_ids(rows)
+        token_ids = self._tensor(used_ids)
+        slot = ParamSlice(table.start, (len(used_ids), table.shape[1]))
+        weight = torch.index_select(table.of(self.weights), 0, token_ids, out=slot.of(self.working))
+        weight = weight.detach().requires_grad_()
+        weight.grad = slot.of(self.gradient)
+        self._sub_table = _SubTable(used_ids, weight)
         try:
             yield token_ids, slot.stop
         finally:
-            self._cut = None
+            self._sub_table = None
 
     @contextmanager
     def new_gradient(self, size: int) -> Iterator[None]:
+        """Start a new gradient, but clear only the parts that the first backward pass will not overwrite."""
         start = 0
-        for _, slot in self._matrices:
+        for _, slot in self._overwritten_weights:
             self.gradient[start : slot.start].zero_()
             start = slot.stop
         self.gradient[start:size].zero_()
-        with overwriting([weight for weight, _ in self._matrices]):
+        with overwriting([weight for weight, _ in self._overwritten_weights]):
             yield
 
     @cached_property
-    def _matrices(self) -> list[tuple[Tensor, ParamSlice]]:
-        """The trained weights whose gradients `linear` alone writes: on a CPU, those of the stacks' linear layers."""
+    def _overwritten_weights(self) -> list[tuple[Tensor, ParamSlice]]:
+        """Return the trained weights whose gradients `linear` alone writes: on a CPU, the stacks' linear layers'."""
         if self.device.type != "cpu":
             return []
-        stacks = [part for part in self.model.modules() if isinstance(part, nn.ModuleList)]
-        own = {part.weight for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear | Conv1D)}
-        named = [(self.parameters[name], slot) for name, slot in self.layout.slots.items() if "lora_" not in name]
-        return [(weight, slot) for weight, slot in named if weight in own and weight.requires_grad]
+        stacks = module_lists(self.model)
+        linear_weights = {module.weight for stack in stacks for module in stack.modules() if is_linear(module)}
+        overwritten = []
+        for name, slot in self.layout.slots.items():
+            weight = self.parameters[name]
+            if weight in linear_weights and weight.requires_grad and "lora_" not in name:
+                overwritten.append((weight, slot))
+        return overwritten
 
     def logits(self, features: Tensor) -> Tensor:
+        """Return the logits of these features, which on this path are always the last layer's input."""
         if not self.trainable.is_generative:
             return super().logits(features)
-        with self.precision():
+        with self.autocast():
             logits = linear(self.trainable.last, features, self.machine.kernel).float()
-        return logits if (bias := getattr(self.model, "final_logits_bias", None)) is None else logits + bias
+        bias: Tensor | None = getattr(self.model, "final_logits_bias", None)  # BART's
+        if bias is None:
+            return logits
+        return logits + bias
 
     def _rows_that_fit(self, sizes: Indices) -> int:
         return int(np.searchsorted(np.cumsum(sizes), self.micro_batch_tokens, side="right"))
 
     def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
-        frozen, batch = self.trainable.frozen_layers or 0, self._batch(sequences)
-        with self.precision():
+        batch = self._batch(sequences)
+        with self.autocast():
             if self.caches_frozen and not self.exact:
-                states, counts = self._frozen_outputs(tokens)
-                hidden = states[self._tensor(runs(starts_of(counts)[rows], counts[rows]))]
+                cached = self._frozen_outputs(tokens)
+                hidden = cached.states[self._tensor(cached.indices(rows))]
             else:
-                hidden = self._layers(self.family.embed(batch), batch, 0, frozen)
-            return self.family.finish(self._layers(hidden, batch, frozen, None), batch)
+                hidden = self._run_frozen_layers(batch)
+            for layer in self.family.layers[self.trainable.frozen_layers or 0 :]:
+                hidden = batch.run_layer(self.family.layer, layer, hidden, batch)
+            return self.family.finish(hidden, batch)
 
     def _batch(self, sequences: Tokens) -> Batch:
-        buckets, machine = bucketed(sequences.lengths, self.device), self.machine
         return Batch(
-            sequences,
-            buckets,
-            self.family.heads,
-            self.device,
-            machine.kernel,
-            self.gradient_checkpointing,
-            self._look_up,
+            tokens=sequences,
+            buckets=bucket_by_length(sequences.lengths, self.device),
+            heads=self.family.heads,
+            device=self.device,
+            kernel=self.machine.kernel,
+            gradient_checkpointing=self.gradient_checkpointing,
+            word_embeddings=self._word_embeddings,
         )
 
-    def _layers(self, hidden: Tensor, batch: Batch, start: int, stop: int | None) -> Tensor:
-        for layer in self.family.layers[start:stop]:
-            hidden = batch.run(self.family.layer, layer, hidden, batch)
+    def _word_embeddings(self, ids: np.ndarray) -> Tensor:
+        stock = self.model.get_input_embeddings()
+        if self._sub_table is None:  # a sparse gradient spares a pass over the whole table
+            return F.embedding(self._tensor(ids), stock.weight, stock.padding_idx, sparse=stock.weight.is_cpu).float()
+        used_ids, weight = self._sub_table
+        padding_rows = np.flatnonzero(used_ids == stock.padding_idx)
+        padding_idx = int(padding_rows[0]) if len(padding_rows) else None
+        return F.embedding(self._tensor(np.searchsorted(used_ids, ids)), weight, padding_idx)
+
+    def _run_frozen_layers(self, batch: Batch) -> Tensor:
+        """Return the output of the embeddings and of any frozen layers above them."""
+        hidden = self.family.embed(batch)
+        for layer in self.family.layers[: self.trainable.frozen_layers or 0]:
+            hidden = batch.run_layer(self.family.layer, layer, hidden, batch)
         return hidden
 
-    @torch.no_grad()
-    def _frozen_outputs(self, tokens: Tokens) -> tuple[Tensor, Indices]:
-        # All rows at once: a row's rounding depends on its batch, which must not depend on where a run was resumed.
-        if tokens not in self._frozen:
-            states = zeros(self.frozen_bytes(tokens) // 4, self.device).view(-1, self.trainable.shape.width)
-            counts = self._states(tokens)
-            starts = starts_of(counts)
-            for rows in self.micro_batches(tokens, np.arange(len(tokens))):
-                batch = self._batch(tokens.take(rows).by_window()[0] if tokens.window else tokens.take(rows))
-                hidden = self._layers(self.family.embed(batch), batch, 0, self.trainable.frozen_layers)
-                states[self._tensor(runs(starts[rows], counts[rows]))] = hidden.float()
-            self._frozen[tokens] = states, counts
-        return self._frozen[tokens]
+    def _frozen_state_counts(self, tokens: Tokens) -> Indices:
+        """Return how many states the frozen layers leave of each row. A model's last layer gives only its outputs."""
+        is_last_layer_frozen = self.trainable.frozen_layers == len(self.family.layers)
+        if not is_last_layer_frozen or tokens.decoder_inputs is not None:
+            return tokens.lengths
+        if tokens.window:
+            _, window_counts = tokens.by_window()
+            return window_counts
+        return tokens.outputs
 
-    def _look_up(self, ids: np.ndarray) -> Tensor:
-        stock = self.model.get_input_embeddings()
-        if self._cut is None:  # a sparse gradient spares a pass over the whole table
-            return F.embedding(self._tensor(ids), stock.weight, stock.padding_idx, sparse=stock.weight.is_cpu).float()
-        used, table = self._cut
-        padding_row = next(iter(np.flatnonzero(used == stock.padding_idx).tolist()), None)
-        return F.embedding(self._tensor(np.searchsorted(used, ids)), table, padding_row)
+    @torch.no_grad()
+    def _frozen_outputs(self, tokens: Tokens) -> _FrozenOutputs:
+        """Return the frozen layers' outputs, from the cache after the first call.
+
+        That call runs all rows, since a row's rounding depends on its batch, which must not depend on where a run was
+        resumed.
+        """
+        if tokens in self._frozen_cache:
+            return self._frozen_cache[tokens]
+        flat = zeros(self.frozen_bytes(tokens) // _FLOAT_BYTES, self.device)
+        counts = self._frozen_state_counts(tokens)
+        outputs = _FrozenOutputs(flat.view(-1, self.trainable.shape.width), starts_of(counts), counts)
+        for rows in self.micro_batches(tokens, np.arange(len(tokens))):
+            sequences = tokens.take(rows)
+            if tokens.window:
+                sequences, _ = sequences.by_window()
+            hidden = self._run_frozen_layers(self._batch(sequences))
+            outputs.states[self._tensor(outputs.indices(rows))] = hidden.float()
+        self._frozen_cache[tokens] = outputs
+        return outputs

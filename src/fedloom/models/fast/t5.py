@@ -1,4 +1,4 @@
-"""T5, Flan-T5 and mT5."""
+"""The padding-free forward pass of T5, Flan-T5 and mT5."""
 
 from typing import Any
 
@@ -6,56 +6,87 @@ from torch import Tensor
 
 from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
-from fedloom.models.fast.cpu_kernels import dropout, rate_of
+from fedloom.models.fast.cpu_kernels import dropout, dropout_p, if_training
+
+_SCALE = 1.0  # T5 does not scale its attention scores
 
 
 class T5:
+    """The `Family` of T5."""
+
     def __init__(self, model: Any) -> None:
-        self.model, self.heads, self.layers = model, model.config.num_heads, list(model.encoder.block)
+        self.model = model
+        self.heads = model.config.num_heads
+        self.layers = list(model.encoder.block)
 
     def embed(self, batch: Batch) -> Tensor:
+        """Return the encoder's word embeddings."""
         return _embed(self.model.encoder, batch)
 
     def layer(self, layer: Any, hidden: Tensor, batch: Batch) -> Tensor:
-        return _feed(layer.layer[-1], _attend_within(self.model.encoder, layer.layer[0], hidden, batch), batch)
+        """Return one encoder layer's output."""
+        hidden = _self_attention(layer.layer[0], hidden, batch, causal=self.model.encoder.is_decoder)
+        return _feed_forward(layer.layer[-1], hidden, batch)
 
     def finish(self, hidden: Tensor, batch: Batch) -> Tensor:
-        encoder, decoder, settings = self.model.encoder, self.model.decoder, self.model.config
-        source = dropout(encoder.final_layer_norm(hidden), rate_of(encoder.dropout))
-        hidden = _embed(decoder, batch.answers)
+        """Run the decoder over the encoder's output."""
+        encoder = self.model.encoder
+        decoder = self.model.decoder
+        encoded = dropout(encoder.final_layer_norm(hidden), dropout_p(encoder.dropout))
+        hidden = _embed(decoder, batch.decoder)
         for layer in decoder.block:
-            hidden = batch.run(self._decode, layer, hidden, source, batch)
-        hidden = dropout(decoder.final_layer_norm(hidden), rate_of(decoder.dropout))
-        return hidden * settings.d_model**-0.5 if getattr(settings, "scale_decoder_outputs", False) else hidden
+            hidden = batch.run_layer(self._decoder_layer, layer, hidden, encoded, batch)
+        hidden = dropout(decoder.final_layer_norm(hidden), dropout_p(decoder.dropout))
+        if getattr(self.model.config, "scale_decoder_outputs", False):
+            hidden = hidden * self.model.config.d_model**-0.5
+        return hidden
 
-    def _decode(self, layer: Any, hidden: Tensor, source: Tensor, batch: Batch) -> Tensor:
-        (within, across, feed), through = layer.layer, batch.through
-        hidden, attention = _attend_within(self.model.decoder, within, hidden, batch.answers), across.EncDecAttention
-        queries = through(attention.q, across.layer_norm(hidden))
-        projected = queries, through(attention.k, source), through(attention.v, source)
-        mixed = attend(projected, batch.answers.pack, batch.pack, attention.dropout * attention.training, scale=1.0)
-        return _feed(feed, hidden + dropout(through(attention.o, mixed), rate_of(across.dropout)), batch)
+    def _decoder_layer(self, layer: Any, hidden: Tensor, encoded: Tensor, batch: Batch) -> Tensor:
+        self_attention, cross_attention, feed_forward = layer.layer
+        hidden = _self_attention(self_attention, hidden, batch.decoder, causal=self.model.decoder.is_decoder)
+        hidden = _cross_attention(cross_attention, hidden, encoded, batch)
+        return _feed_forward(feed_forward, hidden, batch)
 
 
 def _embed(stack: Any, batch: Batch) -> Tensor:
-    """The first layer's bias by relative position serves every layer of its stack."""
+    """Return the word embeddings, and cache the first layer's relative position bias, which serves its whole stack."""
     longest = int(batch.tokens.lengths.max())
-    batch.shared["bias"] = stack.block[0].layer[0].SelfAttention.compute_bias(longest, longest).float().contiguous()
-    return dropout(batch.look_up(batch.tokens.ids), rate_of(stack.dropout))
+    first_attention = stack.block[0].layer[0].SelfAttention
+    batch.cache["position_bias"] = first_attention.compute_bias(longest, longest).float().contiguous()
+    return dropout(batch.word_embeddings(batch.tokens.ids), dropout_p(stack.dropout))
 
 
-def _attend_within(stack: Any, part: Any, hidden: Tensor, batch: Batch) -> Tensor:
-    through, attention, normed = batch.through, part.SelfAttention, part.layer_norm(hidden)
-    projected = through(attention.q, normed), through(attention.k, normed), through(attention.v, normed)
-    rate, bias = attention.dropout * attention.training, batch.shared["bias"]
-    mixed = attend(projected, batch.pack, batch.pack, rate, causal=stack.is_decoder, scale=1.0, bias=bias)
-    return hidden + dropout(through(attention.o, mixed), rate_of(part.dropout))
+def _self_attention(sublayer: Any, hidden: Tensor, batch: Batch, *, causal: bool) -> Tensor:
+    attention = sublayer.SelfAttention
+    normed = sublayer.layer_norm(hidden)
+    queries = batch.linear(attention.q, normed)
+    keys = batch.linear(attention.k, normed)
+    values = batch.linear(attention.v, normed)
+    probability = if_training(attention, attention.dropout)
+    bias = batch.cache["position_bias"]
+    attended = attend(
+        queries, keys, values, batch.pack, batch.pack, probability, causal=causal, scale=_SCALE, bias=bias
+    )
+    return hidden + dropout(batch.linear(attention.o, attended), dropout_p(sublayer.dropout))
 
 
-def _feed(part: Any, hidden: Tensor, batch: Batch) -> Tensor:
-    through, mlp, normed = batch.through, part.DenseReluDense, part.layer_norm(hidden)
+def _cross_attention(sublayer: Any, hidden: Tensor, encoded: Tensor, batch: Batch) -> Tensor:
+    attention = sublayer.EncDecAttention
+    queries = batch.linear(attention.q, sublayer.layer_norm(hidden))
+    keys = batch.linear(attention.k, encoded)
+    values = batch.linear(attention.v, encoded)
+    probability = if_training(attention, attention.dropout)
+    attended = attend(queries, keys, values, batch.decoder.pack, batch.pack, probability, scale=_SCALE)
+    return hidden + dropout(batch.linear(attention.o, attended), dropout_p(sublayer.dropout))
+
+
+def _feed_forward(sublayer: Any, hidden: Tensor, batch: Batch) -> Tensor:
+    mlp = sublayer.DenseReluDense
+    normed = sublayer.layer_norm(hidden)
     if hasattr(mlp, "wi"):
-        wide = mlp.act(through(mlp.wi, normed))
-    else:
-        wide = mlp.act(through(mlp.wi_0, normed)) * through(mlp.wi_1, normed)
-    return hidden + dropout(through(mlp.wo, dropout(wide, rate_of(mlp.dropout))), rate_of(part.dropout))
+        intermediate = mlp.act(batch.linear(mlp.wi, normed))
+    else:  # gated, as in Flan-T5 and mT5
+        gate = mlp.act(batch.linear(mlp.wi_0, normed))
+        intermediate = gate * batch.linear(mlp.wi_1, normed)
+    intermediate = dropout(intermediate, dropout_p(mlp.dropout))
+    return hidden + dropout(batch.linear(mlp.wo, intermediate), dropout_p(sublayer.dropout))

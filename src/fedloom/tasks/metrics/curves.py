@@ -1,4 +1,4 @@
-"""Histograms of each label's log-odds, from which the server gets AUROC, AUPRC and thresholds."""
+"""Histograms of each label's log-odds, from which the server gets AUROC, AUPRC and decision thresholds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,72 +10,100 @@ from fedloom.tasks.base import Scores
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.metrics.sparse import count_cells
 
-# Scores are counted in bins of asinh(log-odds), which are fine near even odds and still part very sure answers.
-BINS, _REACH = 2048, 4.5
-_FEWEST = 10  # a label with fewer rows takes the threshold of all labels together
+# Rows are counted in bins of asinh(log-odds), which are fine near even odds and still separate very confident ones.
+BINS = 2048
+_MAX_ASINH = 4.5
+_MIN_POSITIVES = 10  # a label with fewer rows takes the threshold of all labels together
+_RECALL_TOLERANCE = 1e-9  # rows; for rounding
+_AREAS = ("auroc", "auprc")
 
 
-def histograms(odds: Tensor, truth: Tensor) -> Tensor:
-    """Count the rows in each (label, whether it is the row's own, bin), as one flat sparse tensor.
+def histograms(log_odds: Tensor, is_positive: Tensor) -> Tensor:
+    """Count the rows in each (label, whether the row has it, bin), as one flat sparse tensor.
 
     Both arguments are (rows, labels).
     """
-    labels = odds.shape[1]
-    bins = ((odds.nan_to_num(0).asinh() / _REACH + 1) * (BINS / 2)).clamp(0, BINS - 1).long()
-    cells = (torch.arange(labels) * 2 + truth) * BINS + bins
-    return count_cells(cells, (labels * 2 * BINS,))
+    label_count = log_odds.shape[1]
+    scaled = log_odds.nan_to_num(0).asinh() / _MAX_ASINH  # from -1 to 1, but for the extremes
+    bins = ((scaled + 1) * (BINS / 2)).clamp(0, BINS - 1).long()
+    cells = (torch.arange(label_count) * 2 + is_positive) * BINS + bins
+    return count_cells(cells, (label_count * 2 * BINS,))
 
 
-def each_label(counted: Tensor) -> Iterator[np.ndarray]:
+def each_label(counts: Tensor) -> Iterator[np.ndarray]:
     """Yield each label's part of `histograms`, as a dense (negatives and positives, bin) array."""
-    counted = counted.coalesce()
-    cells = counted.indices()[0].numpy()
-    rows = counted.values().numpy()
-    for first in range(0, counted.shape[0], 2 * BINS):
-        start, stop = np.searchsorted(cells, [first, first + 2 * BINS])
+    counts = counts.coalesce()
+    cells = counts.indices()[0].numpy()
+    rows = counts.values().numpy()
+    for first_cell in range(0, counts.shape[0], 2 * BINS):
+        start, stop = np.searchsorted(cells, [first_cell, first_cell + 2 * BINS])
         histogram = np.zeros(2 * BINS, np.int64)
-        histogram[cells[start:stop] - first] = rows[start:stop]
+        histogram[cells[start:stop] - first_cell] = rows[start:stop]
         yield histogram.reshape(2, BINS)
 
 
-def by_label(labels: Sequence[str], margins: np.ndarray, counted: Tensor) -> Scores:
-    """A report's `classes`, the mean areas and their `intervals`. `margins` are as `scores.margins` gives them."""
+def by_label(labels: Sequence[str], margins: np.ndarray, counts: Tensor) -> Scores:
+    """Return a report's `classes`, and the macro AUROC and AUPRC with their `intervals`.
+
+    `margins` are as `scores.margins` gives them, and `counts` as `histograms` does.
+    """
     classes: dict[str, Scores] = {}
-    for label, (hits, rows, claims), histogram in zip(labels, margins.T.tolist(), each_label(counted), strict=True):
-        if not rows + claims:
-            continue
-        curves = scores.ranking(histogram)
-        found = classes[label] = {"rows": rows, **scores.class_scores(hits, rows, claims)}
-        found |= {name: curves[name][0] if curves else None for name in ("auroc", "auprc")}
-        found["intervals"] |= {name: bounds for name, (_, bounds) in curves.items()}
-    ranked = [each for each in classes.values() if each["auroc"] is not None]
+    label_counts = zip(labels, margins.T.tolist(), each_label(counts), strict=True)
+    for label, (correct, true, predicted), histogram in label_counts:
+        if true + predicted:
+            classes[label] = _label_report(correct, true, predicted, histogram)
+
     report: Scores = {"auroc": None, "auprc": None, "intervals": {}, "classes": classes}
-    for name in ("auroc", "auprc") if ranked else ():
-        report[name] = float(np.mean([each[name] for each in ranked]))
-        report["intervals"][name] = np.mean([each["intervals"][name] for each in ranked], axis=0).tolist()
+    with_areas = [metrics for metrics in classes.values() if metrics["auroc"] is not None]
+    if with_areas:
+        for name in _AREAS:
+            report[name] = float(np.mean([metrics[name] for metrics in with_areas]))
+            intervals = [metrics["intervals"][name] for metrics in with_areas]
+            report["intervals"][name] = np.mean(intervals, axis=0).tolist()
     return report
 
 
-def threshold(counted: np.ndarray, goal: str) -> float:
-    """The log-odds above which to say yes, from one label's histogram. `goal` is as --threshold takes it."""
-    false, true = counted[:, ::-1].cumsum(1)[:, ::-1]  # if the cut lies at each bin's lower edge
-    if not true[0]:
+def _label_report(correct: int, true: int, predicted: int, histogram: np.ndarray) -> Scores:
+    report = {"rows": true, **scores.class_scores(correct, true, predicted), "auroc": None, "auprc": None}
+    for name, (area, interval) in scores.ranking(histogram).items():
+        report[name] = area
+        report["intervals"][name] = interval
+    return report
+
+
+def threshold(histogram: np.ndarray, goal: str) -> float:
+    """Return the log-odds above which to predict a label, from its histogram. `goal` is as --threshold takes it."""
+    # The counts if the threshold lies at each bin's lower edge.
+    false_positives, true_positives = histogram[:, ::-1].cumsum(1)[:, ::-1]
+    positives = true_positives[0]
+    if not positives:
         return 0.0
     if goal == "f1":
-        merit = 2 * true / (true + false + true[0])
-    else:  # the fewest false alarms, and then the most hits
-        merit = np.where(
-            true >= float(goal.removeprefix("recall:")) * true[0] - 1e-9, true - false * (true[0] + 1), -np.inf
-        )
-    best = int(merit.argmax())
-    # Of the cuts that part these rows alike, take the middle one; or, where no row lies below, one just under them.
-    alike = np.flatnonzero((true == true[best]) & (false == false[best]))
-    edge = alike[-1] - 0.5 if alike[0] == 0 else (alike[0] + alike[-1]) / 2
-    return float(np.sinh((edge / (BINS / 2) - 1) * _REACH))
+        objective = 2 * true_positives / (true_positives + false_positives + positives)
+    else:
+        recall = float(goal.removeprefix("recall:"))
+        reaches_recall = true_positives >= recall * positives - _RECALL_TOLERANCE
+        # The fewest false positives, and then the most true ones.
+        objective = np.where(reaches_recall, true_positives - false_positives * (positives + 1), -np.inf)
+    best = int(objective.argmax())
+
+    equivalent = np.flatnonzero((true_positives == true_positives[best]) & (false_positives == false_positives[best]))
+    if equivalent[0] == 0:  # no row lies below, so go just under the lowest
+        edge = equivalent[-1] - 0.5
+    else:  # the middle one of the thresholds that split these rows alike
+        edge = (equivalent[0] + equivalent[-1]) / 2
+    return float(np.sinh((edge / (BINS / 2) - 1) * _MAX_ASINH))
 
 
-def thresholds(counted: Tensor, goal: str) -> list[float]:
+def thresholds(counts: Tensor, goal: str) -> list[float]:
     """Return each label's threshold, from `histograms`."""
-    together = sum(each_label(counted), np.zeros((2, BINS), np.int64))
-    shared = threshold(together, goal)
-    return [threshold(own, goal) if own[1].sum() >= _FEWEST else shared for own in each_label(counted)]
+    pooled_histogram = sum(each_label(counts), np.zeros((2, BINS), np.int64))
+    pooled_threshold = threshold(pooled_histogram, goal)
+    result = []
+    for histogram in each_label(counts):
+        _, positives = histogram
+        if positives.sum() >= _MIN_POSITIVES:
+            result.append(threshold(histogram, goal))
+        else:
+            result.append(pooled_threshold)
+    return result

@@ -1,4 +1,4 @@
-"""Scores and 95% intervals from summed counts, since no party holds every row's prediction.
+"""Metrics and their 95% confidence intervals from summed counts, since no party holds every row's prediction.
 
 The definitions are scikit-learn's. Its functions take one sample at a time, and a bootstrap needs a thousand at once.
 """
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 _Z = 1.959964  # the normal quantile that leaves 2.5% above it
+_QUANTILES = (0.025, 0.975)
 _RESAMPLES = 1000
-_CELLS_AT_ONCE = 2**19  # of resampled confusion matrices
+_CELLS_PER_CHUNK = 2**19  # of resampled confusion matrices
+_MIN_HALF_WIDTH = 1e-6  # a narrower interval comes from rows that do not vary
 
 
 def confusion_cells(confusion: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -23,124 +25,172 @@ def confusion_cells(confusion: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarr
 
 
 def margins(confusion: Tensor) -> np.ndarray:
-    """Return three counts for each label: the rows rightly given it, the rows that have it, and all rows given it."""
+    """Return a (3, labels) array: each label's correctly predicted rows, its true rows, and its predicted rows."""
     true, predicted, rows = confusion_cells(confusion)
-    return _margins(true, predicted, rows[None], confusion.shape[0])[:, 0]
+    return _sample_margins(true, predicted, rows[None], confusion.shape[0])[:, 0]
 
 
-def _margins(true: np.ndarray, predicted: np.ndarray, samples: np.ndarray, labels: int) -> np.ndarray:
-    """`samples` is (samples, filled cells), and the result is (3, samples, labels)."""
-    offsets = np.arange(len(samples))[:, None] * labels
+def _sample_margins(true: np.ndarray, predicted: np.ndarray, samples: np.ndarray, label_count: int) -> np.ndarray:
+    """Return the (3, samples, labels) margins of `samples`, which is (samples, filled cells)."""
+    offsets = np.arange(len(samples))[:, None] * label_count
 
-    def by_label(label: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.bincount((offsets + label).ravel(), rows.ravel(), len(samples) * labels).reshape(-1, labels)
+    def sum_by(labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        sums = np.bincount((offsets + labels).ravel(), rows.ravel(), len(samples) * label_count)
+        return sums.reshape(-1, label_count)
 
-    right = by_label(true, samples * (true == predicted))
-    return np.stack([right, by_label(true, samples), by_label(predicted, samples)]).astype(np.int64)
-
-
-def macro_f1(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """The mean F1 of the labels that occur or are predicted, along the last axis."""
-    seen = true + predicted
-    return np.asarray((2 * right / np.maximum(seen, 1)).sum(-1) / np.maximum((seen > 0).sum(-1), 1))
+    correct = sum_by(true, np.where(true == predicted, samples, 0))
+    return np.stack([correct, sum_by(true, samples), sum_by(predicted, samples)]).astype(np.int64)
 
 
-def macro_scores(right: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """F1, precision and recall, each the mean over the same labels."""
-    seen = max(np.count_nonzero(true + predicted), 1)
+def macro_f1(correct: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """Return the mean F1 of the labels that occur or are predicted, along the last axis."""
+    denominators = true + predicted
+    f1_scores = 2 * correct / np.maximum(denominators, 1)
+    label_count = (denominators > 0).sum(-1)
+    return np.asarray(f1_scores.sum(-1) / np.maximum(label_count, 1))
+
+
+def macro_scores(correct: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Return F1, precision and recall, each the mean over the labels that occur or are predicted."""
+    label_count = max(np.count_nonzero(true + predicted), 1)
+    precisions = correct / np.maximum(predicted, 1)
+    recalls = correct / np.maximum(true, 1)
     return {
-        "macro_f1": float(macro_f1(right, true, predicted)),
-        "macro_precision": float((right / np.maximum(predicted, 1)).sum() / seen),
-        "macro_recall": float((right / np.maximum(true, 1)).sum() / seen),
+        "macro_f1": float(macro_f1(correct, true, predicted)),
+        "macro_precision": float(precisions.sum() / label_count),
+        "macro_recall": float(recalls.sum() / label_count),
     }
 
 
-def wilson(hits: float, rows: int) -> list[float]:
-    """The score interval of a proportion (Wilson 1927)."""
-    if not rows:
+def class_scores(correct: int, true: int, predicted: int) -> dict[str, Any]:
+    """Return one label's precision, recall and F1, with intervals for the first two."""
+    return {
+        "precision": correct / max(predicted, 1),
+        "recall": correct / max(true, 1),
+        "f1": 2 * correct / (true + predicted),
+        "intervals": {"precision": wilson(correct, predicted), "recall": wilson(correct, true)},
+    }
+
+
+def wilson(successes: float, trials: int) -> list[float]:
+    """Return the score interval of a proportion (Wilson 1927)."""
+    if not trials:
         return [0.0, 1.0]
-    centre, reach = hits + _Z**2 / 2, _Z * math.sqrt(hits * (rows - hits) / rows + _Z**2 / 4)
-    low, high = (centre - reach) / (rows + _Z**2), (centre + reach) / (rows + _Z**2)
-    return [low if hits else 0.0, high if hits < rows else 1.0]
+    centre = successes + _Z**2 / 2
+    half_width = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4)
+    low = (centre - half_width) / (trials + _Z**2)
+    high = (centre + half_width) / (trials + _Z**2)
+    # At the extremes these are exact, where rounding would leave them slightly off.
+    if not successes:
+        low = 0.0
+    if successes >= trials:
+        high = 1.0
+    return [low, high]
 
 
-def ratio_sums(above: np.ndarray, below: np.ndarray) -> Tensor:
-    """All that `ratio` needs of each row's numerator and denominator. They add up across clients."""
-    a, b = above.astype(np.float64), below.astype(np.float64)
+def ratio_sums(numerators: np.ndarray, denominators: np.ndarray) -> Tensor:
+    """Return the sums that a ratio and its interval need, which add up across clients.
+
+    For each row's numerator a and denominator b, they are the number of rows, Σa, Σb, Σa², Σab and Σb².
+    """
+    a = numerators.astype(np.float64)
+    b = denominators.astype(np.float64)
     return torch.tensor([len(a), a.sum(), b.sum(), a @ a, a @ b, b @ b], dtype=torch.float64)
 
 
+def ratio_rows(sums: Tensor) -> int:
+    """Return how many rows went into `ratio_sums`."""
+    return int(sums[0])
+
+
 def ratio(sums: Tensor) -> float:
-    return float(sums[1] / sums[2]) if sums[2] else 0.0
+    """Return Σa / Σb from `ratio_sums`, or 0 if Σb is."""
+    _, sum_a, sum_b, *_ = sums
+    if not sum_b:
+        return 0.0
+    return float(sum_a / sum_b)
 
 
 def ratio_interval(sums: Tensor, *, is_share: bool = True) -> list[float]:
-    """By the delta method, with rows as the independent units: a row's words or tokens are not."""
-    (rows, _, below, aa, ab, bb), found = sums.tolist(), ratio(sums)
-    runtime_factory = max(aa - 2 * found * ab + found**2 * bb, 0.0) * rows / max(rows - 1, 1)
-    reach = _Z * math.sqrt(runtime_factory) / max(below, 1)
+    """Return the interval of `ratio`, by the delta method. With `is_share` it lies within 0 and 1.
+
+    Rows are the independent units: a row's words or tokens are not.
+    """
+    rows, _, sum_b, sum_aa, sum_ab, sum_bb = sums.tolist()
+    estimate = ratio(sums)
+    squared_residuals = max(sum_aa - 2 * estimate * sum_ab + estimate**2 * sum_bb, 0.0)
+    variance_of_sum = squared_residuals * rows / max(rows - 1, 1)
+    half_width = _Z * math.sqrt(variance_of_sum) / max(sum_b, 1)
     if not is_share:
-        return [found - reach, found + reach]
-    if reach < 1e-6:  # as in `_middle`
-        return wilson(found * min(rows, below), int(min(rows, below)))
-    return [max(found - reach, 0.0), min(found + reach, 1.0)]
-
-
-def class_scores(hits: int, true: int, predicted: int) -> dict[str, Any]:
-    shares = {"precision": hits / max(predicted, 1), "recall": hits / max(true, 1), "f1": 2 * hits / (true + predicted)}
-    return shares | {"intervals": {"precision": wilson(hits, predicted), "recall": wilson(hits, true)}}
+        return [estimate - half_width, estimate + half_width]
+    if half_width < _MIN_HALF_WIDTH:  # as in `_percentile_interval`
+        trials = min(rows, sum_b)
+        return wilson(estimate * trials, int(trials))
+    return [max(estimate - half_width, 0.0), min(estimate + half_width, 1.0)]
 
 
 def macro_f1_interval(confusion: Tensor) -> list[float]:
     """Return the bootstrap interval of macro F1, from a sparse confusion matrix."""
     true, predicted, rows = confusion_cells(confusion)
-    seen, renumbered = np.unique(np.concatenate([true, predicted]), return_inverse=True)
+    used_labels, renumbered = np.unique(np.concatenate([true, predicted]), return_inverse=True)
     true, predicted = np.split(renumbered, 2)
     total = int(rows.sum())
     random = np.random.default_rng(0)
-    at_once = max(_CELLS_AT_ONCE // len(rows), 1)
+    chunk_size = max(_CELLS_PER_CHUNK // len(rows), 1)
     resampled = []
-    for done in range(0, _RESAMPLES, at_once):
-        samples = random.multinomial(total, rows / total, min(at_once, _RESAMPLES - done))
-        resampled.append(macro_f1(*_margins(true, predicted, samples, len(seen))))
-    return _middle(np.concatenate(resampled), total)
+    for done in range(0, _RESAMPLES, chunk_size):
+        samples = random.multinomial(total, rows / total, min(chunk_size, _RESAMPLES - done))
+        resampled.append(macro_f1(*_sample_margins(true, predicted, samples, len(used_labels))))
+    return _percentile_interval(np.concatenate(resampled), total)
 
 
 def ranking(histogram: np.ndarray) -> dict[str, tuple[float, list[float]]]:
-    """AUROC and AUPRC with their intervals, from one label's (negatives and positives, rising score) counts.
+    """Return AUROC and AUPRC with their intervals, from one label's (negatives and positives, rising score) counts.
 
-    Empty when either kind of row is missing, since neither is defined then.
+    The result is empty when either kind of row is missing, since neither is defined then.
     """
-    negatives, positives = histogram[:, histogram.any(0)][:, ::-1]
+    filled_bins = histogram[:, histogram.any(0)]
+    negatives, positives = filled_bins[:, ::-1]
     if not negatives.any() or not positives.any():
         return {}
     # Between two bins that hold a positive, the order of the negatives changes nothing: merge them.
-    has = positives > 0
-    starts = np.flatnonzero(np.r_[True, has[1:] | has[:-1]])
-    negatives, positives = np.add.reduceat(negatives, starts), np.add.reduceat(positives, starts)
-    found, resampled = _areas(negatives, positives), _areas(_resample(negatives), _resample(positives))
-    fewer = int(min(negatives.sum(), positives.sum()))
-    return {name: (float(found[name]), _middle(resampled[name], fewer)) for name in found}
+    has_positive = positives > 0
+    merged_starts = np.flatnonzero(np.r_[True, has_positive[1:] | has_positive[:-1]])
+    negatives = np.add.reduceat(negatives, merged_starts)
+    positives = np.add.reduceat(positives, merged_starts)
+
+    areas = _areas(negatives, positives)
+    resampled = _areas(_resample(negatives), _resample(positives))
+    minority_rows = int(min(negatives.sum(), positives.sum()))
+    return {name: (float(area), _percentile_interval(resampled[name], minority_rows)) for name, area in areas.items()}
 
 
 def _areas(negatives: np.ndarray, positives: np.ndarray) -> dict[str, np.ndarray]:
-    """The last axis runs from the highest score down. Rows in one bin are ties."""
-    false, true = negatives.cumsum(-1), positives.cumsum(-1)
-    return {
-        "auroc": (negatives * (true - positives / 2)).sum(-1) / (false[..., -1] * true[..., -1]),
-        "auprc": (positives * true / np.maximum(true + false, 1)).sum(-1) / true[..., -1],
-    }
+    """Return AUROC and AUPRC. The last axis runs from the highest score down, and rows in one bin are ties."""
+    false_positives = negatives.cumsum(-1)
+    true_positives = positives.cumsum(-1)
+    negative_count = false_positives[..., -1]
+    positive_count = true_positives[..., -1]
+    ordered_pairs = (negatives * (true_positives - positives / 2)).sum(-1)
+    summed_precision = (positives * true_positives / np.maximum(true_positives + false_positives, 1)).sum(-1)
+    return {"auroc": ordered_pairs / (negative_count * positive_count), "auprc": summed_precision / positive_count}
 
 
 def _resample(counts: np.ndarray) -> np.ndarray:
-    """Drawing rows with replacement is one multinomial draw over the cells that count them."""
-    filled = np.flatnonzero(counts)
-    drawn = np.zeros((_RESAMPLES, len(counts)), np.int64)
-    drawn[:, filled] = np.random.default_rng(0).multinomial(counts.sum(), counts[filled] / counts.sum(), _RESAMPLES)
-    return drawn
+    """Return bootstrap samples of a histogram. Drawing rows with replacement is one multinomial draw over its bins."""
+    filled_bins = np.flatnonzero(counts)
+    total = counts.sum()
+    samples = np.zeros((_RESAMPLES, len(counts)), np.int64)
+    samples[:, filled_bins] = np.random.default_rng(0).multinomial(total, counts[filled_bins] / total, _RESAMPLES)
+    return samples
 
 
-def _middle(values: np.ndarray, rows: int) -> list[float]:
-    """Every resample of a faultless sample is faultless, which is no proof: the score then counts as a proportion."""
-    low, high = map(float, np.quantile(values, [0.025, 0.975]))
-    return [low, high] if low < high else wilson(low * rows, rows)
+def _percentile_interval(values: np.ndarray, rows: int) -> list[float]:
+    """Return the middle 95% of a metric's bootstrap values.
+
+    Every resample of a sample with no error has none, which is no proof. The metric then counts as a proportion.
+    """
+    low, high = map(float, np.quantile(values, _QUANTILES))
+    if low < high:
+        return [low, high]
+    return wilson(low * rows, rows)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 def count_cells(cells: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return a sparse tensor of how often each cell occurs. `cells` are flat indices into `shape`."""
-    filled, counts = np.unique(cells.numpy(), return_counts=True)
-    indices = np.stack(np.unravel_index(filled, shape))
+    distinct_cells, counts = np.unique(cells.numpy(), return_counts=True)
+    indices = np.stack(np.unravel_index(distinct_cells, shape))
     return torch.sparse_coo_tensor(
         torch.from_numpy(indices), torch.from_numpy(counts), shape, is_coalesced=True, check_invariants=False
     )
