@@ -33,7 +33,7 @@ def read_sheet(source: str, data: bytes, given_sheet: str | None) -> Table:
             else:
                 name = _resolve_sheet(source, workbook.sheet_names, given_sheet)
             sheet = workbook.get_sheet_by_name(name)
-            rows = [tuple(map(_to_cell, row)) for row in sheet.to_python()]
+            rows = [tuple(map(_sheet_cell, row)) for row in sheet.to_python()]
             first_row = sheet.start[0] + 1 if sheet.start else 1
     except (CalamineError, zipfile.BadZipFile) as error:
         raise FedloomError(
@@ -50,7 +50,7 @@ def read_sheet(source: str, data: bytes, given_sheet: str | None) -> Table:
     )
 
 
-def _to_cell(value: object) -> str:
+def _sheet_cell(value: object) -> str:
     return cell_of(value).replace("\r\n", "\n")
 
 
