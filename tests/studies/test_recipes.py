@@ -11,7 +11,7 @@ import tiny
 import fedloom
 from fedloom.studies import command
 from fedloom.studies.folder import StudyFolder
-from fedloom.studies.jobs import Namer
+from fedloom.studies.jobs import JobFactory
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import read_spec, recipes
 
@@ -48,8 +48,8 @@ def data(tmp_path_factory, request):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_paper_size_is_sound_and_has_the_default_beside_the_published_method(data, tmp_path, name):
-    agenda = JobQueue(read_spec(RECIPES[name], "paper"), {}, Namer(data), StudyFolder(tmp_path))
-    methods = [line.row.labels["Method"] for line in agenda.tables[0]]
+    queue = JobQueue(read_spec(RECIPES[name], "paper"), {}, JobFactory(data), StudyFolder(tmp_path))
+    methods = [trials.row.labels["Method"] for trials in queue.tables[0]]
     assert "fedloom's default" in methods and len(set(methods)) > 1
 
 

@@ -16,7 +16,7 @@ import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.studies.estimate import Estimate
-from fedloom.studies.jobs import Namer
+from fedloom.studies.jobs import JobFactory
 
 MARKUP = "=<b>$x^$|*"
 BRITTLE = """
@@ -116,7 +116,7 @@ def test_it_goes_on_past_a_failure_says_so_and_tries_that_run_again(design, star
     assert [job["options"]["aggregate"] for job in started] == ["brittle:mean", "median", "brittle:mean"]
 
 
-def test_moved_data_is_the_same_and_changed_data_or_a_new_question_is_not(design, started, topics, tmp_path):
+def test_moved_data_is_the_same_and_changed_data_or_a_new_metric_is_not(design, started, topics, tmp_path):
     tables = "[[table]]\nreport = {}\n[[table.grid]]\nval = 0"
     path = design(tables.format(["score"]), 'keep = "scores"', "topics.csv")
     first = study(path, data=topics.parent)
@@ -179,7 +179,7 @@ def test_a_runs_name_is_part_of_the_stored_format(tmp_path):
     """A study that an earlier release began must find its finished runs."""
     (tmp_path / "a.csv").write_bytes(b"text,label\nup,good\n")
     settings = {"data": "a.csv", "seed": 1, "lr": 1e-4, "fraction": 1, "threads": 3}
-    assert Namer(tmp_path, frozenset(["threads"])).run("", settings).name == "a-seed1-8e359b91b3"
+    assert JobFactory(tmp_path, frozenset(["threads"])).training_job("", settings).name == "a-seed1-8e359b91b3"
 
 
 GRID = "[[table]]\n[[table.grid]]\n"
@@ -264,7 +264,7 @@ def test_an_option_that_only_one_grid_sets_is_named_and_gets_a_line_of_its_own(d
     assert "default epochs" in plotted(found) and len(marks) >= 2
 
 
-def test_the_curve_of_a_model_that_writes_is_of_what_was_validated(job, quick, started, tmp_path):
+def test_the_curve_of_a_generative_model_is_of_what_was_validated(job, quick, started, tmp_path):
     (path := tmp_path / "study.toml").write_text("[[table]]\nx = 'round'\n[[table.grid]]\nrounds = 1\nclients = 2")
     options = quick | job("target")
     path.write_text(path.read_text() + f"\ndata = '{options.pop('data')}'")
@@ -274,7 +274,7 @@ def test_the_curve_of_a_model_that_writes_is_of_what_was_validated(job, quick, s
     assert row["score"] == "rouge1" and "Validation perplexity" in plotted(found)
 
 
-def test_the_baseline_of_a_run_with_a_fault_has_the_spoilt_rows(design, started):
+def test_the_baseline_of_a_run_with_a_fault_has_the_corrupted_rows(design, started):
     found = study(design("[[table]]\nreport = ['gap']\n[[table.grid]]\nfault = '1:labels'"))
     (row,), (only,) = found["tables"][0]["rows"], started
     assert only["options"]["fault"]
@@ -295,20 +295,22 @@ def test_an_edited_plug_in_makes_new_runs(design, started, tmp_path, monkeypatch
 def test_runs_side_by_side_fit_the_cores_and_the_memory(design, started, cli, monkeypatch, threads, memory, at_once):
     monkeypatch.setattr("fedloom.studies.estimate.usable_cores", lambda: 4)
     monkeypatch.setattr("fedloom.resources.available_memory", lambda: memory)
-    monkeypatch.setattr("fedloom.studies.command.run", lambda *_: None)
+    monkeypatch.setattr("fedloom.studies.command.run_jobs", lambda *_: None)
     path = design(GRID + "clients = [2, 3, 4, 5]")
     assert f"with {at_once} at a time" in cli("study", path, "--threads", threads, "--out", path.parent / "out")[2]
 
 
 def test_the_time_left_counts_the_work_of_jobs_under_way_and_takes_no_pace_from_a_failure():
-    expected = Estimate([{}, {}], {"a": 10, "b": 20, "c": 10, "d": 10, "x": 5, "y": 5}, counts=frozenset("xy"))
-    assert expected.whole == 50 / 2 + 10
+    expected = Estimate([{}, {}], {"a": 10, "b": 20, "c": 10, "d": 10, "x": 5, "y": 5}, exclusive_jobs=frozenset("xy"))
+    assert expected.total_seconds == 50 / 2 + 10
     # Jobs take twice as long as expected, so b lacks 20 s, as do c and d.
-    assert expected.left({"a": 20, "b": 20}, "a", "bcd") == 60 / 2
-    assert expected.left({"a": 20, "b": 21, "c": 1}, "a", "bd") == 20  # c has failed, and one job fills one lane
-    assert expected.left({"a": 20}, "a", "xy") == 20  # counts take turns
-    assert expected.left({"a": 20}, "a", ["a search's winner"]) == 20
-    assert expected.left({"a": 1}, "", "bcd") == 0
+    assert expected.seconds_left({"a": 20, "b": 20}, "a", "bcd") == 60 / 2
+    assert (
+        expected.seconds_left({"a": 20, "b": 21, "c": 1}, "a", "bd") == 20
+    )  # c has failed, and one job fills one slot
+    assert expected.seconds_left({"a": 20}, "a", "xy") == 20  # PSI benchmarks take turns
+    assert expected.seconds_left({"a": 20}, "a", ["a search's winner"]) == 20
+    assert expected.seconds_left({"a": 1}, "", "bcd") == 0
 
 
 def test_the_time_left_is_said_after_each_job_but_the_last(design, started, cli):

@@ -1,4 +1,4 @@
-"""A study's child process, which does one job. What it says goes into the job's log."""
+"""Run one job of a study in a child process, with its stderr in the job's log."""
 
 import os
 from pathlib import Path

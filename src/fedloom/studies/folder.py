@@ -1,4 +1,4 @@
-"""A study's folder."""
+"""Read and write the files in a study's folder."""
 
 import json
 import re
@@ -11,57 +11,79 @@ from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.folder import RunFolder
 
 FORMAT = 1
-_FIRST_WRITTEN = r"(\.lock|jobs)$|table-\d+\.csv|study\.json\."
+_WRITTEN_BEFORE_MANIFEST = re.compile(r"(\.lock|jobs)$|table-\d+\.csv|study\.json\.")
 
 
 class StudyFolder:
+    """A study on disk: its manifest and report, a record and a log for each job, and its runs."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.manifest_path, self.report_path = path, path / "study.json", path / "report.md"
-        self.lock_path, self.jobs = path / ".lock", path / "jobs"
+        self.path = path
+        self.manifest_path = path / "study.json"
+        self.report_path = path / "report.md"
+        self.lock_path = path / ".lock"
+        self.jobs = path / "jobs"
 
     def manifest(self) -> dict[str, Any]:
-        manifest = _read(self.manifest_path)
-        if manifest.get("format") != FORMAT:
-            found = manifest.get("format")
+        """Return study.json, and raise if it is damaged or has another format."""
+        manifest = _read_json(self.manifest_path)
+        stored_format = manifest.get("format")
+        if stored_format != FORMAT:
             raise FedloomError(
-                f"{self.manifest_path} has format {found!r}, and this fedloom reads {FORMAT}. Upgrade it."
+                f"{self.manifest_path} has format {stored_format!r}, and this fedloom reads {FORMAT}. Upgrade it."
             )
         return manifest
 
     def check(self) -> None:
-        """A study takes a new folder, or goes on in a study's."""
+        """Raise unless the folder is new, is empty, or holds a study to resume."""
         if self.manifest_path.exists():
             self.manifest()
             return
         with wrap_io_errors(self.path):
-            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
-            if self.lock_path.name in names:  # its creation may have been cut short
-                names = {name for name in names if not re.match(_FIRST_WRITTEN, name)}
-            if names:
-                raise FedloomError(f"{self.path} holds other files, and no study. Give --out a new or empty folder.")
+            if not self.path.exists():
+                return
+            names = {entry.name for entry in self.path.iterdir()}
+        if self.lock_path.name in names:  # a study may have been stopped before it wrote its manifest
+            names = {name for name in names if not _WRITTEN_BEFORE_MANIFEST.match(name)}
+        if names:
+            raise FedloomError(f"{self.path} holds other files, and no study. Give --out a new or empty folder.")
 
     def run(self, name: str) -> RunFolder:
+        """Return the folder of a job's run."""
         return RunFolder(self.path / "runs" / name)
 
     def log_path(self, name: str) -> Path:
+        """Return the path of a job's log."""
         return self.jobs / f"{name}.log"
 
     def record(self, name: str) -> dict[str, Any] | None:
-        """What a job that has ended found beside its run, or its `error`."""
-        return _read(path) if (path := self.jobs / f"{name}.json").exists() else None
+        """Return what a job measured besides its run, or its `error`. A job that never started has no record."""
+        path = self._record_path(name)
+        if not path.exists():
+            return None
+        return _read_json(path)
 
     def write_record(self, name: str, record: dict[str, Any]) -> None:
+        """Replace a job's record."""
         with wrap_io_errors(self.path):
-            write_json(self.jobs / f"{name}.json", record)
+            write_json(self._record_path(name), record)
 
     def prune(self, name: str, keep: str) -> None:
+        """Delete the parts of a finished run that the study's `keep` setting does not keep."""
         run = self.run(name)
-        lesser = [run.checkpoints, run.path / "clients", run.model, run.adapter]
-        for path in lesser[: {"all": 0, "model": 1, "scores": 4}[keep]]:
+        paths_to_delete = {
+            "all": [],
+            "model": [run.checkpoints],
+            "scores": [run.checkpoints, run.path / "clients", run.model, run.adapter],
+        }
+        for path in paths_to_delete[keep]:
             shutil.rmtree(path, ignore_errors=True)
 
+    def _record_path(self, name: str) -> Path:
+        return self.jobs / f"{name}.json"
 
-def _read(path: Path) -> dict[str, Any]:
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:

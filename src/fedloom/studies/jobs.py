@@ -1,11 +1,15 @@
-"""A job is one run, or one timed count. Its name says all that decides its result, so equal ones are done once."""
+"""Make a study's jobs. A job is one training run, or one timed private set intersection (PSI).
+
+A job's name is a digest of all that decides its result, so equal jobs are done once. The names are part of the stored
+format: a study that an earlier release began must find its finished runs.
+"""
 
 import hashlib
 import json
 import re
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fedloom.config import Config, GenerationOptions, ReadOptions, conflicts, flag, validate
 from fedloom.config.algorithms import LOCAL_STEPS
@@ -16,58 +20,50 @@ from fedloom.errors import FedloomError
 from fedloom.runs.config_file import with_absolute_paths
 from fedloom.studies.spec import Settings
 
-# What pooled training has in common with a federation: the rows, the model, the scores and the machine.
-_COMMON = {
+# What a pooled (centralised) baseline takes from its federated run: the rows, the model, the scores and the machine.
+_SHARED_WITH_BASELINE = {
     *ReadOptions.model_fields,
     *GenerationOptions.model_fields,
-    "data",
-    "task",
-    "limit",
-    "sample",
-    "labels",
-    "tag_map",
+    *("data", "task", "limit", "sample", "labels", "tag_map", "group_column", "split_column", "val", "test", "seed"),
+    *("model", "revision", "scratch", "new_head", "max_length", "windows", "max_target_length", "prefix"),
+    *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
+    *("best_by", "threshold", "positive"),
+    *("device", "threads", "precision", "base_precision", "kernel", "micro_batch", "checkpointing", "cache_mb"),
+    "reference",
 }
-_COMMON |= {"group_column", "split_column", "val", "test", "seed", "model", "scratch", "max_length", "windows"}
-_COMMON |= {"max_target_length", "prefix", "tune", "embeddings", "dropout", "head_init", "head_rows", "best_by"}
-_COMMON |= {"revision", "new_head", "weight_decay", "threshold", "positive", "device", "threads", "precision"}
-_COMMON |= {"kernel", "base_precision", "micro_batch", "checkpointing", "cache_mb", "reference"}
-_CHANGING_ROWS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
-_POOLED = {"clients": 1, "algorithm": LOCAL_STEPS, "schedule": "linear"}
+_LORA_OPTIONS = {"lora_rank", "lora_alpha", "lora_targets"}
+_BASELINE_DEFAULTS = {"clients": 1, "algorithm": LOCAL_STEPS, "schedule": "linear"}
+# With any of these, a separate run of one client would have other rows or other starting weights.
+_UNPOOLABLE_OPTIONS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
 
 
 @dataclass(frozen=True)
-class Job:
+class StudyJob:
+    """One unit of a study's work, which one process does."""
+
     name: str
-    title: str
+    title: str  # for people
     options: Settings
-    is_count: bool = False
+    is_psi_benchmark: bool = False
 
 
-@dataclass(frozen=True)
-class Namer:
-    folder: Path  # where relative paths start
-    idle: frozenset[str] = frozenset()  # options that are no part of a name
+class JobFactory:
+    """Validates the settings of a run, and makes its job.
 
-    def __post_init__(self) -> None:
-        _digest.cache_clear()
+    Relative paths start from `data_folder`. The `ignored_options` are no part of a job's name.
+    """
 
-    def run(self, title: str, settings: Settings) -> Job:
+    def __init__(self, data_folder: Path, ignored_options: frozenset[str] = frozenset()) -> None:
+        self._data_folder = data_folder
+        self._ignored_options = ignored_options
+        self._digests: dict[str, str] = {}  # by path
+
+    def training_job(self, title: str, settings: Settings) -> StudyJob:
+        """Return the job that trains a run with these settings."""
         options = {key: value for key, value in settings.items() if key != "pooled"}
-        config = with_absolute_paths(validate(Config, options, f"For {title}: "), self.folder)
+        config = with_absolute_paths(validate(Config, options, f"For {title}: "), self._data_folder)
         try:
-            conflicts.check(filled := with_privacy_defaults(config))
-            identity = filled.model_dump(exclude_defaults=True, exclude=set(self.idle))
-            identity |= {key: _digest(name) for key in ("val", "test") if isinstance(name := identity.get(key), str)}
-            identity |= {
-                key: _digest(name) for key in ("model", "embedder") if Path(name := identity.get(key, "")).is_absolute()
-            }
-            identity |= {"fork": _digest(f"{config.fork}/events.jsonl")} if config.fork else {}
-            if (config.partition or "").startswith("file:"):
-                identity["partition"] = _digest(identity["partition"].removeprefix("file:"))
-            for key in ("aggregate", "algorithm"):
-                if is_plugin(spec := getattr(config, key)) and (file := Plugin(flag(key), spec).file()):
-                    identity[key] = spec, _digest(file)
-            identity["data"] = [(Path(name).name, _digest(name)) for name in config.data]
+            identity = self._identity(config)
         except FedloomError as error:
             raise FedloomError(f"For {title}: {error}") from None
         if not config.data:
@@ -75,32 +71,71 @@ class Namer:
         stem = re.sub(r"\W+", "-", Path(config.data[0]).stem)[:30]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
         given = config.model_dump(include=config.model_fields_set, exclude_none=True)
-        return Job(f"{stem}-seed{config.seed}-{digest}", title, given)
+        return StudyJob(f"{stem}-seed{config.seed}-{digest}", title, given)
 
-    def pooled(self, title: str, settings: Settings) -> Job:
-        kept = _COMMON | ({"lora_rank", "lora_alpha", "lora_targets"} if settings.get("tune") == "lora" else set())
-        common = {key: value for key, value in settings.items() if key in kept}
-        return self.run(f"the pooled baseline of {title}", common | _POOLED | settings["pooled"])
+    def pooled_baseline_job(self, title: str, settings: Settings) -> StudyJob:
+        """Return the job that trains the same model on the same rows, all at one client."""
+        shared_keys = _SHARED_WITH_BASELINE
+        if settings.get("tune") == "lora":
+            shared_keys = shared_keys | _LORA_OPTIONS
+        shared = {key: value for key, value in settings.items() if key in shared_keys}
+        return self.training_job(f"the pooled baseline of {title}", shared | _BASELINE_DEFAULTS | settings["pooled"])
+
+    def _identity(self, config: Config) -> dict[str, Any]:
+        """Return all that decides a run's result.
+
+        A file is given by a digest of its bytes, so that data may be moved, and changed data is never taken for the old.
+        """
+        with_defaults = with_privacy_defaults(config)
+        conflicts.check(with_defaults)
+        identity = with_defaults.model_dump(exclude_defaults=True, exclude=set(self._ignored_options))
+        for key in ("val", "test"):
+            if isinstance(identity.get(key), str):  # a file, and not a fraction
+                identity[key] = self._digest(identity[key])
+        for key in ("model", "embedder"):
+            if Path(identity.get(key, "")).is_absolute():  # a folder, and not a name on the hub
+                identity[key] = self._digest(identity[key])
+        if config.fork:
+            identity["fork"] = self._digest(f"{config.fork}/events.jsonl")
+        if config.partition and config.partition.startswith("file:"):
+            identity["partition"] = self._digest(config.partition.removeprefix("file:"))
+        for key in ("aggregate", "algorithm"):
+            value = getattr(config, key)
+            plugin_file = Plugin(flag(key), value).file() if is_plugin(value) else None
+            if plugin_file:
+                identity[key] = (value, self._digest(plugin_file))
+        identity["data"] = [(Path(path).name, self._digest(path)) for path in config.data]
+        return identity
+
+    def _digest(self, path: str) -> str:
+        if path not in self._digests:
+            try:
+                self._digests[path] = _hash_contents(Path(path))
+            except OSError as error:
+                raise FedloomError(f"cannot read {path}: {error.strerror}. Check the path, and --data.") from None
+        return self._digests[path]
 
 
-def count_job(title: str, size: Settings) -> Job:
-    return Job(f"count-{size['parties']}x{size['rows']}", title, size, is_count=True)
+def psi_benchmark_job(title: str, size: Settings) -> StudyJob:
+    """Return the job that times a private duplicate count. `size` has the numbers of `parties` and `rows`."""
+    return StudyJob(f"count-{size['parties']}x{size['rows']}", title, size, is_psi_benchmark=True)
 
 
-def can_pool(settings: Settings) -> bool:
-    """Whether a run of one client can have the same rows and the same start. If not, --baselines does the pooling."""
-    is_several = isinstance(data := settings.get("data"), list) and len(data) > 1
-    return not is_several and not any(map(settings.get, _CHANGING_ROWS))
+def can_pool_separately(settings: Settings) -> bool:
+    """Return whether the pooled baseline can be a run of its own. If not, --baselines trains it within the run."""
+    data = settings.get("data")
+    if isinstance(data, list) and len(data) > 1:
+        return False
+    return not any(settings.get(key) for key in _UNPOOLABLE_OPTIONS)
 
 
-@cache
-def _digest(name: str) -> str:
-    """Of a file's bytes, so that data may be moved, and changed data is never taken for the old."""
-    path, whole = Path(name), hashlib.sha256()
-    try:
-        for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
-            with file.open("rb") as source:
-                whole.update(bytes(file.relative_to(path)) + hashlib.file_digest(source, "sha256").digest())
-    except OSError as error:
-        raise FedloomError(f"cannot read {name}: {error.strerror}. Check the path, and --data.") from None
-    return whole.hexdigest()
+def _hash_contents(path: Path) -> str:
+    """Return the SHA-256 of a file, or of all the files in a folder with their relative paths."""
+    files = [path]
+    if path.is_dir():
+        files = sorted(filter(Path.is_file, path.rglob("*")))
+    combined = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as source:
+            combined.update(bytes(file.relative_to(path)) + hashlib.file_digest(source, "sha256").digest())
+    return combined.hexdigest()

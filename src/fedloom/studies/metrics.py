@@ -1,7 +1,11 @@
-"""What a table can report of a run."""
+"""Define the metrics that a table can report of a run, with their titles and units.
+
+A table's `report` names metrics. Each metric gives one or more figures, which are the table's columns.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fedloom.reporting.format import TITLES, score_names
@@ -10,101 +14,145 @@ Figures = dict[str, float | None]
 
 
 @dataclass(frozen=True)
-class Result:
-    summary: dict[str, Any]
-    record: dict[str, Any]
+class JobResult:
+    """What a finished job has measured."""
+
+    summary: dict[str, Any]  # of its run
+    record: dict[str, Any]  # what the worker measured besides
     pooled: dict[str, Any] = field(default_factory=dict)  # its baseline's `test` and `status`
 
     @property
-    def score(self) -> str | None:
-        """The name of the task's headline score."""
-        return score_names(self.summary["test"])[0] if self.summary["test"] else self.curve_score
+    def score_name(self) -> str | None:
+        """Return the name of the task's headline score."""
+        if self.summary["test"]:
+            return score_names(self.summary["test"])[0]
+        return self.val_score_name
 
     @property
-    def curve_score(self) -> str | None:
-        """The same in validation, where a model that writes is only scored on what it should have written."""
-        return next((score_names(each["val"])[0] for each in self.summary["rounds"] if each["val"]), None)
+    def val_score_name(self) -> str | None:
+        """Return the name of the headline score in validation, where a generative model is only teacher-forced."""
+        for record in self.summary["rounds"]:
+            if record["val"]:
+                return score_names(record["val"])[0]
+        return None
 
-    def headline(self, *keys: str) -> float | None:
-        value: float | None = _at(self.summary, *keys, self.score or "")
-        return value
+    def headline_score(self, *keys: str) -> float | None:
+        """Return the headline score among the scores that these keys lead to in the summary."""
+        score: float | None = _lookup(self.summary, *keys, self.score_name or "")
+        return score
 
 
-def _at(found: Any, *keys: str) -> Any:
+def _lookup(nested: Any, *keys: str) -> Any:
+    """Follow keys through nested dicts, and return None if one is missing."""
     for key in keys:
-        found = (found or {}).get(key)
-    return found
+        nested = (nested or {}).get(key)
+    return nested
 
 
-def _gap(result: Result) -> Figures:
-    """What federating costs: above 0 where pooled training is better."""
-    own, pooled = result.headline("test"), _at(result.pooled, "test", result.score or "")
-    sign = -1 if result.score == "perplexity" else 1
-    return {"pooled": pooled, "gap": None if None in (own, pooled) else sign * (pooled - own)}
+def _gap(result: JobResult) -> Figures:
+    """Return what federating costs, which is above 0 where pooled training is better."""
+    federated = result.headline_score("test")
+    pooled = _lookup(result.pooled, "test", result.score_name or "")
+    if federated is None or pooled is None:
+        return {"pooled": pooled, "gap": None}
+    sign = -1 if result.score_name == "perplexity" else 1
+    return {"pooled": pooled, "gap": sign * (pooled - federated)}
 
 
-def _harmful(result: Result) -> Figures:
+def _personal(result: JobResult) -> Figures:
+    return {
+        "shared": result.headline_score("personal", "mean", "global"),
+        "personal": result.headline_score("personal", "mean", "personal"),
+    }
+
+
+def _harmful(result: JobResult) -> Figures:
+    """Return how many clients were flagged as harmful, or None if no client's updates were recorded."""
     clients = result.summary["clients"]
-    flagged = sum(any(flag["kind"] == "harmful" for flag in each["flags"]) for each in clients)
-    return {"harmful": flagged if any(each["updates"]["rounds"] for each in clients) else None}
+    if not any(client["updates"]["rounds"] for client in clients):
+        return {"harmful": None}
+    return {"harmful": sum(any(flag["kind"] == "harmful" for flag in client["flags"]) for client in clients)}
 
 
-def _test_score(name: str) -> Callable[[Result], Figures]:
-    return lambda result: {name: _at(result.summary, "test", name)}
+def _test_score(name: str, result: JobResult) -> Figures:
+    return {name: _lookup(result.summary, "test", name)}
 
 
-def _total(result: Result, key: str) -> float:
-    return float(sum(each[key] for each in result.summary["rounds"]))
+def _sum_over_rounds(result: JobResult, key: str) -> float:
+    return float(sum(record[key] for record in result.summary["rounds"]))
 
 
-MEASURES: dict[str, Callable[[Result], Figures]] = {
-    "score": lambda result: {"score": result.headline("test")},
+METRICS: dict[str, Callable[[JobResult], Figures]] = {
+    "score": lambda result: {"score": result.headline_score("test")},
     "gap": _gap,
-    "personal": lambda result: {
-        "shared": result.headline("personal", "mean", "global"),
-        "personal": result.headline("personal", "mean", "personal"),
-    },
-    "rounds": lambda result: {"rounds": _at(result.summary, "converged", "round")},
-    "clients": lambda result: {"clients": sum(each["role"] == "trains" for each in result.summary["clients"])},
+    "personal": _personal,
+    "rounds": lambda result: {"rounds": _lookup(result.summary, "converged", "round")},
+    "clients": lambda result: {"clients": sum(client["role"] == "trains" for client in result.summary["clients"])},
     "harmful": _harmful,
     "slope": lambda result: {"slope": result.record["slope"]},
     "mauve": lambda result: {f"mauve_{pair}": value for pair, value in result.record["mauve"].items()},
-    "exposure": lambda result: {"exposure": _at(result.summary, "canaries", "exposure")},
-    "epsilon": lambda result: {"epsilon": _at(result.summary, "privacy", "epsilon")},
-    "seconds": lambda result: {"seconds": _total(result, "train_seconds")},
-    "bytes": lambda result: {"bytes": _total(result, "bytes_up")},
-} | {name: _test_score(name) for name in TITLES}
-REPLAYED = ("slope", "mauve")  # these take work after the run
-
-# Each figure's title, and its format where it is no score.
-_FIGURES = {
-    "pooled": ("pooled", None),
-    "gap": ("gap", None),
-    "shared": ("own rows, shared model", None),
-    "personal": ("own rows, personal model", None),
-    "rounds": ("rounds to converge", ".1f"),
-    "clients": ("clients that train", ".0f"),
-    "harmful": ("clients flagged as harmful", ".1f"),
-    "slope": ("slope", ".2f"),
-    "mauve_kept_dropped": ("MAUVE, kept and dropped", ".2f"),
-    "mauve_kept_test": ("MAUVE, kept and test", ".2f"),
-    "mauve_dropped_test": ("MAUVE, dropped and test", ".2f"),
-    "exposure": ("exposure (bits)", ".1f"),
-    "epsilon": ("ε", ".2f"),
-    "seconds": ("seconds", ",.1f"),
-    "bytes": ("sent (MB)", ",.1f"),
+    "exposure": lambda result: {"exposure": _lookup(result.summary, "canaries", "exposure")},
+    "epsilon": lambda result: {"epsilon": _lookup(result.summary, "privacy", "epsilon")},
+    "seconds": lambda result: {"seconds": _sum_over_rounds(result, "train_seconds")},
+    "bytes": lambda result: {"bytes": _sum_over_rounds(result, "bytes_up")},
+    **{name: partial(_test_score, name) for name in TITLES},
 }
+ANALYSES = frozenset({"slope", "mauve"})  # the metrics that take more work after the run
 
 
-def title_of(figure: str, scores: set[str]) -> str:
-    """`scores` are the headline scores of a table's rows."""
+@dataclass(frozen=True)
+class Unit:
+    """How a figure is shown: multiplied by `scale`, and then formatted."""
+
+    format_spec: str
+    scale: float = 1
+
+
+_FIGURE_TITLES = TITLES | {
+    "pooled": "pooled",
+    "gap": "gap",
+    "shared": "own rows, shared model",
+    "personal": "own rows, personal model",
+    "rounds": "rounds to converge",
+    "clients": "clients that train",
+    "harmful": "clients flagged as harmful",
+    "slope": "slope",
+    "mauve_kept_dropped": "MAUVE, kept and dropped",
+    "mauve_kept_test": "MAUVE, kept and test",
+    "mauve_dropped_test": "MAUVE, dropped and test",
+    "exposure": "exposure (bits)",
+    "epsilon": "ε",
+    "seconds": "seconds",
+    "bytes": "sent (MB)",
+}
+# The figures that are not here are scores.
+_FIGURE_UNITS = {
+    "rounds": Unit(".1f"),
+    "clients": Unit(".0f"),
+    "harmful": Unit(".1f"),
+    "slope": Unit(".2f"),
+    "mauve_kept_dropped": Unit(".2f"),
+    "mauve_kept_test": Unit(".2f"),
+    "mauve_dropped_test": Unit(".2f"),
+    "exposure": Unit(".1f"),
+    "epsilon": Unit(".2f"),
+    "seconds": Unit(",.1f"),
+    "bytes": Unit(",.1f", scale=1e-6),
+}
+_PERPLEXITY = Unit(",.2f")
+_PERCENT = Unit(".1f", scale=100)
+
+
+def figure_title(figure: str, headline_names: set[str]) -> str:
+    """Return a figure's title. `headline_names` are the names of the headline scores of the table's rows."""
     if figure == "score":
-        return " or ".join(title for name, title in TITLES.items() if name in scores) or "score"
-    return _FIGURES[figure][0] if figure in _FIGURES else TITLES[figure]
+        return " or ".join(title for name, title in TITLES.items() if name in headline_names) or "score"
+    return _FIGURE_TITLES[figure]
 
 
-def unit_of(figure: str, score: str | None) -> tuple[float, str]:
-    """What a figure is multiplied by to be shown, and its format. Shares are shown in percent."""
-    if spec := _FIGURES.get(figure, (None, None))[1]:
-        return 1e-6 if figure == "bytes" else 1, spec
-    return (1, ",.2f") if (figure if figure in TITLES else score) == "perplexity" else (100, ".1f")
+def figure_unit(figure: str, headline_name: str | None) -> Unit:
+    """Return how a figure is shown, in a row with this headline score. Fractions are shown in percent."""
+    if figure in _FIGURE_UNITS:
+        return _FIGURE_UNITS[figure]
+    score_name = figure if figure in TITLES else headline_name
+    return _PERPLEXITY if score_name == "perplexity" else _PERCENT

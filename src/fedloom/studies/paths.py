@@ -1,20 +1,21 @@
-"""Short names for the absolute paths among a study's options, which its report must not show."""
+"""Shorten the absolute paths among a study's options, which its report must not show."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
-from fedloom.studies.grid import Row
+from fedloom.studies.grid import GridRow
 
 
 class ShortPaths:
-    """Replaces each such path by its file name, with as many folders as it takes to tell it from the others."""
+    """Replaces each absolute path by its file name, with as many folders as it takes to tell it from the others."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
+    def __init__(self, rows: Iterable[GridRow]) -> None:
         paths = {path for row in rows for path in _absolute_paths([row.settings, row.candidates])}
         longest_first = sorted(paths, key=len, reverse=True)  # one path may be the start of another
         self._names = {path: _short_name(path, paths) for path in longest_first}
 
     def shorten(self, text: str) -> str:
+        """Return the text with each of the study's paths replaced by its short name."""
         for path, name in self._names.items():
             text = text.replace(path, name)
         return text
@@ -24,8 +25,8 @@ def _absolute_paths(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         yield from _absolute_paths(list(value.values()))
     elif isinstance(value, list):
-        for each in value:
-            yield from _absolute_paths(each)
+        for item in value:
+            yield from _absolute_paths(item)
     elif isinstance(value, str):
         path = value.removeprefix("file:")
         if PurePath(path).is_absolute() and PurePath(path).name:

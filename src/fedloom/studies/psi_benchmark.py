@@ -1,4 +1,4 @@
-"""Timing private duplicate counts, on made-up rows."""
+"""Time the private duplicate count, which is a private set intersection (PSI), on synthetic rows."""
 
 import tempfile
 from pathlib import Path
@@ -7,21 +7,25 @@ import numpy as np
 
 from fedloom.deduplication.command import dedup
 
+_SHARED_PERCENT = 15
+
 
 def write_parties(folder: Path, parties: int, rows: int) -> tuple[list[Path], np.ndarray]:
-    """The files, and the number of each one's sentences.
+    """Write a CSV file for each party. Return the files, and their sentences' ids, of shape (parties, rows).
 
-    The parties sit in a ring, and each shares 15% of its rows with either neighbour.
+    The parties form a ring, and each shares 15% of its rows with either neighbour.
     """
-    step = rows - rows * 3 // 20
-    numbers = (np.arange(parties)[:, None] * step + np.arange(rows)) % (parties * step)
+    stride = rows - rows * _SHARED_PERCENT // 100
+    sentence_ids = (np.arange(parties)[:, None] * stride + np.arange(rows)) % (parties * stride)
     files = [folder / f"{party}.csv" for party in range(parties)]
-    for file, own in zip(files, numbers, strict=True):
-        file.write_text("text\n" + "".join(f"this is sentence number {n}\n" for n in own.tolist()))
-    return files, numbers
+    for file, party_ids in zip(files, sentence_ids, strict=True):
+        file.write_text("text\n" + "".join(f"this is sentence number {number}\n" for number in party_ids.tolist()))
+    return files, sentence_ids
 
 
-def time_count(parties: int, rows: int) -> dict[str, float]:
+def time_psi(parties: int, rows: int) -> dict[str, float]:
+    """Return the `seconds` and `bytes` that it takes to count the duplicates among parties of this size."""
     with tempfile.TemporaryDirectory() as folder:
-        found = dedup(write_parties(Path(folder), parties, rows)[0], out=Path(folder, "counts"), task="lm")
-    return {key: found[key] for key in ("seconds", "bytes")}
+        files, _ = write_parties(Path(folder), parties, rows)
+        result = dedup(files, out=Path(folder, "counts"), task="lm")
+    return {"seconds": result["seconds"], "bytes": result["bytes"]}

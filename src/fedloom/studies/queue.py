@@ -1,5 +1,6 @@
-"""Which jobs a study wants, and what has come of them."""
+"""Track which jobs a study needs, and which of them are done or have failed."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,113 +8,155 @@ from typing import Any
 
 from fedloom.analysis.summary import summarize
 from fedloom.studies.folder import StudyFolder
-from fedloom.studies.grid import Row, label_of, rows_of
-from fedloom.studies.jobs import Job, Namer, can_pool, count_job
-from fedloom.studies.metrics import REPLAYED, Result
-from fedloom.studies.spec import Settings, StudySpec, Table
+from fedloom.studies.grid import GridRow, expand_table, format_label
+from fedloom.studies.jobs import JobFactory, StudyJob, can_pool_separately, psi_benchmark_job
+from fedloom.studies.metrics import ANALYSES, JobResult
+from fedloom.studies.spec import Settings, StudySpec, TableSpec
 
 
 @dataclass(frozen=True)
 class Trial:
     """One seed of a row, with one candidate of its search."""
 
-    job: Job
-    pooled: Job | None = None
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [self.job, self.pooled] if self.pooled else [self.job]
+    job: StudyJob
+    pooled_baseline: StudyJob | None = None
 
 
 @dataclass(frozen=True)
-class Line:
-    row: Row
+class RowTrials:
+    """A row of a table, with all the trials that it may need."""
+
+    row: GridRow
     trials: list[list[Trial]]  # by candidate, then by seed
+
+    @property
+    def first_seed_jobs(self) -> list[StudyJob]:
+        """Return each candidate's job at the first seed. A search compares these."""
+        return [by_seed[0].job for by_seed in self.trials]
 
 
 class JobQueue:
-    def __init__(self, design: StudySpec, overrides: Settings, namer: Namer, folder: StudyFolder) -> None:
-        self.design, self.folder, self._namer = design, folder, namer
-        self.tables = [[self._line(table, row) for row in rows_of(design, table, overrides)] for table in design.table]
-        self.needs: dict[str, set[str]] = defaultdict(set)
-        for table, lines in zip(design.table, self.tables, strict=True):
-            for trial in (trial for line in lines for trials in line.trials for trial in trials):
-                self.needs[trial.job.name] |= set(table.report) & set(REPLAYED)
-        lines = [line for lines in self.tables for line in lines]
-        self.searched = {trials[0].job.name for line in lines if len(line.trials) > 1 for trials in line.trials}
-        self.failed: dict[str, str] = {}  # since this agenda was made: an earlier failure is tried again
-        self._results: dict[str, Result] = {}
+    """The jobs of a study. A search tries each candidate at the first seed, and only its winner at the others."""
 
-    def _line(self, table: Table, row: Row) -> Line:
-        if table.count:
-            return Line(row, [[Trial(count_job(str(row), row.settings))]])
+    def __init__(self, spec: StudySpec, overrides: Settings, job_factory: JobFactory, folder: StudyFolder) -> None:
+        self.spec = spec
+        self.folder = folder
+        self.tables: list[list[RowTrials]] = []
+        self.analyses: dict[str, set[str]] = defaultdict(set)  # by job name, what is to be measured after the run
+        self.search_jobs: set[str] = set()  # the names of the jobs that a search compares
+        self.failed: dict[str, str] = {}  # errors by job name. A failure of an earlier command is tried again.
+        self._job_factory = job_factory
+        self._results: dict[str, JobResult] = {}
+        for table in spec.table:
+            self.tables.append([self._add_row(table, row) for row in expand_table(spec, table, overrides)])
 
-        def trial(candidate: Settings, seed: int) -> Trial:
-            own = candidate | {"seed": seed}
-            title = ", ".join([str(row), *(f"{key} {label_of(value)}" for key, value in own.items())])
-            settings = row.settings | own
-            if "gap" not in table.report:
-                return Trial(self._namer.run(title, settings))
-            if can_pool(settings):
-                return Trial(self._namer.run(title, settings), self._namer.pooled(title, settings))
-            return Trial(self._namer.run(title, {"baseline_clients": 0} | settings | {"baselines": True}))
+    def jobs(self, *, provisional: bool = False) -> list[StudyJob]:
+        """Return the jobs that are known to be needed, seed by seed, with the PSI benchmarks last.
 
-        return Line(row, [[trial(candidate, seed) for seed in self.design.seeds] for candidate in row.candidates])
+        With `provisional`, the first candidate stands in for the winner of a search that has none yet.
+        """
+        rows = [row for table in self.tables for row in table]
+        jobs: dict[str, StudyJob] = {}
+        for seed_index in range(len(self.spec.seeds)):
+            for row in rows:
+                for job in self._row_jobs(row, seed_index, provisional):
+                    jobs.setdefault(job.name, job)
+        return sorted(jobs.values(), key=lambda job: job.is_psi_benchmark)
 
-    def result(self, job: Job) -> Result | None:
-        """None unless the job is done."""
+    def pending(self, *, provisional: bool = False) -> list[StudyJob]:
+        """Return the jobs that have neither finished nor failed."""
+        jobs = self.jobs(provisional=provisional)
+        return [job for job in jobs if job.name not in self.failed and not self.result(job)]
+
+    def result(self, job: StudyJob) -> JobResult | None:
+        """Return a job's result, or None unless it is done."""
         if job.name not in self._results:
-            record, run = self.folder.record(job.name), self.folder.run(job.name)
-            if record is None or "error" in record or not record.keys() >= self.needs[job.name]:
+            record = self.folder.record(job.name)
+            if record is None or not self._is_complete(job, record):
                 return None
-            if self.needs[job.name] and record["analyze"] != self.design.analyze:
-                return None
-            if not job.is_count and not run.manifest_path.exists():
-                return None
-            self._results[job.name] = Result({} if job.is_count else summarize(run), record)
+            summary = {} if job.is_psi_benchmark else summarize(self.folder.run(job.name))
+            self._results[job.name] = JobResult(summary, record)
         return self._results[job.name]
 
-    def outcome(self, trial: Trial) -> Result | None:
-        """With its pooled baseline, if that is done."""
-        if not (result := self.result(trial.job)) or trial.job.is_count:
+    def trial_result(self, trial: Trial) -> JobResult | None:
+        """Return the result of a trial's job, with that of its pooled baseline if it is done too."""
+        result = self.result(trial.job)
+        if result is None or trial.job.is_psi_benchmark:
             return result
-        if not trial.pooled:
-            own = result.summary.get("baselines", {})
-            return replace(result, pooled={"test": own.get("pooled"), "status": own.get("pooled_status")})
-        return replace(result, pooled=pooled.summary if (pooled := self.result(trial.pooled)) else {})
+        if trial.pooled_baseline is None:
+            baselines = result.summary.get("baselines", {})
+            return replace(result, pooled={"test": baselines.get("pooled"), "status": baselines.get("pooled_status")})
+        baseline_result = self.result(trial.pooled_baseline)
+        if baseline_result is None:
+            return result
+        return replace(result, pooled=baseline_result.summary)
 
-    def winner(self, line: Line) -> int | None:
-        """The candidate whose first seed has the best validation score. None until all have been tried."""
-        if len(line.trials) == 1:
+    def winner(self, row: RowTrials) -> int | None:
+        """Return the index of the candidate with the best validation score, or None until all have been tried."""
+        if len(row.trials) == 1:
             return 0
-        firsts = [trials[0].job for trials in line.trials]
-        results = {at: result for at, job in enumerate(firsts) if (result := self.result(job))}
-        if not results or any(at not in results and job.name not in self.failed for at, job in enumerate(firsts)):
-            return None
-        return max(results, key=lambda at: _merit(results[at].summary))
+        scores = {}
+        for index, job in enumerate(row.first_seed_jobs):
+            result = self.result(job)
+            if result is not None:
+                scores[index] = _selection_score(result.summary)
+            elif job.name not in self.failed:
+                return None
+        return max(scores, key=lambda index: scores[index], default=None)
 
-    def jobs(self, *, guessing: bool = False) -> list[Job]:
-        """Seed by seed. `guessing` takes the first candidate where a search has no winner yet."""
-        found: dict[str, Job] = {}
-        for place in range(len(self.design.seeds)):
-            for job in (job for lines in self.tables for line in lines for job in self._of(line, place, guessing)):
-                found.setdefault(job.name, job)
-        return sorted(found.values(), key=lambda job: job.is_count)
+    def _add_row(self, table: TableSpec, row: GridRow) -> RowTrials:
+        if table.count:
+            return RowTrials(row, [[Trial(psi_benchmark_job(str(row), row.settings))]])
+        trials = []
+        for candidate in row.candidates:
+            by_seed = [self._make_trial(table, row, candidate | {"seed": seed}) for seed in self.spec.seeds]
+            for trial in by_seed:
+                self.analyses[trial.job.name] |= ANALYSES.intersection(table.report)
+            if len(row.candidates) > 1:
+                self.search_jobs.add(by_seed[0].job.name)
+            trials.append(by_seed)
+        return RowTrials(row, trials)
 
-    def _of(self, line: Line, place: int, guessing: bool) -> Iterator[Job]:
-        if not place:
-            yield from (trials[0].job for trials in line.trials)
-        if (winner := self.winner(line)) is not None or guessing:
-            for trial in line.trials[winner or 0][place : place + 1]:
-                yield from trial.jobs
+    def _make_trial(self, table: TableSpec, row: GridRow, trial_options: Settings) -> Trial:
+        option_labels = [f"{key} {format_label(value)}" for key, value in trial_options.items()]
+        title = ", ".join([str(row), *option_labels])
+        settings = row.settings | trial_options
+        factory = self._job_factory
+        if "gap" not in table.report:
+            return Trial(factory.training_job(title, settings))
+        if can_pool_separately(settings):
+            return Trial(factory.training_job(title, settings), factory.pooled_baseline_job(title, settings))
+        return Trial(factory.training_job(title, {"baseline_clients": 0} | settings | {"baselines": True}))
 
-    def pending(self, *, guessing: bool = False) -> list[Job]:
-        return [job for job in self.jobs(guessing=guessing) if job.name not in self.failed and not self.result(job)]
+    def _row_jobs(self, row: RowTrials, seed_index: int, provisional: bool) -> Iterator[StudyJob]:
+        if seed_index == 0:
+            yield from row.first_seed_jobs
+        winner = self.winner(row)
+        if winner is None and not provisional:
+            return
+        by_seed = row.trials[winner or 0]
+        if seed_index < len(by_seed):  # a PSI benchmark has one trial, whatever the seeds
+            trial = by_seed[seed_index]
+            yield trial.job
+            if trial.pooled_baseline:
+                yield trial.pooled_baseline
+
+    def _is_complete(self, job: StudyJob, record: dict[str, Any]) -> bool:
+        """Return whether a job ended well, and has all the analyses that the study now asks for."""
+        analyses = self.analyses[job.name]
+        if "error" in record or not analyses <= record.keys():
+            return False
+        if analyses and record["analyze"] != self.spec.analyze:
+            return False
+        return job.is_psi_benchmark or self.folder.run(job.name).manifest_path.exists()
 
 
-def _merit(summary: dict[str, Any]) -> tuple[float, float]:
-    """As a run chooses its round: by its `best_by`, and then by the loss. No test score is read."""
+def _selection_score(summary: dict[str, Any]) -> tuple[float, float]:
+    """Rank a run as it ranks its own rounds: by its `best_by`, and then by the loss. No test score is read."""
     if not summary["converged"]:
-        return -float("inf"), 0
-    name, val = summary["converged"]["score"], summary["rounds"][summary["best_round"]]["val"]
-    return -val["loss"] if name == "loss" else val[name], -val["loss"]
+        return -math.inf, 0
+    metric = summary["converged"]["score"]
+    val_scores = summary["rounds"][summary["best_round"]]["val"]
+    if metric == "loss":
+        return -val_scores["loss"], -val_scores["loss"]
+    return val_scores[metric], -val_scores["loss"]

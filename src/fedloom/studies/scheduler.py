@@ -1,4 +1,4 @@
-"""Doing a study's jobs side by side, each in a process of its own, so that one which dies takes no other along."""
+"""Run a study's jobs in parallel, each in a process of its own, so that one which dies takes no other with it."""
 
 import subprocess
 import time
@@ -7,54 +7,90 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
 from fedloom.processes import child_process, describe_exit
-from fedloom.studies.jobs import Job
+from fedloom.studies.jobs import StudyJob
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
 
+# It is given the job that ended, the seconds so far of every job that has started, and the names of those that are done.
+OnJobEnd = Callable[[StudyJob, Mapping[str, float], set[str]], None]
+
+_POLL_SECONDS = 0.1
+
 
 @dataclass(frozen=True)
-class _Started:
-    job: Job
+class _RunningJob:
+    job: StudyJob
     process: "subprocess.Popen[bytes]"
-    stack: ExitStack
-    time: float
+    cleanup: ExitStack  # closing it kills the process
+    start_time: float
 
 
-def run_jobs(agenda: JobQueue, lanes: list[Settings], on_end: Callable[[Job, Mapping[str, float]], None]) -> None:
-    """Each lane is the options that place a run on this machine. `on_end` learns every job's seconds so far."""
-    busy: dict[int, _Started] = {}
-    spent: dict[str, float] = {}
-    with ExitStack() as all_of_them:
+def run_jobs(queue: JobQueue, slots: list[Settings], on_job_end: OnJobEnd) -> None:
+    """Run jobs until none is pending, one at a time in each slot. A slot gives its runs their threads and device."""
+    running: dict[int, _RunningJob] = {}  # by slot index
+    elapsed: dict[str, float] = {}
+    finished: set[str] = set()
+    with ExitStack() as cleanup:
         while True:
-            waiting = [job for job in agenda.pending() if all(job.name != each.job.name for each in busy.values())]
-            for lane, job in zip((lane for lane in range(len(lanes)) if lane not in busy), waiting, strict=False):
-                if busy and (job.is_count or any(each.job.is_count for each in busy.values())):
-                    break  # a count is timed, and so has the machine to itself
-                busy[lane] = _start(agenda, job, lanes[lane], all_of_them.enter_context(ExitStack()))
-            if not busy:
+            _fill_slots(queue, slots, running, cleanup)
+            if not running:
                 return
-            while not (ended := [lane for lane, each in busy.items() if each.process.poll() is not None]):
-                time.sleep(0.1)
-            spent |= {each.job.name: time.monotonic() - each.time for each in busy.values()}
-            for each in map(busy.pop, ended):
-                _settle(agenda, each)
-                on_end(each.job, spent)
+            ended_slots = _wait_for_any(running)
+            for entry in running.values():
+                elapsed[entry.job.name] = time.monotonic() - entry.start_time
+            for slot_index in ended_slots:
+                entry = running.pop(slot_index)
+                _record_outcome(queue, entry)
+                if entry.job.name not in queue.failed:
+                    finished.add(entry.job.name)
+                on_job_end(entry.job, elapsed, finished)
 
 
-def _start(agenda: JobQueue, job: Job, machine: Settings, stack: ExitStack) -> _Started:
-    folder, now = agenda.folder, time.monotonic()
-    folder.write_record(job.name, {"error": "It did not end."})
-    settings = {"study": str(folder.path), "job": asdict(job), "needs": sorted(agenda.needs[job.name])}
-    settings |= {"machine": machine, "analyzing": agenda.design.analyze, "log": str(folder.log_path(job.name))}
-    return _Started(job, stack.enter_context(child_process("fedloom.studies", settings, {})), stack, now)
+def _fill_slots(queue: JobQueue, slots: list[Settings], running: dict[int, _RunningJob], cleanup: ExitStack) -> None:
+    """Start pending jobs in the free slots, and add them to `running`."""
+    running_names = {entry.job.name for entry in running.values()}
+    waiting = [job for job in queue.pending() if job.name not in running_names]
+    free_slots = [index for index in range(len(slots)) if index not in running]
+    for slot_index, job in zip(free_slots, waiting, strict=False):
+        is_benchmarking = any(entry.job.is_psi_benchmark for entry in running.values())
+        if running and (job.is_psi_benchmark or is_benchmarking):
+            return  # a benchmark is timed, and so has the machine to itself
+        running[slot_index] = _start_job(queue, job, slots[slot_index], cleanup.enter_context(ExitStack()))
 
 
-def _settle(agenda: JobQueue, started: _Started) -> None:
-    name, code = started.job.name, started.process.returncode
-    started.stack.close()
-    if agenda.result(started.job):
-        agenda.folder.prune(name, agenda.design.keep)
+def _start_job(queue: JobQueue, job: StudyJob, slot: Settings, cleanup: ExitStack) -> _RunningJob:
+    start_time = time.monotonic()
+    queue.folder.write_record(job.name, {"error": "It did not end."})  # the worker replaces this
+    arguments = {
+        "study": str(queue.folder.path),
+        "job": asdict(job),
+        "analyses": sorted(queue.analyses[job.name]),
+        "slot": slot,
+        "analysis_options": queue.spec.analyze,
+        "log": str(queue.folder.log_path(job.name)),
+    }
+    process = cleanup.enter_context(child_process("fedloom.studies", arguments, {}))
+    return _RunningJob(job, process, cleanup, start_time)
+
+
+def _wait_for_any(running: dict[int, _RunningJob]) -> list[int]:
+    """Wait until a process has ended, and return the slots of all that have."""
+    while True:
+        ended_slots = [index for index, entry in running.items() if entry.process.poll() is not None]
+        if ended_slots:
+            return ended_slots
+        time.sleep(_POLL_SECONDS)
+
+
+def _record_outcome(queue: JobQueue, entry: _RunningJob) -> None:
+    """Prune the run of a job that succeeded, or note why it failed."""
+    name = entry.job.name
+    exit_code = entry.process.returncode
+    entry.cleanup.close()
+    if queue.result(entry.job):
+        queue.folder.prune(name, queue.spec.keep)
+    elif exit_code:
+        queue.failed[name] = f"Its process {describe_exit(exit_code)}."
     else:
-        agenda.failed[name] = (
-            f"Its process {describe_exit(code)}." if code else (agenda.folder.record(name) or {})["error"]
-        )
+        record = queue.folder.record(name) or {}
+        queue.failed[name] = record["error"]

@@ -1,141 +1,77 @@
-"""A study's results: means over seeds, as JSON, Markdown and CSV."""
+"""Format a table of results for the terminal, the dashboard, Markdown and CSV."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from statistics import fmean, stdev
 from typing import Any
 
-from fedloom.reporting.format import TITLES
-from fedloom.studies.grid import label_of
-from fedloom.studies.metrics import MEASURES, Result, title_of, unit_of
-from fedloom.studies.queue import JobQueue, Line, Trial
-from fedloom.studies.spec import Table
+from fedloom.studies.metrics import figure_title, figure_unit
 
-Tabled = dict[str, Any]  # a table, as study.json holds it
+ResultTable = dict[str, Any]  # a table, as study.json holds it
+ResultRow = dict[str, Any]  # one of its `rows`
 
-
-def tabulate(agenda: JobQueue, table: Table, lines: list[Line]) -> Tabled:
-    rows = [_row(agenda, table, line) for line in lines]
-    axes, figures = (list(dict.fromkeys(key for row in rows for key in row[part])) for part in ("labels", "figures"))
-    return {"title": table.title, "axes": axes, "figures": figures, "rows": rows}
-
-
-def _row(agenda: JobQueue, table: Table, line: Line) -> dict[str, Any]:
-    winner = agenda.winner(line)
-    trials = [] if winner is None else line.trials[winner]
-    done = {trial.job.name: result for trial in trials if (result := agenda.outcome(trial))}
-    values: dict[str, list[float | None]] = defaultdict(list)
-    for result in done.values():
-        for figures in [result.record] if table.count else (MEASURES[name](result) for name in table.report):
-            for name, value in figures.items():
-                values[name].append(value)
-    searched = {} if winner is None else line.row.candidates[winner]
-    runs = {} if table.count else done
-    return {
-        "labels": line.row.labels | {key: label_of(value) for key, value in searched.items()},
-        "score": next((result.score for result in runs.values()), None),
-        "figures": {name: _spread(own) for name, own in values.items()},
-        "curve": _curve(list(runs.values())),
-        "curve_score": next((result.curve_score for result in runs.values()), None),
-        "runs": list(runs),
-        "notes": list(_notes(agenda, table, trials or line.trials[0], list(done.values()))),
-    }
-
-
-def _notes(agenda: JobQueue, table: Table, trials: list[Trial], done: list[Result]) -> Iterator[str]:
-    failed, pooled = sum(each.job.name in agenda.failed for each in trials), [each.pooled for each in done]
-    counts = Counter({"not run": len(trials) - len(done) - failed, "failed": failed})
-    counts["diverged"] = sum(each.summary.get("status") == "diverged" for each in done)
-    counts.update(what for each in done if not table.count for what in _oddities(each, table))
-    if "gap" in table.report:
-        counts["without a baseline"] = sum(not each.get("status") for each in pooled)
-        counts["with a baseline that diverged"] = sum(each.get("status") == "diverged" for each in pooled)
-    for what in filter(counts.get, counts):
-        yield what if counts[what] == len(trials) else f"{counts[what]} of {len(trials)} {what}"
-
-
-def _oddities(result: Result, table: Table) -> Iterator[str]:
-    """Why a run's figures are not those that its labels promise."""
-    summary, rounds = result.summary, len(result.summary["rounds"])
-    if rounds != result.record.get("rounds", rounds):
-        yield "trained further since"
-    if summary["status"] == "diverged":
-        return
-    if not summary["best_round"]:
-        yield "best before any round" if rounds > 1 else "without rounds"
-    if not summary["test"]:
-        yield "without test rows"
-    else:
-        yield from (
-            f"without {TITLES[name]}" for name in table.report if name in TITLES.keys() - summary["test"].keys()
-        )
-
-
-def _spread(values: list[float | None]) -> dict[str, Any]:
-    known = [value for value in values if value is not None]
-    return {"mean": fmean(known) if known else None, "sd": stdev(known) if len(known) > 1 else None, "values": values}
-
-
-def _curve(results: list[Result]) -> list[tuple[int, float]]:
-    """The mean validation score in each round that every seed was validated in."""
-    found: dict[int, list[float]] = defaultdict(list)
-    for result in results:
-        for each in (each for each in result.summary["rounds"] if each["val"]):
-            found[each["round"]].append(each["val"][result.curve_score])
-    return [(round, fmean(own)) for round, own in found.items() if len(own) == len(results)]
+# An underscore between two letters or digits has no meaning in Markdown.
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def method(seeds: list[int]) -> str:
-    runtime_factory = (
-        f"the mean ± the standard deviation over {len(seeds)} seeds" if len(seeds) > 1 else f"from seed {seeds[0]}"
-    )
-    return f"Each figure is {runtime_factory}. Scores are on test rows, and shares are in percent."
+    """Return the sentences that say how to read a study's figures."""
+    if len(seeds) > 1:
+        origin = f"the mean ± the standard deviation over {len(seeds)} seeds"
+    else:
+        origin = f"from seed {seeds[0]}"
+    return f"Each figure is {origin}. Scores are on test rows, and shares are in percent."
 
 
-def titles(table: Tabled) -> dict[str, str]:
-    scores = {row["score"] for row in table["rows"]}
-    return {name: re.sub("^[a-z]", lambda first: first[0].upper(), title_of(name, scores)) for name in table["figures"]}
+def column_titles(table: ResultTable) -> dict[str, str]:
+    """Return the title of each of the table's figures."""
+    headline_names = {row["score"] for row in table["rows"]}
+    titles = {}
+    for figure in table["figures"]:
+        title = figure_title(figure, headline_names)
+        titles[figure] = re.sub("^[a-z]", lambda initial: initial[0].upper(), title)  # ε stays small
+    return titles
 
 
-def cells(table: Tabled) -> list[list[str]]:
-    """As a person reads it, with the titles first."""
-    notes = ["; ".join(row["notes"]) for row in table["rows"]]
-    found = [[*table["axes"], *titles(table).values(), "Note"]]
-    for row, note in zip(table["rows"], notes, strict=True):
+def cells(table: ResultTable) -> list[list[str]]:
+    """Return the table as rows of text, with the header first. It has a column of notes only if a row has one."""
+    text_rows = [[*table["axes"], *column_titles(table).values(), "Note"]]
+    for row in table["rows"]:
         labels = [row["labels"].get(axis, "") for axis in table["axes"]]
-        found.append([*labels, *(_cell(row, name) for name in table["figures"]), note])
-    return found if any(notes) else [row[:-1] for row in found]
+        figures = [_format_figure(row, figure) for figure in table["figures"]]
+        text_rows.append([*labels, *figures, "; ".join(row["notes"])])
+    if any(row["notes"] for row in table["rows"]):
+        return text_rows
+    return [text_row[:-1] for text_row in text_rows]
 
 
-def _cell(row: dict[str, Any], name: str) -> str:
-    (factor, spec), runtime_factory = unit_of(name, row["score"]), row["figures"].get(name, {})
-    shown = [
-        format(factor * runtime_factory[key], "z" + spec)
-        for key in ("mean", "sd")
-        if runtime_factory.get(key) is not None
-    ]
-    return " ± ".join(shown) or "-"
+def markdown_table(table: ResultTable) -> str:
+    """Return the table in Markdown."""
+    header, *rows = [[escape_markdown(cell) for cell in row] for row in cells(table)]
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 
 
-def markdown(table: Tabled) -> str:
-    head, *rows = [[as_markdown(cell) for cell in row] for row in cells(table)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in [head, ["---"] * len(head), *rows])
+def escape_markdown(text: str) -> str:
+    """Return the text on one line, with nothing left in it that Markdown would interpret."""
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-def as_markdown(text: str) -> str:
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+def csv_rows(table: ResultTable) -> list[dict[str, object]]:
+    """Return the table's rows for a CSV file: unrounded, with scores as fractions of 1."""
+    records = []
+    for row in table["rows"]:
+        record = {axis: row["labels"].get(axis, "") for axis in table["axes"]}
+        for figure in table["figures"]:
+            stats = row["figures"].get(figure, {})
+            record[f"{figure}_mean"] = stats.get("mean")
+            record[f"{figure}_sd"] = stats.get("sd")
+        record["score_name"] = row["score"]
+        record["notes"] = "; ".join(row["notes"])
+        records.append(record)
+    return records
 
 
-def spreadsheet(table: Tabled) -> list[dict[str, object]]:
-    """Unrounded, with scores as fractions of 1."""
-    return [
-        {axis: row["labels"].get(axis, "") for axis in table["axes"]}
-        | {
-            f"{name}_{key}": row["figures"].get(name, {}).get(key)
-            for name in table["figures"]
-            for key in ("mean", "sd")
-        }
-        | {"score_name": row["score"], "notes": "; ".join(row["notes"])}
-        for row in table["rows"]
-    ]
+def _format_figure(row: ResultRow, figure: str) -> str:
+    unit = figure_unit(figure, row["score"])
+    stats = row["figures"].get(figure, {})
+    numbers = [stats[key] for key in ("mean", "sd") if stats.get(key) is not None]
+    return " ± ".join(format(unit.scale * number, "z" + unit.format_spec) for number in numbers) or "-"

@@ -1,4 +1,4 @@
-"""Doing one job."""
+"""Do one job of a study, and write its record."""
 
 import tempfile
 from pathlib import Path
@@ -12,47 +12,69 @@ from fedloom.reporting.logs import log_error, logging_to_terminal
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.studies.folder import StudyFolder
-from fedloom.studies.jobs import Job
-from fedloom.studies.psi_benchmark import time_count
+from fedloom.studies.jobs import StudyJob
+from fedloom.studies.psi_benchmark import time_psi
 from fedloom.studies.spec import Settings
 
 
-def work(study: str, job: dict[str, Any], needs: list[str], machine: Settings, analyzing: Settings) -> None:
-    """Its outcome goes into the job's record, an error too."""
-    folder, own = StudyFolder(Path(study)), Job(**job)
+def work(study: str, job: dict[str, Any], analyses: list[str], slot: Settings, analysis_options: Settings) -> None:
+    """Do a job, and write what it measured, or its error, into its record. The arguments come as JSON."""
+    folder = StudyFolder(Path(study))
+    study_job = StudyJob(**job)
+    record: dict[str, Any]
     with logging_to_terminal():
         try:
-            if own.is_count:
-                record: dict[str, Any] = time_count(**own.options)
+            if study_job.is_psi_benchmark:
+                record = time_psi(**study_job.options)
             else:
-                record = _run(folder, own.name, _placed(own.options, machine), needs, analyzing)
+                options = _with_slot(study_job.options, slot)
+                record = _train_and_analyze(folder, study_job.name, options, analyses, analysis_options)
         except Exception as error:  # whatever went wrong in one run, the study goes on
             log_error(error)
             record = {"error": str(as_fedloom_error(error) or first_line(error))}
-    folder.write_record(own.name, record)
+    folder.write_record(study_job.name, record)
 
 
-def _placed(options: Settings, machine: Settings) -> Settings:
-    """The lane gives what the study leaves open. Workers share its threads."""
-    placed = machine | {key: value for key, value in options.items() if key != "device" or "device" not in machine}
-    return placed | ({"threads": None} if options.get("workers", 1) > 1 and "threads" not in options else {})
+def _with_slot(options: Settings, slot: Settings) -> Settings:
+    """Return the options with the slot's GPU, and with its threads unless the study sets them."""
+    merged = slot | options
+    if "device" in slot:
+        merged["device"] = slot["device"]
+    if options.get("workers", 1) > 1 and "threads" not in options:
+        merged["threads"] = None  # the workers divide the cores among themselves
+    return merged
 
 
-def _run(folder: StudyFolder, name: str, options: Settings, needs: list[str], analyzing: Settings) -> dict[str, Any]:
-    moved = {key: options[key] for key in ("data", "val", "test") if isinstance(options.get(key), list | str)}
-    if (run := folder.run(name)).manifest_path.exists():
-        resume(run.path, device=options.get("device"), **moved)
+def _train_and_analyze(
+    folder: StudyFolder, name: str, options: Settings, analyses: list[str], analysis_options: Settings
+) -> dict[str, Any]:
+    run = folder.run(name)
+    if run.manifest_path.exists():
+        resume(run.path, device=options.get("device"), **_data_paths(options))
     else:
         train(out=run.path, **options)
-    record: dict[str, Any] = {"analyze": analyzing, "rounds": len(run.rounds())}
-    if "slope" in needs and not (run.manifest()["best_round"] and run.results().get("test")):
-        record["slope"] = None
-    elif "slope" in needs:
-        asked = AnalysisOptions(slope=True, **{key: value for key, value in analyzing.items() if key == "most_clients"})
-        with tempfile.TemporaryDirectory(dir=folder.jobs) as aside:
-            # A run that was pruned before the slope was asked for is made again, and the first is left as it is.
-            whole = run if run.checkpoints.exists() else RunFolder(train(out=aside, **options).path)
-            record["slope"] = analyze(whole, asked, moved, quiet=False)["slope"]["slope"]
-    if "mauve" in needs:
-        record["mauve"] = minor_mauve(run, AnalysisOptions(mauve=True, **analyzing), moved, Progress(quiet=False))
+    record: dict[str, Any] = {"analyze": analysis_options, "rounds": len(run.rounds())}
+    if "slope" in analyses:
+        record["slope"] = _measure_slope(folder, run, options, analysis_options)
+    if "mauve" in analyses:
+        mauve_options = AnalysisOptions(mauve=True, **analysis_options)
+        record["mauve"] = minor_mauve(run, mauve_options, _data_paths(options), Progress(quiet=False))
     return record
+
+
+def _measure_slope(folder: StudyFolder, run: RunFolder, options: Settings, analysis_options: Settings) -> Any:
+    """Return the slope that `analyze --slope` gives, or None if the run did not improve or has no test scores."""
+    if not run.manifest()["best_round"] or not run.results().get("test"):
+        return None
+    limits = {key: value for key, value in analysis_options.items() if key == "most_clients"}
+    slope_options = AnalysisOptions(slope=True, **limits)
+    with tempfile.TemporaryDirectory(dir=folder.jobs) as scratch:
+        if not run.checkpoints.exists():
+            # It was pruned before the slope was asked for. It is trained again, and the first copy is left as it is.
+            run = RunFolder(train(out=scratch, **options).path)
+        return analyze(run, slope_options, _data_paths(options), quiet=False)["slope"]["slope"]
+
+
+def _data_paths(options: Settings) -> Settings:
+    """Return the options that name data files, which may have moved since the run began."""
+    return {key: options[key] for key in ("data", "val", "test") if isinstance(options.get(key), list | str)}
