@@ -109,7 +109,8 @@ def test_it_goes_on_past_a_failure_says_so_and_tries_that_run_again(design, star
     (tmp_path / "brittle.py").write_text(BRITTLE)
     path = design('[[table]]\n[[table.grid]]\naggregate = ["brittle:mean", "median"]')
     code, printed, _ = cli("study", path)
-    assert code == 1 and "aggregate brittle:mean, seed 0: FileNotFoundError" in printed and printed.count("failed") == 2
+    assert code == 1 and printed.count("failed") == 2
+    assert "aggregate brittle:mean, seed 0: --aggregate brittle:mean raised FileNotFoundError" in printed
     (tmp_path / "mended").touch()
     code, printed, _ = cli("study", path, "--json")
     assert (code, json.loads(printed)["study"]) == (0, str(tmp_path / "runs" / "study"))
@@ -198,7 +199,7 @@ GRID = "[[table]]\n[[table.grid]]\n"
         ("", GRID + "round = [1]", {}, "For round 1, seed 0: There is no option 'round'. Did you mean 'rounds'"),
         ("", GRID + "lr = []", {}, "lr is an empty list"),
         ("", GRID + "lr = [1, 2]", {"lr": 3}, "varies lr, so --lr cannot set it"),
-        ("", GRID + "mu = [1]", {}, "For mu 1, seed 0: --mu is FedProx's"),
+        ("", GRID + "mu = [1]", {}, "For mu 1, seed 0: --mu weights a proximal term"),
         ("", GRID + "min_rows = [1, 999]", {}, "For min_rows 999, seed 0: No client is left"),
         ("", GRID + "val = 0\nsearch.lr = [1, 2]", {}, "a search chooses on validation data"),
         ("", GRID + "search.lr = 1", {}, "takes a list for each option"),
@@ -331,6 +332,13 @@ def test_the_figures_of_personal_models_and_canaries_are_the_runs_own(design, st
         means[name]["accuracy"] for name in ("global", "personal")
     ]
     assert two["figures"]["exposure"]["mean"] == runs_of(found, two)[0].summary()["canaries"]["exposure"]
+
+
+def test_ditto_has_the_figures_of_personal_models(design, started):
+    found = study(design("[[table]]\nreport = ['personal']\n[[table.grid]]\nalgorithm = 'ditto'"))
+    (row,) = found["tables"][0]["rows"]
+    means = runs_of(found, row)[0].summary()["personal"]["mean"]
+    assert row["figures"]["personal"]["mean"] == means["personal"]["accuracy"]
 
 
 def test_figures_that_are_not_what_their_labels_promise_are_noted(design, started, tmp_path):

@@ -14,28 +14,28 @@ TOKEN = "right"
 
 
 @pytest.fixture
-def shelf(tmp_path, trained):
+def runs_folder(tmp_path, trained):
     """A runs folder that holds one run, `first`."""
     shutil.copytree(trained.path, tmp_path / "runs" / "first")
     return tmp_path / "runs"
 
 
 @pytest.fixture
-def ask(shelf):
-    app = create_app(shelf, AccessControl("127.0.0.1", TOKEN))
+def post(runs_folder):
+    app = create_app(runs_folder, AccessControl("127.0.0.1", TOKEN))
     client = TestClient(app, base_url="http://localhost", headers={TOKEN_HEADER: TOKEN})
 
-    def ask(question, **arguments):
-        return client.post(f"/_/{question}", json=arguments).raise_for_status().json()
+    def post(endpoint, **arguments):
+        return client.post(f"/_/{endpoint}", json=arguments).raise_for_status().json()
 
-    ask.client = client
-    return ask
+    post.client = client
+    return post
 
 
 @pytest.fixture
-def shelve(shelf, quick):
+def train_run(runs_folder, quick):
     def train(name, data, **options):
-        return fedloom.train(data, out=shelf / name, quiet=True, **quick | {"clients": 3, "rounds": 2} | options)
+        return fedloom.train(data, out=runs_folder / name, quiet=True, **quick | {"clients": 3, "rounds": 2} | options)
 
     return train
 
@@ -51,11 +51,13 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, shelf):
+def page(browser, runs_folder):
     """On a server of its own. A console error, a dialog or a request to anywhere else fails the test."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address, faults = f"http://127.0.0.1:{listener.getsockname()[1]}/", []
-        server = uvicorn.Server(uvicorn.Config(create_app(shelf, AccessControl("127.0.0.1", TOKEN)), log_config=None))
+        server = uvicorn.Server(
+            uvicorn.Config(create_app(runs_folder, AccessControl("127.0.0.1", TOKEN)), log_config=None)
+        )
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         page = browser.new_page(base_url=address, viewport={"width": 1280, "height": 800})

@@ -20,7 +20,7 @@ from fedloom.analysis.updates import RoundUpdates
 from fedloom.corpus import Corpus, Tagged
 from fedloom.runs.folder import RunFolder
 from fedloom.web.model_cache import ModelCache
-from fedloom.web.views.attention import most_alike
+from fedloom.web.views.example_texts import most_similar_pair
 from fedloom.web.views.vocabulary import typical_words
 
 
@@ -37,8 +37,8 @@ def unpack(packed, *shape):
         ("chat", "llama", "CausalLM"),
     ],
 )
-def test_attention_is_the_models_own_and_follows_from_its_queries_and_keys(ask, shelve, job, form, kind, stock):
-    folder = shelve("run", **job(form, kind), limit=30, rounds=1, val=0, test=0, lr=1e-2).path / "model"
+def test_attention_is_the_models_own_and_follows_from_its_queries_and_keys(post, train_run, job, form, kind, stock):
+    folder = train_run("run", **job(form, kind), limit=30, rounds=1, val=0, test=0, lr=1e-2).path / "model"
     model = getattr(transformers, f"AutoModelFor{stock}").from_pretrained(folder, attn_implementation="eager")
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(folder), {"text": "we met Ada near Oslo"}
     inputs = tokenizer(texts["text"], return_tensors="pt")
@@ -46,29 +46,44 @@ def test_attention_is_the_models_own_and_follows_from_its_queries_and_keys(ask, 
         inputs["labels"], texts["second"] = tokenizer("wrote to it", return_tensors="pt")["input_ids"], "wrote to it"
     with torch.no_grad():
         outputs = model(**inputs, output_attentions=True)
-    parts = ask("attention", run="run", **texts)["parts"]
+    parts = post("attention", run="run", **texts)["parts"]
     assert [part["name"] for part in parts] == (["encoder", "decoder", "cross"] if kind == "t5" else ["self"])
     for part in parts:
         expected = torch.cat(outputs[f"{part['name']}_attentions".removeprefix("self_")]).numpy()
         shape = part["layers"], part["heads"], len(part["from"]), len(part["to"])
         np.testing.assert_allclose(unpack(part["weights"], *shape), expected, atol=1e-6)
 
-    found = ask("vectors", run="run", **texts, place=[len(parts) - 1, 1, 3])  # T5 adds no bias across the two sides
+    found = post("vectors", run="run", **texts, place=[len(parts) - 1, 1, 3])  # T5 adds no bias across the two sides
     queries, keys = (unpack(found[side], -1, found["width"]) for side in ("queries", "keys"))
     scores = torch.tensor(keys @ queries[-1]) / (1 if kind == "t5" else found["width"] ** 0.5)
     np.testing.assert_allclose(scores.softmax(0), expected[1, 3, -1], atol=1e-5)
 
 
-def test_a_lone_clients_model_is_the_next_global_one(shelve, topics):
-    run = shelve("run", topics, clients=1, limit=40, val=0, algorithm="fedavg", head_init="random", lr=1e-2)
+def test_a_lone_clients_model_is_the_next_global_one(train_run, topics):
+    run = train_run("run", topics, clients=1, limit=40, val=0, algorithm="fedavg", head_init="random", lr=1e-2)
     own, title = ModelCache(folder := RunFolder(run.path)).model_of("client-1")
     assert title == "The model of round 1 at client-1, after its own steps"
     for name, expected in load_file(folder.weights_path(2)).items():
         torch.testing.assert_close(own.runner.model.get_parameter(name).data, expected)
 
 
+def test_ditto_is_in_the_form_and_the_report_and_its_personal_models_are_shown(post, train_run, topics):
+    (field,) = [field for field in post("form")["fields"] if field["key"] == "algorithm"]
+    assert "ditto" in field["help"]
+    train_run("run", topics, algorithm="ditto", limit=60, val=0, test=0.3, head_init="random")
+    assert len(post("run", run="run")["personal"]["clients"]) == 3
+    assert post("attention", run="run", text="fruit1", client="client-1")["title"] == "The personal model of client-1"
+    assert "--algorithm ditto" in post("report", run="run")["page"]
+
+
+def test_the_preview_follows_only_the_options_that_read_and_partition_the_data(post):
+    keys = {field["key"] for field in post("form")["fields"] if field["affects_partition"]}
+    assert keys >= {"text", "clients", "partition", "val"}
+    assert keys.isdisjoint({"lr", "rounds", "algorithm"})
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_the_opening_pair_has_the_highest_cosine_of_all_pairs(seed):
+def test_the_example_pair_has_the_highest_cosine_of_all_pairs(seed):
     sentences = samples.tagged_sentences(7, seed)
     sentences += [[("Ada", "B-PER"), ("in", "O"), ("Rio", "I-LOC")] * 2] * 2 + [[("we", "O")], [("it", "O")]]
     texts = [" ".join(word for word, _ in each) for each in sentences]
@@ -81,15 +96,15 @@ def test_the_opening_pair_has_the_highest_cosine_of_all_pairs(seed):
 
     pairs = [(a, b) for a, b in combinations(range(len(texts)), 2) if counts[a] and counts[b] and texts[a] != texts[b]]
     corpus = Corpus(texts, [Tagged((), (), tuple(tag for _, tag in each)) for each in sentences])
-    first, second, found = most_alike(corpus)
+    first, second, found = most_similar_pair(corpus)
     assert texts[first] != texts[second]
     assert found == pytest.approx(cosine(first, second)) == pytest.approx(max(cosine(*pair) for pair in pairs))
-    assert most_alike(corpus.take([7, 8, 9, 10])) is most_alike(corpus.take([9, 10])) is None
+    assert most_similar_pair(corpus.take([7, 8, 9, 10])) is most_similar_pair(corpus.take([9, 10])) is None
 
 
-def test_mistakes_are_those_that_the_test_counted(ask, shelve, job, tmp_path):
-    test = (run := shelve("labels", **job("label"), test=0.4, rounds=0, head_init="random")).summary()["test"]
-    found = ask("mistakes", run="labels")
+def test_mistakes_are_those_that_the_test_counted(post, train_run, job, tmp_path):
+    test = (run := train_run("labels", **job("label"), test=0.4, rounds=0, head_init="random")).summary()["test"]
+    found = post("mistakes", run="labels")
     assert len(found["mistakes"]) == round((1 - test["accuracy"]) * test["rows"]) > 0
     assert [each["said"] for each in found["mistakes"]] == [
         p["label"] for p in run.predict(m["text"] for m in found["mistakes"])
@@ -97,8 +112,8 @@ def test_mistakes_are_those_that_the_test_counted(ask, shelve, job, tmp_path):
 
     sentences = samples.tagged_sentences(20, seed=3)
     file = samples.write_conll(tmp_path / "test.conll", sentences)
-    test = shelve("tags", **job("spans"), test=file, rounds=0, head_init="random").summary()["test"]
-    found, tags = ask("mistakes", run="tags"), ask("run", run="tags")["tags"]
+    test = train_run("tags", **job("spans"), test=file, rounds=0, head_init="random").summary()["test"]
+    found, tags = post("mistakes", run="tags"), post("run", run="tags")["tags"]
     assert sum(each["score"] for each in found["mistakes"]) == round((1 - test["accuracy"]) * sum(map(len, sentences)))
     true = Counter(pair for each in sentences for pair in pairwise(tag for _, tag in each))
     assert (
@@ -106,7 +121,7 @@ def test_mistakes_are_those_that_the_test_counted(ask, shelve, job, tmp_path):
     )
 
 
-def test_the_map_keeps_distances_and_groups_hold_mean_cosines():
+def test_the_projection_keeps_distances_and_groups_hold_mean_cosines():
     random = np.random.default_rng(0)
     directions = random.standard_normal((60, 2)) @ np.linalg.qr(random.standard_normal((200, 2))).Q.T
     updates = RoundUpdates(list(map(str, range(60))), [], np.empty((60, 0)), directions)
@@ -126,60 +141,64 @@ def test_a_typical_word_is_one_above_its_overall_rate():
     assert found == [{"word": "lord", "z": pytest.approx((9 - 3) / 2), "own": 150, "overall": 50}]
 
 
-def test_a_runs_command_line_trains_it_again(ask, cli, shelf, trained):
-    assert cli(*shlex.split(ask("run", run="first")["command"])[1:], "--no-baselines", out=shelf / "again")[0] == 0
-    assert fedloom.Run(shelf / "again").summary()["test"] == trained.summary()["test"]
+def test_a_runs_command_line_trains_it_again(post, cli, runs_folder, trained):
+    assert (
+        cli(*shlex.split(post("run", run="first")["command"])[1:], "--no-baselines", out=runs_folder / "again")[0] == 0
+    )
+    assert fedloom.Run(runs_folder / "again").summary()["test"] == trained.summary()["test"]
 
 
-def test_the_words_hold_for_a_run_that_drew_few_clients_and_was_extended(ask, shelve, topics):
+def test_the_summary_holds_for_a_run_that_sampled_few_clients_and_was_extended(post, train_run, topics):
     options = {"algorithm": "fedavg", "head_init": "random", "limit": 40, "val": 0, "max_length": 8, "exclude": "2"}
-    fedloom.resume(shelve("run", topics, clients=21, fraction=0.05, rounds=0, **options), rounds=1, quiet=True)
-    found = ask("run", run="run")
+    fedloom.resume(train_run("run", topics, clients=21, fraction=0.05, rounds=0, **options), rounds=1, quiet=True)
+    found = post("run", run="run")
     assert found["words"]["cost"][0].startswith("1 client trained for 1 round")
     assert " --rounds 1 " in found["command"]
-    attention = ask("attention", run="run", text="word1 " * 9, client="client-02")
+    attention = post("attention", run="run", text="word1 " * 9, client="client-02")
     assert (attention["cut_at"], "had it trained" in attention["title"]) == (8, True)
 
 
-def wait_for(ask, name, is_reached):
+def wait_for(post, name, is_reached):
     for _ in range(1200):
-        if is_reached(entry := next(each for each in ask("runs")["runs"] if each["name"] == name)):
+        if is_reached(entry := next(each for each in post("runs")["runs"] if each["name"] == name)):
             return entry
         time.sleep(0.1)
     raise AssertionError(entry)
 
 
-def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(ask, shelf, topics):
-    assert ask("resume", run="first", rounds=4) == {}
-    assert "already running" in ask("resume", run="first")["refusal"]
-    assert wait_for(ask, "first", lambda _: True)["status"] == "starting"
-    assert wait_for(ask, "first", lambda each: not each.get("can_stop"))["round"] == 4
-    assert "not running" in ask("stop", run="first")["refusal"]
+def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(post, runs_folder, topics):
+    assert post("resume", run="first", rounds=4) == {}
+    assert "already running" in post("resume", run="first")["refusal"]
+    assert wait_for(post, "first", lambda _: True)["status"] == "starting"
+    assert wait_for(post, "first", lambda each: not each.get("can_stop"))["round"] == 4
+    assert "not running" in post("stop", run="first")["refusal"]
 
     values = {"data": [str(topics)], "label": "absent"}
-    assert ask("start", values=values, name="wrong") == {"run": "wrong"}
-    entry = wait_for(ask, "wrong", lambda each: each["status"] != "starting")
+    assert post("start", values=values, name="wrong") == {"run": "wrong"}
+    entry = wait_for(post, "wrong", lambda each: each["status"] != "starting")
     assert (entry["status"], entry["values"], "'absent'" in entry["error"]) == ("refused", values, True)
-    ask("forget", run="wrong")
-    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+    post("forget", run="wrong")
+    assert [each["name"] for each in post("runs")["runs"]] == ["first"]
 
 
-def test_a_deleted_run_is_told_from_one_that_never_began_whatever_its_log_says(ask, shelf, topics, monkeypatch):
+def test_a_deleted_run_is_told_from_one_that_never_began_whatever_its_log_says(post, runs_folder, topics, monkeypatch):
     popen = subprocess.Popen
 
     def launch(name, code):
         monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen([sys.executable, "-c", code], **options))
-        assert ask("start", values={"data": [str(topics)]}, name=name) == {"run": name}
+        assert post("start", values={"data": [str(topics)]}, name=name) == {"run": name}
 
     launch("never", "import sys; sys.exit('Read a row that says\\nWriting to you.\\nNo such column.')")
-    entry = wait_for(ask, "never", lambda each: "No such column." in each["log"])
+    entry = wait_for(post, "never", lambda each: "No such column." in each["log"])
     assert (entry["status"], entry["error"]) == ("refused", "The run did not begin. No such column.")
 
-    launch("never", f"import shutil; shutil.copy({str(shelf / 'first/run.json')!r}, {str(shelf / 'never')!r})")
-    wait_for(ask, "never", lambda each: each["status"] != "refused")
-    shutil.rmtree(shelf / "never")
-    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+    launch(
+        "never", f"import shutil; shutil.copy({str(runs_folder / 'first/run.json')!r}, {str(runs_folder / 'never')!r})"
+    )
+    wait_for(post, "never", lambda each: each["status"] != "refused")
+    shutil.rmtree(runs_folder / "never")
+    assert [each["name"] for each in post("runs")["runs"]] == ["first"]
 
     launch("dismissed", "pass")
-    ask("forget", run="dismissed")
-    assert not (shelf / "dismissed").exists()
+    post("forget", run="dismissed")
+    assert not (runs_folder / "dismissed").exists()

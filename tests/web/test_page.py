@@ -53,13 +53,13 @@ def tab(page, title):
     settle(page)
 
 
-def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, shelf, quick, tmp_path):
+def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, runs_folder, quick, tmp_path):
     page.goto("#page=new")
     page.get_by_label("Upload files").set_input_files(tiny.write_csv(tmp_path / "topics.csv", tiny.make_rows(200)))
     expect(card(page, "Preview")).to_contain_text("200 rows for the task classify, across 10 clients")
     page.get_by_label("Clients", exact=True).fill("4")
     expect(card(page, "Preview")).to_contain_text("across 4 clients")
-    dataset = fedloom.inspect(shelf / "uploads" / "topics.csv", clients=4, model=quick["model"])["clients"]
+    dataset = fedloom.inspect(runs_folder / "uploads" / "topics.csv", clients=4, model=quick["model"])["clients"]
     assert [bar["value"][0] for bar in drawn(page, "Labels by client")["tool"]] == [
         c["labels"]["tool"] for c in dataset
     ]
@@ -72,7 +72,7 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     page.locator("#field-precision").select_option("fp32")
     page.locator("#field-kernel").select_option("blas")
     page.get_by_label("Name of the run").fill("with-all")
-    expect(page.locator(".command")).to_contain_text(f"--kernel blas --out {shelf / 'with-all'}")
+    expect(page.locator(".command")).to_contain_text(f"--kernel blas --out {runs_folder / 'with-all'}")
     page.get_by_role("button", name="Start the run").click()
 
     heading, slider = page.get_by_role("heading", level=1), page.get_by_label("Round", exact=True)
@@ -81,7 +81,7 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     page.wait_for_function("(seen) => document.querySelector('[aria-label=Round]').max > seen", arg=seen)
     page.get_by_role("button", name="Stop").click()
     expect(heading).to_have_text("with-all Interrupted")
-    run = fedloom.Run(shelf / "with-all")
+    run = fedloom.Run(runs_folder / "with-all")
     rounds = RunFolder(run.path).rounds()
     expect(slider).to_have_attribute("max", str(len(rounds) - 1))
     assert drawn(page, "Loss")["Validation"] == [[each["round"], each["val"]["loss"]] for each in rounds]
@@ -112,7 +112,7 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     page.get_by_label("Name of the run").fill("without")
     page.get_by_role("button", name="Start the run").click()
     expect(heading).to_have_text("without Finished")
-    fork = RunFolder(shelf / "without")
+    fork = RunFolder(runs_folder / "without")
     assert (fork.config().exclude, fork.config().fork_round) == (["client-3"], len(rounds) - 1)
     page.get_by_role("link", name="Compare with its parent").click()
     curves = drawn(page, "Validation accuracy")
@@ -134,8 +134,8 @@ def test_a_user_trains_finds_the_client_that_hurts_and_forks_without_it(page, sh
     ],
 )
 @pytest.mark.grid(every=2)
-def test_every_view_draws_for_every_task(page, shelve, job, form, charts):
-    run = shelve("run", **job(form), limit=60, test=0.3, lr=1e-3)
+def test_every_view_draws_for_every_task(page, train_run, job, form, charts):
+    run = train_run("run", **job(form), limit=60, test=0.3, lr=1e-3)
     page.goto("#run=run&client=client-2")
     for title in ("Overview", "Updates", "Data", "Attention", "Predictions", "Costs and gains", "Settings"):
         tab(page, title)
@@ -154,18 +154,18 @@ def test_every_view_draws_for_every_task(page, shelve, job, form, charts):
             elif form == "labels":
                 expect(result).to_contain_text(f"tool{found['scores']['tool']:.1%}")
             else:
-                expect(result).to_have_text(found["output"] or "(It writes nothing.)")
+                expect(result).to_have_text(found["output"] or "(The output is empty.)")
         refused = [text for text in page.locator(".empty").all_inner_texts() if "no mistake" not in text]
         assert (title, refused, page.evaluate(FAULTS)) == (title, [], [])
 
 
-def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page, shelve, tmp_path, cli):
+def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page, train_run, tmp_path, cli):
     draw, names = random.Random(0), [f"={MARKUP}", "plain"]
     rows = [
         (f"{MARKUP} secret {text}", draw.choice([MARKUP, "b"]), draw.choice(names)) for text, _ in tiny.make_rows(60)
     ]
     data = tiny.write_csv(tmp_path / "marked.csv", rows, ("text", "label", "site"))
-    run = shelve("<b>run", data, clients=None, client_column="site", test=0.4)
+    run = train_run("<b>run", data, clients=None, client_column="site", test=0.4)
     for flags, name in ((), "bare.html"), (["--rows"], "rows.html"):
         assert cli("report", run.path, *flags, out=tmp_path / name)[0] == 0
     assert ["secret word" in (tmp_path / name).read_text() for name in ("bare.html", "rows.html")] == [False, True]
@@ -196,13 +196,13 @@ def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page
     assert all(drawn(page, "Map of the clients")[name] for name in names)
 
 
-def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withholds(page, shelf):
-    shutil.copytree(Path(__file__).parents[1] / "runs" / "format1", shelf / "stored")
+def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withholds(page, runs_folder):
+    shutil.copytree(Path(__file__).parents[1] / "runs" / "format1", runs_folder / "stored")
     damages = {"cut": ("run.json", '{"format": 1, "sta'), "hollow": ("run.json", json.dumps({"format": 1}))}
     for name, (file, text) in (damages | {"torn": ("events.jsonl", "{}\n")}).items():
-        (shutil.copytree(shelf / "first", shelf / name) / file).write_text(text)
+        (shutil.copytree(runs_folder / "first", runs_folder / name) / file).write_text(text)
         page.goto(f"#run={name}")
-        expect(page.get_by_role("main")).to_contain_text(str(shelf / name))
+        expect(page.get_by_role("main")).to_contain_text(str(runs_folder / name))
         expect(page.get_by_role("main")).to_contain_text("is damaged")
     page.get_by_role("link", name="stored/plain").click()
     assert len(drawn(page, "Loss")["Validation"]) == 2
@@ -214,8 +214,8 @@ def test_damaged_runs_are_named_beside_a_good_one_and_privacy_says_what_it_withh
     assert drawn(page, "Privacy spent")["Spent"][1] == [1, pytest.approx(0.596, abs=1e-3)]
 
 
-def test_the_page_follows_who_is_connected(page, shelf):
-    folder = RunFolder(shelf / "first")
+def test_the_page_follows_who_is_connected(page, runs_folder):
+    folder = RunFolder(runs_folder / "first")
     log, names = Journal(folder.sites_path), [each["name"] for each in folder.manifest()["clients"]]
     with locked(folder) as writer:
         writer.update(status="running", served={"kit": "kits/server"})
@@ -228,9 +228,9 @@ def test_the_page_follows_who_is_connected(page, shelf):
         expect(card(page, "Sites")).to_contain_text("2 of 3 sites connected now")
 
 
-def test_a_study_shows_its_table_and_plot_and_leads_to_its_runs(page, shelf, design, started):
+def test_a_study_shows_its_table_and_plot_and_leads_to_its_runs(page, runs_folder, design, started):
     tables = f"[choices.Kind]\n'{MARKUP}' = {{}}\n[[table]]\n[[table.grid]]\nKind = '{MARKUP}'\nclients = [2, 3]"
-    found = fedloom.study(design(tables, 'keep = "scores"'), out=shelf / "sizes", quiet=True)
+    found = fedloom.study(design(tables, 'keep = "scores"'), out=runs_folder / "sizes", quiet=True)
     page.goto("")
     page.get_by_role("link", name="sizes Study · 2 of 2 jobs").click()
     row, shown = found["tables"][0]["rows"][1], card(page, "Results").get_by_role("row").nth(2)

@@ -6,9 +6,9 @@ from pathlib import Path
 import tiny
 
 
-def test_the_most_confused_labels_are_drawn_and_saved_as_text(page, shelve, tmp_path):
+def test_the_most_confused_labels_are_drawn_and_saved_as_text(page, train_run, tmp_path):
     rows = [(text, f"\u200b=code{row % 250}") for row, (text, _) in enumerate(tiny.make_rows(1000))]
-    summary = shelve("many", tiny.write_csv(tmp_path / "codes.csv", rows), rounds=0, test=0.2).summary()
+    summary = train_run("many", tiny.write_csv(tmp_path / "codes.csv", rows), rounds=0, test=0.2).summary()
     labels = summary["labels"]
     expected = {(labels[true], labels[said]): count for true, said, count in summary["test"]["confusion_cells"]}
     page.goto("#run=many&tab=data")

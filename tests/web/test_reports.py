@@ -19,7 +19,7 @@ STORED = Path(__file__).parents[1] / "runs" / "format1"
 
 def answers_in(page):
     stored = json.loads(re.search(r'<script id="answers" type="application/json">(.*?)</script>', page)[1])
-    return {question: answer for question, _, answer in stored}
+    return {endpoint: answer for endpoint, _, answer in stored}
 
 
 def edit_json(path, **changes):
@@ -27,13 +27,13 @@ def edit_json(path, **changes):
 
 
 @pytest.mark.parametrize("with_rows", [False, True])
-def test_a_report_names_files_without_their_folders(shelve, tmp_path, tmp_path_factory, quick, with_rows):
+def test_a_report_names_files_without_their_folders(train_run, tmp_path, tmp_path_factory, quick, with_rows):
     data = tiny.write_csv(tmp_path / "notes.csv", tiny.make_rows(60), (LINE, "label"))
     test = tiny.write_csv(tmp_path / "held.csv", tiny.make_rows(20, seed=1), (LINE, "label"))
     fedloom.inspect(data, header_row=1, clients=3, model=quick["model"], save_partition=tmp_path / "split.json")
     options = {"test": test, "rounds": 1, "clients": None, "partition": f"file:{tmp_path / 'split.json'}"}
     options["header_row"] = 1
-    run = shelve("fork", data, fork=shelve("parent", data, **options).path, **options)
+    run = train_run("fork", data, fork=train_run("parent", data, **options).path, **options)
     assert LINE in " ".join(run.summary()["notes"])
     assert RunFolder(run.path).config().text == [LINE]
 
@@ -71,8 +71,8 @@ def test_no_message_that_a_stored_run_keeps_reaches_its_report(tmp_path, name, w
     assert "'client-2'" in words["absences"][-1]
 
 
-def test_a_report_of_a_run_that_ended_says_all_that_the_dashboard_concludes(ask, shelf):
-    live = ask("run", run="first")
-    shown = answers_in(ask("report", run="first")["page"])["run"]
+def test_a_report_of_a_run_that_ended_says_all_that_the_dashboard_concludes(post, runs_folder):
+    live = post("run", run="first")
+    shown = answers_in(post("report", run="first")["page"])["run"]
     differing = {key for key in live if live[key] != shown[key]}
     assert differing == {"run", "model", "notes", "settings", "values", "command"}

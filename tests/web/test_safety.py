@@ -20,62 +20,62 @@ from fedloom.web import endpoints
         ({"origin": "null"}, 403),
     ],
 )
-def test_a_foreign_host_or_origin_is_turned_away(ask, headers, status):
-    assert ask.client.post("/_/runs", json={}, headers=headers).status_code == status
-    assert ask.client.get("/", headers=headers).status_code == status
+def test_a_foreign_host_or_origin_is_refused(post, headers, status):
+    assert post.client.post("/_/runs", json={}, headers=headers).status_code == status
+    assert post.client.get("/", headers=headers).status_code == status
 
 
-def test_the_command_names_a_busy_port_and_a_wrong_folder(cli, shelf):
+def test_the_command_names_a_busy_port_and_a_wrong_folder(cli, runs_folder):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        assert "already in use" in cli("ui", runs=shelf, port=busy.getsockname()[1])[2]
-    assert "the folder that holds runs" in cli("ui", runs=shelf / "first")[2]
+        assert "already in use" in cli("ui", runs=runs_folder, port=busy.getsockname()[1])[2]
+    assert "the folder that holds runs" in cli("ui", runs=runs_folder / "first")[2]
 
 
-def test_no_request_reaches_a_run_outside_the_folder(ask, shelf):
-    outside = shutil.copytree(shelf / "first", shelf.parent / "outside")
-    (shelf / "link").symlink_to(outside)
-    shutil.copytree(outside, shelf / "uploads")
-    assert [each["name"] for each in ask("runs")["runs"]] == ["first"]
+def test_no_request_reaches_a_run_outside_the_folder(post, runs_folder):
+    outside = shutil.copytree(runs_folder / "first", runs_folder.parent / "outside")
+    (runs_folder / "link").symlink_to(outside)
+    shutil.copytree(outside, runs_folder / "uploads")
+    assert [each["name"] for each in post("runs")["runs"]] == ["first"]
     for name in ("../outside", str(outside), "link", "first/../../outside", "uploads", "", "a\0b"):
-        for question in ("run", "resume", "mistakes", "report"):
-            assert "is not a run in" in ask(question, run=name)["refusal"]
-    assert ask.client.get("/%2e%2e/server.py").status_code == 404
+        for endpoint in ("run", "resume", "mistakes", "report"):
+            assert "is not a run in" in post(endpoint, run=name)["refusal"]
+    assert post.client.get("/%2e%2e/server.py").status_code == 404
 
 
-def test_the_form_names_no_code_and_no_path_out_of_reach(ask, shelf, topics, tmp_path, monkeypatch):
+def test_the_form_names_no_code_and_no_path_out_of_reach(post, runs_folder, topics, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     other = str(shutil.copy(topics, tmp_path / "other.csv"))
     (tmp_path / "near").mkdir()
-    (shelf / "link.csv").symlink_to(other)
-    (shelf / "texts").mkdir()
-    (shelf / "texts" / "a.txt").symlink_to(other)
+    (runs_folder / "link.csv").symlink_to(other)
+    (runs_folder / "texts").mkdir()
+    (runs_folder / "texts" / "a.txt").symlink_to(other)
     used = {"data": [str(topics)], "text": [""], "fault": ["1:labels", ""]}  # as boxes are left when they are cleared
-    assert ask("preview", values=used)["rows"] == 240
+    assert post("preview", values=used)["rows"] == 240
     refusals = [
         ({"data": [path]}, "outside the runs")
-        for path in (other, f"{shelf}/../other.csv", f"{shelf}/link.csv", f"{shelf}/texts")
+        for path in (other, f"{runs_folder}/../other.csv", f"{runs_folder}/link.csv", f"{runs_folder}/texts")
     ]
     refusals += [({key: other}, "outside the runs") for key in ("val", "test", "model", "embedder")]
     refusals += [({"partition": f"file:{other}"}, "outside the runs"), ({"model": "near"}, "outside the runs")]
     refusals += [({key: "os:getcwd"}, "loads Python code") for key in ("algorithm", "aggregate")]
     refusals += [({"fork": str(tmp_path)}, "is not a run"), ({"config": other}, "no option 'config'")]
     for values, said in refusals:
-        for question in ("preview", "start"):
-            assert said in ask(question, values=used | values)["refusal"]
-    assert "cannot be named" in ask("start", values=used, name="../away")["refusal"]
-    config = shelf / "first" / "config.toml"
+        for endpoint in ("preview", "start"):
+            assert said in post(endpoint, values=used | values)["refusal"]
+    assert "cannot be named" in post("start", values=used, name="../away")["refusal"]
+    config = runs_folder / "first" / "config.toml"
     config.write_text(config.read_text().replace('aggregate = "mean"', 'aggregate = "os:getcwd"'))
-    assert "loads Python code" in ask("resume", run="first")["refusal"]
-    assert not (shelf / ".launches").exists()
+    assert "loads Python code" in post("resume", run="first")["refusal"]
+    assert not (runs_folder / ".launches").exists()
 
 
-def test_an_upload_has_a_limit_stays_in_its_folder_and_replaces_nothing(ask, shelf, monkeypatch):
+def test_an_upload_has_a_limit_stays_in_its_folder_and_replaces_nothing(post, runs_folder, monkeypatch):
     def upload(name, content):
-        return ask.client.post("/_/upload", params={"name": name}, content=content).json()
+        return post.client.post("/_/upload", params={"name": name}, content=content).json()
 
     monkeypatch.setattr(endpoints, "UPLOAD_LIMIT", 2000)
     paths = [upload("my data.csv.gz", content)["path"] for content in (b"one", b"two", b"one")]
-    assert paths == [str(shelf / "uploads" / f"my data{end}.csv.gz") for end in ("", "-2", "")]
+    assert paths == [str(runs_folder / "uploads" / f"my data{end}.csv.gz") for end in ("", "-2", "")]
     assert "may have 2 kB" in upload("large.csv", b"x" * 2001)["refusal"]
     assert all("cannot be named" in upload(name, b"x")["refusal"] for name in ("../a", "/a", "..", "", "a\\b"))
-    assert sorted(path.read_bytes() for path in (shelf / "uploads").iterdir()) == [b"one", b"two"]
+    assert sorted(path.read_bytes() for path in (runs_folder / "uploads").iterdir()) == [b"one", b"two"]

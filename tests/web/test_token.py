@@ -21,13 +21,13 @@ from fedloom.web.server import create_app, serve
 
 
 @pytest.mark.parametrize(("host", "name"), [("127.0.0.1", "localhost"), ("0.0.0.0", "192.0.2.1")])
-def test_no_request_is_answered_without_the_token(shelf, host, name):
-    client = TestClient(create_app(shelf, AccessControl(host, "right")), base_url=f"http://{name}")
+def test_no_request_is_answered_without_the_token(runs_folder, host, name):
+    client = TestClient(create_app(runs_folder, AccessControl(host, "right")), base_url=f"http://{name}")
     for route in [*endpoints.NAMES, "report", "upload?name=a.csv"]:
         for offered in (None, b"", b"wrong", b"righ", "é".encode()):
             headers = {} if offered is None else {TOKEN_HEADER: offered}
             assert client.post(f"/_/{route}", json={"run": "first"}, headers=headers).status_code == 401
-    assert [path.name for path in shelf.iterdir()] == ["first"]
+    assert [path.name for path in runs_folder.iterdir()] == ["first"]
     assert "set-cookie" not in client.get("/?token=right").headers
 
     headers = {TOKEN_HEADER: "right"}
@@ -35,15 +35,15 @@ def test_no_request_is_answered_without_the_token(shelf, host, name):
     assert client.post("/_/runs", json={}, headers=headers | {"host": "elsewhere.example"}).status_code == 403
 
 
-def test_each_start_prints_a_new_token_with_or_without_the_flag(cli, shelf, monkeypatch):
+def test_each_start_prints_a_new_token_with_or_without_the_flag(cli, runs_folder, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
-    printed = [cli("ui", "--no-browser", *flags, runs=shelf, port=0)[1] for flags in ([], [], ["--token"])]
+    printed = [cli("ui", "--no-browser", *flags, runs=runs_folder, port=0)[1] for flags in ([], [], ["--token"])]
     tokens = {re.search(r"http://127\.0\.0\.1:\d+/\?token=(\S{32})\n", each)[1] for each in printed}
     assert len(tokens) == 3
 
 
 @pytest.fixture
-def dashboard(shelf, monkeypatch, caplog):
+def dashboard(runs_folder, monkeypatch, caplog):
     """A real server. This gives the address that it prints, and the one that it hands to the browser."""
     printed = queue.Queue()
     opened = queue.Queue()
@@ -58,7 +58,7 @@ def dashboard(shelf, monkeypatch, caplog):
     monkeypatch.setenv("BROWSER", "true")
     monkeypatch.setattr("webbrowser.open", opened.put)
     monkeypatch.setattr(uvicorn.Server, "run", remember_and_run)
-    thread = threading.Thread(target=serve, args=[shelf, "127.0.0.1", 0, True, printed.put], daemon=True)
+    thread = threading.Thread(target=serve, args=[runs_folder, "127.0.0.1", 0, True, printed.put], daemon=True)
     thread.start()
     address = printed.get(timeout=60)
     redirect = opened.get(timeout=60)

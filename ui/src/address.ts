@@ -14,13 +14,13 @@ function changed(start: URLSearchParams, changes: Changes): string {
   return `#${start}`;
 }
 
-/** To another page. */
-export const link = (place: Changes) => changed(new URLSearchParams(), place);
+/** Return the address of another page. */
+export const link = (target: Changes) => changed(new URLSearchParams(), target);
 
-/** Within this page. */
+/** Return this page's address with some changes. */
 export const within = (changes: Changes) => changed(read(), changes);
 
-/** A selection is no step for the Back button. */
+/** Change the selection, without adding a step for the Back button. */
 export function select(changes: Changes): void {
   location.replace(within(changes));
 }

@@ -2,24 +2,24 @@ import { useCallback, useEffect, useLayoutEffect, useState } from "preact/hooks"
 import { link, useAddress } from "./address";
 import { ComparePage } from "./compare";
 import { counted } from "./format";
-import { Badge, Fenced, Problem } from "./parts";
+import { Badge, ErrorBoundary, Problem } from "./parts";
 import { RunPage } from "./run";
-import { ask, isReport } from "./server";
+import { callApi, isReport } from "./server";
 import { SetupPage } from "./setup/setup";
 import { StudyPage } from "./study";
 import { THEMES, ThemeContext } from "./theme";
-import type { Answers, Entry, StudyEntry } from "./types";
+import type { Entry, Responses, StudyEntry } from "./types";
 
 const POLL_MS = 1000;
 
 function useRuns() {
-  const [state, setState] = useState<{ list?: Answers["runs"]; error?: string }>({});
+  const [state, setState] = useState<{ list?: Responses["runs"]; error?: string }>({});
   const refresh = useCallback(async () => {
-    const found = await ask("runs").then(
+    const update = await callApi("runs").then(
       (list) => ({ list, error: undefined }),
       (error: Error) => ({ error: error.message }),
     );
-    setState((old) => (JSON.stringify({ ...old, ...found }) === JSON.stringify(old) ? old : { ...old, ...found }));
+    setState((old) => (JSON.stringify({ ...old, ...update }) === JSON.stringify(old) ? old : { ...old, ...update }));
   }, []);
   useEffect(() => {
     const poll = async () => {
@@ -32,8 +32,10 @@ function useRuns() {
 }
 
 function useDark(): [boolean, () => void] {
-  const kept = isReport ? null : localStorage.getItem("theme");
-  const [isDark, setDark] = useState(kept ? kept === "dark" : matchMedia("(prefers-color-scheme: dark)").matches);
+  const savedTheme = isReport ? null : localStorage.getItem("theme");
+  const [isDark, setDark] = useState(
+    savedTheme ? savedTheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches,
+  );
   useLayoutEffect(() => {
     document.documentElement.dataset.theme = isDark ? "dark" : "light";
   }, [isDark]);
@@ -115,11 +117,11 @@ export function App() {
       <main>
         {error && <Problem>{error}</Problem>}
         {list && (
-          <Fenced
+          <ErrorBoundary
             key={JSON.stringify([page, page === "run" && name, study, address.get("from"), address.get("without")])}
           >
             <Page {...{ page, name, study, studies, runs, address, refresh }} />
-          </Fenced>
+          </ErrorBoundary>
         )}
       </main>
     </ThemeContext.Provider>

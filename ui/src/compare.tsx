@@ -6,21 +6,21 @@ import { percentTick } from "./charts/axes";
 import { Lines } from "./charts/lines";
 import { bytes, figure, isShare, number, runningSums, sum } from "./format";
 import { Await, Card, Choice, Empty } from "./parts";
-import { isHarmful, titleOf } from "./scene";
+import { isHarmful, titleOf } from "./selection";
 import { useOpenRuns } from "./server";
 import { otherColour } from "./theme";
 import type { Entry, Run } from "./types";
 import { settingText } from "./views/settings";
 
-function Sides({ runs, rows }: { runs: Run[]; rows: [string, (run: Run) => string][] }) {
+function SideBySide({ runs, rows }: { runs: Run[]; rows: [string, (run: Run) => string][] }) {
   return (
     <table class="sides">
       <thead>
         <tr>
           <td />
-          {runs.map(({ name }, at) => (
+          {runs.map(({ name }, index) => (
             <th key={name}>
-              <span class="dot" style={{ background: otherColour(at) }} />
+              <span class="dot" style={{ background: otherColour(index) }} />
               <a href={link({ run: name })}>{name}</a>
             </th>
           ))}
@@ -41,26 +41,30 @@ function Sides({ runs, rows }: { runs: Run[]; rows: [string, (run: Run) => strin
 }
 
 function Comparison({ runs }: { runs: Run[] }) {
-  const [foot, setFoot] = useState("rounds");
+  const [xAxis, setXAxis] = useState("rounds");
   const curves = (title: string, score: string, hint: string) => {
-    const lines = runs.map(({ name, rounds }, at) => {
+    const lines = runs.map(({ name, rounds }, index) => {
       const sent = runningSums(rounds.map((each) => each.bytes_up + each.bytes_down));
       const points = rounds.map(({ round, val }): [number, number | null | undefined] => [
-        foot === "bytes" ? (sent[round] ?? 0) : round,
+        xAxis === "bytes" ? (sent[round] ?? 0) : round,
         val?.[score],
       ]);
-      return { name, colour: otherColour(at), symbol: ["circle", "rect", "triangle", "diamond"][at % 4], points };
+      return { name, colour: otherColour(index), symbol: ["circle", "rect", "triangle", "diamond"][index % 4], points };
     });
-    const feet: [string, string][] = [
+    const xAxes: [string, string][] = [
       ["rounds", "Rounds"],
       ["bytes", "Bytes"],
     ];
     return (
-      <Card title={title} hint={hint} tools={<Choice label="Against" value={foot} options={feet} onChange={setFoot} />}>
+      <Card
+        title={title}
+        hint={hint}
+        tools={<Choice label="Against" value={xAxis} options={xAxes} onChange={setXAxis} />}
+      >
         {runs.some((run) => run.val_scores.length) ? (
           <Lines
             {...{ name: title, title, lines, format: isShare(score) ? percentTick : number }}
-            along={foot === "bytes" ? ["Bytes sent both ways", bytes] : undefined}
+            along={xAxis === "bytes" ? ["Bytes sent both ways", bytes] : undefined}
             lastRound={Math.max(...runs.map((run) => run.rounds.length - 1))}
           />
         ) : (
@@ -98,14 +102,14 @@ function Comparison({ runs }: { runs: Run[] }) {
       {curves("Validation loss", "loss", "Lower is better. Losses compare only within one task.")}
       <Card
         title="Results"
-        hint="Scores compare only on the same test rows. A client that is excluded takes its own away."
+        hint="Scores compare only on the same test rows. An excluded client's test rows are left out."
         isWide
       >
-        <Sides runs={runs} rows={results} />
+        <SideBySide runs={runs} rows={results} />
       </Card>
       <Card title="Settings that differ" hint="Defaults and inferred settings count too." isWide>
         {differing.length ? (
-          <Sides runs={runs} rows={differing.map((key) => [key, setting(key)])} />
+          <SideBySide runs={runs} rows={differing.map((key) => [key, setting(key)])} />
         ) : (
           <Empty>None do.</Empty>
         )}
@@ -118,7 +122,7 @@ export function ComparePage({ runs, address }: { runs: Entry[]; address: URLSear
   const open = runs.filter((entry) => entry.stamp);
   const chosen = address.getAll("runs").flatMap((name) => open.filter((entry) => entry.name === name));
   const names = chosen.map(({ name }) => name);
-  const asked = useOpenRuns(chosen);
+  const query = useOpenRuns(chosen);
   const toggle = (name: string) =>
     select({ runs: names.includes(name) ? names.filter((each) => each !== name) : [...names, name] });
   return (
@@ -133,8 +137,8 @@ export function ComparePage({ runs, address }: { runs: Entry[]; address: URLSear
           </label>
         ))}
       </fieldset>
-      <Await asked={asked} doing="Reading the runs">
-        {(found) => (found.length > 1 ? <Comparison runs={found} /> : <Empty>Choose two runs or more.</Empty>)}
+      <Await query={query} loadingText="Reading the runs">
+        {(loaded) => (loaded.length > 1 ? <Comparison runs={loaded} /> : <Empty>Choose two runs or more.</Empty>)}
       </Await>
     </>
   );

@@ -1,13 +1,13 @@
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { link, select } from "./address";
 import { Dot } from "./parts";
-import { concern, type Scene } from "./scene";
+import { flagLevel, type RunSelection } from "./selection";
 import { isReport } from "./server";
 
 const PLAY_MS = 600;
 
-export function Controls({ scene }: { scene: Scene }) {
-  const { run, client, chosen, round, lastRound } = scene;
+export function Controls({ selection }: { selection: RunSelection }) {
+  const { run, client, chosen, round, lastRound } = selection;
   const [isPlaying, setPlaying] = useState(false);
   useEffect(() => {
     if (!isPlaying) return;
@@ -16,15 +16,15 @@ export function Controls({ scene }: { scene: Scene }) {
   }, [isPlaying, round, lastRound]);
   const options = useMemo(
     () =>
-      run.clients.map((each, at) => (
-        <option key={each.name} value={at}>
-          {each.name + ["", " (different)", " (harmful)"][concern(each)]}
+      run.clients.map((each, index) => (
+        <option key={each.name} value={index}>
+          {each.name + ["", " (different)", " (harmful)"][flagLevel(each)]}
         </option>
       )),
     [run],
   );
   const play = () => {
-    if (!isPlaying && round === lastRound) scene.chooseRound(1);
+    if (!isPlaying && round === lastRound) selection.chooseRound(1);
     setPlaying(!isPlaying);
   };
   return (
@@ -34,13 +34,13 @@ export function Controls({ scene }: { scene: Scene }) {
         <select
           aria-label="Client"
           value={chosen ?? ""}
-          onChange={({ currentTarget: { value } }) => scene.chooseClient(value ? Number(value) : undefined)}
+          onChange={({ currentTarget: { value } }) => selection.chooseClient(value ? Number(value) : undefined)}
         >
           <option value="">All clients</option>
           {options}
         </select>
       </label>
-      {chosen !== undefined && <Dot place={chosen} />}
+      {chosen !== undefined && <Dot index={chosen} />}
       {client && client.role !== "excluded" && !isReport && (
         <a class="button" href={link({ page: "new", from: run.name, without: client.name })}>
           Fork without it
@@ -55,7 +55,7 @@ export function Controls({ scene }: { scene: Scene }) {
           max={lastRound}
           value={round}
           disabled={!lastRound}
-          onInput={(event) => scene.chooseRound(event.currentTarget.valueAsNumber)}
+          onInput={(event) => selection.chooseRound(event.currentTarget.valueAsNumber)}
         />
       </label>
       <output>

@@ -4,7 +4,7 @@ type Maybe = number | null | undefined;
 
 export const isNumber = (value: Maybe): value is number => Number.isFinite(value);
 export const orNull = (value: Maybe) => (isNumber(value) ? value : null);
-export const range = (count: number) => Array.from({ length: count }, (_, at) => at);
+export const range = (count: number) => Array.from({ length: count }, (_, index) => index);
 export const sum = (values: number[]) => values.reduce((total, value) => total + value, 0);
 export const capital = (text: string) => text.charAt(0).toUpperCase() + text.slice(1);
 export const words = (name: string) => capital(name.replaceAll("_", " "));

@@ -3,7 +3,7 @@
 import type { ComponentChildren } from "preact";
 import { useErrorBoundary, useState } from "preact/hooks";
 import { number, words } from "./format";
-import type { Asked } from "./server";
+import type { Query } from "./server";
 import { clientColour } from "./theme";
 
 interface CardProps {
@@ -40,38 +40,38 @@ export function Problem({ children }: { children: ComponentChildren }) {
   );
 }
 
-/** A view that fails leaves the others standing. */
-export function Fenced({ children }: { children: ComponentChildren }) {
+/** Show a view's error in its place, so that the other views still draw. */
+export function ErrorBoundary({ children }: { children: ComponentChildren }) {
   const [failure] = useErrorBoundary((error) => console.error(error));
   return failure ? <Problem>This view cannot be drawn: {`${failure}`}</Problem> : children;
 }
 
 interface AwaitProps<T> {
-  asked: Asked<T>;
-  doing: string;
-  /** A view that is slow to come must not pass the last selection's answer off as this one's. */
+  query: Query<T>;
+  loadingText: string;
+  /** A view that is slow to come must not pass the last selection's response off as this one's. */
   isSlow?: boolean;
-  children: (answer: T) => ComponentChildren;
+  children: (response: T) => ComponentChildren;
 }
 
-export function Await<T>({ asked, doing, isSlow, children }: AwaitProps<T>) {
-  if (asked.error) return <Empty>{asked.error}</Empty>;
-  if (!asked.answer || (isSlow && asked.isLoading)) {
+export function Await<T>({ query, loadingText, isSlow, children }: AwaitProps<T>) {
+  if (query.error) return <Empty>{query.error}</Empty>;
+  if (!query.response || (isSlow && query.isLoading)) {
     return (
       <p class="empty loading" role="status" aria-busy="true">
-        {doing}…
+        {loadingText}…
       </p>
     );
   }
-  return <div aria-busy={asked.isLoading}>{children(asked.answer)}</div>;
+  return <div aria-busy={query.isLoading}>{children(query.response)}</div>;
 }
 
-export function Sentences({ said }: { said: string[] }) {
-  return said.map((sentence) => <p key={sentence}>{sentence}</p>);
+export function Sentences({ sentences }: { sentences: string[] }) {
+  return sentences.map((sentence) => <p key={sentence}>{sentence}</p>);
 }
 
-export function Dot({ place }: { place: number }) {
-  return <span class="dot" style={{ background: clientColour(place) }} />;
+export function Dot({ index }: { index: number }) {
+  return <span class="dot" style={{ background: clientColour(index) }} />;
 }
 
 export function Badge({ kind }: { kind: string }) {
@@ -102,7 +102,7 @@ export function Choice({ label, value, options, onChange }: ChoiceProps) {
 
 export function Command({ text }: { text: string }) {
   const parts = text.split(/(?<=\s|^)(--\S+)/); // a line must not break within a flag
-  return <pre class="command">{parts.map((part, at) => (at % 2 ? <span key={at}>{part}</span> : part))}</pre>;
+  return <pre class="command">{parts.map((part, index) => (index % 2 ? <span key={index}>{part}</span> : part))}</pre>;
 }
 
 /** A page of the items, and the buttons that turn it. It turns by itself when the `wanted` item changes. */

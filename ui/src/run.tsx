@@ -6,27 +6,27 @@ import { AttentionViews } from "./attention/attention";
 import { Controls } from "./controls";
 import { download } from "./download";
 import { counted, fileName } from "./format";
-import { Await, Badge, Command, Fenced, Problem } from "./parts";
-import { type Scene, useScene } from "./scene";
-import { ask, isReport, useOpenRuns } from "./server";
+import { Await, Badge, Command, ErrorBoundary, Problem } from "./parts";
+import { type RunSelection, useSelection } from "./selection";
+import { callApi, isReport, useOpenRuns } from "./server";
 import type { Entry, Run } from "./types";
 import { ClientTable } from "./views/clients";
 import { CostViews } from "./views/costs";
 import { Curves } from "./views/curves";
 import { DataViews } from "./views/data";
 import { Mistakes } from "./views/mistakes";
+import { TryModel } from "./views/predict";
 import { Settings } from "./views/settings";
 import { Sites } from "./views/sites";
-import { Trial } from "./views/trial";
+import { Summary } from "./views/summary";
 import { UpdateViews } from "./views/updates";
-import { Verdict } from "./views/verdict";
 
-const TABS: [string, string, ((props: { scene: Scene }) => preact.ComponentChildren)[]][] = [
-  ["overview", "Overview", [Verdict, Sites, Curves, ClientTable]],
+const TABS: [string, string, ((props: { selection: RunSelection }) => preact.ComponentChildren)[]][] = [
+  ["overview", "Overview", [Summary, Sites, Curves, ClientTable]],
   ["updates", "Updates", [UpdateViews]],
   ["data", "Data", [DataViews]],
   ["attention", "Attention", [AttentionViews]],
-  ["predictions", "Predictions", [Trial, Mistakes]],
+  ["predictions", "Predictions", [TryModel, Mistakes]],
   ["costs", "Costs and gains", [CostViews]],
   ["settings", "Settings", [Settings]],
 ];
@@ -39,8 +39,8 @@ interface Props {
 }
 
 export function RunPage({ entry, runs, address, refresh }: Props) {
-  const asked = useOpenRuns([entry]);
-  const run = asked.answer?.[0];
+  const query = useOpenRuns([entry]);
+  const run = query.response?.[0];
   const isGoing = entry.status === "starting" || entry.status === "running";
   return (
     <>
@@ -60,7 +60,7 @@ export function RunPage({ entry, runs, address, refresh }: Props) {
       {entry.error && <Problem>{entry.error}</Problem>}
       {isGoing && entry.log && entry.stamp && <p class="hint latest">{entry.log.at(-1) ?? "Loading the libraries…"}</p>}
       {entry.stamp ? (
-        <Await asked={asked} doing="Reading the run">
+        <Await query={query} loadingText="Reading the run">
           {() => run && <Views run={run} address={address} />}
         </Await>
       ) : (
@@ -88,18 +88,21 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
     </button>
   );
   const saveReport = async () => {
-    download(`${fileName(name)}.html`, new Blob([(await ask("report", { run: name })).page], { type: "text/html" }));
+    download(
+      `${fileName(name)}.html`,
+      new Blob([(await callApi("report", { run: name })).page], { type: "text/html" }),
+    );
   };
   const folder = run?.run.slice(0, -name.length);
   const parent = runs.find((each) => `${folder}${each.name}` === run?.settings.fork);
   return (
     <div class="actions">
       {error && <Problem>{error}</Problem>}
-      {entry.can_stop && status !== "finished" && act("Stop", () => ask("stop", { run: name }))}
-      {["interrupted", "failed"].includes(status) && act("Resume", () => ask("resume", { run: name }))}
+      {entry.can_stop && status !== "finished" && act("Stop", () => callApi("stop", { run: name }))}
+      {["interrupted", "failed"].includes(status) && act("Resume", () => callApi("resume", { run: name }))}
       {status === "finished" && !!run?.planned_rounds && run.has_checkpoints && !run.site && (
         <span class="joined">
-          {act("Go on to round", () => ask("resume", { run: name, rounds: rounds.current?.value }))}
+          {act("Go on to round", () => callApi("resume", { run: name, rounds: rounds.current?.value }))}
           <input
             key={run.planned_rounds}
             ref={rounds}
@@ -123,7 +126,7 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
       {entry.error &&
         status !== "damaged" &&
         act("Dismiss", async () => {
-          await ask("forget", { run: name });
+          await callApi("forget", { run: name });
           await refresh();
           if (status === "refused") location.hash = "";
         })}
@@ -133,7 +136,7 @@ function Actions({ entry, runs, run, refresh }: Omit<Props, "address"> & { run?:
 }
 
 function Views({ run, address }: { run: Run; address: URLSearchParams }) {
-  const scene = useScene(run, address);
+  const selection = useSelection(run, address);
   const current = TABS.find(([key]) => key === address.get("tab")) ?? TABS[0];
   return (
     <>
@@ -145,13 +148,13 @@ function Views({ run, address }: { run: Run; address: URLSearchParams }) {
             </a>
           ))}
         </nav>
-        <Controls scene={scene} />
+        <Controls selection={selection} />
       </div>
       <div class="views">
-        {current?.[2].map((View, at) => (
-          <Fenced key={`${current[0]} ${at}`}>
-            <View scene={scene} />
-          </Fenced>
+        {current?.[2].map((View, index) => (
+          <ErrorBoundary key={`${current[0]} ${index}`}>
+            <View selection={selection} />
+          </ErrorBoundary>
         ))}
       </div>
     </>

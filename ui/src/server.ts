@@ -1,13 +1,13 @@
-/** Asking the server; or, in a report, looking the answer up in the file. */
+/** Call the server's endpoints. A static report looks each response up in its own file. */
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { tokenHeader } from "./token";
-import type { Answers, Entry, Packed, Run } from "./types";
+import type { EncodedArray, Entry, Responses, Run } from "./types";
 
 type Arguments = Record<string, unknown>;
 
-const written = document.getElementById("answers")?.textContent;
-const stored: [string, Arguments, unknown][] | null = written ? JSON.parse(written) : null;
+const embedded = document.getElementById("answers")?.textContent;
+const stored: [string, Arguments, unknown][] | null = embedded ? JSON.parse(embedded) : null;
 export const isReport = stored !== null;
 
 const NOT_IN_REPORT: Record<string, string> = {
@@ -19,10 +19,10 @@ function keyOf(given: Arguments): string {
   return JSON.stringify(Object.entries(given).sort(([a], [b]) => (a < b ? -1 : 1)));
 }
 
-function accepted<T>(answer: unknown): T {
-  const { refusal } = answer as { refusal?: string };
+function unlessRefused<T>(response: unknown): T {
+  const { refusal } = response as { refusal?: string };
   if (refusal !== undefined) throw new Error(refusal);
-  return answer as T;
+  return response as T;
 }
 
 async function post<T>(route: string, body: BodyInit): Promise<T> {
@@ -31,52 +31,52 @@ async function post<T>(route: string, body: BodyInit): Promise<T> {
   });
   if (response.status >= 500) throw new Error("The dashboard's server failed. Its terminal shows the cause.");
   if (!response.ok) throw new Error(await response.text());
-  return accepted(await response.json());
+  return unlessRefused(await response.json());
 }
 
-export async function ask<Q extends keyof Answers>(question: Q, all: Arguments = {}): Promise<Answers[Q]> {
+export async function callApi<Q extends keyof Responses>(endpoint: Q, all: Arguments = {}): Promise<Responses[Q]> {
   const given = Object.fromEntries(Object.entries(all).filter(([, value]) => value !== undefined && value !== ""));
-  if (!stored) return post(question, JSON.stringify(given));
+  if (!stored) return post(endpoint, JSON.stringify(given));
   const { run: _, ...rest } = given;
-  const found = stored.find(([name, own]) => name === question && keyOf(own) === keyOf(rest));
-  if (!found) throw new Error(NOT_IN_REPORT[question] ?? NOT_IN_REPORT.other);
-  return accepted(found[2]);
+  const match = stored.find(([name, recorded]) => name === endpoint && keyOf(recorded) === keyOf(rest));
+  if (!match) throw new Error(NOT_IN_REPORT[endpoint] ?? NOT_IN_REPORT.other);
+  return unlessRefused(match[2]);
 }
 
 export function upload(file: File): Promise<{ path: string }> {
   return post(`upload?${new URLSearchParams({ name: file.name })}`, file);
 }
 
-export interface Asked<T> {
-  /** The last answer, which stays while the next is fetched. */
-  answer?: T;
+export interface Query<T> {
+  /** The last response, which stays while the next is fetched. */
+  response?: T;
   error?: string;
   isLoading: boolean;
 }
 
 // The server runs one model at a time, and requests that wait there would use up the browser's few connections.
-const SLOW: (keyof Answers)[] = ["words", "mistakes", "predict", "opening", "attention", "vectors"];
+const SLOW: (keyof Responses)[] = ["words", "mistakes", "predict", "example_texts", "attention", "vectors"];
 let slowQueue: Promise<unknown> = Promise.resolve();
 
-/** Ask again whenever the arguments or `version` change. With null arguments, do not ask. */
-export function useAnswer<Q extends keyof Answers>(
-  question: Q,
+/** Call an endpoint whenever the arguments or `version` change. With null arguments, do not call it. */
+export function useQuery<Q extends keyof Responses>(
+  endpoint: Q,
   given: Arguments | null,
   { version = "", delay = 0 }: { version?: unknown; delay?: number } = {},
-): Asked<Answers[Q]> {
+): Query<Responses[Q]> {
   const key = given && JSON.stringify([given, version]);
-  const [last, setLast] = useState<{ key?: string; answer?: Answers[Q]; error?: string }>({});
+  const [last, setLast] = useState<{ key?: string; response?: Responses[Q]; error?: string }>({});
   useLayoutEffect(() => {
     if (!key) return;
     let isWanted = true;
     const send = () =>
       isWanted &&
-      ask(question, JSON.parse(key)[0]).then(
-        (answer) => isWanted && setLast({ key, answer }),
+      callApi(endpoint, JSON.parse(key)[0]).then(
+        (response) => isWanted && setLast({ key, response }),
         (error: Error) => isWanted && setLast({ key, error: error.message }),
       );
     const start = () => {
-      if (SLOW.includes(question)) slowQueue = slowQueue.then<unknown>(send);
+      if (SLOW.includes(endpoint)) slowQueue = slowQueue.then<unknown>(send);
       else send();
     };
     const timer = delay ? setTimeout(start, delay) : void start();
@@ -84,38 +84,38 @@ export function useAnswer<Q extends keyof Answers>(
       isWanted = false;
       clearTimeout(timer);
     };
-  }, [question, key, delay]);
+  }, [endpoint, key, delay]);
   if (!key) return { isLoading: false };
-  return { answer: last.answer, error: last.key === key ? last.error : undefined, isLoading: last.key !== key };
+  return { response: last.response, error: last.key === key ? last.error : undefined, isLoading: last.key !== key };
 }
 
-/** Runs as they change. One request is out at a time, so a run that is quicker than its page still gets drawn. */
-export function useOpenRuns(entries: Entry[]): Asked<Run[]> {
+/** Fetch runs as they change. One request is in flight at a time, so a run that outpaces its page is still drawn. */
+export function useOpenRuns(entries: Entry[]): Query<Run[]> {
   const open = entries.filter(({ stamp }) => stamp);
   const names = JSON.stringify(open.map(({ name }) => name));
   const state = JSON.stringify(open.map(({ name, stamp, status }) => [name, stamp, status]));
-  const [last, setLast] = useState<{ names?: string; state?: string; answer?: Run[]; error?: string }>({});
-  const isOut = useRef(false);
+  const [last, setLast] = useState<{ names?: string; state?: string; response?: Run[]; error?: string }>({});
+  const isInFlight = useRef(false);
   useEffect(() => {
-    if (isOut.current || last.state === state) return;
-    isOut.current = true;
-    const keep = (found: typeof last) => {
-      isOut.current = false;
-      setLast({ names, state, ...found });
+    if (isInFlight.current || last.state === state) return;
+    isInFlight.current = true;
+    const keep = (outcome: typeof last) => {
+      isInFlight.current = false;
+      setLast({ names, state, ...outcome });
     };
-    Promise.all((JSON.parse(names) as string[]).map((run) => ask("run", { run }))).then(
-      (answer) => keep({ answer }),
+    Promise.all((JSON.parse(names) as string[]).map((run) => callApi("run", { run }))).then(
+      (response) => keep({ response }),
       (error: Error) => keep({ error: error.message }),
     );
   }, [names, state, last]);
   return last.names === names ? { ...last, isLoading: false } : { isLoading: true };
 }
 
-/** A reader of a packed array, by row and column. Outside the array it gives NaN. */
-export function unpack(packed: Packed, columns: number): (row: number, column: number) => number {
-  const text = atob(packed);
+/** Return a reader of an encoded array, by row and column. Outside the array it gives NaN. */
+export function decodeArray(encoded: EncodedArray, columns: number): (row: number, column: number) => number {
+  const text = atob(encoded);
   const bytes = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   const values = new Float32Array(bytes.buffer);
   return (row, column) => values[row * columns + column] ?? Number.NaN;
 }

@@ -2,14 +2,16 @@
 
 import { link } from "./address";
 import { Await, Card, Problem, Sentences } from "./parts";
-import { useAnswer } from "./server";
+import { useQuery } from "./server";
 import type { StudyEntry, StudyTable } from "./types";
 
 function Results({ table: { title, axes, cells, runs, plot } }: { table: StudyTable }) {
   const [titles = [], ...rows] = cells;
-  const firsts = runs.flatMap((own) => own.slice(0, 1));
+  const firstSeedRuns = runs.flatMap((rowRuns) => rowRuns.slice(0, 1));
   const align = (column: number) => (column < axes ? undefined : "figure");
-  const compare = firsts.length > 1 && <a href={link({ page: "compare", runs: firsts.slice(0, 8) })}>Compare</a>;
+  const compare = firstSeedRuns.length > 1 && (
+    <a href={link({ page: "compare", runs: firstSeedRuns.slice(0, 8) })}>Compare</a>
+  );
   return (
     <Card title={title || "Results"} tools={compare} isWide>
       <div class="study">
@@ -21,19 +23,19 @@ function Results({ table: { title, axes, cells, runs, plot } }: { table: StudyTa
                   {text}
                 </th>
               ))}
-              <th>{firsts.length > 0 && "Runs"}</th>
+              <th>{firstSeedRuns.length > 0 && "Runs"}</th>
             </tr>
           </thead>
           <tbody>
-            {rows.map((row, at) => (
-              <tr key={at}>
+            {rows.map((row, index) => (
+              <tr key={index}>
                 {row.map((text, column) => (
                   <td key={column} class={align(column)}>
                     {text}
                   </td>
                 ))}
                 <td>
-                  {runs[at]?.map((run) => (
+                  {runs[index]?.map((run) => (
                     <a key={run} href={link({ run })}>
                       {run.match(/seed\d+(?=-\w+$)/)?.[0].replace("seed", "seed ")}
                     </a>
@@ -50,16 +52,16 @@ function Results({ table: { title, axes, cells, runs, plot } }: { table: StudyTa
 }
 
 export function StudyPage({ name, studies }: { name: string; studies: StudyEntry[] }) {
-  const asked = useAnswer("study", { study: name }, { version: studies.find((each) => each.name === name)?.stamp });
+  const query = useQuery("study", { study: name }, { version: studies.find((each) => each.name === name)?.stamp });
   return (
-    <Await asked={asked} doing="Reading the study">
+    <Await query={query} loadingText="Reading the study">
       {({ title, about, method, done, jobs, failed, tables }) => (
         <>
           <header class="heading">
             <h1>{title}</h1>
           </header>
           <div class="about">
-            <Sentences said={[about, `${done} of ${jobs} jobs are done. ${method}`].filter(Boolean)} />
+            <Sentences sentences={[about, `${done} of ${jobs} jobs are done. ${method}`].filter(Boolean)} />
             {failed.map((each) => (
               <Problem key={each.name}>
                 {each.title}: {each.error}
@@ -67,8 +69,8 @@ export function StudyPage({ name, studies }: { name: string; studies: StudyEntry
             ))}
           </div>
           <div class="views">
-            {tables.map((table, at) => (
-              <Results key={at} table={table} />
+            {tables.map((table, index) => (
+              <Results key={index} table={table} />
             ))}
           </div>
         </>

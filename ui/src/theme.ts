@@ -10,8 +10,8 @@ const OTHERS = "#44aa99 #ddcc77 #cc6677 #88ccee #882255 #999933 #aa4499 #117733 
 
 export const DISTINCT_CLIENTS = CLIENTS.length;
 export const DISTINCT_OTHERS = OTHERS.length;
-export const clientColour = (place: number) => CLIENTS[place % CLIENTS.length] as string;
-export const otherColour = (place: number) => OTHERS[place % OTHERS.length] as string;
+export const clientColour = (index: number) => CLIENTS[index % CLIENTS.length] as string;
+export const otherColour = (index: number) => OTHERS[index % OTHERS.length] as string;
 
 export const THEMES = {
   light: {

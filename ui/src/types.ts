@@ -1,6 +1,7 @@
-/** The server's answers, as `src/fedloom/web/` writes them. */
+/** The server's responses, as `src/fedloom/web/` writes them. */
 
-export type Packed = string;
+/** Little-endian fp32, row by row, in base64. */
+export type EncodedArray = string;
 export type Values = Record<string, string | boolean | string[]>;
 export type Scores = Record<string, number | null>;
 
@@ -74,7 +75,7 @@ export interface Run {
   test_scores: string[];
   rounds: Round[];
   clients: Client[];
-  series: Record<string, Packed>;
+  series: Record<string, EncodedArray>;
   words: Record<"quality" | "cost" | "absences" | "privacy" | "slope", string[]>;
   withheld: { updates?: string; data?: string; scores?: string };
   next_steps: string[];
@@ -98,11 +99,11 @@ export interface Updates {
   round: number;
   clients: number[];
   layers: string[];
-  layer_norms: Packed;
-  points: Packed;
+  layer_norms: EncodedArray;
+  points: EncodedArray;
   shown: number;
   groups: number[][];
-  cosines: Packed;
+  cosines: EncodedArray;
 }
 
 export interface Mistake {
@@ -121,7 +122,7 @@ export interface Part {
   to: string[];
   layers: number;
   heads: number;
-  weights: Packed;
+  weights: EncodedArray;
 }
 
 export interface Prediction {
@@ -138,9 +139,10 @@ export interface Field {
   section: string;
   help: string;
   example: string;
+  affects_partition: boolean;
 }
 
-export interface Deal {
+export interface PartitionPreview {
   task: string;
   rows: number;
   labels: Record<string, number>;
@@ -168,7 +170,7 @@ export interface StudyTable {
   plot: string | null;
 }
 
-export interface Answers {
+export interface Responses {
   runs: { folder: string; runs: Entry[]; studies: StudyEntry[] };
   study: Pick<StudyEntry, "title" | "done" | "jobs"> & {
     about: string;
@@ -180,7 +182,7 @@ export interface Answers {
   round: Updates;
   form: { fields: Field[]; files: string[]; upload_limit: number };
   command: { command: string };
-  preview: Deal;
+  preview: PartitionPreview;
   start: { run: string };
   resume: object;
   stop: object;
@@ -200,7 +202,7 @@ export interface Answers {
     adjacent_tags?: Record<"true" | "said", number[][]>;
   };
   predict: Prediction;
-  opening: { text: string; second: string; cosine?: number };
+  example_texts: { text: string; second: string; cosine?: number };
   attention: { title: string; parts: Part[]; cut_at: number | null };
-  vectors: { width: number; queries: Packed; keys: Packed };
+  vectors: { width: number; queries: EncodedArray; keys: EncodedArray };
 }

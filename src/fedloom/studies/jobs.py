@@ -84,7 +84,7 @@ class JobFactory:
     def _identity(self, config: Config) -> dict[str, Any]:
         """Return all that decides a run's result.
 
-        A file is given by a digest of its bytes, so that data may be moved, and changed data is never taken for the old.
+        A file is given by a digest of its bytes, so that data may be moved, and changed data makes a new job.
         """
         with_defaults = with_privacy_defaults(config)
         conflicts.check(with_defaults)

@@ -11,7 +11,7 @@ from fedloom.studies.jobs import StudyJob
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
 
-# It is given the job that ended, the seconds so far of every job that has started, and the names of those that are done.
+# It is given the job that ended, the seconds so far of every job that has started, and the finished jobs' names.
 OnJobEnd = Callable[[StudyJob, Mapping[str, float], set[str]], None]
 
 _POLL_SECONDS = 0.1

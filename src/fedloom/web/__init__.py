@@ -1,1 +1,4 @@
-"""The dashboard: its server, and what each view is told. The page's own source is `ui/` in the repository."""
+"""Serve the dashboard, and write a run's static HTML report. The page's TypeScript source is `ui/` in the repository.
+
+`server` routes each request of the page to a method of `endpoints`, which calls a function in `views`.
+"""

@@ -1,4 +1,4 @@
-"""All that the page can ask. These are no public interface: the page and they ship together, and change together."""
+"""Answer the page's requests. These are no public interface: they ship with the page, and change with it."""
 
 import re
 import shlex
@@ -13,11 +13,11 @@ from pydantic import NonNegativeInt, validate_call
 from fedloom.config import Split
 from fedloom.errors import FedloomError
 from fedloom.runs.locations import new_folder
-from fedloom.web.launcher import Launches
+from fedloom.web.form_checks import check_form, refuse_plugins
+from fedloom.web.launcher import Launcher
 from fedloom.web.run_store import RunStore
-from fedloom.web.snapshots import reading, snapshot
-from fedloom.web.views import form
-from fedloom.web.views.form import Values
+from fedloom.web.snapshots import snapshot, wrap_damage_errors
+from fedloom.web.views.form import FormValues, data_files, form_fields, train_arguments
 from fedloom.web.views.overview import overview
 from fedloom.web.views.rounds import round_view
 from fedloom.web.views.run_list import list_runs
@@ -29,136 +29,170 @@ if TYPE_CHECKING:
 # Whatever reads rows or runs a model is imported where it is needed, since the page should open before torch has.
 
 UPLOAD_LIMIT = 10**9  # bytes
-Answer = dict[str, Any]
-_ONE_MODEL_AT_A_TIME = threading.Lock()
+Payload = dict[str, Any]  # the JSON body of a response
+_MODEL_LOCK = threading.Lock()  # one request at a time may use a model
 
 
 class Endpoints:
-    """Each public method answers the request of its name."""
+    """Each public method answers a POST to /_/<its name>. The request's JSON body holds the arguments."""
 
-    def __init__(self, shelf: RunStore) -> None:
-        self._shelf, self._launches = shelf, Launches(shelf)
-
-    @validate_call
-    def runs(self) -> Answer:
-        shelf = self._shelf
-        return {"folder": str(shelf.root), "runs": list_runs(shelf, self._launches), "studies": list_studies(shelf)}
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._launcher = Launcher(store)
 
     @validate_call
-    def study(self, study: str) -> Answer:
-        return study_view(self._shelf, study)
+    def runs(self) -> Payload:
+        """Return the lists of runs and studies."""
+        return {
+            "folder": str(self._store.root),
+            "runs": list_runs(self._store, self._launcher),
+            "studies": list_studies(self._store),
+        }
 
     @validate_call
-    def run(self, run: str) -> Answer:
-        with reading(folder := self._shelf.run(run)):
+    def study(self, study: str) -> Payload:
+        """Return a study's tables and plots."""
+        return study_view(self._store, study)
+
+    @validate_call
+    def run(self, run: str) -> Payload:
+        """Return all that can be drawn of a run without its rows or its model."""
+        folder = self._store.run(run)
+        with wrap_damage_errors(folder):
             return overview(snapshot(folder)) | {"name": run}
 
     @validate_call
-    def round(self, run: str, round: int) -> Answer:
-        with reading(folder := self._shelf.run(run)):
+    def round(self, run: str, round: int) -> Payload:
+        """Return the norms and directions of the clients' updates in one round."""
+        folder = self._store.run(run)
+        with wrap_damage_errors(folder):
             return round_view(snapshot(folder), round)
 
     @validate_call
-    def form(self) -> Answer:
-        return {"fields": form.fields(), "files": form.data_files(self._shelf), "upload_limit": UPLOAD_LIMIT}
+    def form(self) -> Payload:
+        """Return the fields of the form for a new run, and the data files that it offers."""
+        return {"fields": form_fields(), "files": data_files(self._store), "upload_limit": UPLOAD_LIMIT}
 
     @validate_call
-    def command(self, values: Values, name: str = "") -> Answer:
-        form.checked(values, self._shelf)
-        out = ["--out", str(self._new_folder(name))] if name else []
-        return {"command": shlex.join(["fedloom", "train", *form.arguments(values), *out])}
+    def command(self, values: FormValues, name: str = "") -> Payload:
+        """Check the form, and return the command line that it stands for."""
+        check_form(values, self._store)
+        command = ["fedloom", "train", *train_arguments(values)]
+        if name:
+            command += ["--out", str(self._new_run_path(name))]
+        return {"command": shlex.join(command)}
 
     @validate_call
-    def preview(self, values: Values) -> Answer:
+    def preview(self, values: FormValues) -> Payload:
+        """Return how the form's data would be read and partitioned."""
         from fedloom.api.inspect import describe_dataset
         from fedloom.simulation.inputs import Inputs
 
-        return describe_dataset(*Inputs(form.checked(values, self._shelf), {}).load_dataset())
+        config, dataset = Inputs(check_form(values, self._store), {}).load_dataset()
+        return describe_dataset(config, dataset)
 
     @validate_call
-    def start(self, values: Values, name: str = "") -> Answer:
-        stem = re.sub(r"\W+", "-", Path(form.checked(values, self._shelf).data[0]).stem).strip("-")[:40] or "run"
-        out = self._new_folder(name or new_folder(stem, self._shelf.root).name)
-        self._launches.start(out.name, ["train", *form.arguments(values), "--out", str(out)], values)
+    def start(self, values: FormValues, name: str = "") -> Payload:
+        """Start the form's run in the background. Without a name, it is named after its data."""
+        config = check_form(values, self._store)
+        if not name:
+            stem = re.sub(r"\W+", "-", Path(config.data[0]).stem).strip("-")[:40]
+            name = new_folder(stem or "run", self._store.root).name
+        out = self._new_run_path(name)
+        self._launcher.start(out.name, ["train", *train_arguments(values), "--out", str(out)], values)
         return {"run": out.name}
 
     @validate_call
-    def resume(self, run: str, rounds: NonNegativeInt | None = None) -> Answer:
-        folder = self._shelf.run(run)
-        form.refuse_code(folder.config())
-        more = [] if rounds is None else ["--rounds", str(rounds)]
-        self._launches.start(self._shelf.name_of(folder), ["resume", str(folder.path), *more])
+    def resume(self, run: str, rounds: NonNegativeInt | None = None) -> Payload:
+        """Resume a run in the background, up to `rounds` if that is given."""
+        folder = self._store.run(run)
+        refuse_plugins(folder.config())
+        arguments = ["resume", str(folder.path)]
+        if rounds is not None:
+            arguments += ["--rounds", str(rounds)]
+        self._launcher.start(self._store.name_of(folder), arguments)
         return {}
 
     @validate_call
-    def stop(self, run: str) -> Answer:
-        self._launches.stop(run)
+    def stop(self, run: str) -> Payload:
+        """Stop a run that the page started."""
+        self._launcher.stop(run)
         return {}
 
     @validate_call
-    def forget(self, run: str) -> Answer:
-        self._launches.forget(run)
+    def forget(self, run: str) -> Payload:
+        """Dismiss the error of a run that could not begin or resume."""
+        self._launcher.forget(run)
         return {}
 
     @validate_call
-    def words(self, run: str, client: str | None = None) -> Answer:
-        with self._bench(run) as bench:
-            from fedloom.web.views.vocabulary import words
+    def words(self, run: str, client: str | None = None) -> Payload:
+        """Return the lengths of the training texts, and the words that are typical of a client."""
+        with self._model_cache(run) as cache:
+            from fedloom.web.views.vocabulary import vocabulary_view
 
-            return words(bench, client)
-
-    @validate_call
-    def mistakes(self, run: str, client: str | None = None, split: Split | None = None) -> Answer:
-        with self._bench(run) as bench:
-            from fedloom.web.views.errors import mistakes
-
-            return mistakes(bench, client, split)
+            return vocabulary_view(cache, client)
 
     @validate_call
-    def predict(self, run: str, text: str, second: str = "") -> Answer:
-        with self._bench(run) as bench:
+    def mistakes(self, run: str, client: str | None = None, split: Split | None = None) -> Payload:
+        """Return the best model's worst errors."""
+        with self._model_cache(run) as cache:
+            from fedloom.web.views.errors import errors_view
+
+            return errors_view(cache, client, split)
+
+    @validate_call
+    def predict(self, run: str, text: str, second: str = "") -> Payload:
+        """Return the best model's prediction for a text, or for a pair of texts."""
+        with self._model_cache(run) as cache:
             from fedloom.api.predict_inputs import as_corpus
 
-            best, manifest = bench.best, bench.folder.manifest()
+            model = cache.best_model
+            manifest = cache.folder.manifest()
             has_pair = bool(manifest["sources"][0].get("pair"))
-            return best.predict(as_corpus([(text, second) if has_pair else text], manifest["form"], has_pair))[0]
+            row = (text, second) if has_pair else text
+            return model.predict(as_corpus([row], manifest["form"], has_pair))[0]
 
     @validate_call
-    def opening(self, run: str) -> Answer:
-        with self._bench(run) as bench:
-            from fedloom.web.views.attention import opening_texts
+    def example_texts(self, run: str) -> Payload:
+        """Return the texts that the attention views start with."""
+        with self._model_cache(run) as cache:
+            from fedloom.web.views.example_texts import example_texts
 
-            return opening_texts(bench)
+            return example_texts(cache)
 
     @validate_call
-    def attention(self, run: str, text: str, second: str = "", client: str | None = None) -> Answer:
-        with self._bench(run) as bench:
-            from fedloom.web.views.attention import attention
+    def attention(self, run: str, text: str, second: str = "", client: str | None = None) -> Payload:
+        """Return the attention weights of the global model or a client's, on a text."""
+        with self._model_cache(run) as cache:
+            from fedloom.web.views.attention import attention_view
 
-            return attention(bench, client, text, second)
+            return attention_view(cache, client, text, second)
 
     @validate_call
     def vectors(
         self, run: str, text: str, place: tuple[int, int, int], second: str = "", client: str | None = None
-    ) -> Answer:
-        with self._bench(run) as bench:
-            from fedloom.web.views.attention import vectors
+    ) -> Payload:
+        """Return the queries and keys of one attention head. `place` is its (part, layer, head)."""
+        with self._model_cache(run) as cache:
+            from fedloom.web.views.attention import query_key_view
 
-            return vectors(bench, client, text, second, place)
+            return query_key_view(cache, client, text, second, place)
 
     @contextmanager
-    def _bench(self, run: str) -> Iterator["ModelCache"]:
-        with _ONE_MODEL_AT_A_TIME:
-            with reading(folder := self._shelf.run(run)):
+    def _model_cache(self, run: str) -> Iterator["ModelCache"]:
+        with _MODEL_LOCK:
+            folder = self._store.run(run)
+            with wrap_damage_errors(folder):
                 from fedloom.web.model_cache import model_cache
 
-                bench = model_cache(snapshot(folder))
-            yield bench
+                cache = model_cache(snapshot(folder))
+            yield cache
 
-    def _new_folder(self, name: str) -> Path:
-        if not re.fullmatch(r"\w[\w. -]{0,59}", name) or name == self._shelf.uploads.name:
+    def _new_run_path(self, name: str) -> Path:
+        if not re.fullmatch(r"\w[\w. -]{0,59}", name) or name == self._store.uploads.name:
             raise FedloomError(f"A run cannot be named {name!r}. Use up to 60 letters, digits, dots and dashes.")
-        path = self._shelf.root / name
+        path = self._store.root / name
         is_empty_folder = path.is_dir() and not any(path.iterdir())  # as a run that could not begin leaves it
         if path.exists() and not is_empty_folder:
             raise FedloomError(f"{path} already exists. Give the run another name.")

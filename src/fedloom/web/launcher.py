@@ -1,4 +1,7 @@
-"""Training processes that the page has started. They outlive it, so what is known of them lies in files."""
+"""Start and stop the training processes of the page.
+
+They outlive the dashboard, unlike the children in `fedloom.processes`. So what is known of them is kept in files.
+"""
 
 import contextlib
 import hashlib
@@ -19,17 +22,23 @@ from fedloom.runs.folder import RunFolder
 from fedloom.web.run_store import RunStore
 
 _FORMAT = 1
-_LOG_BYTES = 4000
+_LOG_TAIL_BYTES = 4000
 
 
 @dataclass(frozen=True)
 class Launch:
-    path: Path  # of its record
+    """The record of one process that the page started."""
+
+    record_path: Path
     record: dict[str, Any]
 
     @property
-    def process(self) -> psutil.Process | None:
-        """None once it has ended, even if another has its number by now."""
+    def log_path(self) -> Path:
+        """Return the file that holds the process's stderr."""
+        return self.record_path.with_suffix(".log")
+
+    def live_process(self) -> psutil.Process | None:
+        """Return the process, or None once it has ended, even if another has its pid by now."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.record["pid"])
             if process.cmdline() == self.record["command"] and process.status() != psutil.STATUS_ZOMBIE:
@@ -41,63 +50,104 @@ class Launch:
 
         The run's folder is made before the process starts. So if it is gone, the user has deleted the run.
         """
-        return not folder.path.exists() or _changed(folder) != self.record["before"]
+        return not folder.path.exists() or _manifest_mtime(folder) != self.record["before"]
 
-    def log(self) -> list[str]:
-        with contextlib.suppress(OSError), self.path.with_suffix(".log").open("rb") as file:
-            start = file.seek(max(file.seek(0, os.SEEK_END) - _LOG_BYTES, 0))
-            return file.read().decode(errors="replace").splitlines()[bool(start) :]
-        return []
+    def log_tail(self) -> list[str]:
+        """Return the last whole lines of the log."""
+        try:
+            with self.log_path.open("rb") as file:
+                size = file.seek(0, os.SEEK_END)
+                offset = file.seek(max(size - _LOG_TAIL_BYTES, 0))
+                lines = file.read().decode(errors="replace").splitlines()
+        except OSError:
+            return []
+        return lines[1:] if offset else lines
 
 
-class Launches:
-    def __init__(self, shelf: RunStore) -> None:
-        self._shelf, self._folder, self._lock = shelf, shelf.root / ".launches", threading.Lock()
+class Launcher:
+    """Runs `fedloom` commands in the background, at most one for each run."""
 
-    def all(self) -> dict[str, Launch]:
-        """By the name of the run."""
-        found = {}
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self._folder = store.root / ".launches"
+        self._lock = threading.Lock()
+
+    def launches(self) -> dict[str, Launch]:
+        """Return the latest launch of each run, by the run's name."""
+        launches = {}
         for path in self._folder.glob("*.json"):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                if (record := json.loads(path.read_bytes()))["format"] == _FORMAT:
-                    found[record["run"]] = Launch(path, record)
-        return found
+                record = json.loads(path.read_bytes())
+                if record["format"] == _FORMAT:
+                    launches[record["run"]] = Launch(path, record)
+        return launches
 
-    def start(self, name: str, arguments: list[str], values: object = None) -> None:
-        """`values` are the form's, for another try if the run cannot begin."""
-        path = self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
+    def start(self, name: str, arguments: list[str], form_values: object = None) -> None:
+        """Start `fedloom` with these arguments. `form_values` are kept for another try, if the run cannot begin."""
+        record_path = self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
         command = [sys.executable, "-P", "-m", "fedloom", *arguments]  # -P keeps the working folder's modules out
         with self._lock, wrap_io_errors(self._folder):
-            if (earlier := self.all().get(name)) and earlier.process:
+            if self._live_process(name):
                 raise FedloomError(f"{name} is already running. Wait for it, or stop it.")
-            run = self._shelf.run(name)
+            run = self._store.run(name)
             make_private_folder(self._folder)
             make_private_folder(run.path)
-            before = _changed(run)
-            log_path = path.with_suffix(".log")
-            log_path.unlink(missing_ok=True)  # an existing file would keep its mode
-            with open_private(log_path, "xb") as log:
-                process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True
-                )
-            threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
-            about = {"run": name, "pid": process.pid, "command": command, "before": before, "values": values}
-            write_json(path, {"format": _FORMAT} | about)
+            mtime_before = _manifest_mtime(run)
+            pid = _start_detached(command, record_path.with_suffix(".log"))
+            record = {
+                "format": _FORMAT,
+                "run": name,
+                "pid": pid,
+                "command": command,
+                "before": mtime_before,
+                "values": form_values,
+            }
+            write_json(record_path, record)
 
     def stop(self, name: str) -> None:
-        if not (launch := self.all().get(name)) or not (process := launch.process):
+        """Terminate a run's process, and raise unless the page started it."""
+        process = self._live_process(name)
+        if process is None:
             raise FedloomError(f"This page is not running {name}. If it runs elsewhere, press Ctrl-C there.")
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
 
     def forget(self, name: str) -> None:
-        if (launch := self.all().get(name)) and not launch.process:
-            with wrap_io_errors(self._folder):
-                launch.path.unlink()
-                launch.path.with_suffix(".log").unlink(missing_ok=True)
-            with contextlib.suppress(OSError):  # it is empty only if the run never began
-                self._shelf.run(name).path.rmdir()
+        """Delete the record and the log of a process that has ended."""
+        launch = self.launches().get(name)
+        if launch is None or launch.live_process():
+            return
+        with wrap_io_errors(self._folder):
+            launch.record_path.unlink()
+            launch.log_path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is empty only if the run never began
+            self._store.run(name).path.rmdir()
+
+    def _live_process(self, name: str) -> psutil.Process | None:
+        launch = self.launches().get(name)
+        return launch.live_process() if launch else None
 
 
-def _changed(folder: RunFolder) -> int | None:
-    return folder.manifest_path.stat().st_mtime_ns if folder.manifest_path.exists() else None
+def _start_detached(command: list[str], log_path: Path) -> int:
+    """Start a process that a Ctrl-C in the dashboard's terminal does not reach, and return its pid."""
+    creation_flags = 0
+    if sys.platform == "win32":  # which ignores start_new_session
+        creation_flags = subprocess.CREATE_NEW_PROCESS_GROUP
+    log_path.unlink(missing_ok=True)  # an existing file would keep its mode
+    with open_private(log_path, "xb") as log:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            start_new_session=True,
+            creationflags=creation_flags,
+        )
+    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
+    return process.pid
+
+
+def _manifest_mtime(folder: RunFolder) -> int | None:
+    if not folder.manifest_path.exists():
+        return None
+    return folder.manifest_path.stat().st_mtime_ns

@@ -1,4 +1,4 @@
-"""A run's rows and models, kept at hand between one view and the next."""
+"""Keep a run's dataset and models in memory between one request and the next."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,19 +16,65 @@ from fedloom.training.best_model import TrainedModel, best_model, personal_model
 from fedloom.training.personalization import personal_tune
 from fedloom.training.reload import reload_dataset_for_analysis
 from fedloom.training.replay import Replay
-from fedloom.web.views.form import refuse_code
-from fedloom.web.views.overview import withheld
+from fedloom.web.form_checks import refuse_plugins
+from fedloom.web.views.overview import withheld_reasons
+
+TitledModel = tuple[TrainedModel, str]  # a model, and the words that tell the user which it is
 
 
 @dataclass
 class ModelCache:
-    """For one best round of one run."""
+    """The dataset and the models of one run at one best round, each loaded when it is first needed."""
 
     folder: RunFolder
-    _own: dict[str, tuple[TrainedModel, str]] = field(default_factory=dict)  # of the last client that was asked for
+    _client_models: dict[str, TitledModel] = field(default_factory=dict)  # holds only the last that was asked for
+
+    @property
+    def dataset(self) -> FederatedDataset:
+        """Return the run's rows, read and partitioned again."""
+        _, dataset = self._config_and_dataset
+        return dataset
 
     @cached_property
-    def _dealing(self) -> tuple[Config, FederatedDataset]:
+    def best_model(self) -> TrainedModel:
+        """Return the global model of the best round."""
+        return best_model(self.folder, "auto", GenerationOptions())
+
+    @cached_property
+    def client_by_row(self) -> dict[int, str]:
+        """Return the name of the client that holds each row."""
+        clients = {}
+        for name, splits in self.dataset.clients.items():
+            for indices in splits.values():
+                clients |= dict.fromkeys(indices.tolist(), name)
+        return clients
+
+    def row_indices(self, split: str, client: str | None) -> np.ndarray:
+        """Return the indices of a client's rows in a split, or of all that the run used. Raise if they are private."""
+        reason = withheld_reasons(self.folder.config()).get("data")
+        if reason and split == "train":
+            raise FedloomError(reason)
+        if client is not None:
+            return self.dataset.clients[self._resolve_client(client)][split]
+        roles = {entry["name"]: entry["role"] for entry in self.folder.manifest()["clients"]}
+        return rows_in_use(self.dataset, roles).rows_of(split)
+
+    def model_of(self, client: str | None) -> TitledModel:
+        """Return the global model, or a client's: its personal model, or else its local model of the best round."""
+        round = best_round(self.folder.manifest(), self.folder.rounds())
+        if client is None:
+            return self.best_model, f"The global model of round {round}"
+        name = self._resolve_client(client)
+        if name not in self._client_models:
+            self._client_models.clear()
+            if self._has_personal_attention(name):
+                self._client_models[name] = (personal_model(self.folder, name), f"The personal model of {name}")
+            else:
+                self._client_models[name] = self._replay_local_training(name, round or 1)
+        return self._client_models[name]
+
+    @cached_property
+    def _config_and_dataset(self) -> tuple[Config, FederatedDataset]:
         config = self.folder.config()
         if IN_MEMORY in (*config.data, config.val, config.test):
             raise FedloomError("This view reads the run's rows, and they were a frame or a dataset, which is not kept.")
@@ -37,75 +83,55 @@ class ModelCache:
         except FedloomError as error:
             raise FedloomError(f"This view reads the run's rows. {error}") from error
 
-    @property
-    def dataset(self) -> FederatedDataset:
-        return self._dealing[1]
+    def _has_personal_attention(self, name: str) -> bool:
+        """Return whether the client has trained a personal model that is more than a head."""
+        config = self.folder.config()
+        if not config.has_personal_models or personal_tune(config) == "linear:1":
+            return False
+        personal_results = self.folder.results().get("personal") or {}
+        return bool(personal_results.get(name, {}).get("passes"))
 
-    @cached_property
-    def best(self) -> TrainedModel:
-        return best_model(self.folder, "auto", GenerationOptions())
-
-    def rows(self, split: str, client: str | None) -> np.ndarray:
-        """A client's own, or all that the run used."""
-        why = withheld(self.folder.config())
-        if "data" in why and split == "train":
-            raise FedloomError(why["data"])
-        if client is not None:
-            return self.dataset.clients[self._named(client)][split]
-        roles = {each["name"]: each["role"] for each in self.folder.manifest()["clients"]}
-        return rows_in_use(self.dataset, roles).rows_of(split)
-
-    @cached_property
-    def owners(self) -> dict[int, str]:
-        return {
-            row: name for name, held in self.dataset.clients.items() for own in held.values() for row in own.tolist()
-        }
-
-    def model_of(self, client: str | None) -> tuple[TrainedModel, str]:
-        """The global model or a client's, and what it is."""
-        round = best_round(self.folder.manifest(), self.folder.rounds())
-        if client is None:
-            return self.best, f"The global model of round {round}"
-        if (name := self._named(client)) not in self._own:
-            self._own.clear()
-            personal = (self.folder.results().get("personal") or {}).get(name, {})
-            if personal.get("passes") and personal_tune(self.folder.config()) != "linear:1":  # a head has no attention
-                self._own[name] = personal_model(self.folder, name), f"The personal model of {name}"
-            else:
-                self._own[name] = self._replayed(name, max(round or 0, 1))
-        return self._own[name]
-
-    def _replayed(self, name: str, round: int) -> tuple[TrainedModel, str]:
-        config, (settings, dataset) = self.folder.config(), self._dealing
-        refuse_code(config)
-        if why := withheld(config).get("updates"):
-            raise FedloomError(why)
-        if config.dedup != "none":
-            raise FedloomError("A client's model is made by replaying a round, which --dedup does not allow.")
-        if not config.rounds or not len(dataset.clients[name]["train"]):
-            raise FedloomError(f"{name} has no model of its own, since it took no training step.")
-        replay = Replay(self.folder, settings, dataset, round)
+    def _replay_local_training(self, name: str, round: int) -> TitledModel:
+        replay_config, dataset = self._config_and_dataset
+        self._check_replayable(name)
+        replay = Replay(self.folder, replay_config, dataset, round)
         simulation = replay.simulation
         simulation.runner.bind(replay.weights_of(name))
-        steps = "its own steps" if replay.is_exact else "a pass over its rows"
-        if round >= len(rounds := self.folder.rounds()) or "count" not in rounds[round]["clients"].get(name, {}):
-            steps += ", had it trained in the next round"
-        made = TrainedModel(settings, simulation.task, simulation.text_tokenizer, simulation.runner)
-        return made, f"The model of round {round - 1} at {name}, after {steps}"
+        model = TrainedModel(replay_config, simulation.task, simulation.text_tokenizer, simulation.runner)
 
-    def _named(self, client: str) -> str:
-        return find_clients("The page", [client], [each["name"] for each in self.folder.manifest()["clients"]])[0]
+        training = "its own steps" if replay.is_exact else "an epoch on its rows"
+        title = f"The model of round {round - 1} at {name}, after {training}"
+        records = self.folder.rounds()
+        did_train = round < len(records) and "count" in records[round]["clients"].get(name, {})
+        if not did_train:
+            title += ", had it trained in the next round"
+        return model, title
+
+    def _check_replayable(self, name: str) -> None:
+        config = self.folder.config()
+        refuse_plugins(config)
+        reason = withheld_reasons(config).get("updates")
+        if reason:
+            raise FedloomError(reason)
+        if config.dedup != "none":
+            raise FedloomError("A client's model is made by replaying a round, which --dedup does not allow.")
+        if not config.rounds or not len(self.dataset.clients[name]["train"]):
+            raise FedloomError(f"{name} has no model of its own, since it took no training step.")
+
+    def _resolve_client(self, client: str) -> str:
+        names = [entry["name"] for entry in self.folder.manifest()["clients"]]
+        return find_clients("The page", [client], names)[0]
 
 
-_open: dict[tuple[object, ...], ModelCache] = {}
+_caches: dict[tuple[object, ...], ModelCache] = {}
 
 
 def model_cache(folder: RunFolder) -> ModelCache:
-    """Only the last is kept, since each holds a model or two."""
+    """Return the cache for a run as it is now. Only the last is kept, since each holds a model or two."""
     manifest = folder.manifest()
-    key = folder.path, manifest["created"], manifest["status"], best_round(manifest, folder.rounds())
-    if key not in _open:
-        _open.clear()
-        _open[key] = ModelCache(folder)
-    _open[key].folder = folder
-    return _open[key]
+    key = (folder.path, manifest["created"], manifest["status"], best_round(manifest, folder.rounds()))
+    if key not in _caches:
+        _caches.clear()
+        _caches[key] = ModelCache(folder)
+    _caches[key].folder = folder  # a newer snapshot may have more rounds
+    return _caches[key]

@@ -1,4 +1,4 @@
-"""The part of a run that may go into a report: no absolute path, and no text that could quote the data.
+"""Redact a run for a report, which may hold no absolute path and no text that could quote the data.
 
 A report is built from a `RedactedRun`, so no sentence that is derived from the run can hold more than this gives.
 A new key of run.json, or a new option that takes text, is left out until it is listed here.
@@ -52,6 +52,7 @@ class RedactedRun(RunFolder):
         self._run = run
 
     def manifest(self) -> dict[str, Any]:
+        """Return the listed keys of run.json, without its notes, paths and error messages."""
         stored = self._run.manifest()
         manifest = {key: stored[key] for key in _MANIFEST_KEYS if key in stored}
         manifest["notes"] = []
@@ -60,7 +61,7 @@ class RedactedRun(RunFolder):
         ]
         if "served" in stored:
             manifest["served"] = {"kit": _file_name(stored["served"]["kit"])}
-        # The round loop words the reason of a run that ended. That of any other is an exception's message.
+        # The round loop writes the reason of a run that ended. That of any other is an exception's message.
         if stored["status"] in ENDED:
             manifest["reason"] = stored.get("reason")
         elif stored.get("reason"):
@@ -68,16 +69,20 @@ class RedactedRun(RunFolder):
         return manifest
 
     def config(self) -> Config:
+        """Return the configuration with paths shortened to file names, and with free text hidden."""
         stored = self._run.config()
-        return stored.model_copy(update={key: _option(key, value) for key, value in stored})
+        return stored.model_copy(update={key: _redact_option(key, value) for key, value in stored})
 
     def rounds(self) -> list[dict[str, Any]]:
-        return [_round(record) for record in self._run.rounds()]
+        """Return the rounds' records, without the reasons why clients dropped out."""
+        return [_redact_round(record) for record in self._run.rounds()]
 
     def results(self) -> dict[str, Any]:
+        """Return the test results, without the clients that dropped out of the test."""
         return self._run.results() | {"dropped": {}}
 
     def analysis(self) -> dict[str, Any]:
+        """Return only the numbers of the stored analyses."""
         stored = self._run.analysis()
         analysis = {}
         if "slope" in stored:
@@ -87,7 +92,7 @@ class RedactedRun(RunFolder):
         return analysis
 
 
-def _round(stored: dict[str, Any]) -> dict[str, Any]:
+def _redact_round(stored: dict[str, Any]) -> dict[str, Any]:
     record = dict(stored)
     record["dropped"] = dict.fromkeys(stored["dropped"], _CAUSE_LEFT_OUT)
     if stored.get("abandoned"):
@@ -95,25 +100,25 @@ def _round(stored: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _option(key: str, value: Any) -> Any:
+def _redact_option(key: str, value: Any) -> Any:
     if isinstance(value, list):
-        return [_option(key, each) for each in value]
+        return [_redact_option(key, item) for item in value]
     if not isinstance(value, str) or not value:
         return value
     if key in _PATH_OPTIONS:
         return _file_name(value)
     if key == "partition" and value.startswith("file:"):
         return "file:" + _file_name(value.removeprefix("file:"))
-    if key in _NAME_OPTIONS or value in _choices(Config.model_fields[key].annotation):
+    if key in _NAME_OPTIONS or value in _literal_values(Config.model_fields[key].annotation):
         return value
     return HIDDEN
 
 
-def _choices(annotation: Any) -> list[Any]:
+def _literal_values(annotation: Any) -> list[Any]:
     """Return the values that any `Literal` within a type allows."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
-    return [choice for part in get_args(annotation) for choice in _choices(part)]
+    return [choice for part in get_args(annotation) for choice in _literal_values(part)]
 
 
 def _file_name(path: str) -> str:

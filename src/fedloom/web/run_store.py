@@ -1,76 +1,117 @@
-"""The runs folder and its uploads, which are all that the dashboard can reach."""
+"""Find the runs, studies and uploads in the runs folder, which is all that the dashboard can reach."""
 
+import contextlib
 import filecmp
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
+from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.studies.folder import StudyFolder
 
-_DEPTH = 3
+_MAX_DEPTH = 3  # a study's runs are this deep
+_UPLOAD_NAME = re.compile(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*")  # no slash, control character or leading dot
+_MAX_UPLOAD_NAME_BYTES = 200
 
 
 @dataclass(frozen=True)
 class RunStore:
+    """The folder that `fedloom ui --runs` names. A run's name is its path within it."""
+
     root: Path  # with its links resolved
 
     @property
     def uploads(self) -> Path:
+        """Return the folder of the files that the page has uploaded."""
         return self.root / "uploads"
 
-    def holds(self, path: Path) -> bool:
-        return "\0" not in str(path) and Path(os.path.realpath(path)).is_relative_to(self.root)
+    def contains(self, path: Path) -> bool:
+        """Return whether a path is in the runs folder once its links are resolved."""
+        if "\0" in str(path):
+            return False
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
 
     def run(self, name: str) -> RunFolder:
-        """Uploaded files never count as a run, since a run's configuration is trusted."""
-        path = Path(os.path.realpath(self.root / name)) if self.holds(self.root / name) else self.root
-        if path == self.root or path.is_relative_to(self.uploads):
-            raise FedloomError(f"{name!r} is not a run in {self.root}. Choose one from the list.")
-        return RunFolder(path)
+        """Return the folder of a run, and raise if the name leads outside the runs folder or into the uploads.
+
+        An uploaded file never counts as a run, since a run's configuration is trusted.
+        """
+        if self.contains(self.root / name):
+            path = Path(os.path.realpath(self.root / name))
+            if path != self.root and not path.is_relative_to(self.uploads):
+                return RunFolder(path)
+        raise FedloomError(f"{name!r} is not a run in {self.root}. Choose one from the list.")
 
     def name_of(self, folder: RunFolder) -> str:
+        """Return the name by which the page knows a run."""
         return folder.path.relative_to(self.root).as_posix()
 
     def runs(self) -> list[RunFolder]:
-        def below(path: Path, depth: int) -> Iterator[RunFolder]:
-            for entry in _entries(path):
-                if entry != self.uploads and not entry.is_symlink():
-                    if os.path.exists((folder := RunFolder(entry)).manifest_path):  # noqa: PTH110 - Path may raise
-                        yield folder
-                    elif depth > 1:
-                        yield from below(entry, depth - 1)
+        """Return all the runs, with those in subfolders."""
+        return list(self._runs_below(self.root, _MAX_DEPTH))
 
-        return list(below(self.root, _DEPTH))
+    def configs(self) -> Iterator[Config]:
+        """Yield the configuration of each run that has a readable one."""
+        for folder in self.runs():
+            with contextlib.suppress(FedloomError):  # the list of runs shows the damage
+                yield folder.config()
 
     def studies(self) -> dict[str, StudyFolder]:
-        """By name. The runs folder may be one itself."""
-        places = [self.root, *(path for path in _entries(self.root) if path != self.uploads and not path.is_symlink())]
-        found = {path.relative_to(self.root).as_posix(): StudyFolder(path) for path in places}
-        return {name: each for name, each in found.items() if os.path.exists(each.manifest_path)}  # noqa: PTH110
+        """Return the studies by name. The runs folder may be one itself."""
+        studies = {}
+        for path in [self.root, *self._children(self.root)]:
+            folder = StudyFolder(path)
+            if _exists(folder.manifest_path):
+                studies[path.relative_to(self.root).as_posix()] = folder
+        return studies
 
-    def files(self) -> list[Path]:
-        """Models that were copied there are no data."""
-        return [path for path in _entries(self.uploads) if self.holds(path) and not (path / "config.json").exists()]
+    def uploaded_files(self) -> list[Path]:
+        """Return the data in the uploads folder. A model that was copied there is left out."""
+        paths = _visible_entries(self.uploads)
+        return [path for path in paths if self.contains(path) and not (path / "config.json").exists()]
 
-    def check_upload(self, name: str) -> None:
-        if not re.fullmatch(r"[^./\\\x00-\x1f][^/\\\x00-\x1f]*", name) or len(os.fsencode(name)) > 200:
+    def check_upload_name(self, name: str) -> None:
+        """Raise unless this is a plain, short file name."""
+        if not _UPLOAD_NAME.fullmatch(name) or len(os.fsencode(name)) > _MAX_UPLOAD_NAME_BYTES:
             raise FedloomError(f"An upload cannot be named {name!r}. Rename the file: short, with no leading dot.")
 
-    def keep_upload(self, received: Path, name: str) -> Path:
-        """A file is never replaced, since a run may rest on it: another of the same name gets a number."""
+    def save_upload(self, received: Path, name: str) -> Path:
+        """Move a received file into the uploads, and return its path.
+
+        A file is never replaced, since a run may depend on it. Other contents under the same name get a number.
+        """
         stem, dot, suffixes = name.partition(".")
-        paths = (self.uploads / (name if n == 1 else f"{stem}-{n}{dot}{suffixes}") for n in count(1))
-        path = next(each for each in paths if not os.path.lexists(each) or filecmp.cmp(received, each, shallow=False))
-        return path if path.exists() else received.rename(path)
+        path = self.uploads / name
+        number = 1
+        while os.path.lexists(path):
+            if filecmp.cmp(received, path, shallow=False):
+                return path
+            number += 1
+            path = self.uploads / f"{stem}-{number}{dot}{suffixes}"
+        return received.rename(path)
+
+    def _runs_below(self, parent: Path, depth: int) -> Iterator[RunFolder]:
+        for path in self._children(parent):
+            folder = RunFolder(path)
+            if _exists(folder.manifest_path):
+                yield folder
+            elif depth > 1:
+                yield from self._runs_below(path, depth - 1)
+
+    def _children(self, parent: Path) -> list[Path]:
+        return [path for path in _visible_entries(parent) if path != self.uploads and not path.is_symlink()]
 
 
-def _entries(path: Path) -> list[Path]:
+def _visible_entries(folder: Path) -> list[Path]:
     try:
-        return sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     except OSError:  # a file, or a folder that is gone or not ours
         return []
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises in a folder that is not ours

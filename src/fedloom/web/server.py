@@ -1,4 +1,4 @@
-"""The dashboard's routes, and the server that holds them."""
+"""Route the dashboard's requests, and run its HTTP server."""
 
 import gc
 import json
@@ -8,6 +8,7 @@ import socket
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -31,50 +32,8 @@ from fedloom.web.browser import has_desktop, opened_in_browser
 from fedloom.web.run_store import RunStore
 from fedloom.web.static_report import STATIC, report_page
 
-
-def create_app(runs: Path, gate: AccessControl) -> Starlette:
-    shelf = RunStore(Path(os.path.realpath(runs)))
-    asked = endpoints.Endpoints(shelf)
-
-    def report(run: str) -> endpoints.Answer:
-        return {"page": report_page(shelf.run(str(run)).path, with_rows=False)}
-
-    answerers = {name: getattr(asked, name) for name in endpoints.NAMES} | {"report": report}
-
-    async def ask(request: Request) -> Response:
-        try:
-            answerer, arguments = answerers[request.path_params["question"]], dict(await request.json())
-        except (KeyError, ValueError, TypeError):
-            raise FedloomError("That is not a request of this fedloom's page. Load the page again.") from None
-        return await run_in_threadpool(lambda: _json(answerer(**arguments)))
-
-    async def upload(request: Request) -> Response:
-        shelf.check_upload(name := request.query_params.get("name", ""))
-        with wrap_io_errors(shelf.uploads):
-            make_private_folder(shelf.uploads)
-            with tempfile.TemporaryDirectory(prefix=".", dir=shelf.uploads) as aside:
-                received = Path(aside, "received")
-                with open_private(received, "xb") as file:
-                    async for chunk in request.stream():
-                        if file.tell() + len(chunk) > endpoints.UPLOAD_LIMIT:
-                            limit = format_bytes(endpoints.UPLOAD_LIMIT)
-                            raise FedloomError(f"An upload may have {limit}. Copy larger files into {shelf.uploads}.")
-                        file.write(chunk)
-                return _json({"path": str(await run_in_threadpool(shelf.keep_upload, received, name))})
-
-    def refuse(request: Request, error: Exception) -> Response:
-        # A refusal is an answer like any other, which a view shows in its own place.
-        return _json({"refusal": error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)})
-
-    return Starlette(
-        routes=[
-            Route("/_/upload", upload, methods=["POST"]),
-            Route("/_/{question}", ask, methods=["POST"], max_body_size=10**6),
-            Mount("/", StaticFiles(directory=STATIC, html=True)),
-        ],
-        middleware=[Middleware(BaseHTTPMiddleware, dispatch=gate)],
-        exception_handlers={FedloomError: refuse, ValidationError: refuse},
-    )
+_MAX_REQUEST_BYTES = 10**6  # of any request but an upload
+_GC_THRESHOLD = 50_000  # a large run is a million small objects, which each collection would scan again
 
 
 def serve(runs: Path, host: str, port: int, open_browser: bool, on_ready: Callable[[str], None]) -> None:
@@ -82,15 +41,10 @@ def serve(runs: Path, host: str, port: int, open_browser: bool, on_ready: Callab
     if (runs / "run.json").exists() or runs.is_file():
         raise FedloomError(f"--runs is the folder that holds runs, and {runs} is not. Give {runs.absolute().parent}.")
     token = secrets.token_urlsafe(24)
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise FedloomError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
-    with listener, ExitStack() as stack:
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+    with _listen(host, port) as listener, ExitStack() as stack:
         app = create_app(runs, AccessControl(host, token))
-        address = f"http://{name}:{listener.getsockname()[1]}/?token={token}"
+        bound_port = listener.getsockname()[1]
+        address = f"http://{_url_host(host)}:{bound_port}/?token={token}"
         on_ready(address)
         if open_browser and has_desktop():
             stack.enter_context(opened_in_browser(address))
@@ -98,10 +52,84 @@ def serve(runs: Path, host: str, port: int, open_browser: bool, on_ready: Callab
         settings = uvicorn.Config(
             app, log_config=None, access_log=False, proxy_headers=False, timeout_graceful_shutdown=2
         )
-        gc.set_threshold(50_000)  # a large run is a million small objects, which each collection would scan again
+        gc.set_threshold(_GC_THRESHOLD)
         with threadpool_limits(1, "blas"):  # NumPy's idle threads spin, and take the browser's core
             uvicorn.Server(settings).run([listener])
 
 
-def _json(answer: object) -> Response:
-    return Response(json.dumps(answer, allow_nan=False), media_type="application/json")
+def create_app(runs: Path, access_control: AccessControl) -> Starlette:
+    """Return the application that serves the page, its endpoints and its uploads."""
+    store = RunStore(Path(os.path.realpath(runs)))
+    api = endpoints.Endpoints(store)
+
+    def report(run: str) -> endpoints.Payload:
+        return {"page": report_page(store.run(str(run)).path, with_rows=False)}
+
+    handlers = {name: getattr(api, name) for name in endpoints.NAMES}
+    handlers["report"] = report  # not one of the endpoints, since a report is made by calling them
+
+    async def call_endpoint(request: Request) -> Response:
+        try:
+            handler = handlers[request.path_params["endpoint"]]
+            arguments = dict(await request.json())
+        except (KeyError, ValueError, TypeError):
+            raise FedloomError("That is not a request of this fedloom's page. Load the page again.") from None
+        return await run_in_threadpool(lambda: _json_response(handler(**arguments)))
+
+    return Starlette(
+        routes=[
+            Route("/_/upload", partial(_receive_upload, store), methods=["POST"]),
+            Route("/_/{endpoint}", call_endpoint, methods=["POST"], max_body_size=_MAX_REQUEST_BYTES),
+            Mount("/", StaticFiles(directory=STATIC, html=True)),
+        ],
+        middleware=[Middleware(BaseHTTPMiddleware, dispatch=access_control)],
+        exception_handlers={FedloomError: _refusal_response, ValidationError: _refusal_response},
+    )
+
+
+async def _receive_upload(store: RunStore, request: Request) -> Response:
+    name = request.query_params.get("name", "")
+    store.check_upload_name(name)
+    with wrap_io_errors(store.uploads):
+        make_private_folder(store.uploads)
+        with tempfile.TemporaryDirectory(prefix=".", dir=store.uploads) as scratch:
+            received = Path(scratch, "received")
+            with open_private(received, "xb") as file:
+                async for chunk in request.stream():
+                    if file.tell() + len(chunk) > endpoints.UPLOAD_LIMIT:
+                        limit = format_bytes(endpoints.UPLOAD_LIMIT)
+                        raise FedloomError(f"An upload may have {limit}. Copy larger files into {store.uploads}.")
+                    file.write(chunk)
+            path = await run_in_threadpool(store.save_upload, received, name)
+    return _json_response({"path": str(path)})
+
+
+def _refusal_response(request: Request, error: Exception) -> Response:
+    """Return a user's error as an ordinary response, which a view shows in its own place."""
+    if isinstance(error, ValidationError):
+        return _json_response({"refusal": error.errors()[0]["msg"]})
+    return _json_response({"refusal": str(error)})
+
+
+def _json_response(payload: object) -> Response:
+    return Response(json.dumps(payload, allow_nan=False), media_type="application/json")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        cause = error.strerror
+        if error.errno and error.errno > 0:  # a failed look-up of the host has a negative number
+            cause = os.strerror(error.errno)
+        raise FedloomError(f"Cannot listen on {host}, port {port}: {cause}. Give another --port or --host.") from None
+
+
+def _url_host(host: str) -> str:
+    """Return how a URL names the address that the server listens on."""
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    if ":" in host:
+        return f"[{host}]"
+    return host

@@ -1,8 +1,7 @@
-"""Run folders that are read once for each state that they reach."""
+"""Cache what is read from a run's folder until the run changes."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -11,38 +10,47 @@ from fedloom.runs.folder import RunFolder
 
 
 class Snapshot(RunFolder):
-    def __init__(self, path: Path, stamp: str) -> None:
-        """The stamp only keys the cache."""
+    """A run folder that reads each of its files at most once."""
+
+    def __init__(self, path: Path) -> None:
         super().__init__(path)
         for reader in ("manifest", "config", "results", "analysis", "rounds"):
             setattr(self, reader, cache(getattr(self, reader)))
 
 
-def stamp(folder: RunFolder) -> str:
-    """It changes whenever the run does."""
-    files = folder.manifest_path, folder.config_path, folder.events_path, folder.results_path, folder.analysis_path
-    states = [(found.st_mtime_ns, found.st_size) for path in (*files, folder.sites_path) if (found := _stat(path))]
-    return f"{hash((*states, folder.last_round())):x}"
-
-
 def snapshot(folder: RunFolder) -> Snapshot:
-    return _recent(folder.path, stamp(folder))
+    """Return a snapshot of the run as it is now, which is the last one if nothing has changed."""
+    return _cached_snapshot(folder.path, change_stamp(folder))
+
+
+def change_stamp(folder: RunFolder) -> str:
+    """Return a short string that changes whenever the run does."""
+    paths = [
+        folder.manifest_path,
+        folder.config_path,
+        folder.events_path,
+        folder.results_path,
+        folder.analysis_path,
+        folder.sites_path,
+    ]
+    file_states = []
+    for path in paths:
+        with suppress(OSError):
+            stat = path.stat()
+            file_states.append((stat.st_mtime_ns, stat.st_size))
+    return f"{hash((*file_states, folder.last_round())):x}"
 
 
 @contextmanager
-def reading(folder: RunFolder) -> Iterator[None]:
-    """A file may be sound JSON, and still not what a run writes."""
+def wrap_damage_errors(folder: RunFolder) -> Iterator[None]:
+    """Report an error in reading a run as damage to it. A file may be valid JSON, and still not what a run writes."""
     try:
         yield
     except (OSError, LookupError, TypeError, ValueError, AttributeError) as error:
         raise damaged(folder.path, f"{type(error).__name__}: {error}") from error
 
 
-_recent = lru_cache(maxsize=4)(Snapshot)
-
-
-def _stat(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except OSError:
-        return None
+@lru_cache(maxsize=4)
+def _cached_snapshot(path: Path, stamp: str) -> Snapshot:
+    """The stamp only keys the cache."""
+    return Snapshot(path)

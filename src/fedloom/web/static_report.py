@@ -1,4 +1,4 @@
-"""A run as one HTML file: the dashboard's own page, with the answers to its requests written in."""
+"""Write a run as one HTML file: the dashboard's own page, with the responses to its requests embedded."""
 
 import base64
 import hashlib
@@ -6,94 +6,113 @@ import html
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedloom.errors import FedloomError
 from fedloom.runs.files import atomic_write, wrap_io_errors
 from fedloom.runs.folder import RunFolder
-from fedloom.web.endpoints import Endpoints
+from fedloom.web.endpoints import Endpoints, Payload
 from fedloom.web.redaction import RedactedRun
 from fedloom.web.run_store import RunStore
-from fedloom.web.snapshots import reading, snapshot
+from fedloom.web.snapshots import snapshot, wrap_damage_errors
 from fedloom.web.views.overview import overview
 from fedloom.web.views.rounds import rounds_with_updates
-from fedloom.web.views.run_list import entry
+from fedloom.web.views.run_list import run_entry
 
 STATIC = Path(__file__).parent / "static"
-_MOST_UPDATES = 30_000  # of single clients in single rounds, at about 60 bytes each
+_MAX_UPDATES = 30_000  # of single clients in single rounds, at about 60 bytes each
+_MIN_ROUNDS = 3
 
-_Stored = tuple[str, dict[str, Any], Any]  # a request's name, its arguments but the run, and its answer
+
+class _Recorded(NamedTuple):
+    """A request with its response, which the page looks up in place of calling the server."""
+
+    endpoint: str
+    arguments: dict[str, Any]  # without the run's name
+    response: Payload
 
 
 def write_report(run: Path, out: Path, with_rows: bool) -> None:
+    """Write a run's report into a new file."""
     if os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     page = report_page(run, with_rows)
-    with wrap_io_errors(out), atomic_write(out) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")
+    with wrap_io_errors(out), atomic_write(out) as temporary:
+        temporary.write_text(page, encoding="utf-8", errors="replace")
 
 
 def report_page(run: Path, with_rows: bool) -> str:
+    """Return a run's report as HTML. Only `with_rows` does it have the views that quote the data."""
     folder = RunFolder(Path(os.path.realpath(run)))
-    folder.manifest()
-    script, style = ((STATIC / name).read_text(encoding="utf-8") for name in ("app.js", "app.css"))
-    script = script.replace("</script", "<\\/script").replace("<!--", "\\x3c!--")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    answers = json.dumps(_answers(folder, with_rows), allow_nan=False).replace("<", "\\u003c")
-    licences = html.escape((STATIC / "licenses.md").read_text(encoding="utf-8"))
+    folder.manifest()  # raises unless this is a run
+    script = _read_static("app.js").replace("</script", "<\\/script").replace("<!--", "\\x3c!--")
+    script_digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    responses = json.dumps(_record_responses(folder, with_rows), allow_nan=False).replace("<", "\\u003c")
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy"
-  content="default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src data:">
+  content="default-src 'none'; script-src 'sha256-{script_digest}'; style-src 'unsafe-inline'; img-src data:">
 <title>{html.escape(folder.path.name)} · fedloom</title>
 <link rel="icon" href="data:,">
-<style>{style}</style>
+<style>{_read_static("app.css")}</style>
 <div id="app"></div>
-<script id="answers" type="application/json">{answers}</script>
+<script id="answers" type="application/json">{responses}</script>
 <script>{script}</script>
-<template>{licences}</template>
+<template>{html.escape(_read_static("licenses.md"))}</template>
 </html>
 """
 
 
-def _answers(folder: RunFolder, with_rows: bool) -> list[_Stored]:
+def _read_static(name: str) -> str:
+    return (STATIC / name).read_text(encoding="utf-8")
+
+
+def _record_responses(folder: RunFolder, with_rows: bool) -> list[_Recorded]:
     name = folder.path.name
-    with reading(folder):
+    with wrap_damage_errors(folder):
         stored = snapshot(folder)
-        run: dict[str, Any] = overview(RedactedRun(stored)) | {"name": name, "run": name}
-        having_updates = rounds_with_updates(stored)
-    listed = {key: value for key, value in entry(folder).items() if key != "error"}
-    answers: list[_Stored] = [
-        ("runs", {}, {"folder": "", "studies": [], "runs": [{"name": name} | listed]}),
-        ("run", {}, run),
+        run_overview: Payload = overview(RedactedRun(stored)) | {"name": name, "run": name}
+        trained_rounds = rounds_with_updates(stored)
+    list_entry = {"name": name} | run_entry(folder)
+    list_entry.pop("error", None)
+    recorded = [
+        _Recorded("runs", {}, {"folder": "", "studies": [], "runs": [list_entry]}),
+        _Recorded("run", {}, run_overview),
     ]
-    asked = Endpoints(RunStore(folder.path.parent))
+    api = Endpoints(RunStore(folder.path.parent))
 
-    def keep(question: str, **arguments: Any) -> dict[str, Any]:
+    def record(endpoint: str, **arguments: Any) -> Payload:
+        response: Payload
         try:
-            answer = getattr(asked, question)(run=name, **arguments)
+            response = getattr(api, endpoint)(run=name, **arguments)
         except FedloomError:  # its message may name a path or quote a file
-            answer = {"refusal": "This view could not be made for the report. fedloom ui shows why."}
-        answers.append((question, arguments, answer))
-        return dict(answer)
+            response = {"refusal": "This view could not be made for the report. fedloom ui shows why."}
+        recorded.append(_Recorded(endpoint, arguments, response))
+        return response
 
-    numbers = [each["round"] for each in run["rounds"]]
-    spaced = np.linspace(0, len(numbers) - 1, min(len(numbers), max(_MOST_UPDATES // len(run["clients"]), 3)))
-    for round in sorted({numbers[at] for at in spaced.round().astype(int)} | {run["best_round"] or 0}):
-        if round in having_updates:
-            keep("round", round=round)
+    for round in _rounds_to_embed(run_overview):
+        if round in trained_rounds:
+            record("round", round=round)
         else:
-            answers.append(("round", {"round": round}, {"refusal": f"No client trained in round {round}."}))
+            recorded.append(_Recorded("round", {"round": round}, {"refusal": f"No client trained in round {round}."}))
     if with_rows:
-        keep("mistakes")
-        if not run["labels"]:
-            keep("words")
-        opening = keep("opening")
-        if "text" in opening:
-            texts = {key: opening[key] for key in ("text", "second") if opening[key]}
-            keep("attention", **texts)
-            keep("vectors", **texts, place=(0, 0, 0))
-    return answers
+        record("mistakes")
+        if not run_overview["labels"]:
+            record("words")
+        examples = record("example_texts")
+        if "text" in examples:
+            texts = {key: examples[key] for key in ("text", "second") if examples[key]}
+            record("attention", **texts)
+            record("vectors", **texts, place=(0, 0, 0))
+    return recorded
+
+
+def _rounds_to_embed(run_overview: Payload) -> list[int]:
+    """Return the best round, and as many evenly spaced rounds as keep the file small."""
+    rounds = [record["round"] for record in run_overview["rounds"]]
+    max_count = max(_MAX_UPDATES // len(run_overview["clients"]), _MIN_ROUNDS)
+    indices = np.linspace(0, len(rounds) - 1, min(len(rounds), max_count)).round().astype(int)
+    return sorted({rounds[index] for index in indices} | {run_overview["best_round"] or 0})

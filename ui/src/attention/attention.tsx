@@ -3,10 +3,10 @@
 import { useState } from "preact/hooks";
 import { range } from "../format";
 import { Await, Card, Choice, Empty } from "../parts";
-import type { Scene } from "../scene";
-import { useAnswer } from "../server";
-import type { Answers, Part } from "../types";
-import { TextForm, type Texts } from "../views/trial";
+import type { RunSelection } from "../selection";
+import { useQuery } from "../server";
+import type { Part, Responses } from "../types";
+import { TextForm, type Texts } from "../views/predict";
 import { AllHeads, type Head, OneHead } from "./heads";
 import { Vectors } from "./vectors";
 
@@ -14,32 +14,32 @@ const PARTS: Record<string, string> = { encoder: "Encoder", decoder: "Decoder", 
 const SECOND: Record<string, string> = { seq2seq: "Output (by default, the model's own)", lm: "Continuation" };
 
 interface Props {
-  scene: Scene;
+  selection: RunSelection;
   texts: Texts;
-  found: Answers["attention"];
+  attention: Responses["attention"];
 }
 
-function Views({ scene: { run, client, modelVersion: version }, texts, found }: Props) {
-  const [place, setPlace] = useState({ part: 0, layer: 0, head: 0, token: -1 });
+function Views({ selection: { run, client, modelVersion: version }, texts, attention }: Props) {
+  const [focus, setFocus] = useState({ part: 0, layer: 0, head: 0, token: -1 });
   const [compared, setCompared] = useState<string>();
-  const part = found.parts[place.part] as Part;
-  const head: Head = { part, layer: Math.min(place.layer, part.layers - 1), head: place.head, token: place.token };
+  const part = attention.parts[focus.part] as Part;
+  const head: Head = { part, layer: Math.min(focus.layer, part.layers - 1), head: focus.head, token: focus.token };
   const given = { run: run.name, ...texts };
   const isCompared = client !== undefined && compared === client.name;
-  const own = useAnswer("attention", isCompared ? { ...given, client: compared } : null, { version });
-  const vectors = useAnswer("vectors", { ...given, place: [place.part, head.layer, head.head] }, { version });
-  const move = (changes: Partial<typeof place>) => setPlace({ ...place, ...changes });
-  const onToken = (token: number) => move({ token: token === place.token ? -1 : token });
-  const numbered = (count: number) => range(count).map((at): [number, string] => [at, `${at + 1}`]);
-  const token = Math.max(place.token, 0);
+  const clientAttention = useQuery("attention", isCompared ? { ...given, client: compared } : null, { version });
+  const vectors = useQuery("vectors", { ...given, place: [focus.part, head.layer, head.head] }, { version });
+  const move = (changes: Partial<typeof focus>) => setFocus({ ...focus, ...changes });
+  const onToken = (token: number) => move({ token: token === focus.token ? -1 : token });
+  const numbered = (count: number) => range(count).map((index): [number, string] => [index, `${index + 1}`]);
+  const token = Math.max(focus.token, 0);
   return (
     <div class="views">
       <div class="wide row start">
-        {found.parts.length > 1 && (
+        {attention.parts.length > 1 && (
           <Choice
             label="Part"
-            value={place.part}
-            options={found.parts.map(({ name }, at) => [at, PARTS[name] ?? name])}
+            value={focus.part}
+            options={attention.parts.map(({ name }, index) => [index, PARTS[name] ?? name])}
             onChange={(value) => move({ part: Number(value), head: 0, token: -1 })}
           />
         )}
@@ -47,39 +47,39 @@ function Views({ scene: { run, client, modelVersion: version }, texts, found }: 
           label="Layer"
           value={head.layer}
           options={numbered(part.layers)}
-          onChange={(at) => move({ layer: Number(at) })}
+          onChange={(index) => move({ layer: Number(index) })}
         />
         <Choice
           label="Head"
           value={head.head}
           options={numbered(part.heads)}
-          onChange={(at) => move({ head: Number(at) })}
+          onChange={(index) => move({ head: Number(index) })}
         />
         <Choice
           label="Token"
-          value={place.token}
-          options={[[-1, "All"], ...part.from.map((name, at): [number, string] => [at, name])]}
-          onChange={(at) => move({ token: Number(at) })}
+          value={focus.token}
+          options={[[-1, "All"], ...part.from.map((name, index): [number, string] => [index, name])]}
+          onChange={(index) => move({ token: Number(index) })}
         />
-        {found.cut_at && <span class="hint">Cut to {found.cut_at} tokens.</span>}
+        {attention.cut_at && <span class="hint">Truncated to {attention.cut_at} tokens.</span>}
       </div>
       <Card
         title="Global model"
-        hint={`${found.title}. A token on the left attends to those on the right; a strong line is a large weight.`}
+        hint={`${attention.title}. A token on the left attends to those on the right; a strong line is a large weight.`}
       >
         <OneHead name="Attention of the global model" {...{ ...head, onToken }} />
       </Card>
       <Card
         title="A client's model"
-        hint={`${(!own.isLoading && own.answer?.title) || "Its personal model, or its model after a round's own steps"}. Lines that differ show what its rows changed.`}
+        hint={`${(!clientAttention.isLoading && clientAttention.response?.title) || "Its personal model, or its local model after a round's training"}. Lines that differ show what its rows changed.`}
       >
         {isCompared ? (
-          <Await asked={own} doing={`Training the round again at ${compared}`} isSlow>
+          <Await query={clientAttention} loadingText={`Replaying the round at ${compared}`} isSlow>
             {({ parts }) => (
               <OneHead
                 name="Attention of a client's model"
                 {...{ ...head, onToken }}
-                part={parts[place.part] as Part}
+                part={parts[focus.part] as Part}
               />
             )}
           </Await>
@@ -107,26 +107,26 @@ function Views({ scene: { run, client, modelVersion: version }, texts, found }: 
         hint={`How “${part.from[token]}” chooses: its query meets each token's key, value by value. A row of q × k sums to q · k, which sets the weight. Green is positive and brown negative.`}
         isWide
       >
-        <Await asked={vectors} doing="Running the model" isSlow>
-          {(answer) => <Vectors {...{ ...head, token }} vectors={answer} />}
+        <Await query={vectors} loadingText="Running the model" isSlow>
+          {(response) => <Vectors {...{ ...head, token }} vectors={response} />}
         </Await>
       </Card>
     </div>
   );
 }
 
-export function AttentionViews({ scene }: { scene: Scene }) {
-  const { run, modelVersion: version } = scene;
+export function AttentionViews({ selection }: { selection: RunSelection }) {
+  const { run, modelVersion: version } = selection;
   const [typed, setTyped] = useState<Texts>();
-  const opening = useAnswer("opening", { run: run.name });
-  const start = opening.answer && { text: opening.answer.text, second: opening.answer.second };
+  const examples = useQuery("example_texts", { run: run.name });
+  const start = examples.response && { text: examples.response.text, second: examples.response.second };
   const texts = typed ?? start;
-  const asked = useAnswer("attention", texts ? { run: run.name, ...texts } : null, { version });
-  const cosine = opening.answer?.cosine;
+  const query = useQuery("attention", texts ? { run: run.name, ...texts } : null, { version });
+  const cosine = examples.response?.cosine;
   const origin =
     cosine === undefined
       ? "a held-out row"
-      : `the two held-out sentences whose tags are most alike (cosine ${cosine.toFixed(2)})`;
+      : `the two held-out sentences whose tags are most similar (cosine ${cosine.toFixed(2)})`;
   return (
     <>
       <Card title="Texts" hint={`The views start on ${origin}. Type any others.`} isWide>
@@ -140,13 +140,16 @@ export function AttentionViews({ scene }: { scene: Scene }) {
       </Card>
       <div class="wide">
         {texts ? (
-          <Await asked={asked} doing="Running the model">
-            {(found) => (
-              <Views key={JSON.stringify(found.parts.map(({ from, to }) => [from, to]))} {...{ scene, texts, found }} />
+          <Await query={query} loadingText="Running the model">
+            {(attention) => (
+              <Views
+                key={JSON.stringify(attention.parts.map(({ from, to }) => [from, to]))}
+                {...{ selection, texts, attention }}
+              />
             )}
           </Await>
         ) : (
-          <Await asked={opening} doing="Reading the rows">
+          <Await query={examples} loadingText="Reading the rows">
             {() => null}
           </Await>
         )}

@@ -4,7 +4,7 @@ import { useMemo } from "preact/hooks";
 import { grid, nameAxis, valueAxis } from "../charts/axes";
 import { Chart } from "../charts/chart";
 import { number, range } from "../format";
-import { unpack } from "../server";
+import { decodeArray } from "../server";
 import { useTheme } from "../theme";
 import type { Part } from "../types";
 
@@ -20,9 +20,9 @@ const FAINTEST = 0.01;
 
 export function useWeights(part: Part) {
   return useMemo(() => {
-    const at = unpack(part.weights, part.to.length);
+    const weightAt = decodeArray(part.weights, part.to.length);
     return (layer: number, head: number, from: number, to: number) =>
-      at((layer * part.heads + head) * part.from.length + from, to);
+      weightAt((layer * part.heads + head) * part.from.length + from, to);
   }, [part]);
 }
 
@@ -39,7 +39,7 @@ export function OneHead(props: Head & { name: string; onToken: (token: number) =
     nameAxis(
       theme,
       title,
-      range(rows).map((at) => tokens[at] ?? ""),
+      range(rows).map((index) => tokens[index] ?? ""),
       {
         ...{ inverse: true, nameLocation: "start", nameGap: 8, axisLine: { show: false } },
         ...{ axisLabel: { interval: 0, color: theme.ink, hideOverlap: false }, ...more },
@@ -103,11 +103,11 @@ export function AllHeads({ part, layer, head, onHead }: Head & { onHead: (layer:
   // Cell (head, layer) is the unit square about (head + 1, layer + 1).
   const down = (layer: number, token: number, tokens: string[]) =>
     layer + 0.58 + (0.84 * (token + 0.5)) / tokens.length;
-  const series = [0, ...STRENGTHS].map((least, at) => ({
+  const series = [0, ...STRENGTHS].map((least, index) => ({
     ...{ type: "lines", coordinateSystem: "cartesian2d", large: true, largeThreshold: 1, progressive: 0, silent: true },
-    lineStyle: { color: theme.accent, width: 1, opacity: 0.12 + 0.25 * at },
+    lineStyle: { color: theme.accent, width: 1, opacity: 0.12 + 0.25 * index },
     data: strongest
-      .filter(({ value }) => value > least && value <= (STRENGTHS[at] ?? 2))
+      .filter(({ value }) => value > least && value <= (STRENGTHS[index] ?? 2))
       .map(({ layer, head, from, to }) => ({
         coords: [
           [head + 0.6, down(layer, from, part.from)],
@@ -123,7 +123,7 @@ export function AllHeads({ part, layer, head, onHead }: Head & { onHead: (layer:
   const axis = (title: string, count: number, more: object) =>
     valueAxis(theme, title, number, {
       ...{ min: 0.5, max: count + 0.5, splitLine: { show: false }, axisLine: { show: false }, ...more },
-      axisLabel: { customValues: range(count).map((at) => at + 1), showMinLabel: true, showMaxLabel: true },
+      axisLabel: { customValues: range(count).map((index) => index + 1), showMinLabel: true, showMaxLabel: true },
     });
   return (
     <Chart
@@ -135,7 +135,7 @@ export function AllHeads({ part, layer, head, onHead }: Head & { onHead: (layer:
         yAxis: axis("Layer", part.layers, { inverse: true }),
         series: [...series, { type: "line", data: [], markArea }],
       }}
-      onPlace={(x, y) => onHead(Math.min(Math.round(y), part.layers) - 1, Math.min(Math.round(x), part.heads) - 1)}
+      onPlotClick={(x, y) => onHead(Math.min(Math.round(y), part.layers) - 1, Math.min(Math.round(x), part.heads) - 1)}
       table={() => [
         ["Layer", "Head", "From", "To", "Weight"],
         ...strongest.map((each) => [each.layer + 1, each.head + 1, part.from[each.from], part.to[each.to], each.value]),

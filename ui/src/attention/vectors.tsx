@@ -3,22 +3,22 @@
 import { nameAxis, percentTick, valueAxis } from "../charts/axes";
 import { Chart } from "../charts/chart";
 import { number, range, sum } from "../format";
-import { unpack } from "../server";
+import { decodeArray } from "../server";
 import { useTheme } from "../theme";
-import type { Answers } from "../types";
+import type { Responses } from "../types";
 import { type Head, useWeights } from "./heads";
 
 const ROW = 17;
 const TOP = 92;
 
-export function Vectors({ part, layer, head, token, vectors }: Head & { vectors: Answers["vectors"] }) {
+export function Vectors({ part, layer, head, token, vectors }: Head & { vectors: Responses["vectors"] }) {
   const theme = useTheme();
   const weight = useWeights(part);
-  const [queries, key] = [unpack(vectors.queries, vectors.width), unpack(vectors.keys, vectors.width)];
-  const places = range(vectors.width);
-  const query = (_: number, at: number) => queries(token, at);
-  const product = (row: number, at: number) => queries(token, at) * key(row, at);
-  const dots = part.to.map((_, row) => sum(places.map((at) => product(row, at))));
+  const [queries, key] = [decodeArray(vectors.queries, vectors.width), decodeArray(vectors.keys, vectors.width)];
+  const dimensions = range(vectors.width);
+  const query = (_: number, index: number) => queries(token, index);
+  const product = (row: number, index: number) => queries(token, index) * key(row, index);
+  const dots = part.to.map((_, row) => sum(dimensions.map((index) => product(row, index))));
   const blocks = [
     { title: "Query q", tokens: [part.from[token] ?? ""], value: query, box: { left: 120, right: "56%", top: 28 } },
     { title: "Keys k", tokens: part.to, value: key, box: { left: 120, right: "56%", top: TOP } },
@@ -27,11 +27,13 @@ export function Vectors({ part, layer, head, token, vectors }: Head & { vectors:
   const above = { position: "top", nameGap: 8, axisLine: { show: false }, splitLine: { show: false } };
   const side = (tokens: string[], gridIndex: number, show: boolean) =>
     nameAxis(theme, "", tokens, { gridIndex, show, inverse: true, axisLabel: { interval: 0, color: theme.ink } });
-  const heat = blocks.map(({ tokens, value }, at) => {
-    const cells = tokens.flatMap((_, row) => places.map((place) => [place, row, value(row, place)] as const));
+  const heat = blocks.map(({ tokens, value }, index) => {
+    const cells = tokens.flatMap((_, row) =>
+      dimensions.map((dimension) => [dimension, row, value(row, dimension)] as const),
+    );
     const most = cells.reduce((top, [, , each]) => Math.max(top, Math.abs(each)), 1e-30);
     const data = cells.map((cell) => [...cell, Math.sign(cell[2]) * Math.sqrt(Math.abs(cell[2]) / most)]);
-    return { type: "heatmap", xAxisIndex: at, yAxisIndex: at, progressive: 0, data };
+    return { type: "heatmap", xAxisIndex: index, yAxisIndex: index, progressive: 0, data };
   });
   const weights = part.to.map((_, row) => weight(layer, head, token, row));
   const option = {
@@ -41,7 +43,7 @@ export function Vectors({ part, layer, head, token, vectors }: Head & { vectors:
     ],
     xAxis: [
       ...blocks.map(({ title }, gridIndex) =>
-        nameAxis(theme, title, places.map(String), { ...above, gridIndex, axisLabel: { show: false } }),
+        nameAxis(theme, title, dimensions.map(String), { ...above, gridIndex, axisLabel: { show: false } }),
       ),
       valueAxis(theme, "Weight", number, {
         ...above,
@@ -52,7 +54,7 @@ export function Vectors({ part, layer, head, token, vectors }: Head & { vectors:
       }),
     ],
     yAxis: [
-      ...blocks.map(({ tokens }, at) => side(tokens, at, at < 2)),
+      ...blocks.map(({ tokens }, index) => side(tokens, index, index < 2)),
       {
         ...side(
           dots.map((dot) => dot.toFixed(1)),
@@ -99,9 +101,15 @@ export function Vectors({ part, layer, head, token, vectors }: Head & { vectors:
         return [block.tokens[value[1] ?? 0] ?? "", `${block.title}, value ${(value[0] ?? 0) + 1}: ${number(value[2])}`];
       }}
       table={() => [
-        ["Token", "Vector", "q · k", "Weight", ...places.map((at) => at + 1)],
-        [part.from[token], "query", null, null, ...places.map((at) => query(0, at))],
-        ...part.to.map((name, row) => [name, "key", dots[row], weights[row], ...places.map((at) => key(row, at))]),
+        ["Token", "Vector", "q · k", "Weight", ...dimensions.map((index) => index + 1)],
+        [part.from[token], "query", null, null, ...dimensions.map((index) => query(0, index))],
+        ...part.to.map((name, row) => [
+          name,
+          "key",
+          dots[row],
+          weights[row],
+          ...dimensions.map((index) => key(row, index)),
+        ]),
       ]}
     />
   );

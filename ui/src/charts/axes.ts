@@ -22,10 +22,10 @@ export function valueAxis(theme: Theme, name: string, format: (value: number) =>
   return axis(theme, name, { formatter: (value: number) => format(value) }, { type: "value", ...more });
 }
 
-/** Its values are places in `names`, since two names may be the same. */
+/** Its values are indices into `names`, since two names may be the same. */
 export function nameAxis(theme: Theme, name: string, names: string[], more: Option = {}) {
-  const formatter = (at: string) => short(names[Number(at)] ?? "");
-  return axis(theme, name, { formatter }, { type: "category", data: names.map((_, at) => String(at)), ...more });
+  const formatter = (index: string) => short(names[Number(index)] ?? "");
+  return axis(theme, name, { formatter }, { type: "category", data: names.map((_, index) => String(index)), ...more });
 }
 
 export function roundAxis(theme: Theme, last: number) {
@@ -50,7 +50,7 @@ export function grid(more: Option = {}): Option {
 }
 
 /** A series that draws only a line at one value of an axis. */
-export function rule(theme: Theme, at: { xAxis: number } | { yAxis: number }): Option {
+export function rule(theme: Theme, position: { xAxis: number } | { yAxis: number }): Option {
   const markLine = { silent: true, symbol: "none", label: { show: false }, lineStyle: { color: theme.muted } };
-  return { type: "line", data: [], markLine: { ...markLine, precision: 8, data: [at] } };
+  return { type: "line", data: [], markLine: { ...markLine, precision: 8, data: [position] } };
 }

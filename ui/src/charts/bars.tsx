@@ -30,10 +30,10 @@ interface Props {
 export function Bars({ name, titles, kinds, bars, format = number, isStacked, chosen, ...more }: Props) {
   const theme = useTheme();
   const isChosenHere = chosen !== undefined && bars.some((bar) => bar.client === chosen);
-  const series = kinds.map(([kind, color], at) => ({
+  const series = kinds.map(([kind, color], index) => ({
     ...{ type: "bar", name: kind, color, stack: isStacked ? "all" : undefined, barMaxWidth: 22, barGap: "10%" },
     data: bars.map((bar, row) => ({
-      value: [bar.values[at] ?? null, row],
+      value: [bar.values[index] ?? null, row],
       itemStyle: { opacity: isChosenHere && bar.client !== chosen ? 0.35 : 1 },
     })),
   }));

@@ -35,7 +35,7 @@ interface Props {
   tip?: (mark: Mark) => string[];
   onMark?: (mark: Mark) => void;
   /** A click anywhere in the plot, in the axes' units. */
-  onPlace?: (x: number, y: number) => void;
+  onPlotClick?: (x: number, y: number) => void;
 }
 
 /** ECharts would take a string as HTML, so tooltips are elements that hold text. */
@@ -48,13 +48,13 @@ function tipElement(lines: string[]): HTMLElement {
 export function Chart(props: Props) {
   const { name, option, table, height = 280, zoom = [], tip } = props;
   const theme = useTheme();
-  const place = useRef<HTMLDivElement & { chart?: ECharts }>(null);
+  const container = useRef<HTMLDivElement & { chart?: ECharts }>(null);
   const latest = useRef(props);
   const zoomed = useRef<{ start?: number; end?: number }[]>([]);
   latest.current = props;
 
   useLayoutEffect(() => {
-    const element = place.current;
+    const element = container.current;
     if (!element) return;
     const chart = init(element);
     element.chart = chart;
@@ -63,9 +63,9 @@ export function Chart(props: Props) {
       zoomed.current = (chart.getOption().dataZoom as typeof zoomed.current).map(({ start, end }) => ({ start, end }));
     });
     chart.getZr().on("click", ({ offsetX, offsetY }) => {
-      if (!latest.current.onPlace || !chart.containPixel("grid", [offsetX, offsetY])) return;
+      if (!latest.current.onPlotClick || !chart.containPixel("grid", [offsetX, offsetY])) return;
       const [x = 0, y = 0] = chart.convertFromPixel({ gridIndex: 0 }, [offsetX, offsetY]);
-      latest.current.onPlace(x, y);
+      latest.current.onPlotClick(x, y);
     });
     chart.getZr().on("dblclick", () => chart.dispatchAction({ type: "dataZoom", start: 0, end: 100 }));
     // The wheel alone scrolls the page.
@@ -87,21 +87,21 @@ export function Chart(props: Props) {
       backgroundColor: theme.card,
       textStyle: { fontFamily: getComputedStyle(document.body).fontFamily },
       tooltip: { ...box, show: !!tip, confine: true, formatter: (mark: Mark) => tipElement(tip?.(mark) ?? []) },
-      dataZoom: zoom.map((axis, at) => ({
+      dataZoom: zoom.map((axis, index) => ({
         type: "inside",
         [`${axis}AxisIndex`]: 0,
         filterMode: axis === "angle" ? "filter" : "none",
-        ...zoomed.current[at],
+        ...zoomed.current[index],
       })),
     };
-    place.current?.chart?.setOption({ ...shared, ...option }, { notMerge: true });
+    container.current?.chart?.setOption({ ...shared, ...option }, { notMerge: true });
   });
 
   const savePicture = () =>
-    place.current?.chart?.renderToCanvas({ pixelRatio: 2 }).toBlob((blob) => blob && download(`${name}.png`, blob));
+    container.current?.chart?.renderToCanvas({ pixelRatio: 2 }).toBlob((blob) => blob && download(`${name}.png`, blob));
   return (
     <figure class="chart">
-      <div ref={place} role="img" aria-label={name} style={{ height: `${height}px` }} />
+      <div ref={container} role="img" aria-label={name} style={{ height: `${height}px` }} />
       <figcaption>
         {zoom.length > 0 && <span>Ctrl + wheel zooms, drag pans, double-click resets</span>}
         <button type="button" aria-label={`Save ${name} as an image`} onClick={savePicture}>

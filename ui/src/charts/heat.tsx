@@ -25,7 +25,7 @@ interface Props {
   onRow?: (row: number) => void;
 }
 
-const MOST_NUMBERED = 10;
+const MAX_NUMBERED = 10;
 
 export function Heat({ name, rows, columns, value, format = number, isSigned, isRooted, marked, ...more }: Props) {
   const theme = useTheme();
@@ -33,7 +33,7 @@ export function Heat({ name, rows, columns, value, format = number, isSigned, is
   const known = cells.filter(([, , each]) => Number.isFinite(each));
   const most = more.most || known.reduce((top, [, , each]) => Math.max(top, Math.abs(each)), 0) || 1;
   const shade = (each: number) => Math.sign(each) * Math.min(Math.abs(each) / most, 1) ** (isRooted ? 0.5 : 1);
-  const isNumbered = columns[1].length <= MOST_NUMBERED && rows[1].length <= 14;
+  const isNumbered = columns[1].length <= MAX_NUMBERED && rows[1].length <= 14;
   const longest = Math.max(...columns[1].map((each) => each.length));
   const isCrowded = longest > 2 && columns[1].length * longest > 30;
   const outline = { borderColor: theme.ink, borderWidth: 1.5, color: "transparent" };
@@ -71,7 +71,7 @@ export function Heat({ name, rows, columns, value, format = number, isSigned, is
       name={name}
       option={marked === undefined || marked < 0 ? option : { ...option, ...framed }}
       height={more.height ?? 340}
-      zoom={columns[1].length > MOST_NUMBERED ? ["x", "y"] : []}
+      zoom={columns[1].length > MAX_NUMBERED ? ["x", "y"] : []}
       tip={({ value: [x = 0, y = 0] }) => [
         `${rows[0]}: ${rows[1][y]}`,
         `${columns[0]}: ${columns[1][x]}`,

@@ -16,7 +16,7 @@ interface Props {
   title: string;
   lines: Line[];
   format?: (value: number) => string;
-  /** What lies along the foot, if not rounds. */
+  /** The x-axis's title and format, if it is not rounds. */
   along?: [string, (value: number) => string];
   lastRound?: number;
   round?: number;
@@ -29,8 +29,8 @@ export function Lines({ name, title, format = number, along, lastRound = 1, roun
     .map((line) => ({ ...line, points: line.points.filter(([, value]) => isNumber(value)) }))
     .filter((line) => line.points.length);
   const [foot, formatFoot] = along ?? ["Round", number];
-  const series = lines.map(({ name, colour, dash, symbol = "circle", points }, at) => ({
-    z: 20 - at,
+  const series = lines.map(({ name, colour, dash, symbol = "circle", points }, index) => ({
+    z: 20 - index,
     ...{ type: "line", name, data: points, color: colour, symbol, symbolSize: points.length > 40 ? 3 : 7 },
     lineStyle: { type: dash ?? "solid", width: 2 },
   }));
@@ -46,8 +46,11 @@ export function Lines({ name, title, format = number, along, lastRound = 1, roun
         series: [...series, ...(round === undefined ? [] : [rule(theme, { xAxis: round })])],
       }}
       tip={({ seriesName = "", value: [x = 0, y = 0] }) => [seriesName, `${foot} ${formatFoot(x)}: ${format(y)}`]}
-      onPlace={(x) => onRound?.(Math.round(x))}
-      table={() => [["Line", foot, title], ...lines.flatMap(({ name, points }) => points.map((at) => [name, ...at]))]}
+      onPlotClick={(x) => onRound?.(Math.round(x))}
+      table={() => [
+        ["Line", foot, title],
+        ...lines.flatMap(({ name, points }) => points.map((index) => [name, ...index])),
+      ]}
     />
   );
 }

@@ -21,7 +21,7 @@ interface Props {
   onClient: (client: number) => void;
 }
 
-/** A point for each client. In a crowd, only the chosen and the first few harmful have their colours and names. */
+/** A point for each client. With many clients, only the chosen and the first few harmful have their colours and names. */
 export function Points({ name, titles, points, reach, chosen, onClient }: Props) {
   const theme = useTheme();
   const isCrowd = points.length > DISTINCT_CLIENTS;
@@ -34,25 +34,25 @@ export function Points({ name, titles, points, reach, chosen, onClient }: Props)
     ...named.map((point) => [point]),
   ];
   const limits = reach ? { min: -reach, max: reach, interval: reach / 2 } : { scale: true };
-  const at = ({ seriesIndex, dataIndex }: { seriesIndex: number; dataIndex: number }) =>
+  const index = ({ seriesIndex, dataIndex }: { seriesIndex: number; dataIndex: number }) =>
     groups[seriesIndex]?.[dataIndex] as Point;
-  const series = groups.map((group, place) => {
+  const series = groups.map((group, index) => {
     const shape = {
       type: "scatter",
       progressive: 0,
       symbol: group[0]?.isHarmful ? "diamond" : "circle",
       data: group.map(({ x, y }) => [x, y]),
     };
-    const point = named[place - 2];
+    const point = named[index - 2];
     if (!point) {
-      const title = group.length ? `${number(group.length)} ${place ? "harmful" : "others"}` : undefined;
+      const title = group.length ? `${number(group.length)} ${index ? "harmful" : "others"}` : undefined;
       return {
         ...shape,
         name: title,
         large: true,
         largeThreshold: 100,
-        symbolSize: place ? 9 : 5,
-        color: place ? theme.ink : theme.crowd,
+        symbolSize: index ? 9 : 5,
+        color: index ? theme.ink : theme.crowd,
       };
     }
     const isChosen = point.client === chosen;
@@ -79,8 +79,12 @@ export function Points({ name, titles, points, reach, chosen, onClient }: Props)
         yAxis: valueAxis(theme, titles[1], number, limits),
         series,
       }}
-      tip={(mark) => [at(mark).name, `${titles[0]}: ${number(at(mark).x)}`, `${titles[1]}: ${number(at(mark).y)}`]}
-      onMark={(mark) => onClient(at(mark).client)}
+      tip={(mark) => [
+        index(mark).name,
+        `${titles[0]}: ${number(index(mark).x)}`,
+        `${titles[1]}: ${number(index(mark).y)}`,
+      ]}
+      onMark={(mark) => onClient(index(mark).client)}
       table={() => [["Client", ...titles], ...points.map(({ name, x, y }) => [name, x, y])]}
     />
   );

@@ -1,6 +1,16 @@
 import { words } from "../format";
 import type { Field, Values } from "../types";
 
+/** The options whose names do not read well as they are. */
+const LABELS: Record<string, string> = {
+  lr: "Learning rate",
+  server_lr: "Server learning rate",
+  dp: "Differential privacy",
+  dp_noise: "DP noise multiplier",
+  dp_clip: "DP clipping norm",
+  secure: "Secure aggregation",
+};
+
 interface Props {
   values: Values;
   change: (changes: Values) => void;
@@ -53,7 +63,7 @@ export function Fields({ fields, ...rest }: Props & { fields: Field[] }) {
     <div class="fields">
       {fields.map((field) => (
         <div key={field.key}>
-          <label for={`field-${field.key}`}>{field.key === "lr" ? "Learning rate" : words(field.key)}</label>
+          <label for={`field-${field.key}`}>{LABELS[field.key] ?? words(field.key)}</label>
           <Input field={field} {...rest} />
           <small id={`help-${field.key}`}>{field.help}</small>
         </div>

@@ -35,7 +35,7 @@ export function Files({ known, limit, chosen, onChange }: Props) {
   return (
     <Card
       title="Data"
-      hint={`One file is dealt to clients; several are one client each. An upload may have up to ${bytes(limit)}.`}
+      hint={`One file is partitioned among the clients; several are one client each. An upload may have up to ${bytes(limit)}.`}
     >
       <div class="checks files">
         {files.map((path) => (

@@ -1,14 +1,14 @@
-/** How the settings would deal the rows, and the sliders that set each client's share of them. */
+/** How the settings would partition the rows, and the sliders that set each client's share of them. */
 
 import { counted, percent, sum } from "../format";
 import { Await, Card, Dot, Empty } from "../parts";
-import type { Asked } from "../server";
-import type { Deal, Values } from "../types";
+import type { Query } from "../server";
+import type { PartitionPreview, Values } from "../types";
 import { bySplit, Mix, SPLITS } from "../views/mix";
 
-const MOST_SLIDERS = 30;
+const MAX_SLIDERS = 30;
 
-function Dealt({ task, rows, labels, clients, label_skew, notes, sources }: Deal) {
+function PartitionSummary({ task, rows, labels, clients, label_skew, notes, sources }: PartitionPreview) {
   const kinds = Object.keys(labels);
   const columns = ["text", "pair", "label", "target"].flatMap((role) =>
     sources[0]?.[role]?.toString() ? [` The ${role} is in “${sources[0][role]}”.`] : [],
@@ -17,7 +17,7 @@ function Dealt({ task, rows, labels, clients, label_skew, notes, sources }: Deal
     <>
       <p>
         {`${counted(rows, "row")} for the task ${task}, across ${counted(clients.length, "client")}.${columns.join("")}`}
-        {kinds.length > 0 && ` The label skew is ${label_skew.toFixed(2)}, where 0 is a fair deal.`}
+        {kinds.length > 0 && ` The label skew is ${label_skew.toFixed(2)}, where 0 is IID.`}
       </p>
       <Mix
         kinds={kinds.length ? kinds : SPLITS}
@@ -36,12 +36,12 @@ function Dealt({ task, rows, labels, clients, label_skew, notes, sources }: Deal
   );
 }
 
-export function Preview({ asked, hasData }: { asked: Asked<Deal>; hasData: boolean }) {
+export function Preview({ query, hasData }: { query: Query<PartitionPreview>; hasData: boolean }) {
   return (
     <Card title="Preview" hint="What each client would hold. It follows the settings.">
       {hasData ? (
-        <Await asked={asked} doing="Reading the file">
-          {(deal) => <Dealt {...deal} />}
+        <Await query={query} loadingText="Reading the file">
+          {(preview) => <PartitionSummary {...preview} />}
         </Await>
       ) : (
         <Empty>Choose or upload a file.</Empty>
@@ -50,30 +50,38 @@ export function Preview({ asked, hasData }: { asked: Asked<Deal>; hasData: boole
   );
 }
 
-export function Shares({ deal, values, change }: { deal?: Deal; values: Values; change: (changes: Values) => void }) {
+export function Shares({
+  preview,
+  values,
+  change,
+}: {
+  preview?: PartitionPreview;
+  values: Values;
+  change: (changes: Values) => void;
+}) {
   const written = /^ratios:([\d.,\s]+)$/.exec(String(values.partition))?.[1];
-  const sizes = deal?.clients.map((each) => sum(bySplit(each))) ?? [];
+  const sizes = preview?.clients.map((each) => sum(bySplit(each))) ?? [];
   const parts =
     written?.split(",").map(Number) ?? sizes.map((size) => Math.max(Math.round((100 * size) / sum(sizes)), 1));
-  if (parts.length < 2 || parts.length > MOST_SLIDERS) return null;
+  if (parts.length < 2 || parts.length > MAX_SLIDERS) return null;
   return (
     <Card
       title="Each client's share"
-      hint="Moving one deals the rows at random in these proportions, in place of the partition."
+      hint="Moving one replaces the partition with a random (IID) one in these proportions."
     >
       <div class="shares">
-        {parts.map((part, at) => (
-          <label key={at}>
-            <Dot place={at} />
-            <span>{at + 1}</span>
+        {parts.map((part, index) => (
+          <label key={index}>
+            <Dot index={index} />
+            <span>{index + 1}</span>
             <input
               type="range"
-              aria-label={`Share of client ${at + 1}`}
+              aria-label={`Share of client ${index + 1}`}
               min={1}
               max={100}
               value={part}
               onInput={({ currentTarget }) =>
-                change({ clients: "", partition: `ratios:${parts.with(at, currentTarget.valueAsNumber)}` })
+                change({ clients: "", partition: `ratios:${parts.with(index, currentTarget.valueAsNumber)}` })
               }
             />
             <span>{percent(part / sum(parts))}</span>

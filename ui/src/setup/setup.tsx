@@ -1,19 +1,17 @@
-/** A new run or a fork: the form, the preview of its deal, and the command that it makes. */
+/** A new run or a fork: the form, the preview of its partition, and the command that it makes. */
 
 import { useState } from "preact/hooks";
 import { link } from "../address";
 import { Await, Card, Command, Problem } from "../parts";
-import { ask, useAnswer } from "../server";
-import type { Answers, Entry, Run, Values } from "../types";
+import { callApi, useQuery } from "../server";
+import type { Entry, Responses, Run, Values } from "../types";
 import { Fields } from "./fields";
 import { Files } from "./files";
 import { Preview, Shares } from "./preview";
 
 const COMMON = ["task", "model", "text", "label", "clients", "partition", "algorithm", "rounds", "lr", "batch_size"];
 COMMON.push("epochs", "tune", "exclude", "baselines");
-const ELSEWHERE = ["fork", "fork_round"];
-/** The sections of the schema that decide the deal. */
-const DEALING = ["Reading a file", "Clients and hold-outs"];
+const SET_BY_ORIGIN = ["fork", "fork_round"];
 
 interface Props {
   runs: Entry[];
@@ -23,16 +21,16 @@ interface Props {
 
 function forked(parent: Run, without: string | null): Values {
   const { fork: _, fork_round: __, ...values } = parent.values;
-  const canGoOn = parent.best_round !== null && !parent.privacy?.budget;
+  const canFork = parent.best_round !== null && !parent.privacy?.budget;
   const exclude = [values.exclude, without].filter(Boolean).join(",");
-  return { ...values, exclude, ...(canGoOn && { fork: parent.run, fork_round: "best", baselines: false }) };
+  return { ...values, exclude, ...(canFork && { fork: parent.run, fork_round: "best", baselines: false }) };
 }
 
 export function SetupPage({ runs, address, refresh }: Props) {
   const [source] = useState(() => runs.find(({ name }) => name === address.get("from")));
-  const form = useAnswer("form", {});
-  const parent = useAnswer("run", source?.stamp ? { run: source.name } : null);
-  const page = (schema: Answers["form"], run?: Run) => (
+  const form = useQuery("form", {});
+  const parent = useQuery("run", source?.stamp ? { run: source.name } : null);
+  const page = (schema: Responses["form"], run?: Run) => (
     <Form
       {...{ schema, refresh, parent: run }}
       start={run ? forked(run, address.get("without")) : (source?.values ?? {})}
@@ -44,10 +42,10 @@ export function SetupPage({ runs, address, refresh }: Props) {
       <header class="heading">
         <h1>{source?.stamp ? `Fork ${source.name}` : "New run"}</h1>
       </header>
-      <Await asked={form} doing="Loading the form">
+      <Await query={form} loadingText="Loading the form">
         {(schema) =>
           source?.stamp ? (
-            <Await asked={parent} doing="Reading the run">
+            <Await query={parent} loadingText="Reading the run">
               {(run) => page(schema, run)}
             </Await>
           ) : (
@@ -60,7 +58,7 @@ export function SetupPage({ runs, address, refresh }: Props) {
 }
 
 interface FormProps {
-  schema: Answers["form"];
+  schema: Responses["form"];
   parent?: Run;
   start: Values;
   startName: string;
@@ -106,21 +104,23 @@ function Form({ schema, parent, start, startName, refresh }: FormProps) {
     setAttempt({});
   };
   const data = [values.data || []].flat() as string[];
-  const dealing = schema.fields.filter(({ section }) => DEALING.includes(section)).map(({ key }) => key);
-  const dealt = Object.fromEntries(["data", ...dealing].flatMap((key) => (values[key] ? [[key, values[key]]] : [])));
-  const preview = useAnswer("preview", data.length ? { values: dealt } : null, { delay: 250 });
-  const command = useAnswer("command", data.length ? { values, name } : null, { delay: 150 });
+  const partitionKeys = schema.fields.filter((field) => field.affects_partition).map(({ key }) => key);
+  const partitionValues = Object.fromEntries(
+    ["data", ...partitionKeys].flatMap((key) => (values[key] ? [[key, values[key]]] : [])),
+  );
+  const preview = useQuery("preview", data.length ? { values: partitionValues } : null, { delay: 250 });
+  const command = useQuery("command", data.length ? { values, name } : null, { delay: 150 });
   const begin = async () => {
     setAttempt({ isBusy: true });
     try {
-      const { run } = await ask("start", { values, name });
+      const { run } = await callApi("start", { values, name });
       await refresh();
       location.hash = link({ run });
     } catch (error) {
       setAttempt({ error: (error as Error).message });
     }
   };
-  const rest = schema.fields.filter(({ key }) => !COMMON.includes(key) && !ELSEWHERE.includes(key));
+  const rest = schema.fields.filter(({ key }) => !COMMON.includes(key) && !SET_BY_ORIGIN.includes(key));
   const error = attempt.error ?? command.error;
   return (
     <div class="setup">
@@ -164,10 +164,10 @@ function Form({ schema, parent, start, startName, refresh }: FormProps) {
               Start the run
             </button>
           </div>
-          {error ? <Problem>{error}</Problem> : command.answer && <Command text={command.answer.command} />}
+          {error ? <Problem>{error}</Problem> : command.response && <Command text={command.response.command} />}
         </Card>
-        <Preview asked={preview} hasData={data.length > 0} />
-        {data.length === 1 && !values.client_column && <Shares deal={preview.answer} {...{ values, change }} />}
+        <Preview query={preview} hasData={data.length > 0} />
+        {data.length === 1 && !values.client_column && <Shares preview={preview.response} {...{ values, change }} />}
       </div>
     </div>
   );

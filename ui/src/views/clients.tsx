@@ -2,45 +2,53 @@ import { useState } from "preact/hooks";
 import { downloadTable } from "../download";
 import { figure, isNumber, number, percent, range, signed } from "../format";
 import { Badge, Card, Dot, Sentences, usePage } from "../parts";
-import { concern, type Scene } from "../scene";
+import { flagLevel, type RunSelection } from "../selection";
 import type { Client } from "../types";
 
 interface Column {
   title: string;
-  value: (place: number) => number | null | undefined;
+  value: (index: number) => number | null | undefined;
   format: (value: number | null | undefined) => string;
 }
 
 const PAGE = 12;
 
-function columnsOf({ run, round, figure: at }: Scene): Column[] {
+function columnsOf({ run, round, figure: clientFigure }: RunSelection): Column[] {
   const [validated = "", tested = ""] = [run.val_scores[0], run.test_scores[0]];
-  const checked = run.rounds.findLast((each) => each.val && each.round <= round)?.round ?? 0;
+  const validatedRound = run.rounds.findLast((each) => each.val && each.round <= round)?.round ?? 0;
   const columns: Column[] = [
     { title: "Rows", value: (c) => run.clients[c]?.rows, format: number },
     { title: "Label distance", value: (c) => run.clients[c]?.label_distance, format: (v) => v?.toFixed(2) ?? "–" },
-    { title: "Loss", value: (c) => at("train_loss", round, c), format: (v) => (isNumber(v) ? v.toFixed(3) : "–") },
-    { title: "Share", value: (c) => at("share", round, c), format: percent },
-    { title: "Cosine", value: (c) => at("cosine", round, c), format: signed },
-    { title: "Validation", value: (c) => at("val_score", checked, c), format: (v) => figure(validated, v) },
+    {
+      title: "Loss",
+      value: (c) => clientFigure("train_loss", round, c),
+      format: (v) => (isNumber(v) ? v.toFixed(3) : "–"),
+    },
+    { title: "Share", value: (c) => clientFigure("share", round, c), format: percent },
+    { title: "Cosine", value: (c) => clientFigure("cosine", round, c), format: signed },
+    {
+      title: "Validation",
+      value: (c) => clientFigure("val_score", validatedRound, c),
+      format: (v) => figure(validated, v),
+    },
     { title: "Test", value: (c) => run.clients[c]?.test?.[tested], format: (v) => figure(tested, v) },
   ];
-  return columns.filter((column) => run.clients.some((_, place) => isNumber(column.value(place))));
+  return columns.filter((column) => run.clients.some((_, index) => isNumber(column.value(index))));
 }
 
-export function ClientTable({ scene }: { scene: Scene }) {
-  const { run, round, chosen } = scene;
+export function ClientTable({ selection }: { selection: RunSelection }) {
+  const { run, round, chosen } = selection;
   const [order, setOrder] = useState({ by: "Flags", sign: -1 });
-  const client = (place: number) => run.clients[place] as Client;
-  const columns = columnsOf(scene);
+  const client = (index: number) => run.clients[index] as Client;
+  const columns = columnsOf(selection);
   const key = columns.find(({ title }) => title === order.by)?.value;
-  const keys = run.clients.map((each, place) => (key ? key(place) : order.by === "Flags" ? concern(each) : place));
-  const places = range(keys.length).sort((a, b) => {
+  const keys = run.clients.map((each, index) => (key ? key(index) : order.by === "Flags" ? flagLevel(each) : index));
+  const indices = range(keys.length).sort((a, b) => {
     const [first, second] = [keys[a], keys[b]];
     if (isNumber(first) && isNumber(second)) return order.sign * (first - second);
     return Number(isNumber(second)) - Number(isNumber(first));
   });
-  const [shown, pager] = usePage(places, PAGE, chosen);
+  const [shown, pager] = usePage(indices, PAGE, chosen);
   const heading = (title: string, kind = "") => (
     <th key={title} class={kind} aria-sort={order.by !== title ? "none" : order.sign > 0 ? "ascending" : "descending"}>
       <button type="button" onClick={() => setOrder({ by: title, sign: order.by === title ? -order.sign : -1 })}>
@@ -51,17 +59,17 @@ export function ClientTable({ scene }: { scene: Scene }) {
   const save = () =>
     downloadTable("Clients", [
       ["Client", ...columns.map(({ title }) => title), "Flags"],
-      ...places.map((place) => [
-        client(place).name,
-        ...columns.map(({ value }) => value(place)),
-        client(place)
+      ...indices.map((index) => [
+        client(index).name,
+        ...columns.map(({ value }) => value(index)),
+        client(index)
           .flags.map(({ kind, reason }) => `${kind}: ${reason}`)
           .join("; "),
       ]),
     ]);
   const hint =
     run.withheld.updates ??
-    `Loss, share of the update and cosine to the others' updates are those of round ${round}. Scores are on a client's own held-out rows.`;
+    `Loss, share of the update and cosine similarity to the others' updates are those of round ${round}. Scores are on a client's own held-out rows.`;
   const tools = (
     <>
       {pager}
@@ -81,25 +89,25 @@ export function ClientTable({ scene }: { scene: Scene }) {
           </tr>
         </thead>
         <tbody>
-          {shown.map((place) => {
-            const { name, role, flags } = client(place);
+          {shown.map((index) => {
+            const { name, role, flags } = client(index);
             const { dropped = {} } = run.rounds[round] ?? {};
             return (
-              <tr key={name} class={place === chosen ? "chosen" : ""}>
+              <tr key={name} class={index === chosen ? "chosen" : ""}>
                 <td>
                   <button
                     type="button"
                     class="name"
-                    aria-pressed={place === chosen}
-                    onClick={() => scene.chooseClient(place)}
+                    aria-pressed={index === chosen}
+                    onClick={() => selection.chooseClient(index)}
                   >
-                    <Dot place={place} />
+                    <Dot index={index} />
                     {name}
                   </button>
                 </td>
                 {columns.map(({ title, value, format }) => (
                   <td key={title} class="number">
-                    {format(value(place))}
+                    {format(value(index))}
                   </td>
                 ))}
                 <td class="rest">
@@ -119,7 +127,7 @@ export function ClientTable({ scene }: { scene: Scene }) {
       {run.next_steps.length > 0 && (
         <div class="advice">
           <h3>What to try next</h3>
-          <Sentences said={run.next_steps} />
+          <Sentences sentences={run.next_steps} />
         </div>
       )}
     </Card>

@@ -8,14 +8,14 @@ import { Lines } from "../charts/lines";
 import { Points } from "../charts/points";
 import { bytes, isShare, number, runningSums } from "../format";
 import { Card, Empty, usePage } from "../parts";
-import { isHarmful, type Scene } from "../scene";
+import { isHarmful, type RunSelection } from "../selection";
 import { useTheme } from "../theme";
 import type { Round } from "../types";
 
 type Maybe = number | null | undefined;
 
 interface PairsProps {
-  scene: Scene;
+  selection: RunSelection;
   title: string;
   hint: string;
   /** A score's name, or the axis's title for what is no score. */
@@ -25,24 +25,24 @@ interface PairsProps {
 }
 
 /** Two figures for each client. */
-function Pairs({ scene, title, hint, unit, kinds, pairs }: PairsProps) {
+function Pairs({ selection, title, hint, unit, kinds, pairs }: PairsProps) {
   const theme = useTheme();
-  const all = pairs.map(([name, ...values]) => ({ name, client: scene.placeOf(name), values }));
+  const all = pairs.map(([name, ...values]) => ({ name, client: selection.clientIndex(name), values }));
   const [bars, pager] = usePage(
     all,
     10,
-    all.find(({ client }) => client === scene.chosen),
+    all.find(({ client }) => client === selection.chosen),
   );
-  const format = unit in scene.run.titles && isShare(unit) ? percentTick : number;
+  const format = unit in selection.run.titles && isShare(unit) ? percentTick : number;
   return (
     <Card title={title} hint={hint} tools={pager}>
       {all.some(({ values }) => values.some((value) => typeof value === "number")) ? (
         <Bars
           name={title}
-          titles={["Client", scene.title(unit)]}
-          kinds={kinds.map((kind, at) => [kind, at ? theme.accent : theme.crowd])}
-          chosen={scene.chosen}
-          onClient={scene.chooseClient}
+          titles={["Client", selection.title(unit)]}
+          kinds={kinds.map((kind, index) => [kind, index ? theme.accent : theme.crowd])}
+          chosen={selection.chosen}
+          onClient={selection.chooseClient}
           {...{ bars, all, format }}
         />
       ) : (
@@ -52,12 +52,12 @@ function Pairs({ scene, title, hint, unit, kinds, pairs }: PairsProps) {
   );
 }
 
-export function CostViews({ scene }: { scene: Scene }) {
-  const { run, chosen, placeOf } = scene;
+export function CostViews({ selection }: { selection: RunSelection }) {
+  const { run, chosen, clientIndex } = selection;
   const { personal, privacy, baselines, analysis, withheld } = run;
   const theme = useTheme();
   const score = run.test_scores[0] ?? "";
-  const shared = { lastRound: scene.plottedRounds, round: scene.round, onRound: scene.chooseRound };
+  const shared = { lastRound: selection.plottedRounds, round: selection.round, onRound: selection.chooseRound };
   const sent = (value: (round: Round) => number) =>
     runningSums(run.rounds.map(value)).map((total, round): [number, number] => [round, total]);
   const mauve = analysis.mauve?.clients ?? [];
@@ -66,18 +66,18 @@ export function CostViews({ scene }: { scene: Scene }) {
       "Each client alone against the federation: train with --baselines.",
       !!baselines?.alone.length && (
         <Pairs
-          {...{ scene, title: "Alone and federated", unit: score, kinds: ["Alone", "Federated"] }}
+          {...{ selection, title: "Alone and federated", unit: score, kinds: ["Alone", "Federated"] }}
           hint="On all test rows: what a client's own data gives, and what it gets by joining."
           pairs={baselines.alone.map(({ name, test }) => [name, test?.[score], run.test?.[score]])}
         />
       ),
     ],
     [
-      "Global against personal scores: train with --personalize.",
+      "Global against personal scores: train with --personalize or --algorithm ditto.",
       personal && (
         <Pairs
-          {...{ scene, title: "Global and personal models", unit: score, kinds: ["Global", "Personal"] }}
-          hint="On each client's own test rows. A personal model helps where a client's rows really differ."
+          {...{ selection, title: "Global and personal models", unit: score, kinds: ["Global", "Personal"] }}
+          hint="On each client's own test rows. A personal model helps where the clients' data is really non-IID."
           pairs={personal.clients.map((each) => [each.name, each.global?.[score], each.personal?.[score]])}
         />
       ),
@@ -90,10 +90,10 @@ export function CostViews({ scene }: { scene: Scene }) {
             name="Slope"
             titles={["Loss on its own rows", "Change in test loss"]}
             points={analysis.slope.clients.map(({ name, own_loss: x, test_loss_change: y }) => ({
-              ...{ name, x, y, client: placeOf(name), isHarmful: isHarmful(run.clients[placeOf(name)]) },
+              ...{ name, x, y, client: clientIndex(name), isHarmful: isHarmful(run.clients[clientIndex(name)]) },
             }))}
             chosen={chosen}
-            onClient={scene.chooseClient}
+            onClient={selection.chooseClient}
           />
         </Card>
       ),
@@ -112,14 +112,14 @@ export function CostViews({ scene }: { scene: Scene }) {
             value={(row, column) => analysis.mauve?.pairs[row]?.[column] ?? mauve[row]?.test ?? Number.NaN}
             format={(value) => value.toFixed(2)}
             most={1}
-            marked={mauve.findIndex(({ name }) => placeOf(name) === chosen)}
-            onRow={(row) => scene.chooseClient(placeOf(mauve[row]?.name ?? ""))}
+            marked={mauve.findIndex(({ name }) => clientIndex(name) === chosen)}
+            onRow={(row) => selection.chooseClient(clientIndex(mauve[row]?.name ?? ""))}
           />
         </Card>
       ),
     ],
     [
-      "The privacy that is spent: train with --dp.",
+      "The privacy budget that is spent: train with --dp.",
       !!privacy?.budget && (
         <Card
           title="Privacy spent"
@@ -135,7 +135,7 @@ export function CostViews({ scene }: { scene: Scene }) {
                 colour: theme.muted,
                 dash: "dashed",
                 symbol: "none",
-                points: [0, scene.plottedRounds].map((at) => [at, privacy.budget]),
+                points: [0, selection.plottedRounds].map((round) => [round, privacy.budget]),
               },
             ]}
             {...shared}
@@ -147,11 +147,11 @@ export function CostViews({ scene }: { scene: Scene }) {
       "Duplicate counts: train with --dedup drop.",
       privacy?.dedup === "drop" ? (
         <Pairs
-          {...{ scene, title: "Duplicates", unit: "Training rows", kinds: ["Held", "Kept"] }}
+          {...{ selection, title: "Duplicates", unit: "Training rows", kinds: ["Held", "Kept"] }}
           hint="One copy of each text is kept in the whole federation. The gap is a client's duplicates."
           pairs={Object.entries(privacy.counted).map(([name, kept]) => [
             name,
-            run.clients[placeOf(name)]?.train_rows,
+            run.clients[clientIndex(name)]?.train_rows,
             kept,
           ])}
         />

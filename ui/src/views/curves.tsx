@@ -2,44 +2,44 @@ import { percentTick } from "../charts/axes";
 import { type Line, Lines } from "../charts/lines";
 import { isShare, number, short } from "../format";
 import { Card, Empty } from "../parts";
-import type { Scene } from "../scene";
+import type { RunSelection } from "../selection";
 import { clientColour, useTheme } from "../theme";
 import type { Round } from "../types";
 
 const STYLES: Partial<Line>[] = [{}, { dash: "dashed", symbol: "rect" }, { dash: "dotted", symbol: "triangle" }];
 
-export function Curves({ scene }: { scene: Scene }) {
-  const { run, client, chosen } = scene;
+export function Curves({ selection }: { selection: RunSelection }) {
+  const { run, client, chosen } = selection;
   const theme = useTheme();
   const line = (name: string, colour: string, value: (round: Round) => number | null | undefined): Line => ({
     name,
     colour,
     points: run.rounds.map((each) => [each.round, value(each)]),
   });
-  const own = (what: string, key: string): Line[] =>
+  const clientLine = (what: string, key: string): Line[] =>
     client && chosen !== undefined
       ? [
           line(`${short(client.name, 12)}: ${what}`, clientColour(chosen), ({ round }) =>
-            scene.figure(key, round, chosen),
+            selection.figure(key, round, chosen),
           ),
         ]
       : [];
   const losses = [
     { ...line("Training", theme.muted, (each) => each.train_loss), ...STYLES[1] },
     line("Validation", theme.accent, (each) => each.val?.loss),
-    ...own("training", "train_loss").map((each) => ({ ...each, ...STYLES[1] })),
-    ...own("validation", "val_loss"),
+    ...clientLine("training", "train_loss").map((each) => ({ ...each, ...STYLES[1] })),
+    ...clientLine("validation", "val_loss"),
   ];
   const [headline = "", ...others] = run.val_scores.filter((score) => score !== "any_entity_recall");
   const scores = [
-    line(scene.title(headline), theme.accent, (each) => each.val?.[headline]),
-    ...others.map((score, at) => ({
-      ...line(scene.title(score), theme.greys[at % 3] ?? theme.muted, (each) => each.val?.[score]),
-      ...(STYLES[at + 1] ?? { symbol: "diamond" }),
+    line(selection.title(headline), theme.accent, (each) => each.val?.[headline]),
+    ...others.map((score, index) => ({
+      ...line(selection.title(score), theme.greys[index % 3] ?? theme.muted, (each) => each.val?.[score]),
+      ...(STYLES[index + 1] ?? { symbol: "diamond" }),
     })),
-    ...own("own rows", "val_score"),
+    ...clientLine("own rows", "val_score"),
   ];
-  const shared = { lastRound: scene.plottedRounds, round: scene.round, onRound: scene.chooseRound };
+  const shared = { lastRound: selection.plottedRounds, round: selection.round, onRound: selection.chooseRound };
   const waiting = run.rounds.length ? undefined : "It comes with the first round.";
   const hasLosses = run.rounds.some((each) => each.val || each.train_loss !== null);
   return (
@@ -56,12 +56,12 @@ export function Curves({ scene }: { scene: Scene }) {
       </Card>
       <Card
         title="Validation scores"
-        hint={`${isShare(headline) ? "Higher" : "Lower"} is better. Round 0 is the model before any gradient step, and the dashed rule is the chosen round.`}
+        hint={`${isShare(headline) ? "Higher" : "Lower"} is better. Round 0 is the model before any gradient step, and the dashed line is the chosen round.`}
       >
         {headline ? (
           <Lines
             name="Validation scores"
-            title={isShare(headline) ? "Score" : scene.title(headline)}
+            title={isShare(headline) ? "Score" : selection.title(headline)}
             lines={scores}
             format={isShare(headline) ? percentTick : number}
             {...shared}

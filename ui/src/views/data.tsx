@@ -5,23 +5,23 @@ import { Bars } from "../charts/bars";
 import { Heat } from "../charts/heat";
 import { range } from "../format";
 import { Card, Empty, usePage } from "../parts";
-import type { Scene } from "../scene";
+import type { RunSelection } from "../selection";
 import { useTheme } from "../theme";
 import type { ConfusionCell } from "../types";
 import { bySplit, Mix, SPLITS } from "./mix";
 import { TagViews } from "./tags";
 import { WordViews } from "./words";
 
-function Labels({ scene: { run, chosen, chooseClient } }: { scene: Scene }) {
+function Labels({ selection: { run, chosen, chooseClient } }: { selection: RunSelection }) {
   const hasLabels = run.labels.length > 0 && !run.withheld.data;
   const clients = run.clients.map((each) => ({
     name: each.name,
     counts: hasLabels ? run.labels.map((label) => each.train_labels[label] ?? 0) : bySplit(each),
   }));
-  const size = (at: number) => (hasLabels ? run.clients[at]?.label_distance : run.clients[at]?.rows) ?? 0;
+  const size = (index: number) => (hasLabels ? run.clients[index]?.label_distance : run.clients[index]?.rows) ?? 0;
   const isSorted = clients.length > 12;
   const hint = hasLabels
-    ? `Each client's training labels. Unlike mixes pull the model apart.${isSorted ? " The most unlike come first." : ""}`
+    ? `Each client's training labels. Label skew (non-IID labels) makes the clients' updates diverge.${isSorted ? " The most skewed come first." : ""}`
     : `${(run.labels.length && run.withheld.data) || "The task has no labels."} This is how many rows each holds.`;
   return (
     <Card title={hasLabels ? "Labels by client" : "Rows by client"} hint={hint} isWide>
@@ -36,15 +36,15 @@ function Labels({ scene: { run, chosen, chooseClient } }: { scene: Scene }) {
   );
 }
 
-const MOST_MATRIX_LABELS = 200; // as in `tasks/base.py`: with more tags, a run does not count adjacent ones
-const MOST_CONFUSED = 30;
+const MAX_MATRIX_LABELS = 200; // as in `tasks/base.py`: with more tags, a run does not count adjacent ones
+const MAX_CONFUSED = 30;
 
 /** The part of a large confusion matrix that holds the commonest mistakes. */
 function MostConfused({ cells, labels }: { cells: ConfusionCell[]; labels: string[] }) {
   const mistakes = cells.filter(([truth, predicted]) => truth !== predicted).sort((a, b) => b[2] - a[2]);
   if (!mistakes.length) return <Empty>The model made no mistake.</Empty>;
   const involved = new Set(mistakes.flatMap((cell) => cell.slice(0, 2)));
-  const chosen = [...involved].slice(0, MOST_CONFUSED);
+  const chosen = [...involved].slice(0, MAX_CONFUSED);
   const names = chosen.map((label) => labels[label] ?? "");
   const counts = new Map(cells.map(([truth, predicted, rows]) => [`${truth} ${predicted}`, rows]));
   return (
@@ -58,13 +58,13 @@ function MostConfused({ cells, labels }: { cells: ConfusionCell[]; labels: strin
   );
 }
 
-function Classes({ scene: { run, client } }: { scene: Scene }) {
+function Classes({ selection: { run, client } }: { selection: RunSelection }) {
   const theme = useTheme();
   const test = client ? client.test : run.test;
   const whose = client ? `the test rows of ${client.name}` : "all test rows";
-  const bars = Object.entries(test?.classes ?? {}).map(([name, own]) => ({
+  const bars = Object.entries(test?.classes ?? {}).map(([name, scores]) => ({
     name,
-    values: [own.precision, own.recall],
+    values: [scores.precision, scores.recall],
   }));
   const [shown, pager] = usePage(bars, 10);
   const waiting =
@@ -132,20 +132,20 @@ function Classes({ scene: { run, client } }: { scene: Scene }) {
   );
 }
 
-export function DataViews({ scene }: { scene: Scene }) {
-  const { task, tags } = scene.run;
-  const hasManyTags = (tags?.length ?? 0) > MOST_MATRIX_LABELS;
+export function DataViews({ selection }: { selection: RunSelection }) {
+  const { task, tags } = selection.run;
+  const hasManyTags = (tags?.length ?? 0) > MAX_MATRIX_LABELS;
   return (
     <>
-      <Labels scene={scene} />
-      {task === "classify" && <Classes scene={scene} />}
-      {task === "tag" && hasManyTags && <Classes scene={scene} />}
+      <Labels selection={selection} />
+      {task === "classify" && <Classes selection={selection} />}
+      {task === "tag" && hasManyTags && <Classes selection={selection} />}
       {task === "tag" && !hasManyTags && (
-        <TagViews scene={scene}>
-          <Classes scene={scene} />
+        <TagViews selection={selection}>
+          <Classes selection={selection} />
         </TagViews>
       )}
-      {!scene.run.labels.length && <WordViews scene={scene} />}
+      {!selection.run.labels.length && <WordViews selection={selection} />}
     </>
   );
 }

@@ -2,9 +2,9 @@ import { useState } from "preact/hooks";
 import { downloadTable } from "../download";
 import { counted, number, percent } from "../format";
 import { Await, Card, Choice, Dot, Empty, usePage } from "../parts";
-import type { Scene } from "../scene";
-import { useAnswer } from "../server";
-import type { Answers, Mistake } from "../types";
+import type { RunSelection } from "../selection";
+import { useQuery } from "../server";
+import type { Mistake, Responses } from "../types";
 
 const SPLITS: [string, string][] = [
   ["test", "Test"],
@@ -12,37 +12,41 @@ const SPLITS: [string, string][] = [
   ["train", "Training"],
 ];
 /** For each task: how to read the list, the title of a row's score, and its format. */
-const READINGS: Record<string, [string, string, (score: number) => string]> = {
-  classify: ["The surest mistakes come first. Many of those at one client suggest wrong labels.", "Sureness", percent],
+const TASK_TEXTS: Record<string, [string, string, (score: number) => string]> = {
+  classify: [
+    "The most confident mistakes come first. Many of those at one client suggest wrong labels.",
+    "Confidence",
+    percent,
+  ],
   tag: [
     "Each marked word shows its true tag, and then the model's. The worst sentences come first.",
     "Wrong words",
     number,
   ],
-  seq2seq: ["What the model writes beside the target, the least alike first.", "ROUGE-L", percent],
-  lm: ["The texts that surprise the model most come first.", "Loss a token", number],
+  seq2seq: ["The model's output beside the target, with the lowest ROUGE-L first.", "ROUGE-L", percent],
+  lm: ["The texts with the highest loss come first.", "Loss per token", number],
 };
 
 function Text({ text, pair, words }: Mistake) {
   if (!words) return pair ? `${text}\n${pair}` : text;
-  return words.map(([word, wanted, said], at) =>
-    wanted === said ? (
+  return words.map(([word, truth, predicted], index) =>
+    truth === predicted ? (
       `${word} `
     ) : (
-      <span key={at}>
+      <span key={index}>
         <mark>
-          {word} <small>{`${wanted} → ${said}`}</small>
+          {word} <small>{`${truth} → ${predicted}`}</small>
         </mark>{" "}
       </span>
     ),
   );
 }
 
-function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
-  const { mistakes, sample, rows } = found;
-  const [, title = "", format = number] = READINGS[scene.run.task] ?? [];
+function List({ selection, errors }: { selection: RunSelection; errors: Responses["mistakes"] }) {
+  const { mistakes, sample, rows } = errors;
+  const [, title = "", format = number] = TASK_TEXTS[selection.run.task] ?? [];
   const [shown, pager] = usePage(mistakes, 10);
-  const read = counted(sample, "row") + (sample < rows ? `, drawn from ${number(rows)}` : "");
+  const read = counted(sample, "row") + (sample < rows ? `, sampled from ${number(rows)}` : "");
   if (!mistakes.length) return <Empty>It makes no mistake in {read}.</Empty>;
   const sides = (["true", "said"] as const).filter((side) => mistakes[0]?.[side] !== undefined);
   const titles = sides.map((side) => (side === "true" ? "True" : "Predicted"));
@@ -56,7 +60,9 @@ function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
     <>
       <div class="row">
         <span>
-          {scene.run.labels.length ? `It gets ${number(mistakes.length)} wrong of ${read}.` : `It was run on ${read}.`}
+          {selection.run.labels.length
+            ? `It gets ${number(mistakes.length)} wrong of ${read}.`
+            : `It was run on ${read}.`}
         </span>
         <div class="tools">
           {pager}
@@ -77,13 +83,13 @@ function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
         </thead>
         <tbody>
           {shown.map((each) => {
-            const place = scene.placeOf(each.client ?? "");
+            const index = selection.clientIndex(each.client ?? "");
             return (
               <tr key={each}>
                 {hasClients && (
                   <td>
-                    <button type="button" class="name" onClick={() => scene.chooseClient(place)}>
-                      <Dot place={place} />
+                    <button type="button" class="name" onClick={() => selection.chooseClient(index)}>
+                      <Dot index={index} />
                       {each.client}
                     </button>
                   </td>
@@ -106,22 +112,22 @@ function List({ scene, found }: { scene: Scene; found: Answers["mistakes"] }) {
   );
 }
 
-export function Mistakes({ scene }: { scene: Scene }) {
-  const { run, client, modelVersion } = scene;
+export function Mistakes({ selection }: { selection: RunSelection }) {
+  const { run, client, modelVersion } = selection;
   const [split, setSplit] = useState<string>();
   const given = { run: run.name, client: client?.name, split };
-  const asked = useAnswer("mistakes", given, { version: modelVersion, delay: 250 });
+  const query = useQuery("mistakes", given, { version: modelVersion, delay: 250 });
   return (
     <Card
       title="Mistakes"
-      hint={READINGS[run.task]?.[0]}
+      hint={TASK_TEXTS[run.task]?.[0]}
       tools={
-        <Choice label="Rows" value={split ?? asked.answer?.split ?? "test"} options={SPLITS} onChange={setSplit} />
+        <Choice label="Rows" value={split ?? query.response?.split ?? "test"} options={SPLITS} onChange={setSplit} />
       }
       isWide
     >
-      <Await asked={asked} doing="Running the model on a sample of the rows" isSlow>
-        {(found) => <List {...{ scene, found }} />}
+      <Await query={query} loadingText="Running the model on a sample of the rows" isSlow>
+        {(errors) => <List {...{ selection, errors }} />}
       </Await>
     </Card>
   );

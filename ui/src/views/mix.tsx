@@ -12,7 +12,7 @@ interface Props {
   kinds: string[];
   unit: string;
   clients: { name: string; counts: number[] }[];
-  /** The clients' places, in the order to show them. */
+  /** The clients' indices, in the order to show them. */
   order?: number[];
   chosen?: number;
   onClient?: (client: number) => void;
@@ -56,7 +56,7 @@ export function Mix({ kinds, unit, clients, order = range(clients.length), chose
         <Bars
           name="Labels by client"
           titles={["Client", scale === "shares" ? `Share of its ${unit.toLowerCase()}` : unit]}
-          kinds={kinds.map((kind, at) => [kind, otherColour(at)])}
+          kinds={kinds.map((kind, index) => [kind, otherColour(index)])}
           all={order.map(bar)}
           most={scale === "shares" ? 1 : undefined}
           {...{ bars, format, chosen, onClient }}
@@ -68,8 +68,8 @@ export function Mix({ kinds, unit, clients, order = range(clients.length), chose
 }
 
 export const SPLITS = ["Training", "Validation", "Test"];
-export const bySplit = (own: Record<"train_rows" | "val_rows" | "test_rows", number>) => [
-  own.train_rows,
-  own.val_rows,
-  own.test_rows,
+export const bySplit = (client: Record<"train_rows" | "val_rows" | "test_rows", number>) => [
+  client.train_rows,
+  client.val_rows,
+  client.test_rows,
 ];

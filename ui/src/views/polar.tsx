@@ -4,12 +4,12 @@ import { useMemo } from "preact/hooks";
 import { nameAxis, sideLegend, valueAxis } from "../charts/axes";
 import { Chart, type Option } from "../charts/chart";
 import { number, range, sum } from "../format";
-import { isHarmful, type Scene } from "../scene";
-import { unpack } from "../server";
+import { isHarmful, type RunSelection } from "../selection";
+import { decodeArray } from "../server";
 import { clientColour, DISTINCT_CLIENTS, type Theme, useTheme } from "../theme";
 import type { Updates } from "../types";
 
-interface Piece {
+interface Trace {
   name: string;
   colour: string;
   client?: number;
@@ -17,7 +17,7 @@ interface Piece {
 }
 
 const RANKS = [0, 0.01, 0.1, 0.5, 1];
-const MOST_HARMFUL = 4;
+const MAX_HARMFUL = 4;
 
 function polar(theme: Theme, angleAxis: Option, isLog = false): Option {
   const label = { fontSize: 10, showMinLabel: false };
@@ -32,51 +32,51 @@ function polar(theme: Theme, angleAxis: Option, isLog = false): Option {
   };
 }
 
-const faded = (piece: Piece, chosen?: number) => chosen !== undefined && piece.client !== chosen;
+const faded = (trace: Trace, chosen?: number) => chosen !== undefined && trace.client !== chosen;
 
-export function Contributions({ scene }: { scene: Scene }) {
-  const { run, chosen, lastRound, figure } = scene;
+export function Contributions({ selection }: { selection: RunSelection }) {
+  const { run, chosen, lastRound, figure } = selection;
   const theme = useTheme();
-  const rounds = range(lastRound).map((at) => at + 1);
-  const isCrowd = run.clients.length > DISTINCT_CLIENTS;
-  const own = (client: number): Piece => ({
+  const rounds = range(lastRound).map((index) => index + 1);
+  const hasManyClients = run.clients.length > DISTINCT_CLIENTS;
+  const clientSeries = (client: number): Trace => ({
     name: run.clients[client]?.name ?? "",
     colour: clientColour(client),
     client,
     values: rounds.map((round) => figure("norm", round, client) || 0),
   });
-  // A crowd is stacked in bands, by the size of each client's usual update.
+  // Many clients are stacked in bands, by the typical L2 norm of each client's update.
   const bands = useMemo(() => {
     const size = (client: number) => run.clients[client]?.updates.norm ?? 0;
     const ranked = range(run.clients.length).sort((a, b) => size(b) - size(a));
     const cuts = [...new Set(RANKS.map((share) => Math.ceil(share * ranked.length)))];
-    return cuts.slice(1).map((stop, at) => {
-      const members = ranked.slice(cuts[at], stop);
+    return cuts.slice(1).map((stop, index) => {
+      const members = ranked.slice(cuts[index], stop);
       const totals = range(lastRound).map((row) => sum(members.map((each) => figure("norm", row + 1, each) || 0)));
-      return { members, totals, name: `${at ? "Next" : "Largest"} ${number(members.length)}` };
+      return { members, totals, name: `${index ? "Next" : "Largest"} ${number(members.length)}` };
     });
   }, [run, lastRound, figure]);
-  const apart = chosen === undefined ? [] : [own(chosen)];
-  const banded = bands.map(({ name, members, totals }, at): Piece => {
+  const apart = chosen === undefined ? [] : [clientSeries(chosen)];
+  const banded = bands.map(({ name, members, totals }, index): Trace => {
     const taken = members.includes(chosen ?? -1) ? apart[0]?.values : undefined;
     return {
       name,
-      colour: theme.greys[at] ?? theme.crowd,
+      colour: theme.greys[index] ?? theme.crowd,
       values: totals.map((all, row) => all - (taken?.[row] ?? 0)),
     };
   });
-  const pieces = isCrowd ? [...banded, ...apart] : range(run.clients.length).map(own);
-  const top = Math.max(...rounds.map((_, row) => sum(pieces.map(({ values }) => values[row] ?? 0))));
+  const traces = hasManyClients ? [...banded, ...apart] : range(run.clients.length).map(clientSeries);
+  const top = Math.max(...rounds.map((_, row) => sum(traces.map(({ values }) => values[row] ?? 0))));
   const shape = { type: "bar", coordinateSystem: "polar", barCategoryGap: rounds.length > 40 ? "0%" : "12%" };
   const outline = { color: "transparent", borderColor: theme.ink, borderWidth: 1.5 };
   const series = [
-    ...pieces.map((piece) => ({
-      ...{ ...shape, stack: "all", name: piece.name, color: piece.colour, data: piece.values },
-      itemStyle: { opacity: faded(piece, chosen) && !isCrowd ? 0.35 : 1 },
+    ...traces.map((trace) => ({
+      ...{ ...shape, stack: "all", name: trace.name, color: trace.colour, data: trace.values },
+      itemStyle: { opacity: faded(trace, chosen) && !hasManyClients ? 0.35 : 1 },
     })),
     {
       ...{ ...shape, barGap: "-100%", silent: true, itemStyle: outline },
-      data: rounds.map((round) => (round === scene.round ? top : null)),
+      data: rounds.map((round) => (round === selection.round ? top : null)),
     },
   ];
   const names = rounds.map((round) => (rounds.length > 12 ? `${round}` : `Round ${round}`));
@@ -88,13 +88,13 @@ export function Contributions({ scene }: { scene: Scene }) {
       zoom={rounds.length > 12 ? ["angle"] : []}
       option={{ ...polar(theme, nameAxis(theme, "", names, { axisLabel, startAngle: 90, endAngle: -235 })), series }}
       tip={({ seriesIndex, dataIndex }) => [
-        pieces[seriesIndex]?.name ?? "",
-        `Round ${dataIndex + 1}: ${number(pieces[seriesIndex]?.values[dataIndex])}`,
+        traces[seriesIndex]?.name ?? "",
+        `Round ${dataIndex + 1}: ${number(traces[seriesIndex]?.values[dataIndex])}`,
       ]}
       onMark={({ seriesIndex, dataIndex }) => {
-        const client = pieces[seriesIndex]?.client;
-        scene.chooseRound(dataIndex + 1);
-        if (client !== undefined && client !== chosen) scene.chooseClient(client);
+        const client = traces[seriesIndex]?.client;
+        selection.chooseRound(dataIndex + 1);
+        if (client !== undefined && client !== chosen) selection.chooseClient(client);
       }}
       table={() => [
         ["Client", ...rounds.map((round) => `Round ${round}`)],
@@ -104,45 +104,51 @@ export function Contributions({ scene }: { scene: Scene }) {
   );
 }
 
-export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scene: Scene; updates: Updates }) {
+export function Layers({
+  selection: { run, chosen, chooseClient },
+  updates,
+}: {
+  selection: RunSelection;
+  updates: Updates;
+}) {
   const theme = useTheme();
   const { clients, layers } = updates;
-  const norm = unpack(updates.layer_norms, layers.length);
+  const norm = decodeArray(updates.layer_norms, layers.length);
   const all = clients.map((client, row) => ({
     name: run.clients[client]?.name ?? "",
     colour: clientColour(client),
     client,
     values: layers.map((_, layer) => norm(row, layer)),
   }));
-  const crowded = (): Piece[] => {
+  const percentileSeries = (): Trace[] => {
     const sorted = layers.map((_, layer) => Float32Array.from(clients, (_, row) => norm(row, layer)).sort());
     const levels = Object.entries({ Median: 0.5, "95th percentile": 0.95, "5th percentile": 0.05 });
     const harmful = all.filter(({ client }) => client !== chosen && isHarmful(run.clients[client]));
     return [
-      ...levels.map(([name, share], at) => ({
+      ...levels.map(([name, share], index) => ({
         name,
-        colour: theme.greys[at] ?? theme.crowd,
+        colour: theme.greys[index] ?? theme.crowd,
         values: sorted.map((values) => values[Math.round(share * (values.length - 1))] ?? 0),
       })),
-      ...harmful.slice(0, MOST_HARMFUL),
+      ...harmful.slice(0, MAX_HARMFUL),
       ...all.filter(({ client }) => client === chosen),
     ];
   };
-  const pieces: Piece[] = all.length > DISTINCT_CLIENTS ? crowded() : all;
-  const peaks = pieces.map(({ values }) => Math.max(...values)).sort((a, b) => a - b);
+  const traces: Trace[] = all.length > DISTINCT_CLIENTS ? percentileSeries() : all;
+  const peaks = traces.map(({ values }) => Math.max(...values)).sort((a, b) => a - b);
   const isLog = (peaks.at(-1) ?? 0) > 8 * (peaks[Math.floor((peaks.length - 1) / 2)] ?? 0); // or one would flatten the rest
-  const series = pieces.map((piece) => {
-    const opacity = faded(piece, chosen) && piece.client !== undefined ? 0.5 : 1;
+  const series = traces.map((trace) => {
+    const opacity = faded(trace, chosen) && trace.client !== undefined ? 0.5 : 1;
     return {
-      ...{ type: "line", coordinateSystem: "polar", name: piece.name, color: piece.colour, symbol: "circle" },
+      ...{ type: "line", coordinateSystem: "polar", name: trace.name, color: trace.colour, symbol: "circle" },
       ...{ symbolSize: 6, clip: false, itemStyle: { opacity } },
-      lineStyle: { opacity, width: piece.client !== undefined && piece.client === chosen ? 3 : 1.5 },
-      data: [...piece.values, piece.values[0]].map((value, at) => [value || (isLog ? null : 0), at]),
+      lineStyle: { opacity, width: trace.client !== undefined && trace.client === chosen ? 3 : 1.5 },
+      data: [...trace.values, trace.values[0]].map((value, index) => [value || (isLog ? null : 0), index]),
     };
   });
   const names = layers.map((name) => name.replace("decoder layer", "dec.").replace("embeddings", "embed."));
   // An axis of names would leave out the last stretch, which closes each outline.
-  const spokes = valueAxis(theme, "", (at) => names[at] ?? "", { min: 0, max: layers.length, interval: 1 });
+  const spokes = valueAxis(theme, "", (index) => names[index] ?? "", { min: 0, max: layers.length, interval: 1 });
   return (
     <Chart
       name="Updates by parameter group"
@@ -152,7 +158,7 @@ export function Layers({ scene: { run, chosen, chooseClient }, updates }: { scen
         seriesName,
         `${layers[layer % layers.length]}: ${number(size)}`,
       ]}
-      onMark={({ seriesIndex }) => chooseClient(pieces[seriesIndex]?.client ?? chosen)}
+      onMark={({ seriesIndex }) => chooseClient(traces[seriesIndex]?.client ?? chosen)}
       table={() => [["Client", ...layers], ...all.map(({ name, values }) => [name, ...values])]}
     />
   );

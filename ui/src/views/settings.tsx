@@ -1,12 +1,12 @@
 import { Card, Command, Empty, Sentences } from "../parts";
-import type { Scene } from "../scene";
+import type { RunSelection } from "../selection";
 import { isReport } from "../server";
 
 const IN_REPORT = " A report names files without their folders, and shows … for columns and free text.";
 
 export const settingText = (value: unknown) => [value ?? []].flat().join(", ") || "–";
 
-export function Settings({ scene: { run } }: { scene: Scene }) {
+export function Settings({ selection: { run } }: { selection: RunSelection }) {
   const settings = Object.entries(run.settings).filter(([, value]) => settingText(value) !== "–");
   return (
     <>
@@ -15,7 +15,7 @@ export function Settings({ scene: { run } }: { scene: Scene }) {
       </Card>
       <Card title="Set-up" hint="What the run said as it started." isWide>
         {run.notes.length ? (
-          <Sentences said={run.notes} />
+          <Sentences sentences={run.notes} />
         ) : (
           <Empty>Left out of this report, since it names files and may quote them.</Empty>
         )}

@@ -2,10 +2,10 @@
 
 import { counted, number } from "../format";
 import { Badge, Card, Dot, usePage } from "../parts";
-import type { Scene } from "../scene";
+import type { RunSelection } from "../selection";
 
-export function Sites({ scene }: { scene: Scene }) {
-  const { sites, status } = scene.run;
+export function Sites({ selection }: { selection: RunSelection }) {
+  const { sites, status } = selection.run;
   const [shown, pager] = usePage(sites ?? [], 12);
   if (!sites) return null;
   const isRunning = status === "running";
@@ -16,7 +16,7 @@ export function Sites({ scene }: { scene: Scene }) {
       <ul class="sites">
         {shown.map((site) => (
           <li key={site.name}>
-            <Dot place={scene.placeOf(site.name)} />
+            <Dot index={selection.clientIndex(site.name)} />
             {site.name} <Badge kind={site.connected ? "connected" : site.has_model ? "has_the_model" : "away"} />
             <p class="hint">
               {isRunning && site.since && `Since ${new Date(site.since).toLocaleString()}. `}

@@ -4,8 +4,8 @@ import type { ComponentChildren } from "preact";
 import { Heat } from "../charts/heat";
 import { counted, sum } from "../format";
 import { Await, Card, Empty } from "../parts";
-import type { Scene } from "../scene";
-import { useAnswer } from "../server";
+import type { RunSelection } from "../selection";
+import { useQuery } from "../server";
 
 type Cell = (first: number, next: number) => number;
 
@@ -22,19 +22,19 @@ function shares(counts: number[][]): Cell {
 }
 
 export function TagViews({
-  scene: { run, client, modelVersion },
+  selection: { run, client, modelVersion },
   children,
 }: {
-  scene: Scene;
+  selection: RunSelection;
   children: ComponentChildren;
 }) {
   const tags = run.tags ?? [];
-  const asked = useAnswer("mistakes", { run: run.name, client: client?.name }, { version: modelVersion, delay: 250 });
+  const query = useQuery("mistakes", { run: run.name, client: client?.name }, { version: modelVersion, delay: 250 });
   const trained = run.clients.filter((each) => each.role === "trains");
   const whole = tags.map((_, first) =>
     tags.map((_, next) => sum(trained.map((each) => each.adjacent_tags?.[first]?.[next] ?? 0))),
   );
-  const [all, own] = [shares(whole), shares(client?.adjacent_tags ?? [])];
+  const [all, ofClient] = [shares(whole), shares(client?.adjacent_tags ?? [])];
   const axes = { rows: ["Tag", tags], columns: ["Next tag", tags] } satisfies Record<string, [string, string[]]>;
   const training = (title: string, hint: string, value: Cell, more: { isSigned?: boolean; most?: number }) => (
     <Card title={title} hint={hint}>
@@ -45,15 +45,15 @@ export function TagViews({
       )}
     </Card>
   );
-  const judged = (title: string, hint: string, side: "true" | "said") => (
+  const heldOut = (title: string, hint: string, side: "true" | "said") => (
     <Card title={title} hint={hint}>
-      <Await asked={asked} doing="Tagging held-out rows" isSlow>
-        {({ adjacent_tags: found }) =>
-          found && (
+      <Await query={query} loadingText="Tagging held-out rows" isSlow>
+        {({ adjacent_tags: counts }) =>
+          counts && (
             <Heat
               name={title}
-              value={cells(found[side])}
-              most={Math.max(...found.true.flat(), ...found.said.flat())}
+              value={cells(counts[side])}
+              most={Math.max(...counts.true.flat(), ...counts.said.flat())}
               isRooted
               {...axes}
             />
@@ -62,10 +62,10 @@ export function TagViews({
       </Await>
     </Card>
   );
-  const { sample, split } = (!asked.isLoading && asked.answer) || {};
+  const { sample, split } = (!query.isLoading && query.response) || {};
   const rows = sample ? counted(sample, `${split === "val" ? "validation" : split} row`) : "held-out rows";
   const sampled = `${rows}${client ? ` of ${client.name}` : ""}`;
-  const difference: Cell = (first, next) => own(first, next) - all(first, next);
+  const difference: Cell = (first, next) => ofClient(first, next) - all(first, next);
   return (
     <>
       {training(
@@ -77,7 +77,7 @@ export function TagViews({
       {training(
         "Adjacent tags: client",
         `The same shares, in the training rows of ${client?.name ?? "one client"} alone.`,
-        own,
+        ofClient,
         { most: 1 },
       )}
       {training(
@@ -88,8 +88,8 @@ export function TagViews({
       )}
 
       {children}
-      {judged("True tags", `How often each tag follows each, in ${sampled}.`, "true")}
-      {judged("Predicted tags", "The same rows, as the best model tags them.", "said")}
+      {heldOut("True tags", `How often each tag follows each, in ${sampled}.`, "true")}
+      {heldOut("Predicted tags", "The same rows, as the best model tags them.", "said")}
     </>
   );
 }

@@ -5,19 +5,19 @@ import { Bars } from "../charts/bars";
 import { type Line, Lines } from "../charts/lines";
 import { number } from "../format";
 import { Await, Card } from "../parts";
-import type { Scene } from "../scene";
-import { useAnswer } from "../server";
+import type { RunSelection } from "../selection";
+import { useQuery } from "../server";
 import { clientColour, useTheme } from "../theme";
 
-export function WordViews({ scene }: { scene: Scene }) {
-  const { run, client, chosen } = scene;
+export function WordViews({ selection }: { selection: RunSelection }) {
+  const { run, client, chosen } = selection;
   const theme = useTheme();
-  const asked = useAnswer("words", { run: run.name, client: client?.name }, { delay: 100 });
+  const query = useQuery("words", { run: run.name, client: client?.name }, { delay: 100 });
   const colour = chosen === undefined ? theme.accent : clientColour(chosen);
   const line = (name: string, colour: string, shares: number[] | null, width: number): Line => ({
     name,
     colour,
-    points: (shares ?? []).map((share, at) => [at * width + (width - 1) / 2, share]),
+    points: (shares ?? []).map((share, index) => [index * width + (width - 1) / 2, share]),
   });
   const kinds: [string, string][] = [
     [client?.name ?? "At its client", colour],
@@ -29,7 +29,7 @@ export function WordViews({ scene }: { scene: Scene }) {
         title="Lengths"
         hint="How many training texts have each length. The last point also holds all that are longer."
       >
-        <Await asked={asked} doing="Reading the rows" isSlow>
+        <Await query={query} loadingText="Reading the rows" isSlow>
           {({ lengths, own_lengths, width }) => (
             <Lines
               name="Lengths"
@@ -48,7 +48,7 @@ export function WordViews({ scene }: { scene: Scene }) {
         title="Typical words"
         hint={`The words that ${client?.name ?? "one client"} uses most beyond the overall rate.${client ? "" : " The dot says which client; click to choose it."}`}
       >
-        <Await asked={asked} doing="Reading the rows" isSlow>
+        <Await query={query} loadingText="Reading the rows" isSlow>
           {({ words }) => (
             <Bars
               name="Typical words"
@@ -56,10 +56,10 @@ export function WordViews({ scene }: { scene: Scene }) {
               kinds={kinds}
               bars={words.map((each) => ({
                 name: each.word,
-                client: client ? undefined : scene.placeOf(each.client),
+                client: client ? undefined : selection.clientIndex(each.client),
                 values: [each.own, each.overall],
               }))}
-              onClient={scene.chooseClient}
+              onClient={selection.chooseClient}
             />
           )}
         </Await>

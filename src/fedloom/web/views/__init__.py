@@ -1,1 +1,1 @@
-"""What each view of the dashboard is given."""
+"""Compute the JSON that each view of the dashboard draws."""

@@ -1,8 +1,8 @@
-"""Where the best model goes wrong, in a sample of a run's rows."""
+"""Find the best model's worst errors in a sample of a run's rows."""
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,72 +15,112 @@ from fedloom.tasks.tag import Tag
 from fedloom.training.best_model import TrainedModel
 from fedloom.web.model_cache import ModelCache
 
-_SAMPLE = {"classify": 300, "tag": 300, "seq2seq": 16, "lm": 60}  # rows that take some seconds on a CPU
-_MOST_LETTERS = 1500
-_SPLITS = {"test": "test", "val": "validation", "train": "training"}
-Found = Iterator[tuple[int, float, dict[str, Any]]]  # a row of the sample, how bad it is, and what to show
+_SAMPLE_ROWS = {"classify": 300, "tag": 300, "seq2seq": 16, "lm": 60}  # these take some seconds on a CPU
+_MAX_CHARS = 1500
+_MAX_WORDS = 240
+_WORDS_BEFORE_FIRST_ERROR = 60
+_SPLIT_TITLES = {"test": "test", "val": "validation", "train": "training"}
 
 
-def mistakes(bench: ModelCache, client: str | None, split: str | None) -> dict[str, Any]:
-    """With no `split`, from the first held-out one that has rows. The worst come first."""
-    split = split or next((each for each in ("test", "val") if len(bench.rows(each, client))), "train")
-    if not len(rows := bench.rows(split, client)):
-        raise FedloomError(f"{client or 'The run'} has no {_SPLITS[split]} rows. Choose other rows.")
-    best = bench.best
-    sample = np.sort(seeds.generator(best.config.seed, "mistakes").permutation(rows)[: _SAMPLE[bench.dataset.task]])
-    corpus = bench.dataset.corpus.take(sample.tolist())
-    about: dict[str, Any] = {"split": split, "rows": len(rows), "sample": len(sample)}
-    if isinstance(best.task, Tag):
-        true = best.task.encode(best.text_tokenizer, corpus).examples
-        said = best.task.retagged(best.runner, true)
-        about["adjacent_tags"] = {"true": best.task.adjacent_tags(true), "said": best.task.adjacent_tags(said)}
-        found = _mistagged(corpus, iter(best.task.word_tags(said)))
-    elif isinstance(best.task, Seq2Seq):
-        found = _unlike_the_target(best, corpus)
+class _RowError(NamedTuple):
+    row: int  # within the sample
+    severity: float
+    details: dict[str, Any]  # what the page shows
+
+
+def errors_view(cache: ModelCache, client: str | None, split: str | None) -> dict[str, Any]:
+    """Return the errors, with the worst first. Without a `split`, it takes the first held-out one that has rows."""
+    split = split or _default_split(cache, client)
+    indices = cache.row_indices(split, client)
+    if not len(indices):
+        raise FedloomError(f"{client or 'The run'} has no {_SPLIT_TITLES[split]} rows. Choose other rows.")
+    model = cache.best_model
+    task = model.task
+    shuffled = seeds.generator(model.config.seed, "mistakes").permutation(indices)
+    sample = np.sort(shuffled[: _SAMPLE_ROWS[cache.dataset.task]])
+    corpus = cache.dataset.corpus.take(sample.tolist())
+
+    view: dict[str, Any] = {"split": split, "rows": len(indices), "sample": len(sample)}
+    if isinstance(task, Tag):
+        true = task.encode(model.text_tokenizer, corpus).examples
+        predicted = task.retagged(model.runner, true)
+        view["adjacent_tags"] = {"true": task.adjacent_tags(true), "said": task.adjacent_tags(predicted)}
+        errors = _tagging_errors(corpus, iter(task.word_tags(predicted)))
+    elif isinstance(task, Seq2Seq):
+        errors = _generation_errors(model, corpus)
+    elif isinstance(task, GenerativeTask):
+        errors = _language_model_losses(model, task, corpus)
     else:
-        found = _surprising(best, corpus) if isinstance(best.task, GenerativeTask) else _mislabelled(best, corpus)
-    return about | {
-        "mistakes": [
-            {"client": bench.owners.get(int(sample[at])), "text": _short(corpus.texts[at])}
-            | ({"pair": _short(corpus.pairs[at])} if corpus.pairs else {})
-            | shown
-            for at, _, shown in sorted(found, key=lambda each: -each[1])
-        ]
-    }
+        errors = _classification_errors(model, corpus)
+
+    view["mistakes"] = []
+    for error in sorted(errors, key=lambda error: -error.severity):
+        entry = {"client": cache.client_by_row.get(int(sample[error.row])), "text": _truncate(corpus.texts[error.row])}
+        if corpus.pairs:
+            entry["pair"] = _truncate(corpus.pairs[error.row])
+        view["mistakes"].append(entry | error.details)
+    return view
 
 
-def _mislabelled(best: TrainedModel, corpus: Corpus) -> Found:
-    for at, (answer, found) in enumerate(zip(corpus.answers, best.predict(corpus), strict=True)):
-        true, said = ([answer], [found["label"]]) if "label" in found else (list(answer), found["labels"])
-        if set(true) != set(said):
-            sure = found.get("score") or max(abs(found["scores"][name] - (name in true)) for name in {*true, *said})
-            yield at, sure, {"true": ", ".join(true), "said": ", ".join(said), "score": sure}
+def _default_split(cache: ModelCache, client: str | None) -> str:
+    for split in ("test", "val"):
+        if len(cache.row_indices(split, client)):
+            return split
+    return "train"
 
 
-def _mistagged(corpus: Corpus, tags: Iterator[str]) -> Found:
-    for at, (text, true) in enumerate(zip(corpus.texts, corpus.answers, strict=True)):
-        words = (text[start:end] for start, end in zip(true.starts, true.ends, strict=True))
-        tagged = list(zip(words, true.tags, islice(tags, len(true.tags)), strict=True))
-        if wrong := [place for place, (_, wanted, said) in enumerate(tagged) if wanted != said]:
-            yield at, len(wrong), {"words": tagged[max(wrong[0] - 60, 0) :][:240], "score": len(wrong)}
+def _classification_errors(model: TrainedModel, corpus: Corpus) -> Iterator[_RowError]:
+    """Yield the rows with a wrong label. The more confident the model is, the worse the error."""
+    for row, (answer, prediction) in enumerate(zip(corpus.answers, model.predict(corpus), strict=True)):
+        if "label" in prediction:
+            true = [answer]
+            predicted = [prediction["label"]]
+        else:  # multi-label
+            true = list(answer)
+            predicted = prediction["labels"]
+        if set(true) == set(predicted):
+            continue
+        confidence = prediction.get("score")
+        if not confidence:
+            confidence = max(abs(prediction["scores"][label] - (label in true)) for label in {*true, *predicted})
+        yield _RowError(row, confidence, {"true": ", ".join(true), "said": ", ".join(predicted), "score": confidence})
 
 
-def _unlike_the_target(best: TrainedModel, corpus: Corpus) -> Found:
-    outputs = [each["output"] for each in best.predict(corpus)]
-    for at, score in enumerate(rouge(corpus.answers, outputs)["rougeL"].tolist()):
+def _tagging_errors(corpus: Corpus, predicted_tags: Iterator[str]) -> Iterator[_RowError]:
+    """Yield the rows with wrong tags. `predicted_tags` has a tag for every word of the corpus, in order."""
+    for row, (text, answer) in enumerate(zip(corpus.texts, corpus.answers, strict=True)):
+        words = [text[start:end] for start, end in zip(answer.starts, answer.ends, strict=True)]
+        tagged_words = list(zip(words, answer.tags, islice(predicted_tags, len(words)), strict=True))
+        wrong = [index for index, (_, true, predicted) in enumerate(tagged_words) if true != predicted]
+        if wrong:
+            first_shown = max(wrong[0] - _WORDS_BEFORE_FIRST_ERROR, 0)
+            shown = tagged_words[first_shown : first_shown + _MAX_WORDS]
+            yield _RowError(row, len(wrong), {"words": shown, "score": len(wrong)})
+
+
+def _generation_errors(model: TrainedModel, corpus: Corpus) -> Iterator[_RowError]:
+    """Yield the rows whose output differs from the target. The lower the ROUGE-L, the worse the error."""
+    outputs = [prediction["output"] for prediction in model.predict(corpus)]
+    for row, score in enumerate(rouge(corpus.answers, outputs)["rougeL"].tolist()):
         if score < 1:
-            yield at, -score, {"true": _short(corpus.answers[at]), "said": outputs[at], "score": score}
+            yield _RowError(row, -score, {"true": _truncate(corpus.answers[row]), "said": outputs[row], "score": score})
 
 
-def _surprising(best: TrainedModel, corpus: Corpus) -> Found:
-    assert isinstance(best.task, GenerativeTask)
-    if not len(examples := best.task.encode(best.text_tokenizer, corpus).examples):
+def _language_model_losses(model: TrainedModel, task: GenerativeTask, corpus: Corpus) -> Iterator[_RowError]:
+    """Yield every row, with its mean loss per token."""
+    examples = task.encode(model.text_tokenizer, corpus).examples
+    if not len(examples):
         return
-    losses = best.task.row_losses(best.runner, examples, exact=True) / examples.by_row(np.ones(len(examples.targets)))
-    for at, loss in zip(np.unique(examples.owners).tolist(), losses.tolist(), strict=True):
-        answer = corpus.answers[at]
-        yield at, loss, {"score": loss} | ({"true": _short(answer)} if isinstance(answer, str) else {})
+    token_counts = examples.by_row(np.ones(len(examples.targets)))
+    losses = task.row_losses(model.runner, examples, exact=True) / token_counts
+    for row, loss in zip(np.unique(examples.owners).tolist(), losses.tolist(), strict=True):
+        details = {"score": loss}
+        if isinstance(corpus.answers[row], str):
+            details["true"] = _truncate(corpus.answers[row])
+        yield _RowError(row, loss, details)
 
 
-def _short(text: str) -> str:
-    return text if len(text) <= _MOST_LETTERS else text[:_MOST_LETTERS] + "…"
+def _truncate(text: str) -> str:
+    if len(text) <= _MAX_CHARS:
+        return text
+    return text[:_MAX_CHARS] + "…"

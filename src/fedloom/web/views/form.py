@@ -1,118 +1,107 @@
-"""The set-up form: its fields, from the configuration's schema, and the command that its values make."""
+"""Build the form for a new run from the configuration's schema, and turn its values into a command line."""
 
-import contextlib
-import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from fedloom.config import IN_MEMORY, Config, Repeated, conflicts, flag, validate
-from fedloom.config.fields import explanation, is_plugin, metavar, section_of
+from fedloom.config import IN_MEMORY, Config, DataOptions, ReadOptions, Repeated, flag
+from fedloom.config.fields import explanation, metavar, section_of
 from fedloom.config.sites import SiteOptions
-from fedloom.config.task_defaults import with_privacy_defaults
-from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.web.run_store import RunStore
 
-Values = dict[str, str | bool | list[str]]  # as they would be typed after each flag
+FormValues = dict[str, str | bool | list[str]]  # by option, as they would be typed after each flag
 
 
-def fields() -> list[dict[str, Any]]:
-    hints = get_type_hints(Config, include_extras=True)
+def form_fields() -> list[dict[str, Any]]:
+    """Return a field for each option of `train`. The data has a control of its own, and real sites have none."""
+    type_hints = get_type_hints(Config, include_extras=True)
+    fields = []
+    for key in Config.model_fields:
+        section = section_of(Config, key)
+        if key == "data" or section == SiteOptions.__doc__:
+            continue
+        fields.append(
+            {
+                "key": key,
+                "kind": _field_kind(type_hints[key]),
+                "choices": _choices(type_hints[key]),
+                "section": section,
+                "help": explanation(Config, key),
+                "example": metavar(Config, key),
+                "affects_partition": key in ReadOptions.model_fields or key in DataOptions.model_fields,
+            }
+        )
+    return fields
 
-    def field(key: str) -> dict[str, Any]:
-        kinds = [each for each in (hints[key], *get_args(hints[key])) if each is not type(None)]
-        choices = next((get_args(each) for each in kinds[:2] if get_origin(each) is Literal), ())
-        kind = "switch" if hints[key] is bool else "list" if hints[key] == Repeated else "choice" if choices else "text"
-        about = {"section": section_of(Config, key), "help": explanation(Config, key), "example": metavar(Config, key)}
-        return {"key": key, "kind": kind, "choices": choices} | about
 
-    return [
-        field(key) for key in Config.model_fields if key != "data" and section_of(Config, key) != SiteOptions.__doc__
-    ]
+def data_files(store: RunStore) -> list[str]:
+    """Return the files that the form offers: the uploads, and what the runs trained on."""
+    paths = [str(path) for path in store.uploaded_files()]
+    paths += [path for config in store.configs() for path in config.data if path != IN_MEMORY]
+    return list(dict.fromkeys(paths))
 
 
-def values_of(folder: RunFolder) -> Values:
-    """What was asked of a run. An older one does not say, and there it is all that differs from the defaults."""
-    config, lists = folder.config(), {"data"} | {each["key"] for each in fields() if each["kind"] == "list"}
+def form_values_of(folder: RunFolder) -> FormValues:
+    """Return the options that a run was given, as the form holds them."""
+    config = folder.config()
+    # Early runs do not record what was given. For those it is all that differs from the defaults.
     given = folder.manifest().get("given") or config.model_dump(exclude_defaults=True)
-    values: Values = {}
+    list_keys = {"data"} | {field["key"] for field in form_fields() if field["kind"] == "list"}
+    values: FormValues = {}
     for key, value in config.model_dump(include=set(given), exclude_none=True).items():
-        is_kept = isinstance(value, bool) or key in lists
-        values[key] = value if is_kept else ",".join(value) if isinstance(value, list) else str(value)
-    return _filled(values)
+        if isinstance(value, bool) or key in list_keys:
+            values[key] = value
+        elif isinstance(value, list):
+            values[key] = ",".join(value)
+        else:
+            values[key] = str(value)
+    return without_empty(values)
 
 
-def arguments(values: Values) -> list[str]:
-    """Those of `fedloom train`."""
-    values = _filled(values)
-    found = _listed(values.pop("data", []))
+def train_arguments(values: FormValues) -> list[str]:
+    """Return the arguments of `fedloom train` that these values stand for."""
+    values = without_empty(values)
+    arguments = _as_list(values.pop("data", []))
     for key, value in values.items():
-        for each in [] if value is True else _listed(value):
-            found += [f"{flag(key)}={each}"] if each.startswith("-") else [flag(key), each]
-        found += [flag(key)] * (value is True)
-    return found
+        if value is True:
+            arguments.append(flag(key))
+            continue
+        for item in _as_list(value):
+            if item.startswith("-"):  # on its own it would be read as a flag
+                arguments.append(f"{flag(key)}={item}")
+            else:
+                arguments += [flag(key), item]
+    return arguments
 
 
-def checked(values: Values, shelf: RunStore) -> Config:
-    """The configuration, unless it names code to run or a path out of the dashboard's reach."""
-    config = with_privacy_defaults(validate(Config, _filled(values)))
-    conflicts.check(config)
-    if not config.data:
-        raise FedloomError("There is no data. Choose a file, or upload one.")
-    if IN_MEMORY in (*config.data, config.val, config.test):
-        raise FedloomError("That run's data was a frame or a dataset. Choose a file in its place.")
-    refuse_code(config)
-    if config.fork:
-        shelf.run(config.fork)
-    used: set[str] | None = None
-    for key, path in _paths(config):
-        is_held = Path(path).is_absolute() and shelf.holds(Path(path))
-        if not is_held or (key in ("data", "val", "test") and not all(map(shelf.holds, Path(path).rglob("*")))):
-            used = {each for own in _configs(shelf) for _, each in _paths(own)} if used is None else used
-            if path not in used:
-                raise FedloomError(
-                    f"The {key} {path!r} leads outside the runs folder, and no run there uses it. "
-                    f"Upload it, or copy it into {shelf.uploads} and give its full path."
-                )
-    return config
+def without_empty(values: FormValues) -> FormValues:
+    """Return the values without blank texts, blank items of lists, and switches that are off."""
+    filled: FormValues = {}
+    for key, value in values.items():
+        if isinstance(value, list):
+            value = [item for item in value if item]
+        if value:
+            filled[key] = value
+    return filled
 
 
-def refuse_code(config: Config) -> None:
-    for key in ("algorithm", "aggregate"):
-        if is_plugin(name := getattr(config, key)):
-            raise FedloomError(
-                f"{flag(key)} {name} loads Python code, which the page never does. Use the command line."
-            )
+def _field_kind(type_hint: Any) -> str:
+    if type_hint is bool:
+        return "switch"
+    if type_hint == Repeated:
+        return "list"
+    if _choices(type_hint):
+        return "choice"
+    return "text"
 
 
-def data_files(shelf: RunStore) -> list[str]:
-    """Uploads, and what the runs trained on."""
-    used = (path for config in _configs(shelf) for path in config.data if path != IN_MEMORY)
-    return list(dict.fromkeys([*map(str, shelf.files()), *used]))
+def _choices(type_hint: Any) -> tuple[Any, ...]:
+    """Return the values of a `Literal`, which may be optional or annotated. Any other type has none."""
+    inner_types = [inner for inner in get_args(type_hint) if inner is not type(None)]
+    for candidate in (type_hint, *inner_types[:1]):
+        if get_origin(candidate) is Literal:
+            return get_args(candidate)
+    return ()
 
 
-def _paths(config: Config) -> Iterator[tuple[str, str]]:
-    yield from (("data", path) for path in config.data)
-    yield from ((key, path) for key in ("val", "test", "fork") if isinstance(path := getattr(config, key), str))
-    if (config.partition or "").startswith("file:"):
-        yield "partition", str(config.partition).removeprefix("file:")
-    for key in ("model", "embedder"):  # a folder of the same name would be taken before the hub's model
-        name = getattr(config, key)
-        if name and (not re.fullmatch(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", name) or Path(name).exists()):
-            yield key, name
-
-
-def _configs(shelf: RunStore) -> Iterator[Config]:
-    for folder in shelf.runs():
-        with contextlib.suppress(FedloomError):  # the list of runs shows the damage
-            yield folder.config()
-
-
-def _filled(values: Values) -> Values:
-    trimmed = {key: list(filter(None, value)) if isinstance(value, list) else value for key, value in values.items()}
-    return {key: value for key, value in trimmed.items() if value}
-
-
-def _listed(value: str | bool | list[str]) -> list[str]:
+def _as_list(value: str | bool | list[str]) -> list[str]:
     return list(value) if isinstance(value, list) else [str(value)]

@@ -1,9 +1,7 @@
-"""All that the page draws of a run without its rows or its model."""
+"""Gather all that the page draws of a run without its rows or its model."""
 
-import base64
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -15,41 +13,45 @@ from fedloom.config import Config
 from fedloom.reporting import summary_text
 from fedloom.reporting.format import TITLES, headline, score_names
 from fedloom.runs.folder import ENDED, RunFolder
-from fedloom.web.views.form import arguments, values_of
+from fedloom.web.views.arrays import encode_array
+from fedloom.web.views.form import FormValues, form_values_of, train_arguments
+
+_Record = Mapping[str, Any]
 
 
 def overview(folder: RunFolder) -> dict[str, Any]:
-    run, manifest, config, rounds = summarize(folder), folder.manifest(), folder.config(), folder.rounds()
-    validated = [each["val"] for each in rounds if each["val"]]
-    scores = score_names(validated[-1]) if validated else []
-    values, analysis, served = values_of(folder), folder.analysis(), manifest.get("served")
-    return run | {
+    """Return the run's summary, with its settings, its clients' curves and the sentences that describe it."""
+    summary = summarize(folder)
+    manifest = folder.manifest()
+    config = folder.config()
+    rounds = folder.rounds()
+    analysis = folder.analysis()
+    form_values = form_values_of(folder)
+    validated_rounds = [record for record in rounds if record["val"]]
+    val_score_names = score_names(validated_rounds[-1]["val"]) if validated_rounds else []
+    test_scores = summary["test"] or {}
+    client_names = [client["name"] for client in summary["clients"]]
+    return summary | {
         "form": manifest["form"],
         "tags": manifest.get("tags"),
         "planned_rounds": config.rounds,
         "has_checkpoints": folder.checkpoints.exists(),
         "titles": TITLES,
-        "val_scores": scores,
-        "test_scores": [name for name in score_names(run["test"] or {}) if run["test"][name] is not None],
-        "series": _series([each["name"] for each in run["clients"]], rounds, scores),
-        "words": {
-            "quality": list(_quality(run)),
-            "cost": [*summary_text.comparison(run), summary_text.effort(run)],
-            "absences": list(summary_text.absences(run)),
-            "privacy": list(summary_text.privacy(run)),
-            "slope": list(summary_text.slope(analysis["slope"])) if "slope" in analysis else [],
-        },
-        "withheld": withheld(config),
+        "val_scores": val_score_names,
+        "test_scores": [name for name in score_names(test_scores) if test_scores[name] is not None],
+        "series": _client_series(client_names, rounds, val_score_names),
+        "words": _sentences(summary, analysis),
+        "withheld": withheld_reasons(config),
         "analysis": analysis,
         "settings": config.model_dump(exclude_none=True),
-        "values": values,
+        "values": form_values,
         "has_pair": bool(manifest["sources"][0].get("pair")),
-        "command": shlex.join(["fedloom", *(["serve", served["kit"]] if served else ["train"]), *arguments(values)]),
+        "command": _command_line(manifest, form_values),
     }
 
 
-def withheld(config: Config) -> dict[str, str]:
-    """Why a kind of view has nothing to show."""
+def withheld_reasons(config: Config) -> dict[str, str]:
+    """Return, for each of "updates", "data" and "scores" that this run cannot show, the reason why not."""
     if config.dp != "none":
         return {
             "updates": "Withheld: under --dp nothing is kept of a single client's update.",
@@ -58,38 +60,60 @@ def withheld(config: Config) -> dict[str, str]:
         }
     if config.secure:
         return {"updates": "Withheld: under --secure the server sees only the sum of the updates."}
-    return {"updates": "Not recorded: the run has --skip-diagnostics."} if config.skip_diagnostics else {}
+    if config.skip_diagnostics:
+        return {"updates": "Not recorded: the run has --skip-diagnostics."}
+    return {}
 
 
-def packed(values: Any) -> str:
-    """An array as the page reads it: little-endian fp32, row by row, in base64."""
-    return base64.b64encode(np.ascontiguousarray(values, "<f4").tobytes()).decode()
+def _command_line(manifest: _Record, form_values: FormValues) -> str:
+    served = manifest.get("served")
+    command = ["serve", served["kit"]] if served else ["train"]
+    return shlex.join(["fedloom", *command, *train_arguments(form_values)])
 
 
-def _series(names: Sequence[str], rounds: Sequence[Mapping[str, Any]], scores: list[str]) -> dict[str, str]:
-    """Each figure by round and client, with NaN where there is none. Scores have a row only for a validated round."""
-
-    def table(records: Iterable[Mapping[str, Any]], keys: Sequence[str]) -> np.ndarray:
-        figures = itemgetter(*keys)
-        flat = chain.from_iterable(figures(each) if keys[-1] in each else [None] * len(keys) for each in records)
-        return np.array(list(flat), float).reshape(-1, len(keys)).T.clip(max=np.finfo(np.float32).max)
-
-    def owns(chosen: Iterable[Mapping[str, Any]]) -> Iterable[Mapping[str, Any]]:
-        return (record["clients"].get(name, {}) for record in chosen for name in names)
-
-    found = dict(zip(UPDATE_FIGURES, table(owns(rounds), UPDATE_FIGURES), strict=True))
-    if scores:
-        vals = (own.get("val") or {} for own in owns(each for each in rounds if each["val"]))
-        found["val_loss"], found["val_score"] = table(vals, ("loss", scores[0]))
-    return {key: packed(values) for key, values in found.items()}
+def _client_series(clients: Sequence[str], rounds: Sequence[_Record], val_score_names: list[str]) -> dict[str, str]:
+    """Return an array of shape (rounds, clients) for each figure. Scores have a row only for a validated round."""
+    update_columns = _columns(_client_records(clients, rounds), UPDATE_FIGURES)
+    series = dict(zip(UPDATE_FIGURES, update_columns, strict=True))
+    if val_score_names:
+        validated_rounds = [record for record in rounds if record["val"]]
+        val_records = (record.get("val") or {} for record in _client_records(clients, validated_rounds))
+        series["val_loss"], series["val_score"] = _columns(val_records, ("loss", val_score_names[0]))
+    return {key: encode_array(values) for key, values in series.items()}
 
 
-def _quality(run: Mapping[str, Any]) -> Iterable[str]:
-    if run["status"] == "diverged":
-        return [*summary_text.quality(run), *run["next_steps"]]
-    if run["status"] in ENDED:
-        return summary_text.quality(run)
-    best = [each for each in run["rounds"] if each["round"] == run["best_round"] and each["val"]]
-    return [summary_text.unfinished(run)] + [
-        f"The best so far is round {each['round']}, with a validation {headline(each['val'])}." for each in best
-    ]
+def _client_records(clients: Sequence[str], rounds: Sequence[_Record]) -> Iterator[_Record]:
+    return (record["clients"].get(client, {}) for record in rounds for client in clients)
+
+
+def _columns(records: Iterator[_Record], keys: Sequence[str]) -> np.ndarray:
+    """Return an array of shape (keys, records) within the range of fp32, with NaN for a record that lacks the keys."""
+    get_values = itemgetter(*keys)
+    missing = [None] * len(keys)
+    values: list[float | None] = []
+    for record in records:
+        values.extend(get_values(record) if keys[-1] in record else missing)
+    return np.array(values, float).reshape(-1, len(keys)).T.clip(max=np.finfo(np.float32).max)
+
+
+def _sentences(summary: _Record, analysis: _Record) -> dict[str, list[str]]:
+    return {
+        "quality": _quality_sentences(summary),
+        "cost": [*summary_text.comparison(summary), summary_text.effort(summary)],
+        "absences": list(summary_text.absences(summary)),
+        "privacy": list(summary_text.privacy(summary)),
+        "slope": list(summary_text.slope(analysis["slope"])) if "slope" in analysis else [],
+    }
+
+
+def _quality_sentences(summary: _Record) -> list[str]:
+    if summary["status"] == "diverged":
+        return [*summary_text.quality(summary), *summary["next_steps"]]
+    if summary["status"] in ENDED:
+        return list(summary_text.quality(summary))
+    sentences = [summary_text.unfinished(summary)]
+    for record in summary["rounds"]:
+        if record["round"] == summary["best_round"] and record["val"]:
+            score = headline(record["val"])
+            sentences.append(f"The best so far is round {record['round']}, with a validation {score}.")
+    return sentences

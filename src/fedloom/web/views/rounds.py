@@ -1,4 +1,4 @@
-"""What the page draws of one round's updates."""
+"""Describe one round's client updates: their L2 norms by layer, a projection to 2D, and their cosine similarities."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -8,38 +8,50 @@ from fedloom.analysis.directions import Map, map_of, similarity
 from fedloom.analysis.updates import read_updates
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
-from fedloom.web.views.overview import packed, withheld
+from fedloom.web.views.arrays import encode_array
+from fedloom.web.views.overview import withheld_reasons
 
-_MOST_GROUPS = 16
+_MAX_GROUPS = 16
 
 
 def rounds_with_updates(folder: RunFolder) -> list[int]:
-    return [each["round"] for each in folder.rounds() if any("norm" in own for own in each["clients"].values())]
+    """Return the rounds in which some client's update was recorded."""
+    return [
+        record["round"] for record in folder.rounds() if any("norm" in client for client in record["clients"].values())
+    ]
 
 
 def round_view(folder: RunFolder, round: int) -> dict[str, Any]:
-    if why := withheld(folder.config()).get("updates"):
-        raise FedloomError(why)
-    if round not in (having := rounds_with_updates(folder)):
-        raise FedloomError(f"No client trained in round {round}." + " Choose another." * bool(having))
-    updates, first = read_updates(folder, round), folder.updates_path(having[0])
-    drawn = map_of(updates).turned_to(_first_map(folder.path, having[0], first.stat().st_mtime_ns))
-    groups, cosines = similarity(updates, drawn.points, _MOST_GROUPS)
-    places = {each["name"]: place for place, each in enumerate(folder.manifest()["clients"])}
-    clients = [places[name] for name in updates.clients]
+    """Return what the page draws of a round, and raise if its updates are withheld or absent."""
+    reason = withheld_reasons(folder.config()).get("updates")
+    if reason:
+        raise FedloomError(reason)
+    trained_rounds = rounds_with_updates(folder)
+    if round not in trained_rounds:
+        remedy = " Choose another." if trained_rounds else ""
+        raise FedloomError(f"No client trained in round {round}.{remedy}")
+
+    updates = read_updates(folder, round)
+    # Each projection is rotated to match the first round's, so that clients do not jump about as the rounds play.
+    first_round = trained_rounds[0]
+    first_mtime = folder.updates_path(first_round).stat().st_mtime_ns
+    projection = map_of(updates).turned_to(_cached_projection(folder.path, first_round, first_mtime))
+    groups, cosines = similarity(updates, projection.points, _MAX_GROUPS)
+    index_by_name = {client["name"]: index for index, client in enumerate(folder.manifest()["clients"])}
+    client_indices = [index_by_name[name] for name in updates.clients]
     return {
         "round": round,
-        "clients": clients,
+        "clients": client_indices,
         "layers": updates.layers,
-        "layer_norms": packed(updates.layer_norms),
-        "points": packed(drawn.points),
-        "shown": drawn.shown,
-        "groups": [[clients[at] for at in group] for group in groups],
-        "cosines": packed(cosines),
+        "layer_norms": encode_array(updates.layer_norms),
+        "points": encode_array(projection.points),
+        "shown": projection.shown,
+        "groups": [[client_indices[member] for member in group] for group in groups],
+        "cosines": encode_array(cosines),
     }
 
 
 @lru_cache(maxsize=8)
-def _first_map(path: Path, round: int, written: int) -> Map:
-    """Later maps are turned to match it, so that clients do not jump about as the rounds play."""
+def _cached_projection(path: Path, round: int, mtime: int) -> Map:
+    """The time only keys the cache."""
     return map_of(read_updates(RunFolder(path), round))

@@ -1,4 +1,4 @@
-"""The list of runs, which the page asks for again and again to learn what has changed."""
+"""List the runs. The page polls this list to learn what has changed."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -7,38 +7,48 @@ from typing import Any
 from fedloom.errors import FedloomError
 from fedloom.reporting.format import headline
 from fedloom.runs.folder import ENDED, RunFolder
-from fedloom.web.launcher import Launch, Launches
+from fedloom.web.launcher import Launch, Launcher
 from fedloom.web.run_store import RunStore
-from fedloom.web.snapshots import reading, stamp
+from fedloom.web.snapshots import change_stamp, wrap_damage_errors
+
+Entry = dict[str, Any]
+_AFTER_ANY_DATE = "~"  # a run that has not been created yet sorts as the newest
 
 
-def list_runs(shelf: RunStore, launches: Launches) -> list[dict[str, Any]]:
-    """The newest first."""
-    started = launches.all()
+def list_runs(store: RunStore, launcher: Launcher) -> list[Entry]:
+    """Return an entry for each run, and for each launch that has made no run, with the newest first."""
+    launches = launcher.launches()
     # Whether a process lives is asked first, so that one which ends meanwhile is not taken to have failed.
-    alive = {name for name, launch in started.items() if launch.process}
-    found = {shelf.name_of(folder): entry(folder) for folder in shelf.runs()}
-    for name, launch in started.items():
-        has_begun = launch.has_begun(shelf.run(name))
-        if name in found or name in alive or not has_begun:
-            found[name] = _launched(found.get(name), launch, name in alive, has_begun and name in found)
-    entries = [{"name": name} | each for name, each in found.items()]
-    return sorted(entries, key=lambda each: each.get("created", "~"), reverse=True)
+    alive = {name for name, launch in launches.items() if launch.live_process()}
+    entries = {store.name_of(folder): run_entry(folder) for folder in store.runs()}
+    for name, launch in launches.items():
+        has_begun = launch.has_begun(store.run(name))
+        if name in alive:
+            entries[name] = _live_entry(entries.get(name), launch, has_begun)
+        elif not has_begun:
+            entries[name] = _failed_entry(entries.get(name), launch)
+    named_entries = [{"name": name} | entry for name, entry in entries.items()]
+    return sorted(named_entries, key=lambda entry: entry.get("created", _AFTER_ANY_DATE), reverse=True)
 
 
-def entry(folder: RunFolder) -> dict[str, Any]:
+def run_entry(folder: RunFolder) -> Entry:
+    """Return what the list shows of a run. One that cannot be read has the status "damaged"."""
     try:
-        with reading(folder):
-            found = _stored(folder.path, stamp(folder))
-            return found | ({"status": folder.status()} if found["status"] == "running" else {})
+        with wrap_damage_errors(folder):
+            entry = _read_entry(folder.path, change_stamp(folder))
+            if entry["status"] == "running":  # its process may have died, which changes no file
+                return entry | {"status": folder.status()}
+            return entry
     except FedloomError as error:
         return {"status": "damaged", "error": str(error), "created": ""}
 
 
 @lru_cache(maxsize=4096)
-def _stored(path: Path, stamp: str) -> dict[str, Any]:
+def _read_entry(path: Path, stamp: str) -> Entry:
     folder = RunFolder(path)
-    manifest, config, test = folder.manifest(), folder.config(), folder.results().get("test")
+    manifest = folder.manifest()
+    config = folder.config()
+    test_scores = folder.results().get("test")
     return {
         "stamp": stamp,
         "status": str(manifest["status"]),
@@ -47,17 +57,22 @@ def _stored(path: Path, stamp: str) -> dict[str, Any]:
         "clients": len(manifest["clients"]),
         "round": manifest.get("last_round", folder.last_round()),
         "rounds": config.rounds,
-        "score": headline(test) if test and manifest["status"] in ENDED else None,
+        "score": headline(test_scores) if test_scores and manifest["status"] in ENDED else None,
     }
 
 
-def _launched(stored: dict[str, Any] | None, launch: Launch, is_alive: bool, has_begun: bool) -> dict[str, Any]:
-    log = launch.log()
-    if is_alive:
-        return (stored or {}) | {"log": log, "can_stop": True} | ({} if has_begun else {"status": "starting"})
-    if has_begun:
-        return stored or {}
-    last_line = "".join(log[-1:])  # where a command gives its error
+def _live_entry(stored: Entry | None, launch: Launch, has_begun: bool) -> Entry:
+    """Return the entry of a run whose process the page can stop."""
+    entry = (stored or {}) | {"log": launch.log_tail(), "can_stop": True}
+    if stored is None or not has_begun:
+        entry["status"] = "starting"
+    return entry
+
+
+def _failed_entry(stored: Entry | None, launch: Launch) -> Entry:
+    """Return the entry of a run whose process ended before it wrote anything."""
+    log = launch.log_tail()
+    last_line = log[-1] if log else ""  # where a command gives its error
     if stored:
         return stored | {"error": f"The run was not resumed. {last_line}".strip()}
     error = f"The run did not begin. {last_line}".strip()

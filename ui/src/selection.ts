@@ -1,14 +1,14 @@
-/** One run with what is chosen in it. Every view draws from this, which is what links them. */
+/** One run with its selected client and round. Every view draws from this, which is what links them. */
 
 import { useMemo } from "preact/hooks";
 import { select } from "./address";
 import { capital } from "./format";
-import { unpack } from "./server";
+import { decodeArray } from "./server";
 import type { Client, Run } from "./types";
 
-export interface Scene {
+export interface RunSelection {
   run: Run;
-  /** The chosen client, and its place in `run.clients`. */
+  /** The chosen client, and its index in `run.clients`. */
   client?: Client;
   chosen?: number;
   round: number;
@@ -19,45 +19,46 @@ export interface Scene {
   modelVersion: string;
   /** A client's figure in a round; NaN if it has none. */
   figure: (key: string, round: number, client: number) => number;
-  placeOf: (name: string) => number;
+  clientIndex: (name: string) => number;
   title: (score: string) => string;
-  /** Choosing the chosen client again lets it go. */
+  /** Choosing the chosen client again deselects it. */
   chooseClient: (client: number | undefined) => void;
   chooseRound: (round: number) => void;
 }
 
 export const isHarmful = (client?: Client) => !!client?.flags.some((flag) => flag.kind === "harmful");
-export const concern = (client: Client) => (isHarmful(client) ? 2 : client.flags.length ? 1 : 0);
+export const flagLevel = (client: Client) => (isHarmful(client) ? 2 : client.flags.length ? 1 : 0);
 export const titleOf = (run: Run, score: string) => capital(run.titles[score] ?? score);
 
-export function useScene(run: Run, address: URLSearchParams): Scene {
-  const places = useMemo(() => new Map(run.clients.map((client, at) => [client.name, at])), [run]);
+export function useSelection(run: Run, address: URLSearchParams): RunSelection {
+  const indices = useMemo(() => new Map(run.clients.map((client, index) => [client.name, index])), [run]);
   const figure = useMemo(() => {
-    const readers = new Map<string, ReturnType<typeof unpack>>();
-    const checks = new Map(run.rounds.filter(({ val }) => val).map(({ round }, row) => [round, row]));
+    const readers = new Map<string, ReturnType<typeof decodeArray>>();
+    const validatedRounds = new Map(run.rounds.filter(({ val }) => val).map(({ round }, row) => [round, row]));
     return (key: string, round: number, client: number) => {
-      const row = key.startsWith("val_") ? (checks.get(round) ?? -1) : round;
-      if (!readers.has(key)) readers.set(key, unpack(run.series[key] ?? "", run.clients.length));
+      const row = key.startsWith("val_") ? (validatedRounds.get(round) ?? -1) : round;
+      if (!readers.has(key)) readers.set(key, decodeArray(run.series[key] ?? "", run.clients.length));
       return readers.get(key)?.(row, client) ?? Number.NaN;
     };
   }, [run]);
   const lastRound = Math.max(run.rounds.length - 1, 0);
   const inRange = (round: number) => Math.min(Math.max(round, 0), lastRound);
-  const named = Number.parseInt(address.get("round") ?? "", 10);
-  const usual = (run.status !== "running" && run.best_round) || lastRound;
-  const chosen = address.has("client") ? places.get(address.get("client") ?? "") : undefined;
+  const requestedRound = Number.parseInt(address.get("round") ?? "", 10);
+  const defaultRound = (run.status !== "running" && run.best_round) || lastRound;
+  const chosen = address.has("client") ? indices.get(address.get("client") ?? "") : undefined;
   return {
     run,
     client: chosen === undefined ? undefined : run.clients[chosen],
     chosen,
-    round: inRange(Number.isNaN(named) ? usual : named),
+    round: inRange(Number.isNaN(requestedRound) ? defaultRound : requestedRound),
     lastRound,
     plottedRounds: run.status === "running" ? run.planned_rounds : lastRound,
     modelVersion: `${run.status} ${run.best_round}`,
     figure,
-    placeOf: (name) => places.get(name) ?? 0,
+    clientIndex: (name) => indices.get(name) ?? 0,
     title: (score) => titleOf(run, score),
-    chooseClient: (at) => select({ client: at === undefined || at === chosen ? undefined : run.clients[at]?.name }),
+    chooseClient: (index) =>
+      select({ client: index === undefined || index === chosen ? undefined : run.clients[index]?.name }),
     chooseRound: (round) => select({ round: inRange(round) }),
   };
 }

@@ -1,8 +1,8 @@
 import { useState } from "preact/hooks";
 import { percent } from "../format";
 import { Await, Card, Empty } from "../parts";
-import type { Scene } from "../scene";
-import { isReport, useAnswer } from "../server";
+import type { RunSelection } from "../selection";
+import { isReport, useQuery } from "../server";
 import type { Prediction } from "../types";
 
 export interface Texts {
@@ -56,9 +56,9 @@ function Predicted({ text, scores, spans, output }: Prediction) {
     const stretch = (start?: number, end?: number) => letters.slice(start, end).join("");
     return (
       <p class="result">
-        {spans.map(({ start, end, type, score }, at) => (
+        {spans.map(({ start, end, type, score }, index) => (
           <span key={start}>
-            {stretch(spans[at - 1]?.end ?? 0, start)}
+            {stretch(spans[index - 1]?.end ?? 0, start)}
             <mark title={percent(score)}>
               {stretch(start, end)} <small>{type}</small>
             </mark>
@@ -69,7 +69,7 @@ function Predicted({ text, scores, spans, output }: Prediction) {
       </p>
     );
   }
-  if (!scores) return <p class="result">{output || "(It writes nothing.)"}</p>;
+  if (!scores) return <p class="result">{output || "(The output is empty.)"}</p>;
   const likeliest = Object.entries(scores).sort(([, a], [, b]) => b - a);
   return (
     <div class="result likelihoods">
@@ -84,9 +84,9 @@ function Predicted({ text, scores, spans, output }: Prediction) {
   );
 }
 
-export function Trial({ scene: { run, modelVersion } }: { scene: Scene }) {
+export function TryModel({ selection: { run, modelVersion } }: { selection: RunSelection }) {
   const [texts, setTexts] = useState<Texts>();
-  const asked = useAnswer("predict", texts ? { run: run.name, ...texts } : null, { version: modelVersion });
+  const query = useQuery("predict", texts ? { run: run.name, ...texts } : null, { version: modelVersion });
   return (
     <Card title="Try the model" hint="Type any text, and see what the best round's model makes of it." isWide>
       {isReport ? (
@@ -95,7 +95,7 @@ export function Trial({ scene: { run, modelVersion } }: { scene: Scene }) {
         <TextForm second={run.has_pair ? "Second text" : undefined} action="Try it" onSubmit={setTexts} />
       )}
       {texts && (
-        <Await asked={asked} doing="Running the model" isSlow>
+        <Await query={query} loadingText="Running the model" isSlow>
           {(prediction) => <Predicted {...prediction} />}
         </Await>
       )}

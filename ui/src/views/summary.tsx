@@ -1,11 +1,11 @@
-/** The first screen's three answers. */
+/** The run's summary: its quality, its cost, and the clients that are flagged. */
 
 import { bytes, counted, figure, number, sum } from "../format";
 import { Badge, Card, Dot, Sentences } from "../parts";
-import { concern, isHarmful, type Scene } from "../scene";
+import { flagLevel, isHarmful, type RunSelection } from "../selection";
 import type { Client } from "../types";
 
-const MOST_NAMED = 3;
+const MAX_NAMED = 3;
 
 function Headline({ value, about }: { value: string; about: string }) {
   return (
@@ -15,7 +15,7 @@ function Headline({ value, about }: { value: string; about: string }) {
   );
 }
 
-function Quality({ scene: { run } }: { scene: Scene }) {
+function Quality({ selection: { run } }: { selection: RunSelection }) {
   const [tested, validated] = [run.test_scores[0], run.val_scores[0]];
   const best = run.rounds[run.best_round ?? -1]?.val;
   const bounds = tested && run.test?.intervals[tested]?.map((end) => figure(tested, end)).join(" to ");
@@ -27,16 +27,16 @@ function Quality({ scene: { run } }: { scene: Scene }) {
         validated &&
         best && <Headline value={figure(validated, best[validated])} about={`validation ${run.titles[validated]}`} />
       )}
-      <Sentences said={run.words.quality} />
+      <Sentences sentences={run.words.quality} />
       {bounds && run.test && <p class="hint">{`95% interval: ${bounds}, from ${counted(run.test.rows, "row")}.`}</p>}
     </Card>
   );
 }
 
-function Cost({ scene: { run } }: { scene: Scene }) {
+function Cost({ selection: { run } }: { selection: RunSelection }) {
   const score = run.test_scores[0] ?? "";
-  const [own, pooled] = [run.test?.[score], run.baselines?.pooled?.[score]];
-  const gap = typeof own === "number" && typeof pooled === "number" ? own - pooled : undefined;
+  const [federated, pooled] = [run.test?.[score], run.baselines?.pooled?.[score]];
+  const gap = typeof federated === "number" && typeof pooled === "number" ? federated - pooled : undefined;
   const points = Math.abs(gap ?? 0) * (score === "perplexity" ? 1 : 100);
   const simulated = run.settings.baselines
     ? "The gap to pooled training comes when the run ends."
@@ -47,7 +47,7 @@ function Cost({ scene: { run } }: { scene: Scene }) {
   if (run.site) {
     return (
       <Card title="What did joining gain?">
-        <Sentences said={[...run.words.cost, ...run.words.privacy]} />
+        <Sentences sentences={[...run.words.cost, ...run.words.privacy]} />
       </Card>
     );
   }
@@ -64,23 +64,23 @@ function Cost({ scene: { run } }: { scene: Scene }) {
           about={`points ${gap > 0 ? "above" : "below"} pooled ${run.titles[score]}`}
         />
       )}
-      <Sentences said={[...(gap === undefined ? [unmeasured] : []), ...run.words.cost, ...run.words.privacy]} />
+      <Sentences sentences={[...(gap === undefined ? [unmeasured] : []), ...run.words.cost, ...run.words.privacy]} />
     </Card>
   );
 }
 
-function Flagged({ client, scene }: { client: Client; scene: Scene }) {
-  const place = scene.placeOf(client.name);
+function Flagged({ client, selection }: { client: Client; selection: RunSelection }) {
+  const index = selection.clientIndex(client.name);
   const flag = client.flags.find((each) => each.kind === "harmful") ?? client.flags[0];
   return (
     <p>
       <button
         type="button"
         class="name"
-        aria-pressed={place === scene.chosen}
-        onClick={() => scene.chooseClient(place)}
+        aria-pressed={index === selection.chosen}
+        onClick={() => selection.chooseClient(index)}
       >
-        <Dot place={place} />
+        <Dot index={index} />
         {client.name}
       </button>{" "}
       {flag && <Badge kind={flag.kind} />} {flag?.reason}.
@@ -88,10 +88,10 @@ function Flagged({ client, scene }: { client: Client; scene: Scene }) {
   );
 }
 
-function Concerns({ scene }: { scene: Scene }) {
-  const { run } = scene;
-  const flagged = run.clients.filter(concern);
-  flagged.sort((a, b) => concern(b) - concern(a) || (b.label_distance ?? 0) - (a.label_distance ?? 0));
+function FlaggedClients({ selection }: { selection: RunSelection }) {
+  const { run } = selection;
+  const flagged = run.clients.filter(flagLevel);
+  flagged.sort((a, b) => flagLevel(b) - flagLevel(a) || (b.label_distance ?? 0) - (a.label_distance ?? 0));
   const harmful = flagged.filter(isHarmful).length;
   const none = run.withheld.updates ?? (run.rounds.length > 1 ? "No client stands out." : "No client has trained yet.");
   return (
@@ -102,21 +102,21 @@ function Concerns({ scene }: { scene: Scene }) {
           about={flagged.length ? `flagged, ${number(harmful)} as harmful` : "flagged"}
         />
       )}
-      {flagged.slice(0, MOST_NAMED).map((client) => (
-        <Flagged key={client.name} {...{ client, scene }} />
+      {flagged.slice(0, MAX_NAMED).map((client) => (
+        <Flagged key={client.name} {...{ client, selection }} />
       ))}
-      {flagged.length > MOST_NAMED && <p class="hint">The table below has the other {flagged.length - MOST_NAMED}.</p>}
-      <Sentences said={[...(flagged.length ? [] : [none]), ...run.words.absences]} />
+      {flagged.length > MAX_NAMED && <p class="hint">The table below has the other {flagged.length - MAX_NAMED}.</p>}
+      <Sentences sentences={[...(flagged.length ? [] : [none]), ...run.words.absences]} />
     </Card>
   );
 }
 
-export function Verdict({ scene }: { scene: Scene }) {
+export function Summary({ selection }: { selection: RunSelection }) {
   return (
     <div class="wide thirds">
-      <Quality scene={scene} />
-      <Cost scene={scene} />
-      <Concerns scene={scene} />
+      <Quality selection={selection} />
+      <Cost selection={selection} />
+      <FlaggedClients selection={selection} />
     </div>
   );
 }

@@ -1,0 +1,79 @@
+"""Check the form for a new run, so that the page can neither run code nor read files outside the runs folder."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedloom.config import IN_MEMORY, Config, conflicts, flag, validate
+from fedloom.config.fields import is_plugin
+from fedloom.config.task_defaults import with_privacy_defaults
+from fedloom.errors import FedloomError
+from fedloom.web.run_store import RunStore
+from fedloom.web.views.form import FormValues, without_empty
+
+_HUB_MODEL_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+_DATA_OPTIONS = ("data", "val", "test")
+
+
+def check_form(values: FormValues, store: RunStore) -> Config:
+    """Return the form's configuration, and raise if it is invalid, or names a plug-in or a path that is off limits."""
+    config = with_privacy_defaults(validate(Config, without_empty(values)))
+    conflicts.check(config)
+    if not config.data:
+        raise FedloomError("There is no data. Choose a file, or upload one.")
+    if IN_MEMORY in (*config.data, config.val, config.test):
+        raise FedloomError("That run's data was a frame or a dataset. Choose a file in its place.")
+    refuse_plugins(config)
+    if config.fork:
+        store.run(config.fork)  # raises unless it is a run in the folder
+    _check_paths(config, store)
+    return config
+
+
+def refuse_plugins(config: Config) -> None:
+    """Raise if the configuration names Python code to load."""
+    for key in ("algorithm", "aggregate"):
+        value = getattr(config, key)
+        if is_plugin(value):
+            raise FedloomError(
+                f"{flag(key)} {value} loads Python code, which the page never does. Use the command line."
+            )
+
+
+def _check_paths(config: Config, store: RunStore) -> None:
+    """Raise unless each path is inside the runs folder, or is one that a run there already uses."""
+    outside = [(key, path) for key, path in _path_options(config) if not _is_inside(key, Path(path), store)]
+    if not outside:
+        return
+    used_paths = {path for run_config in store.configs() for _, path in _path_options(run_config)}
+    for key, path in outside:
+        if path not in used_paths:
+            raise FedloomError(
+                f"The {key} {path!r} leads outside the runs folder, and no run there uses it. "
+                f"Upload it, or copy it into {store.uploads} and give its full path."
+            )
+
+
+def _is_inside(key: str, path: Path, store: RunStore) -> bool:
+    if not path.is_absolute() or not store.contains(path):
+        return False
+    if key in _DATA_OPTIONS:  # a folder of data may hold links that lead outside
+        return all(store.contains(entry) for entry in path.rglob("*"))
+    return True
+
+
+def _path_options(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield the name and the path of each option that would be read from the disk."""
+    for path in config.data:
+        yield "data", path
+    for key in ("val", "test", "fork"):
+        value = getattr(config, key)
+        if isinstance(value, str):
+            yield key, value
+    if config.partition and config.partition.startswith("file:"):
+        yield "partition", config.partition.removeprefix("file:")
+    for key in ("model", "embedder"):
+        name = getattr(config, key)
+        # A folder of the same name would be taken before the hub's model.
+        if name and (not _HUB_MODEL_NAME.fullmatch(name) or Path(name).exists()):
+            yield key, name
