@@ -204,7 +204,7 @@ def _round_overhead(federation: Federation, plan: Plan, timings: _Timings) -> fl
 
 
 def _rows_per_round(federation: Federation, plan: Plan) -> np.ndarray:
-    return np.array([client.examples for client in federation.clients.described.values()]) * plan.epochs
+    return np.array([client.examples * plan.epochs for client in federation.clients.described.values()])
 
 
 def _train_tokens(federation: Federation) -> int:

@@ -43,7 +43,7 @@ class ModelCache:
     @cached_property
     def client_by_row(self) -> dict[int, str]:
         """Return the name of the client that holds each row."""
-        clients = {}
+        clients: dict[int, str] = {}
         for name, splits in self.dataset.clients.items():
             for indices in splits.values():
                 clients |= dict.fromkeys(indices.tolist(), name)

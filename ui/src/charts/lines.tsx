@@ -49,7 +49,7 @@ export function Lines({ name, title, format = number, along, lastRound = 1, roun
       onPlotClick={(x) => onRound?.(Math.round(x))}
       table={() => [
         ["Line", foot, title],
-        ...lines.flatMap(({ name, points }) => points.map((index) => [name, ...index])),
+        ...lines.flatMap(({ name, points }) => points.map((point) => [name, ...point])),
       ]}
     />
   );

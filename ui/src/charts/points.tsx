@@ -34,7 +34,7 @@ export function Points({ name, titles, points, reach, chosen, onClient }: Props)
     ...named.map((point) => [point]),
   ];
   const limits = reach ? { min: -reach, max: reach, interval: reach / 2 } : { scale: true };
-  const index = ({ seriesIndex, dataIndex }: { seriesIndex: number; dataIndex: number }) =>
+  const pointOf = ({ seriesIndex, dataIndex }: { seriesIndex: number; dataIndex: number }) =>
     groups[seriesIndex]?.[dataIndex] as Point;
   const series = groups.map((group, index) => {
     const shape = {
@@ -80,11 +80,11 @@ export function Points({ name, titles, points, reach, chosen, onClient }: Props)
         series,
       }}
       tip={(mark) => [
-        index(mark).name,
-        `${titles[0]}: ${number(index(mark).x)}`,
-        `${titles[1]}: ${number(index(mark).y)}`,
+        pointOf(mark).name,
+        `${titles[0]}: ${number(pointOf(mark).x)}`,
+        `${titles[1]}: ${number(pointOf(mark).y)}`,
       ]}
-      onMark={(mark) => onClient(index(mark).client)}
+      onMark={(mark) => onClient(pointOf(mark).client)}
       table={() => [["Client", ...titles], ...points.map(({ name, x, y }) => [name, x, y])]}
     />
   );

@@ -9,7 +9,7 @@ import numpy as np
 from fedloom import seeds
 from fedloom.corpus import Corpus
 from fedloom.errors import FedloomError
-from fedloom.tasks.generative import GenerativeTask
+from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.seq2seq import Seq2Seq, rouge
 from fedloom.tasks.tag import Tag
 from fedloom.training.best_model import TrainedModel
@@ -48,7 +48,7 @@ def errors_view(cache: ModelCache, client: str | None, split: str | None) -> dic
         errors = _tagging_errors(corpus, iter(task.word_tags(predicted)))
     elif isinstance(task, Seq2Seq):
         errors = _generation_errors(model, corpus)
-    elif isinstance(task, GenerativeTask):
+    elif isinstance(task, LanguageModel):
         errors = _language_model_losses(model, task, corpus)
     else:
         errors = _classification_errors(model, corpus)
@@ -106,7 +106,7 @@ def _generation_errors(model: TrainedModel, corpus: Corpus) -> Iterator[_RowErro
             yield _RowError(row, -score, {"true": _truncate(corpus.answers[row]), "said": outputs[row], "score": score})
 
 
-def _language_model_losses(model: TrainedModel, task: GenerativeTask, corpus: Corpus) -> Iterator[_RowError]:
+def _language_model_losses(model: TrainedModel, task: LanguageModel, corpus: Corpus) -> Iterator[_RowError]:
     """Yield every row, with its mean loss per token."""
     examples = task.encode(model.text_tokenizer, corpus).examples
     if not len(examples):

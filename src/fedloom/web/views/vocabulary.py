@@ -30,7 +30,7 @@ def vocabulary_view(cache: ModelCache, client: str | None) -> dict[str, Any]:
     client_texts = {name: _sample_texts(cache, name, seed) for name in names}
 
     overall_counts = _word_counts(all_texts)
-    words = []
+    words: list[dict[str, Any]] = []
     for name, texts in client_texts.items():
         words += [entry | {"client": name} for entry in typical_words(_word_counts(texts), overall_counts)]
     words.sort(key=lambda entry: -entry["z"])
