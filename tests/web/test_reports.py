@@ -56,7 +56,8 @@ def test_no_message_that_a_stored_run_keeps_reaches_its_report(tmp_path, name, w
     edit_json(folder.manifest_path, status="failed", reason=message, notes=[message], served={"kit": PATH})
     edit_json(folder.results_path, dropped={"client-1": message})
     folder.analysis_path.write_text(json.dumps({"mauve": {"model": PATH, "clients": [], "pairs": []}}))
-    events = [record | {"dropped": {"client-2": message}, "abandoned": message} for record in folder.rounds()]
+    stored_events = map(json.loads, folder.events_path.read_text().splitlines())
+    events = [record | {"dropped": {"client-2": message}, "abandoned": message} for record in stored_events]
     folder.events_path.write_text("".join(json.dumps(event) + "\n" for event in events))
     config = folder.config_path.read_text()
     folder.config_path.write_text(re.sub(r"(?m)^prefix = .*$", f'prefix = "{LINE}"', config))
