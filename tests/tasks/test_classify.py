@@ -23,7 +23,9 @@ def report(logits, targets, clients=1):
     task = Classify(tuple(map(str, range(logits.shape[1]))))
     parts = zip(np.array_split(logits, clients), np.array_split(targets, clients), strict=True)
     client_counts = [task.count(torch.from_numpy(x), torch.from_numpy(y), full=True) for x, y in parts]
-    return task.report({name: reduce(add, (metric_counts[name] for metric_counts in client_counts)) for name in client_counts[0]})
+    return task.report(
+        {name: reduce(add, (metric_counts[name] for metric_counts in client_counts)) for name in client_counts[0]}
+    )
 
 
 @pytest.mark.parametrize(("classes", "sharpness"), [(2, 1), (2, 0.3), (2, 12), (5, 1), (5, 12), (30, 2)])
