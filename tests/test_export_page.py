@@ -33,10 +33,10 @@ def example(request, train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(folder, **options):
-        usual = {"clients": 2, "batch_size": 8, "lr": 3e-3, "val": 0, "test": 0, "algorithm": "fedavg"}
+        defaults = {"clients": 2, "batch_size": 8, "lr": 3e-3, "val": 0, "test": 0, "algorithm": "fedavg"}
         if request.param == "adapter":
-            usual |= {"tune": "lora", "lora_targets": "all-linear", "lr": 1e-2}
-        trained = train(**usual | options)
+            defaults |= {"tune": "lora", "lora_targets": "all-linear", "lr": 1e-2}
+        trained = train(**defaults | options)
         trained.export(folder, adapter=request.param == "adapter")
         return trained, run_example(folder)
 
@@ -50,16 +50,17 @@ def test_every_example_has_a_test():
 
 def test_classification(example, job):
     run, names = example("ticket-model", **job("label"), max_length=32)
-    for found in run.predict([*SHORT, LONG]):
-        assert len(found["scores"]) == 3
-        assert names["classify"](found["text"]) == pytest.approx(found["scores"], abs=1e-3)
+    for prediction in run.predict([*SHORT, LONG]):
+        assert len(prediction["scores"]) == 3
+        assert names["classify"](prediction["text"]) == pytest.approx(prediction["scores"], abs=1e-3)
 
 
 def test_several_labels(example, job):
     run, names = example("topics-model", **job("labels"), val=0.3, max_length=32)
     predicted = run.predict([*SHORT, LONG])
-    assert any(len(found["labels"]) > 1 for found in predicted)
-    assert [names["labels_of"](found["text"]) for found in predicted] == [sorted(each["labels"]) for each in predicted]
+    assert any(len(prediction["labels"]) > 1 for prediction in predicted)
+    expected = [sorted(prediction["labels"]) for prediction in predicted]
+    assert [names["labels_of"](prediction["text"]) for prediction in predicted] == expected
 
 
 def test_pairs(example, piece_model, tmp_path):
@@ -68,8 +69,8 @@ def test_pairs(example, piece_model, tmp_path):
     options = {"data": data, "text": "text", "pair": "second", "model": piece_model("bert"), "max_length": 32}
     run, names = example("pair-model", **options)
     pairs = [(SHORT[0], SHORT[1]), (LONG, SHORT[2]), (SHORT[3], LONG), (LONG, LONG[50:])]
-    for pair, found in zip(pairs, run.predict(pairs), strict=True):
-        assert names["classify_pair"](*pair) == pytest.approx(found["scores"], abs=1e-3)
+    for pair, prediction in zip(pairs, run.predict(pairs), strict=True):
+        assert names["classify_pair"](*pair) == pytest.approx(prediction["scores"], abs=1e-3)
 
 
 def predicted_spans(run, text):
@@ -101,26 +102,26 @@ def test_tagging_window_by_window(example, job, kind):
     assert names["find_spans"](NOTE) == predicted_spans(run, NOTE) != []
 
 
-def assert_writes_the_same(run, write, texts):
-    outputs = [found["output"] for found in run.predict(texts)]
+def assert_generates_the_same(run, generate, texts):
+    outputs = [prediction["output"] for prediction in run.predict(texts)]
     assert len(set(outputs)) > 1
-    assert list(map(write, texts)) == outputs
+    assert list(map(generate, texts)) == outputs
 
 
 def test_sequence_to_sequence(example, job):
     options = {"prefix": "summarize:", "beams": 2, "no_repeat": 2, "max_length": 48, "rounds": 6}
     run, names = example("subject-model", **job("target"), **options)
-    assert_writes_the_same(run, names["summarize"], [*SHORT, LONG])
+    assert_generates_the_same(run, names["summarize"], [*SHORT, LONG])
 
 
 def test_completion(example, job):
     run, names = example("reply-model", **job("completion"), rounds=4)
-    assert_writes_the_same(run, names["complete"], SHORT)
+    assert_generates_the_same(run, names["complete"], SHORT)
 
 
 def test_chat(example, job):
     run, names = example("chat-model", **job("chat"), rounds=4)
-    assert_writes_the_same(run, names["answer"], SHORT)
+    assert_generates_the_same(run, names["answer"], SHORT)
 
 
 def test_peft_loads_an_adapter_without_its_copy_of_the_base_model(train, job, tmp_path, monkeypatch):
@@ -145,8 +146,8 @@ def test_an_adapter_that_was_stored_without_its_base_is_exported_with_it(train, 
     shutil.rmtree(run.path / "checkpoints")
     run.export("ticket-model", adapter=True)
     classify = run_example("ticket-model")["classify"]
-    for found in run.predict(SHORT):
-        assert classify(found["text"]) == pytest.approx(found["scores"], abs=1e-3)
+    for prediction in run.predict(SHORT):
+        assert classify(prediction["text"]) == pytest.approx(prediction["scores"], abs=1e-3)
 
 
 def test_a_stored_adapter_is_exported_as_it_is_if_its_base_has_gone(train, tiny_model, tmp_path, caplog):
