@@ -30,7 +30,7 @@ def home(tmp_path, monkeypatch):
 
 
 def test_no_command_writes_anything_that_others_can_read(cli, home, tmp_path, topics, quick, design, monkeypatch):
-    monkeypatch.setattr("fedloom.api.demo.PACKAGES", ("http", "logging"))
+    monkeypatch.setattr("fedloom.simulation.demo_data.PACKAGES", ("http", "logging"))
     monkeypatch.setattr("fedloom.api.demo.train", lambda data, **options: fedloom.train(data, **quick | options))
     other = tiny.write_csv(tmp_path / "other.csv", tiny.make_rows(30, seed=1))
     small = [topics, *flags_of(quick | {"clients": 3, "limit": 60, "rounds": 1})]

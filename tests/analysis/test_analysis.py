@@ -145,3 +145,19 @@ def test_a_run_from_a_gpu_that_is_absent_is_analysed_on_the_cpu(train):
     expected, config = run.analyze(slope=True, quiet=True)["slope"]["slope"], run.path / "config.toml"
     config.write_text(config.read_text().replace('device = "cpu"', 'device = "cuda:99"'))
     assert run.analyze(slope=True, quiet=True)["slope"]["slope"] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("compress", ["none", "topk"])
+def test_the_slope_of_ditto_is_that_of_fedavg_and_leaves_the_clients_state_alone(train, compress):
+    options = SKEWED | {"val": 0, "compress": compress}
+    fedavg = train(**options, out="fedavg")
+    ditto = train(**options | {"algorithm": "ditto"}, out="ditto")
+
+    def state_files():
+        return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in ditto.path.rglob("state-*")}
+
+    before = state_files()
+    slope = ditto.analyze(slope=True, quiet=True)["slope"]
+    assert before and state_files() == before
+    assert slope["replayed"]
+    assert slope["slope"] == pytest.approx(fedavg.analyze(slope=True, quiet=True)["slope"]["slope"], rel=1e-3)

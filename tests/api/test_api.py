@@ -12,7 +12,7 @@ from sklearn import metrics
 
 import fedloom
 from fedloom import FedloomError
-from fedloom.api.demo import PACKAGES, docstrings
+from fedloom.simulation.demo_data import PACKAGES, docstrings
 
 SEEDS = range(8)
 

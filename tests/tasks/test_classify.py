@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from fedloom.analysis.summary import difference
+from fedloom.analysis.comparison import difference
 from fedloom.tasks.classify import Classify
 from fedloom.tasks.metrics import scores
 

@@ -1,1 +1,1 @@
-"""What can be told from a run folder."""
+"""Summarise a run, and diagnose its clients, from its folder alone. Nothing here imports torch."""

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from fedloom.analysis.flags import Flag
@@ -22,7 +23,7 @@ def next_steps(
     flags: Mapping[str, Sequence[Flag]],
 ) -> list[str]:
     """Return sentences on what to try, with the likeliest cause first. `flags` are by client."""
-    harmful = [name for name, own in flags.items() if any(each.kind == "harmful" for each in own)]
+    harmful = [name for name, client_flags in flags.items() if _causes(client_flags, "harmful")]
     has_diverged = manifest["status"] == "diverged"
     is_unstable = has_diverged or _loss_has_grown(rounds) or _most_updates_overflowed(manifest, rounds)
     rate_advice = _lower_high_rates(manifest, config)
@@ -48,8 +49,8 @@ def next_steps(
 
 def _loss_has_grown(rounds: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether the last training or validation loss is far above the first, and the first round is the best."""
-    training = [each["train_loss"] for each in rounds if each["train_loss"] is not None]
-    validation = [each["val"]["loss"] for each in rounds if each["val"]]
+    training = [record["train_loss"] for record in rounds if record["train_loss"] is not None]
+    validation = [record["val"]["loss"] for record in rounds if record["val"]]
     losses = validation or training
     if not losses or (validation and rounds[-1]["best_round"] == rounds[-1]["round"]):
         return False
@@ -101,8 +102,9 @@ def _stabilise(config: Config) -> list[str]:
 
 def _for_flagged_clients(config: Config, flags: Mapping[str, Sequence[Flag]], *, has_outlier: bool) -> list[str]:
     """Return the methods that suit the flags and that this configuration allows."""
-    harmful_causes = {each.cause for own in flags.values() for each in own if each.kind == "harmful"}
-    different_causes = {each.cause for own in flags.values() for each in own if each.kind == "different"}
+    all_flags = list(chain.from_iterable(flags.values()))
+    harmful_causes = _causes(all_flags, "harmful")
+    different_causes = _causes(all_flags, "different")
     steps = []
     if (has_outlier or harmful_causes & {"size", "direction"}) and config.aggregate == "mean":
         allowed = [name for name in ("trimmed", "clip") if _allows(config, aggregate=name, head_init=None)]
@@ -118,6 +120,10 @@ def _for_flagged_clients(config: Config, flags: Mapping[str, Sequence[Flag]], *,
         part = "head" if _allows(config, personalize="head") else "adapter"
         steps.append(f"Clients that differ may gain from models of their own: try --personalize {part}.")
     return steps
+
+
+def _causes(flags: Sequence[Flag], kind: str) -> set[str]:
+    return {client_flag.cause for client_flag in flags if client_flag.kind == kind}
 
 
 def _allows(config: Config, **changes: object) -> bool:

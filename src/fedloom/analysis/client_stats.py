@@ -1,4 +1,4 @@
-"""Each client's part in a run, over all rounds."""
+"""Collect each client's part in a run, over all rounds."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,37 +15,44 @@ UPDATE_FIGURES = ("train_loss", "norm", "share", "cosine")  # in a client's reco
 
 @dataclass(frozen=True)
 class ClientStats:
+    """A client's training data, and its records from the rounds."""
+
     name: str
-    rows: int  # for training
-    labels: dict[str, int]
-    overall: dict[str, float]  # each label's share in the whole federation
-    label_distance: float
-    turns: list[Mapping[str, Any]] = field(default_factory=list)  # its record in each round that it trained in
-    fits: list[Mapping[str, Any]] = field(default_factory=list)  # and in each whose head it helped to solve
+    train_rows: int
+    label_counts: dict[str, int]
+    federation_label_shares: dict[str, float]
+    label_distance: float  # from the federation's label mix, beyond what chance explains
+    updates: list[Mapping[str, Any]] = field(default_factory=list)  # its record in each round that it trained in
+    head_fits: list[Mapping[str, Any]] = field(default_factory=list)  # and in each whose head it helped to solve
     failures: Counter[str] = field(default_factory=Counter)  # rounds, by the code of the reason
 
-    def figures(self) -> dict[str, Any]:
-        """As the summary gives them: means over its rounds."""
-        values = {key: [turn[key] for turn in self.turns if turn[key] is not None] for key in UPDATE_FIGURES}
-        updates = {"rounds": len(self.turns)} | {key: fmean(own) if own else None for key, own in values.items()}
-        return {"label_distance": self.label_distance, "updates": updates}
+    def mean_update(self) -> dict[str, Any]:
+        """Return the number of the client's rounds, and the mean of each figure over them."""
+        means: dict[str, Any] = {"rounds": len(self.updates)}
+        for key in UPDATE_FIGURES:
+            values = [update[key] for update in self.updates if update[key] is not None]
+            means[key] = fmean(values) if values else None
+        return means
 
 
 def client_stats(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[str, Any]]) -> list[ClientStats]:
-    """For each client of run.json."""
+    """Return the statistics of each client in run.json, from the records in events.jsonl."""
     counts = np.array([list(client["train_labels"].values()) for client in clients], np.int64)
-    counts *= np.array([[client["role"] == "trains"] for client in clients])
-    shares = (counts.sum(0) / max(counts.sum(), 1)).tolist()
-    overall, profiles = dict(zip(clients[0]["train_labels"], shares, strict=True)), {}
-    for client, distance in zip(clients, excess_distances(counts).clip(0).tolist(), strict=True):
+    counts[[client["role"] != "trains" for client in clients]] = 0
+    shares = counts.sum(0) / max(counts.sum(), 1)
+    label_shares = dict(zip(clients[0]["train_labels"], shares.tolist(), strict=True))
+    distances = excess_distances(counts).clip(0).tolist()
+
+    stats = {}
+    for client, distance in zip(clients, distances, strict=True):
         name = client["name"]
-        profiles[name] = ClientStats(name, client["train_rows"], client["train_labels"], overall, distance)
+        stats[name] = ClientStats(name, client["train_rows"], client["train_labels"], label_shares, distance)
     for record in rounds:
-        for name, own in record["clients"].items():
-            if "count" in own:
-                profiles[name].turns.append(own)
-            if "head_loss" in own:
-                profiles[name].fits.append(own)
-        for name in record["dropped"].keys() & profiles.keys():
-            profiles[name].failures[record["dropped_codes"][name]] += 1
-    return list(profiles.values())
+        for name, client_record in record["clients"].items():
+            if "count" in client_record:
+                stats[name].updates.append(client_record)
+            if "head_loss" in client_record:
+                stats[name].head_fits.append(client_record)
+        for name in record["dropped"].keys() & stats.keys():
+            stats[name].failures[record["dropped_codes"][name]] += 1
+    return list(stats.values())

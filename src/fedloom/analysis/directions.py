@@ -1,4 +1,4 @@
-"""How a round's updates lie towards each other: on a map, and as a matrix that stays small for any number of them."""
+"""Show how a round's updates lie towards each other: in a plane, and as a matrix that stays small for any number."""
 
 from dataclasses import dataclass
 
@@ -6,45 +6,60 @@ import numpy as np
 
 from fedloom.analysis.updates import RoundUpdates
 
-_SEARCHED = 16  # directions, among which the two main ones are found
+_SUBSPACE_SIZE = 16  # directions, among which the two main ones are found
+_ITERATIONS = 4
 
 
 @dataclass(frozen=True)
 class Map:
+    """The directions of the clients' updates, projected onto their first two principal components."""
+
     clients: list[str]
     points: np.ndarray  # (clients, 2)
-    shown: float  # the share of the directions' spread that lies in the plane
+    shown: float  # the share of the directions' variance that lies in the plane
 
     def turned_to(self, other: "Map") -> "Map":
-        """The same distances, rotated or mirrored so that shared clients lie nearest their places on the other."""
-        places = dict(zip(other.clients, other.points, strict=True))
-        theirs = np.array([places.get(name, (0, 0)) for name in self.clients])
-        left, _, right = np.linalg.svd(self.points.T @ theirs)  # orthogonal Procrustes
+        """Return this map, rotated or mirrored so that shared clients lie nearest their points on the other."""
+        other_points = dict(zip(other.clients, other.points, strict=True))
+        targets = np.array([other_points.get(name, (0, 0)) for name in self.clients])
+        left, _, right = np.linalg.svd(self.points.T @ targets)  # orthogonal Procrustes
         return Map(self.clients, self.points @ left @ right, self.shown)
 
 
 def map_of(updates: RoundUpdates) -> Map:
-    """The first two principal components of the unit directions, by subspace iteration."""
-    rows = updates.unit_directions - updates.unit_directions.mean(0)
-    basis = np.random.default_rng(0).standard_normal((len(rows), min(_SEARCHED, len(rows))), np.float32)
-    for _ in range(4):
-        basis = np.linalg.qr(rows @ (rows.T @ basis)).Q
-    spreads, turns = np.linalg.eigh((within := basis.T @ rows) @ within.T)
-    main = spreads[::-1][:2].clip(0)
-    points = np.pad(basis @ turns[:, ::-1][:, :2] * np.sqrt(main), ((0, 0), (0, 2 - len(main))))
-    return Map(updates.clients, points, float(main.sum() / max(np.square(rows).sum(), 1e-30)))
+    """Return the first two principal components of the unit directions, found by subspace iteration."""
+    centred = updates.unit_directions - updates.unit_directions.mean(0)
+    client_count = len(centred)
+    basis = np.random.default_rng(0).standard_normal((client_count, min(_SUBSPACE_SIZE, client_count)), np.float32)
+    for _ in range(_ITERATIONS):
+        basis = np.linalg.qr(centred @ (centred.T @ basis)).Q
+
+    projected = basis.T @ centred
+    eigenvalues, eigenvectors = np.linalg.eigh(projected @ projected.T)  # in ascending order
+    variances = eigenvalues[::-1][:2].clip(0)
+    components = eigenvectors[:, ::-1][:, :2]
+    points = basis @ components * np.sqrt(variances)
+    points = np.pad(points, ((0, 0), (0, 2 - len(variances))))  # one client has only one component
+    total_variance = max(np.square(centred).sum(), 1e-30)
+    return Map(updates.clients, points, float(variances.sum() / total_variance))
 
 
-def similarity(updates: RoundUpdates, points: np.ndarray, most: int) -> tuple[list[list[int]], np.ndarray]:
-    """Groups of clients, and the mean cosine between members of each two. Up to `most`, each is a group of its own.
+def similarity(updates: RoundUpdates, points: np.ndarray, max_groups: int) -> tuple[list[list[int]], np.ndarray]:
+    """Return groups of clients, by their indices, and the mean cosine between the members of each two groups.
 
-    More are grouped by their angle on the map, and a client's cosine with itself is left out of the means.
+    Up to `max_groups` clients are each a group. More are grouped by the angle of their `points` on the map, and a
+    client's cosine with itself is then left out of the means.
     """
-    if len(points) <= most:
-        return [[at] for at in range(len(points))], updates.cosines()
-    groups = np.array_split(np.argsort(np.arctan2(points[:, 1], points[:, 0]), kind="stable"), most)
-    rows, sizes = updates.unit_directions, np.array([len(group) for group in groups])
-    sums = np.stack([rows[group].sum(0) for group in groups])
-    own = np.diag([np.square(rows[group]).sum() * (len(group) > 1) for group in groups])
-    pairs = np.maximum(np.outer(sizes, sizes) - np.diag(sizes), 1)
-    return [group.tolist() for group in groups], (sums @ sums.T - own) / pairs
+    if len(points) <= max_groups:
+        return [[index] for index in range(len(points))], updates.cosines()
+    angles = np.arctan2(points[:, 1], points[:, 0])
+    groups = np.array_split(np.argsort(angles, kind="stable"), max_groups)
+    directions = updates.unit_directions
+    sums = np.stack([directions[group].sum(0) for group in groups])
+    sizes = np.array([len(group) for group in groups])
+
+    self_cosines = np.array([np.square(directions[group]).sum() for group in groups])
+    self_cosines[sizes == 1] = 0  # such a group has no other pair
+    pair_counts = np.maximum(np.outer(sizes, sizes) - np.diag(sizes), 1)
+    mean_cosines = (sums @ sums.T - np.diag(self_cosines)) / pair_counts
+    return [group.tolist() for group in groups], mean_cosines

@@ -1,12 +1,12 @@
-"""Which clients need a look, and why. docs/how-to/non-iid.md states the rules.
+"""Flag the clients that need a look, and say why. docs/how-to/non-iid.md states the rules.
 
-A client that holds other labels pulls against the rest as hard as one that is faulty. What tells them apart is that
-the model learns its rows all the same.
+A non-IID client pulls against the rest as hard as one that is faulty. What tells them apart is that the model learns
+its rows all the same.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
 from statistics import fmean, median
 
 import numpy as np
@@ -15,101 +15,178 @@ from fedloom.analysis.client_stats import ClientStats
 from fedloom.config import Config
 from fedloom.reasons import DropReason
 
-_DIFFERENT = 0.25  # label distance
-_OVERSIZED = 4
-_OFTEN = 0.25  # of its rounds
-_FEWEST_ROWS = 20  # for a trend in a client's loss to mean anything
+_SKEWED_LABEL_DISTANCE = 0.25
+_OVERSIZED_FACTOR = 4  # times the usual size of an update
+_OFTEN_ABSENT = 0.25  # of its rounds
+_MIN_ROWS_FOR_TREND = 20  # for a trend in a client's loss to mean anything
+_LAGGING_FACTOR = 1.5  # times the usual loss ratio
+_STANDARD_ERRORS_OF_LOSS = 3
+_STANDARD_ERRORS_OF_AGREEMENT = 2
+_MIN_ROUNDS_FOR_AGREEMENT = 3
+_UNLEARNABLE_SHARE = 0.3  # of the loss of guessing, as a client's excess over the usual loss
+_HARD_TEXT_EXCESS = 1  # in the loss for each token
+
+# A lagging client is harmful if its loss ratio is above one of these. The more else explains it, the higher the bar.
+_LOSS_RATIO_IF_UNLEARNABLE = 1.2
+_LOSS_RATIO_IF_SKEWED = 1.0
+_LOSS_RATIO = 0.7
 
 
 @dataclass(frozen=True)
 class Flag:
+    """One finding about a client."""
+
     kind: str  # harmful or different
     cause: str  # labels, absence, loss, size or direction
     reason: str
 
 
 @dataclass(frozen=True)
-class Signs:
+class Indicators:
     """A client's figures in a form that can be compared with another's."""
 
     loss: float
-    loss_left: float  # its loss at the end, as a share of that at the start
-    size: float  # its updates' norm, less what its rows account for
-    agreement: float
+    loss_ratio: float  # its loss in the last third of the rounds, over that in the first
+    update_size: float  # its updates' L2 norm, less what its rows account for
+    agreement: float  # a cosine with the other clients' updates
 
 
-def flag_clients(profiles: Sequence[ClientStats], config: Config, outputs: int) -> list[list[Flag]]:
-    """`outputs` is the number of the head's labels or tags, and 0 for a model that writes."""
-    trained = [profile for profile in profiles if profile.turns]
-    signs = np.array([_signs(profile, config) for profile in trained]).reshape(-1, 4)
-    usual = _medians_of_the_others(signs, np.array([profile.rows for profile in trained]))
-    found = {
-        profile.name: list(_against_the_others(profile, Signs(*own), Signs(*theirs), outputs))
-        for profile, own, theirs in zip(trained, signs.tolist(), usual.tolist(), strict=True)
-    }
-    return [[*found.get(profile.name, ()), *_on_its_own(profile)] for profile in profiles]
+def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: int) -> dict[str, list[Flag]]:
+    """Return each client's flags. `output_count` is the head's labels or tags, and 0 for a generative model."""
+    trained = [client for client in clients if client.updates]
+    indicators = [_indicators(client, config) for client in trained]
+    table = np.array([astuple(row) for row in indicators]).reshape(-1, len(fields(Indicators)))
+    medians = _medians_of_the_others(table, np.array([client.train_rows for client in trained]))
+
+    flags: dict[str, list[Flag]] = {client.name: [] for client in clients}
+    for client, actual, usual_values in zip(trained, indicators, medians.tolist(), strict=True):
+        usual = Indicators(*usual_values)
+        flags[client.name] += _size_flags(actual, usual)
+        flags[client.name] += _learning_flags(client, actual, usual, output_count)
+    for client in clients:
+        flags[client.name] += _failure_flags(client)
+        flags[client.name] += _label_flags(client)
+    return flags
 
 
-def _signs(profile: ClientStats, config: Config) -> list[float]:
-    turns = profile.turns
-    # Under a head that has just been solved, the loss is free of the swings that it takes in training.
-    losses = [fit["head_loss"] for fit in profile.fits] or [turn["train_loss"] for turn in turns]
-    third, rows = max(len(losses) // 3, 1), profile.rows * (config.epochs or 1)
+def _indicators(client: ClientStats, config: Config) -> Indicators:
+    if client.head_fits:  # under a head that has just been solved, the loss is free of its swings in training
+        losses = [fit["head_loss"] for fit in client.head_fits]
+    else:
+        losses = [update["train_loss"] for update in client.updates]
+    third = max(len(losses) // 3, 1)
+    return Indicators(
+        loss=fmean(losses),
+        loss_ratio=fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9),
+        update_size=_update_size(client, config),
+        agreement=fmean(_agreements(client)),
+    )
+
+
+def _update_size(client: ClientStats, config: Config) -> float:
+    norms: list[float] = [update["norm"] for update in client.updates]
+    rows_per_round = client.train_rows * (config.epochs or 1)
     if config.algorithm_info.sends_gradient:  # a gradient grows with the loss, and shrinks as more rows are averaged
-        norm, loss = (fmean([turn[key] for turn in turns]) for key in ("norm", "train_loss"))
-        size = norm * max(rows, 1) ** 0.25 / max(loss, 0.01) ** 0.5
-    else:  # local steps wander
-        size = median(turn["norm"] for turn in turns) / math.ceil(rows / config.batch_size) ** 0.5
-    left = fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9)
-    return [fmean(losses), left, size, fmean([turn["agreement"] or 0 for turn in turns])]
+        loss = fmean(update["train_loss"] for update in client.updates)
+        return float(fmean(norms) * max(rows_per_round, 1) ** 0.25 / max(loss, 0.01) ** 0.5)
+    steps = math.ceil(rows_per_round / config.batch_size)
+    return float(median(norms) / steps**0.5)  # local steps are like a random walk
 
 
-def _medians_of_the_others(signs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Of each column, over all clients but the one, weighted by their rows. A client alone is compared with itself."""
-    if len(rows) < 2:
-        return signs
-    found = np.empty_like(signs)
-    for column, values in enumerate(signs.T):
+def _agreements(client: ClientStats) -> list[float]:
+    return [update["agreement"] or 0 for update in client.updates]
+
+
+def _medians_of_the_others(table: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return, for each client and column of `table`, the weighted median over all other clients.
+
+    A client alone is compared with itself.
+    """
+    if len(weights) < 2:
+        return table
+    half_of_others = (weights.sum() - weights) / 2
+    medians = np.empty_like(table)
+    for column, values in enumerate(table.T):
         order = np.argsort(values)
-        below, places, half = np.cumsum(rows[order]), np.argsort(order), (rows.sum() - rows) / 2
-        middle = np.searchsorted(below, half)
-        found[:, column] = values[order][np.where(middle < places, middle, np.searchsorted(below, half + rows))]
-    return found
+        ranks = np.argsort(order)
+        cumulative_weights = np.cumsum(weights[order])
+        # From a client's rank on, the cumulative weights include its own, which must not count.
+        median_if_below = np.searchsorted(cumulative_weights, half_of_others)
+        median_if_above = np.searchsorted(cumulative_weights, half_of_others + weights)
+        median_ranks = np.where(median_if_below < ranks, median_if_below, median_if_above)
+        medians[:, column] = values[order][median_ranks]
+    return medians
 
 
-def _against_the_others(profile: ClientStats, own: Signs, usual: Signs, outputs: int) -> Iterator[Flag]:
-    if own.size > _OVERSIZED * usual.size > 0:
-        yield Flag("harmful", "size", f"its updates are {own.size / usual.size:.0f} times as large as its rows explain")
-    excess, luck = own.loss - usual.loss, 3 / math.sqrt(profile.rows)
-    losses = f"loss {own.loss:.2f}, where {usual.loss:.2f} is usual"
-    pull = f"its updates point against the others' (cosine {own.agreement:+.2f}, where {usual.agreement:+.2f} is usual)"
-    is_opposed, has_other_labels = own.agreement < 0 < usual.agreement, profile.label_distance > _DIFFERENT
-    is_left_behind = is_opposed and profile.rows >= _FEWEST_ROWS and own.loss_left > 1.5 * usual.loss_left
-    cosines = [turn["agreement"] or 0 for turn in profile.turns]
-    is_unlearnable = outputs and excess > max(usual.loss, 0.3 * math.log(outputs), luck)
-    if is_left_behind and own.loss_left > (1.2 if is_unlearnable else 1 if has_other_labels else 0.7):
-        yield Flag("harmful", "direction", f"{pull}, and the model learns their rows but not its own")
-    elif is_unlearnable:
-        yield Flag(
-            "harmful", "loss", f"the model cannot learn its rows ({losses}), as with wrong labels or damaged text"
-        )
-    elif not outputs and excess > max(luck, 1):
-        yield Flag("different", "loss", f"its text is much harder to predict ({losses}), and may be damaged")
-    elif is_opposed and not has_other_labels and len(cosines) > 2:
-        is_steady = own.agreement < -2 * float(np.std(cosines, ddof=1)) / math.sqrt(len(cosines))
-        yield from [Flag("different", "direction", pull)] * is_steady
+def _size_flags(actual: Indicators, usual: Indicators) -> list[Flag]:
+    if usual.update_size > 0 and actual.update_size > _OVERSIZED_FACTOR * usual.update_size:
+        factor = actual.update_size / usual.update_size
+        return [Flag("harmful", "size", f"its updates are {factor:.0f} times as large as its rows explain")]
+    return []
 
 
-def _on_its_own(profile: ClientStats) -> Iterator[Flag]:
-    if times := profile.failures[DropReason.UPDATE_NOT_FINITE]:
-        yield Flag("harmful", "size", f"its update was not finite in {times} of the rounds")
-    missed, asked = profile.failures.total() - times, profile.failures.total() + len(profile.turns)
-    if missed and missed >= _OFTEN * asked:
-        yield Flag("different", "absence", f"it dropped out of {missed} of its {asked} rounds")
-    if profile.label_distance > _DIFFERENT:
-        shares = {label: count / sum(profile.labels.values()) for label, count in profile.labels.items()}
-        label = max(shares, key=lambda label: shares[label] - profile.overall[label])
-        reason = (
-            f"{shares[label]:.0%} of its training labels are {label!r}, against {profile.overall[label]:.0%} in all"
-        )
-        yield Flag("different", "labels", reason)
+def _learning_flags(client: ClientStats, actual: Indicators, usual: Indicators, output_count: int) -> list[Flag]:
+    """Return at most one flag, for a client whose loss or direction stands out from the others'."""
+    is_generative = output_count == 0
+    is_skewed = client.label_distance > _SKEWED_LABEL_DISTANCE
+    is_opposed = actual.agreement < 0 < usual.agreement
+    is_lagging = client.train_rows >= _MIN_ROWS_FOR_TREND and actual.loss_ratio > _LAGGING_FACTOR * usual.loss_ratio
+    excess_loss = actual.loss - usual.loss
+    chance_excess = _STANDARD_ERRORS_OF_LOSS / math.sqrt(client.train_rows)
+    is_unlearnable = False
+    if not is_generative:
+        is_unlearnable = excess_loss > max(usual.loss, _UNLEARNABLE_SHARE * math.log(output_count), chance_excess)
+
+    if is_unlearnable:
+        harmful_loss_ratio = _LOSS_RATIO_IF_UNLEARNABLE
+    elif is_skewed:
+        harmful_loss_ratio = _LOSS_RATIO_IF_SKEWED
+    else:
+        harmful_loss_ratio = _LOSS_RATIO
+
+    losses = f"loss {actual.loss:.2f}, where {usual.loss:.2f} is usual"
+    cosines = f"cosine {actual.agreement:+.2f}, where {usual.agreement:+.2f} is usual"
+    opposition = f"its updates point against the others' ({cosines})"
+    if is_opposed and is_lagging and actual.loss_ratio > harmful_loss_ratio:
+        return [Flag("harmful", "direction", f"{opposition}, and the model learns their rows but not its own")]
+    if is_unlearnable:
+        reason = f"the model cannot learn its rows ({losses}), as with wrong labels or damaged text"
+        return [Flag("harmful", "loss", reason)]
+    if is_generative and excess_loss > max(chance_excess, _HARD_TEXT_EXCESS):
+        return [Flag("different", "loss", f"its text is much harder to predict ({losses}), and may be damaged")]
+    if is_opposed and not is_skewed and _is_steadily_opposed(client):
+        return [Flag("different", "direction", opposition)]
+    return []
+
+
+def _is_steadily_opposed(client: ClientStats) -> bool:
+    """Return whether the client's mean agreement is further below 0 than its spread over the rounds explains."""
+    agreements = _agreements(client)
+    if len(agreements) < _MIN_ROUNDS_FOR_AGREEMENT:
+        return False
+    standard_error = float(np.std(agreements, ddof=1)) / math.sqrt(len(agreements))
+    return fmean(agreements) < -_STANDARD_ERRORS_OF_AGREEMENT * standard_error
+
+
+def _failure_flags(client: ClientStats) -> list[Flag]:
+    flags = []
+    not_finite = client.failures[DropReason.UPDATE_NOT_FINITE]
+    if not_finite:
+        flags.append(Flag("harmful", "size", f"its update was not finite in {not_finite} of the rounds"))
+    missed = client.failures.total() - not_finite
+    selected = client.failures.total() + len(client.updates)
+    if missed and missed >= _OFTEN_ABSENT * selected:
+        flags.append(Flag("different", "absence", f"it dropped out of {missed} of its {selected} rounds"))
+    return flags
+
+
+def _label_flags(client: ClientStats) -> list[Flag]:
+    """Return a flag that names the most over-represented label, if the client's label mix is skewed."""
+    if client.label_distance <= _SKEWED_LABEL_DISTANCE:
+        return []
+    total = sum(client.label_counts.values())
+    shares = {label: count / total for label, count in client.label_counts.items()}
+    overall = client.federation_label_shares
+    label = max(shares, key=lambda label: shares[label] - overall[label])
+    reason = f"{shares[label]:.0%} of its training labels are {label!r}, against {overall[label]:.0%} in all"
+    return [Flag("different", "labels", reason)]

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_LEAST_SPREAD = 1e-3  # clients that all learn their few rows by heart differ by rounding, and a fit would divide by it
+_MIN_SPREAD = 1e-3  # clients that all learn their few rows by heart differ by rounding, and a fit would divide by it
 
 
 def slope_of(own_losses: Sequence[float], test_loss_changes: Sequence[float]) -> float | None:
-    if len(own_losses) < 2 or np.ptp(own_losses) < _LEAST_SPREAD:
+    """Return the least-squares slope over the clients, or None unless their losses on their own rows differ."""
+    if len(own_losses) < 2 or np.ptp(own_losses) < _MIN_SPREAD:
         return None
     return float(np.polyfit(own_losses, test_loss_changes, 1)[0])

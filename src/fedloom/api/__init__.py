@@ -1,1 +1,1 @@
-"""Wires a configuration into a run. The public names are those that `fedloom` itself exports."""
+"""The public functions and the `Run` class, which `fedloom` itself exports. The packages below do the work."""

@@ -34,83 +34,106 @@ def predict(
         raise FedloomError(
             f"--redact replaces the spans that a tagger finds, and {folder.path} finds none. Leave it out."
         )
-    if hasattr(texts, "columns") or hasattr(texts, "column_names"):  # iterating over a frame gives its columns' names
-        texts = items_of(read_texts(texts, ReadOptions(), prefer=manifest["sources"][0]))
-    items = [texts] if isinstance(texts, str) else list(texts)
-    corpus = as_corpus(items, manifest["form"], has_pair=bool(manifest["sources"][0].get("pair")))
-    best = best_model(folder, device, _over_the_runs(GenerationOptions, folder, options))
-    found = _predictions(best, corpus)
-    return map(_redacted, found) if redact else found
+    training_source = manifest["sources"][0]
+    if isinstance(texts, str):
+        items = [texts]
+    elif hasattr(texts, "columns") or hasattr(texts, "column_names"):  # iterating over a frame gives its columns' names
+        items = items_of(read_texts(texts, ReadOptions(), prefer=training_source))
+    else:
+        items = list(texts)
+    corpus = as_corpus(items, manifest["form"], has_pair=bool(training_source.get("pair")))
+    model = best_model(folder, device, _with_run_defaults(GenerationOptions, folder, options))
+    predictions = _predict_in_batches(model, corpus)
+    if redact:
+        return map(_redacted, predictions)
+    return predictions
 
 
-def _predictions(best: TrainedModel, corpus: Corpus) -> Iterator[dict[str, Any]]:
-    task = best.task
-    most_rows = min(SCORES_AT_ONCE // max(len(task.head.labels), 1), _BATCH_ROWS)
-    for rows in _batches(corpus, most_rows):
+def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device: str, quiet: bool) -> dict[str, Any]:
+    """Return the best model's test scores on labelled data, as `fedloom evaluate --json` prints them."""
+    manifest = folder.manifest()
+    config = folder.config()
+    if manifest["form"] == "text" and config.format in ("lines", "paragraphs") and not options.get("format"):
+        options = {**options, "format": config.format}  # what a row is, which decides the perplexity
+    predict_options = _with_run_defaults(PredictOptions, folder, options)
+    rows = read_rows(data, predict_options, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
+    remedy = "Correct or remove those rows, or check --label."
+    corpus = corpus_of(rows, manifest["labels"], "the model", remedy, config.tag_map)
+
+    model = best_model(folder, device, predict_options)
+    encoded = model.task.encode(model.text_tokenizer, corpus)
+    progress = Progress(quiet)
+    for sentence in [*describe_reading(rows), *encoded.notes]:
+        progress.say(sentence)
+    if not len(encoded.examples):
+        raise FedloomError(f"The model finds nothing to predict in {rows.source}. Check it with `fedloom inspect`.")
+
+    model.runner.on_work = progress.advance
+    progress.describe("Scoring")
+    with progress.working(int(encoded.examples.tokens.sizes.sum())):
+        counts = model.task.metric_counts(model.runner, encoded.examples, full=True)
+    if not counts["loss"].isfinite().all():
+        raise FedloomError(f"The model of {folder.path} gives numbers that are not finite. Train with a lower --lr.")
+    return {
+        "run": str(folder.path),
+        "task": config.task,
+        "labels": manifest["labels"],
+        "skipped": rows.skipped,
+        "test": model.task.report(counts),
+    }
+
+
+def _with_run_defaults(schema: type[Schema], folder: RunFolder, options: Mapping[str, Any]) -> Schema:
+    """Return the validated options. Those for generation that are not given stay as the run had them."""
+    given = {key: value for key, value in options.items() if value is not None}
+    defaults = folder.config().model_dump(include=set(GenerationOptions.model_fields))
+    if str(given.get("beams")) == "1":  # a length penalty is only for beam search
+        del defaults["length_penalty"]
+    return validate(schema, defaults | given)
+
+
+def _predict_in_batches(model: TrainedModel, corpus: Corpus) -> Iterator[dict[str, Any]]:
+    task = model.task
+    max_rows = min(SCORES_AT_ONCE // max(len(task.head.labels), 1), _BATCH_ROWS)
+    for rows in _batches(corpus, max_rows):
         if rows.start and isinstance(task, LanguageModel | Seq2Seq):  # or every batch would draw the same samples
-            best = replace(best, task=replace(task, seed=seeds.derive(task.seed, "prediction", rows.start)))
-        for row, found in zip(rows, best.predict(corpus.take(rows)), strict=True):
+            batch_seed = seeds.derive(task.seed, "prediction", rows.start)
+            model = replace(model, task=replace(task, seed=batch_seed))
+        for row, prediction in zip(rows, model.predict(corpus.take(rows)), strict=True):
             if corpus.pairs:
-                found["pair"] = corpus.pairs[row]
-            yield found
+                prediction["pair"] = corpus.pairs[row]
+            yield prediction
 
 
-def _batches(corpus: Corpus, most_rows: int) -> Iterator[range]:
-    """Yield runs of rows, each of which ends once it has enough rows or enough characters."""
+def _batches(corpus: Corpus, max_rows: int) -> Iterator[range]:
+    """Yield ranges of rows, each of which ends once it has enough rows or enough characters."""
     start = 0
     characters = 0
     for stop, text in enumerate(corpus.texts, 1):
         characters += len(text)
-        if stop - start >= most_rows or characters >= _BATCH_CHARACTERS or stop == len(corpus.texts):
+        if stop - start >= max_rows or characters >= _BATCH_CHARACTERS or stop == len(corpus.texts):
             yield range(start, stop)
             start = stop
             characters = 0
 
 
-def _over_the_runs(schema: type[Schema], folder: RunFolder, options: Mapping[str, Any]) -> Schema:
-    """Options for writing that are not given stay as the run had them."""
-    given = {key: value for key, value in options.items() if value is not None}
-    kept = folder.config().model_dump(include=set(GenerationOptions.model_fields))
-    if str(given.get("beams")) == "1":
-        del kept["length_penalty"]
-    return validate(schema, kept | given)
+def _redacted(prediction: dict[str, Any]) -> dict[str, Any]:
+    """Return a tagger's prediction with each span replaced by its type.
 
-
-def _redacted(found: dict[str, Any]) -> dict[str, Any]:
-    """Nothing that was replaced is left anywhere in the result, and its offsets are those of the new text."""
+    Nothing that was replaced is left anywhere in the result, and its offsets are those of the new text.
+    """
+    text = prediction["text"]
     parts = []
     spans = []
-    length = 0
-    done = 0
-    for span in found["spans"]:
-        mark = f"[{span['type']}]"
-        start = length + span["start"] - done
-        length = start + len(mark)
-        parts += [found["text"][done : span["start"]], mark]
-        spans.append(span | {"start": start, "end": length, "text": mark})
-        done = span["end"]
-    return {"text": "".join([*parts, found["text"][done:]]), "spans": spans}
-
-
-def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device: str, quiet: bool) -> dict[str, Any]:
-    manifest, config, progress = folder.manifest(), folder.config(), Progress(quiet)
-    if manifest["form"] == "text" and config.format in ("lines", "paragraphs") and not options.get("format"):
-        options = {**options, "format": config.format}  # what a row is, which decides the perplexity
-    given = _over_the_runs(PredictOptions, folder, options)
-    rows = read_rows(data, given, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
-    remedy = "Correct or remove those rows, or check --label."
-    corpus = corpus_of(rows, manifest["labels"], "the model", remedy, config.tag_map)
-    best = best_model(folder, device, given)
-    encoded = best.task.encode(best.text_tokenizer, corpus)
-    for sentence in [*describe_reading(rows), *encoded.notes]:
-        progress.say(sentence)
-    if not len(encoded.examples):
-        raise FedloomError(f"The model finds nothing to predict in {rows.source}. Check it with `fedloom inspect`.")
-    best.runner.on_work = progress.advance
-    progress.describe("Scoring")
-    with progress.working(int(encoded.examples.tokens.sizes.sum())):
-        counts = best.task.metric_counts(best.runner, encoded.examples, full=True)
-    if not counts["loss"].isfinite().all():
-        raise FedloomError(f"The model of {folder.path} gives numbers that are not finite. Train with a lower --lr.")
-    about = {"run": str(folder.path), "task": config.task, "labels": manifest["labels"]}
-    return about | {"skipped": rows.skipped, "test": best.task.report(counts)}
+    old_end = 0  # of the last span, in the text and in the redacted text
+    new_end = 0
+    for span in prediction["spans"]:
+        between = text[old_end : span["start"]]
+        placeholder = f"[{span['type']}]"
+        new_start = new_end + span["start"] - old_end
+        new_end = new_start + len(placeholder)
+        old_end = span["end"]
+        parts += [between, placeholder]
+        spans.append(span | {"start": new_start, "end": new_end, "text": placeholder})
+    parts.append(text[old_end:])
+    return {"text": "".join(parts), "spans": spans}

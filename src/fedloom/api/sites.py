@@ -1,4 +1,4 @@
-"""The public functions. Each imports what it needs only once FLARE is known to be installed."""
+"""Train across real sites. Each function imports what it needs only once FLARE is known to be installed."""
 
 import os
 from collections.abc import Iterable
@@ -24,14 +24,30 @@ def provision(
     request: str | None = None,
     days: int = 365,
 ) -> dict[str, Any]:
-    """Write a federation's kits, or change its members. It returns what `fedloom provision --json` prints.
+    """Write a federation's kits, or change its members.
 
-    With `request`, a site makes its own keys in `out`, and a request that the coordinator passes to `sign`.
+    Names of sites are given as a list, or as one string with commas.
+
+    Args:
+        out: The folder of the federation's kits, or with `request` that of one site's keys.
+        server: The address at which the sites reach the server, as HOST or HOST:PORT.
+        sites: The sites of a new federation.
+        sign: Files of requests, from sites that made their own keys.
+        add: Sites to add to the federation.
+        remove: Sites to remove from it.
+        renew: Sites, or `server`, that get new certificates.
+        request: A site's name. The site then makes its own keys, and a request that the coordinator passes to `sign`.
+        days: How long new certificates are valid.
+
+    Returns:
+        What `fedloom provision --json` prints.
     """
     require_flare()
     from fedloom.sites.pki.provision import Changes, provision_kits
 
-    files = [Path(each) for each in ([sign] if isinstance(sign, str | os.PathLike) else sign)]
+    if isinstance(sign, str | os.PathLike):
+        sign = [sign]
+    files = [Path(file) for file in sign]
     changes = Changes(server, _names(sites), _names(add), _names(remove), _names(renew), files, request, days)
     return provision_kits(Path(out).absolute(), changes)
 
@@ -39,15 +55,23 @@ def provision(
 def serve(
     kit: Location, *, config: Location | None = None, out: Location | None = None, quiet: bool = False, **options: Any
 ) -> Run:
-    """Fine-tune a model across the sites of a federation. `config` and `options` are those of `train`.
+    """Fine-tune a model across the sites of a federation. It resumes a run that the same call left unfinished.
 
-    It goes on with a run that the same call left unfinished.
+    Args:
+        kit: The server's kit, from `provision`.
+        config: A TOML file of options.
+        out: A folder for the run: a new one, or that of the run to resume.
+        quiet: Print no progress.
+        **options: The flags of `fedloom serve`, with underscores. They override the ones in `config`.
+
+    Returns:
+        The server's run, once it has ended.
     """
     require_flare()
-    own = open_kit(kit, is_server=True)
+    server_kit = open_kit(kit, is_server=True)
     from fedloom.sites.server.serve import serve_run
 
-    return Run(serve_run(own, config, out, quiet, options))
+    return Run(serve_run(server_kit, config, out, quiet, options))
 
 
 def join(
@@ -59,10 +83,19 @@ def join(
     quiet: bool = False,
     **options: Any,
 ) -> Run:
-    """Take part in one run as a site, and return the site's own folder, with the final model and its report.
+    """Take part in one run as a site.
 
-    `options` say how to read `data`, where the model is and how to compute. With `alone` the report compares the
-    shared model with one that the site trains by itself.
+    Args:
+        kit: The site's kit, from `provision`.
+        data: The path of the site's own rows.
+        out: A folder for the site's report and its copy of the model.
+        alone: Also train a model on this site's rows alone, and compare the shared model with it in the report.
+        quiet: Print no progress.
+        **options: The flags of `fedloom join`, with underscores: how to read `data`, where the model is, and how to
+            compute.
+
+    Returns:
+        The site's own folder, with the final model and its report.
     """
     require_flare()
     from fedloom.sites.site.supervisor import supervise
@@ -71,4 +104,6 @@ def join(
 
 
 def _names(given: Names) -> list[str]:
-    return [name.strip() for name in given.split(",")] if isinstance(given, str) else list(given)
+    if isinstance(given, str):
+        return [name.strip() for name in given.split(",")]
+    return list(given)

@@ -1,4 +1,4 @@
-"""Start a run, or go on with one."""
+"""Start a run, or resume one."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from fedloom.simulation.inputs import gather_inputs
 from fedloom.sites.pki.kit import require_flare
 from fedloom.training.resume import ResumeOptions, resume_simulation
 from fedloom.training.start import start_simulation
-from fedloom.training.workers.launch import serve_first_worker
+from fedloom.training.workers.launch import work_unless_rank_zero
 
 
 def train(
@@ -25,10 +25,20 @@ def train(
 ) -> Run:
     """Fine-tune a model across simulated clients.
 
-    `data` is a path, a pandas frame, a Hugging Face dataset, or a list of them with one client each. `options` are the
-    flags of `fedloom train`, with underscores; they override those in the TOML file `config`.
+    Args:
+        data: A path, a pandas frame, a Hugging Face dataset, or a list of them with one client each.
+        config: A TOML file of options, such as an earlier run's config.toml.
+        out: A new folder for the run. By default fedloom names one after the data.
+        quiet: Print no progress.
+        **options: The flags of `fedloom train`, with underscores. They override the ones in `config`.
+
+    Returns:
+        The run, once it has ended. Its summary says whether it finished, stopped early or diverged.
+
+    Raises:
+        FedloomError: If an option or the data is wrong, or the run fails. The message says what to do.
     """
-    serve_first_worker()
+    work_unless_rank_zero()
     folder = start_simulation(gather_inputs(data, config, options), out, Progress(quiet))
     return Run(folder.path)
 
@@ -44,11 +54,25 @@ def resume(
     workers: int | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Go on from a run's last checkpoint, to `rounds` in all.
+    """Train a run on from its last checkpoint, add rounds to one that has finished, or repair one that has ended.
 
-    `data`, `val` and `test` say where the same rows are now, if they have moved or were passed as frames.
+    Args:
+        run: The run, or its folder.
+        rounds: The number of rounds in all, with those that are done. By default it stays as it was.
+        data: Where the same training rows are now, if they have moved or were passed as a frame.
+        val: The same for the validation rows.
+        test: The same for the test rows.
+        device: Another device to go on with.
+        workers: Another number of processes to go on with.
+        quiet: Print no progress.
+
+    Returns:
+        The run, once it has ended.
+
+    Raises:
+        FedloomError: If the data or the model has changed, or the run cannot take more rounds.
     """
-    serve_first_worker()
+    work_unless_rank_zero()
     folder = RunFolder(Path(run))
     manifest = folder.manifest()
     options = ResumeOptions(rounds, data, val, test, device, workers)

@@ -1,1 +1,1 @@
-"""Put results and progress into sentences and tables."""
+"""Put results and progress into sentences and tables. Nothing here imports torch."""

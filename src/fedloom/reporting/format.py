@@ -1,4 +1,4 @@
-"""Numbers and names as a person reads them."""
+"""Format numbers and names for a person to read."""
 
 import re
 from collections.abc import Mapping
@@ -24,56 +24,86 @@ TITLES = {
     "auroc": "AUROC",
     "auprc": "AUPRC",
 }
+_SPAN_SCORES = ("f1", "precision", "recall")
+_COLUMN_ROLES = {"text": "text", "pair": "second text", "label": "labels", "target": "targets"}
+# Control characters, those that change the direction of text, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_MINUTE = 60
+_HOUR = 60 * _MINUTE
+_DAY = 24 * _HOUR
 
 
 def score_names(scores: Mapping[str, Any]) -> list[str]:
-    """The headline first. Where every word is a span of its own, span scores only repeat the accuracy."""
-    repeats = () if "any_entity_recall" in scores else ("f1", "precision", "recall")
-    return [name for name in TITLES if name in scores and name not in repeats]
+    """Return the names of the scores that are worth showing, with the headline first."""
+    names = [name for name in TITLES if name in scores]
+    if "any_entity_recall" in scores:
+        return names
+    # Where every word is a span of its own, span scores only repeat the accuracy.
+    return [name for name in names if name not in _SPAN_SCORES]
 
 
 def format_number(name: str, value: float | None) -> str:
+    """Return a value of the named score: as a percentage, unless it is a perplexity. None gives a dash."""
     if value is None:
         return "-"
-    return f"{value:.1%}" if name != "perplexity" else f"{value:.2f}" if value < 1e6 else f"{value:.1e}"
+    if name != "perplexity":
+        return f"{value:.1%}"
+    if value < 1e6:
+        return f"{value:.2f}"
+    return f"{value:.1e}"
 
 
 def format_score(scores: Mapping[str, Any] | None, name: str) -> str:
+    """Return one of the scores as text, or a dash if there are no scores."""
     return format_number(name, scores[name] if scores else None)
 
 
 def points(name: str, change: float) -> float:
-    """A change in a score, such that more is better."""
-    return -change if name == "perplexity" else 100 * change
+    """Return a change in the named score in points, signed so that more is better."""
+    if name == "perplexity":
+        return -change
+    return 100 * change
 
 
 def headline(scores: Mapping[str, Any]) -> str:
+    """Return the task's main score with its title, such as "accuracy 85.0%"."""
     name = score_names(scores)[0]
     return f"{TITLES[name]} {format_number(name, scores[name])}"
 
 
 def roles(columns: Mapping[str, Any]) -> str:
-    """Which columns were read as what; nothing for a format that has none."""
-    named = {"text": "text", "pair": "second text", "label": "labels", "target": "targets"}
-    found = {role: [value] if isinstance(value := columns.get(key), str) else value for key, role in named.items()}
-    return ", ".join(f"{role} in {quoted_list(names)}" for role, names in found.items() if names)
+    """Return which columns were read as what, or an empty string for a format that has no columns."""
+    phrases = []
+    for key, role in _COLUMN_ROLES.items():
+        names = columns.get(key)
+        if isinstance(names, str):
+            names = [names]
+        if names:
+            phrases.append(f"{role} in {quoted_list(names)}")
+    return ", ".join(phrases)
 
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that a label or a client's name cannot steer the terminal."""
-    return re.sub("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def format_duration(seconds: float) -> str:
+    """Return a duration in seconds, minutes, hours or days."""
     if seconds < 90:
         return f"{seconds:.0f} s"
-    if seconds < 5400:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:,.0f} days"
+    if seconds < 90 * _MINUTE:
+        return f"{seconds / _MINUTE:.0f} min"
+    if seconds < 3 * _DAY:
+        return f"{seconds / _HOUR:.1f} h"
+    return f"{seconds / _DAY:,.0f} days"
 
 
 def format_bytes(count: float) -> str:
-    """A number of bytes."""
+    """Return a number of bytes in kB, MB or GB."""
     if count >= 1e9:
         return f"{count / 1e9:.1f} GB"
-    return f"{count / 1e6:.0f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+    if count >= 1e6:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e3:.0f} kB"

@@ -1,4 +1,4 @@
-"""What a user sees while waiting, on standard error."""
+"""Show sentences and a progress bar on standard error."""
 
 import logging
 import time
@@ -12,13 +12,18 @@ from fedloom.reporting.format import format_duration, printable
 
 logger = logging.getLogger(__name__)
 
+_MIN_SECONDS_SHOWN = 5
+
 
 class Progress:
+    """What a user sees while waiting. The bar is drawn only on a terminal, and `quiet` hides everything."""
+
     def __init__(self, quiet: bool) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False)
-        columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.TaskProgressColumn()
         self._bar = bars.Progress(
-            *columns,
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
             bars.TextColumn("{task.fields[left]}"),
             console=self._console,
             transient=True,
@@ -27,7 +32,9 @@ class Progress:
             disable=quiet or not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", left="")
-        self._started, self._done, self._total = time.monotonic(), 0.0, 0.0
+        self._started = time.monotonic()
+        self._done = 0.0
+        self._total = 0.0
 
     def say(self, sentence: str) -> None:
         """Print a sentence, unless quiet, and log it at the level INFO."""
@@ -37,7 +44,9 @@ class Progress:
     @contextmanager
     def working(self, total: float) -> Iterator[None]:
         """Show a bar for this much work, in the unit that `advance` counts."""
-        self._started, self._done, self._total = time.monotonic(), 0.0, total
+        self._started = time.monotonic()
+        self._done = 0.0
+        self._total = total
         self._bar.reset(self._task, total=total)
         if self._bar.disable:
             yield
@@ -46,18 +55,21 @@ class Progress:
             yield
 
     def describe(self, step: str) -> None:
+        """Name the current step beside the bar."""
         self._bar.update(self._task, description=printable(step))
 
     def advance(self, work: float) -> None:
+        """Move the bar on by this much work."""
         self._done += work
         self._bar.update(self._task, completed=min(self._done, self._total), left=self.time_left())
 
     def reach(self, done: float) -> None:
-        """For work that other processes have done."""
+        """Move the bar on to this much work in all, to count what other processes have done."""
         self.advance(max(done - self._done, 0))
 
     def time_left(self) -> str:
+        """Return an estimate in words, or an empty string if there is none or the work is nearly done."""
         if not 0 < self._done < self._total:
             return ""
         seconds = (time.monotonic() - self._started) * (self._total / self._done - 1)
-        return f"about {format_duration(seconds)} left" if seconds >= 5 else ""
+        return f"about {format_duration(seconds)} left" if seconds >= _MIN_SECONDS_SHOWN else ""

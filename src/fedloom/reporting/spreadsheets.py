@@ -1,4 +1,4 @@
-"""CSV files that a spreadsheet opens with every text as text."""
+"""Write CSV files that a spreadsheet opens with every text as text."""
 
 import csv
 import re
@@ -42,6 +42,8 @@ def write_csv(path: Path, rows: Iterable[Mapping[str, object]], titles: Sequence
 
 
 def _cell(title: str, value: object) -> object:
-    if not isinstance(value, str) or (title == "label" and re.fullmatch(r"-[0-9]+", value)):  # a class such as -1
+    if not isinstance(value, str):
+        return value
+    if title == "label" and re.fullmatch(r"-[0-9]+", value):  # a class such as -1
         return value
     return as_text(value)

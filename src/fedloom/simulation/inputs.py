@@ -1,4 +1,4 @@
-"""A user's arguments as a configuration, and the data that goes with it."""
+"""Turn a user's arguments into a configuration and its data, and say what was read."""
 
 import os
 from collections import Counter
@@ -18,26 +18,28 @@ from fedloom.reporting.format import roles
 from fedloom.runs.config_file import read_toml
 from fedloom.runs.locations import Location
 
+SourceKey = str | int  # "val", "test", or an index into `data`
+
 
 @dataclass(frozen=True)
 class Inputs:
     """A configuration, and the frames or datasets that it can only mark as being in memory."""
 
     config: Config
-    objects: Mapping[str | int, object]  # by place in `data`, or by split
+    objects: Mapping[SourceKey, object]
 
     def load_dataset(self) -> tuple[Config, FederatedDataset]:
-        """The rows, and the configuration with the defaults of the task that they are for."""
-        data = [self._source(place, name) for place, name in enumerate(self.config.data)]
+        """Read and partition the rows. Return the configuration with their task's defaults, and the dataset."""
+        data = [self._source(index, name) for index, name in enumerate(self.config.data)]
         dataset = load_dataset(self.config, data, self.servers(), self._embed)
         return with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names), dataset
 
     def servers(self) -> dict[str, object]:
-        """What --val and --test name, where they are not shares."""
-        own = {"val": self.config.val, "test": self.config.test}
-        return {split: self._source(split, name) for split, name in own.items() if isinstance(name, str)}
+        """Return the server's own sources, by split: what --val and --test name, where they are not shares."""
+        options = {"val": self.config.val, "test": self.config.test}
+        return {split: self._source(split, name) for split, name in options.items() if isinstance(name, str)}
 
-    def _source(self, key: str | int, name: str) -> object:
+    def _source(self, key: SourceKey, name: str) -> object:
         if name == IN_MEMORY and key not in self.objects:
             keyword = key if isinstance(key, str) else "data"
             raise FedloomError(f"The run's {keyword} was a frame or a dataset. Pass it again, as {keyword}=...")
@@ -50,20 +52,24 @@ class Inputs:
 
 
 def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any]) -> Inputs:
-    """Options override the file's."""
+    """Return the checked configuration from a TOML file, and from the `data` and `options` that override it."""
     given = {key: value for key, value in options.items() if value is not None}
-    objects: dict[str | int, object] = {}
+    objects: dict[SourceKey, object] = {}
 
-    def name(key: str | int, source: object) -> object:
+    def as_option(key: SourceKey, source: object) -> object:
+        """Return a path or a share as it is. Set a frame or a dataset aside, and return the mark for one."""
         if isinstance(source, str | os.PathLike | int | float):
             return source
         objects[key] = source
         return IN_MEMORY
 
-    several = [] if data is None else data if isinstance(data, list | tuple) else [data]
-    if several:
-        given["data"] = [name(place, source) for place, source in enumerate(several)]
-    given |= {split: name(split, given[split]) for split in ("val", "test") if split in given}
+    sources = _as_list(data)
+    if sources:
+        given["data"] = [as_option(index, source) for index, source in enumerate(sources)]
+    for split in ("val", "test"):
+        if split in given:
+            given[split] = as_option(split, given[split])
+
     stored = read_toml(Path(file)) if file else {}
     if "model" in given and stored.get("model") not in (None, given["model"]):
         stored.pop("revision", None)  # a revision belongs to the file's model
@@ -74,45 +80,86 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
     return Inputs(config, objects)
 
 
+def _as_list(data: object) -> list[object]:
+    if data is None:
+        return []
+    if isinstance(data, list | tuple):
+        return list(data)
+    return [data]
+
+
 def source_records(dataset: FederatedDataset) -> list[dict[str, Any]]:
-    """What was read from each source, as `inspect` and run.json give it."""
-    files = [("train", rows) for rows in dataset.files] + list(dataset.server_files.items())
-    return [
-        {"role": role, "source": rows.source, "rows": len(rows.texts), "skipped": rows.skipped}
-        | {**rows.columns, **rows.reading, "fingerprint": fingerprint(rows)}
-        for role, rows in files
-    ]
+    """Return what was read from each source, as `inspect` and run.json give it."""
+    records = [_source_record("train", rows) for rows in dataset.files]
+    return records + [_source_record(split, rows) for split, rows in dataset.server_files.items()]
+
+
+def _source_record(role: str, rows: Rows) -> dict[str, Any]:
+    return {
+        "role": role,
+        "source": rows.source,
+        "rows": len(rows.texts),
+        "skipped": rows.skipped,
+        **rows.columns,
+        **rows.reading,
+        "fingerprint": fingerprint(rows),
+    }
 
 
 def describe_reading(rows: Rows) -> list[str]:
-    how = ", ".join(str(rows.reading[key]) for key in ("format", "encoding") if key in rows.reading)
-    first = f"Read {counted(len(rows.texts), 'row')} from {rows.source} ({how})"
-    return [": ".join(filter(None, [first, roles(rows.columns)])) + ".", *rows.notes]
+    """Return a sentence on how a source was read, followed by the reader's own notes."""
+    details = ", ".join(str(rows.reading[key]) for key in ("format", "encoding") if key in rows.reading)
+    sentence = f"Read {counted(len(rows.texts), 'row')} from {rows.source} ({details})"
+    columns = roles(rows.columns)
+    if columns:
+        sentence += f": {columns}"
+    return [f"{sentence}.", *rows.notes]
 
 
 def data_warnings(config: Config, dataset: FederatedDataset, used: FederatedDataset) -> list[str]:
-    """What a user should know of the way that the rows fell. `used` lacks those of clients that were set aside."""
-    said = []
+    """Return what a user should know of the partition and the splits.
+
+    `used` is the dataset without the rows of clients that were set aside.
+    """
+    return _partition_warnings(config, dataset, used) + _split_warnings(config, used)
+
+
+def _partition_warnings(config: Config, dataset: FederatedDataset, used: FederatedDataset) -> list[str]:
+    notes = []
     if dataset.left_out:
-        said.append(f"Left out, since no row fell to them: {quoted_list(dataset.left_out)}.")
-    if idle := [name for name, held in dataset.clients.items() if not len(held["train"])]:
-        said.append(f"Left out of training, since all their rows are held out: {quoted_list(idle)}.")
-    trained = used.label_counts(used.rows_of("train"))
-    if untrained := [name for name, count in zip(dataset.label_names, trained, strict=True) if not count]:
-        said.append(f"No training row has the label {quoted_list(untrained)}, so the model cannot learn it.")
-    if (clusters := dataset.owners.clusters) is not None:
-        said.append(f"The rows were dealt by {clusters.max() + 1} clusters of their texts, from {config.embedder}.")
-    said += [f"Planted in {quoted_list(fault.clients)}: {fault.description}." for fault in dataset.faults]
+        notes.append(f"Left out, since no row fell to them: {quoted_list(dataset.left_out)}.")
+    without_training = [name for name, splits in dataset.clients.items() if not len(splits["train"])]
+    if without_training:
+        notes.append(f"Left out of training, since all their rows are held out: {quoted_list(without_training)}.")
+
+    label_counts = used.label_counts(used.rows_of("train"))
+    missing_labels = [name for name, count in zip(dataset.label_names, label_counts, strict=True) if not count]
+    if missing_labels:
+        notes.append(f"No training row has the label {quoted_list(missing_labels)}, so the model cannot learn it.")
+
+    if dataset.owners.clusters is not None:
+        cluster_count = dataset.owners.clusters.max() + 1
+        notes.append(f"The rows were partitioned by {cluster_count} clusters of their texts, from {config.embedder}.")
+    for fault in dataset.faults:
+        notes.append(f"Planted in {quoted_list(fault.clients)}: {fault.description}.")
+
     spellings = Counter(name.casefold() for name in dataset.clients)
-    if alike := [name for name in dataset.clients if spellings[name.casefold()] > 1]:
-        said.append(f"These names differ only in case, and are separate clients: {quoted_list(alike)}.")
+    similar_names = [name for name in dataset.clients if spellings[name.casefold()] > 1]
+    if similar_names:
+        notes.append(f"These names differ only in case, and are separate clients: {quoted_list(similar_names)}.")
+    return notes
+
+
+def _split_warnings(config: Config, dataset: FederatedDataset) -> list[str]:
+    notes = []
     for split in ("val", "test"):
-        if not len(used.rows_of(split)) and getattr(config, split) != 0:
-            said.append(f"No row fell into the {split} split, so there will be no {split} scores.")
-    if dataset.server or config.group_column or config.split_column:  # a hash of the text cannot leak
+        if not len(dataset.rows_of(split)) and getattr(config, split) != 0:
+            notes.append(f"No row fell into the {split} split, so there will be no {split} scores.")
+    can_leak = dataset.server or config.group_column or config.split_column  # a split by the text's hash cannot
+    if can_leak:
         for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
-            if leaked := used.overlap(split, other):
-                said.append(
-                    f"The text of {counted(leaked, split + ' row')} is in {other} too, which flatters the score."
-                )
-    return said
+            leaked = dataset.overlap(split, other)
+            if leaked:
+                rows = counted(leaked, f"{split} row")
+                notes.append(f"The text of {rows} is in {other} too, which flatters the score.")
+    return notes

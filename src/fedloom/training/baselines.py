@@ -1,6 +1,6 @@
-"""What federation is measured against: one party with all the rows, and each client with only its own."""
+"""Train what federation is measured against: one party with all the rows, and each client with only its own."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -24,63 +24,78 @@ from fedloom.training.forecast.resources import training_work
 
 @dataclass(frozen=True)
 class Baseline:
-    client: str | None  # None for the pooled model
+    """A model that is trained by a federation of one party."""
+
+    client: str | None  # None for the pooled (centralised) model
     federation: Federation
     plan: Plan
 
     @property
     def work(self) -> float:
+        """The work of training and testing it, for the progress bar."""
         return training_work(self.federation, self.plan)
 
 
-def pending(
-    config: Config, federated: Plan, simulation: Simulation, members: Iterable[str], folder: RunFolder
-) -> Iterator[Baseline]:
-    """The baselines that the run lacks. All are scored on the whole test split."""
+def pending_baselines(
+    config: Config, federated_plan: Plan, simulation: Simulation, members: Iterable[str], folder: RunFolder
+) -> list[Baseline]:
+    """Return the baselines that the run asks for and does not have yet. All are scored on the whole test split."""
     if not config.baselines:
-        return
+        return []
     dataset = replace(simulation.dataset, clients={name: simulation.dataset.clients[name] for name in members})
-    names = [name for name, held in dataset.clients.items() if len(held["train"])]
-    alone = seeds.sample(names, config.baseline_clients, config.seed, "alone") if len(names) > 1 else []
-    done = {entry["client"]: Plan(**entry["plan"]) for entry in folder.results().get("baselines", [])}
-    for client in [None, *alone]:
-        held = (
-            {split: dataset.rows_of(split) for split in ("train", "val")} if client is None else dataset.clients[client]
-        )
-        if not (examples := int(np.isin(simulation.examples.owners, held["train"]).sum())):
+    rows_by_party: dict[str | None, dict[str, np.ndarray]] = {
+        None: {"train": dataset.rows_of("train"), "val": dataset.rows_of("val")}
+    }
+    training_clients = [name for name, splits in dataset.clients.items() if len(splits["train"])]
+    if len(training_clients) > 1:
+        for name in seeds.sample(training_clients, config.baseline_clients, config.seed, "alone"):
+            rows_by_party[name] = dataset.clients[name]
+    # A client alone chooses its round on its own validation rows, or on the file that all may use.
+    server_rows = {"test": dataset.rows_of("test")} | dataset.server
+    stored_plans = {entry["client"]: Plan(**entry["plan"]) for entry in folder.results().get("baselines", [])}
+    model_shape = simulation.runner.trainable.shape
+
+    pending = []
+    for client, rows in rows_by_party.items():
+        example_count = int(np.isin(simulation.examples.owners, rows["train"]).sum())
+        if not example_count:
             continue
-        plan = plan_baseline(config, simulation.task_defaults, federated, examples, simulation.runner.trainable.shape)
-        if done.get(client) != plan:
-            # A client alone chooses its round on its own validation rows, or on the file that all may use.
-            server = {"test": dataset.rows_of("test")} | dataset.server
-            federation = simulation.federation(simulation.parties({client or "pooled": held}), server, folder)
-            federation.counts_downloads = False
-            yield Baseline(client, federation, plan)
+        plan = plan_baseline(config, simulation.task_defaults, federated_plan, example_count, model_shape)
+        if stored_plans.get(client) == plan:
+            continue
+        party = simulation.parties({client or "pooled": rows})
+        federation = simulation.federation(party, server_rows, folder)
+        federation.counts_downloads = False
+        pending.append(Baseline(client, federation, plan))
+    return pending
 
 
 def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: RunWriter, progress: Progress) -> None:
-    """Train from the federation's own starting weights, in memory, and add the test scores to the run's results."""
-    federation, plan = baseline.federation, baseline.plan
+    """Train in memory from `start`, the federation's initial weights, and add the test scores to the run's results."""
+    federation = baseline.federation
+    plan = baseline.plan
     title = f"{baseline.client} alone" if baseline.client else "Pooled"
     progress.describe(title)
-    weights, best = start.clone(), start.clone()
+    weights = start.clone()
+    best_weights = start.clone()
 
-    def keep_best(state: ServerState, outcome: RoundResult) -> None:
+    def keep_best(state: ServerState, result: RoundResult) -> None:
         if state.best_round == state.round and plan.is_eval_round(state.round):
-            best.copy_(weights)
+            best_weights.copy_(weights)
 
-    ending = RoundLoop(federation, plan, weights).run(ServerState(), keep_best)
-    entry = {"client": baseline.client, "plan": asdict(plan), "status": ending.status, "test": None, "own_test": None}
+    result = RoundLoop(federation, plan, weights).run(ServerState(), keep_best)
+    entry = {"client": baseline.client, "plan": asdict(plan), "status": result.status, "test": None, "own_test": None}
     try:
-        set_thresholds(federation, best, config)
-        test, _ = federation.evaluate(best, federation.evaluators["test"], "test")
-        own, _ = federation.evaluate(best, federation.clients, "test")
+        set_thresholds(federation, best_weights, config)
+        test_scores, _ = federation.evaluate(best_weights, federation.evaluators["test"], "test")
+        local_scores, _ = federation.evaluate(best_weights, federation.clients, "test")
     except Diverged:
         entry["status"] = "diverged"
         progress.say(f"{title}: training diverged, so there is no score.")
     else:
-        assert test
-        entry |= {"test": test, "own_test": own}
-        progress.say(f"{title}: test {headline(test)}. {progress.time_left().capitalize()}".strip())
-    others = [each for each in writer.folder.results().get("baselines", []) if each["client"] != baseline.client]
+        assert test_scores
+        entry |= {"test": test_scores, "own_test": local_scores}
+        progress.say(f"{title}: test {headline(test_scores)}. {progress.time_left().capitalize()}".strip())
+    stored = writer.folder.results().get("baselines", [])
+    others = [other for other in stored if other["client"] != baseline.client]
     writer.add_results(baselines=[*others, entry])

@@ -34,18 +34,25 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainedModel:
+    """A model that is ready for inference, with its task and its tokenizer."""
+
     config: Config
     task: Task
     text_tokenizer: TextTokenizer
     runner: ModelRunner
 
     def predict(self, corpus: Corpus) -> list[dict[str, Any]]:
-        found = self.task.predict(self.runner, self.text_tokenizer, corpus) if corpus.texts else []
-        return [{"text": text, **each} for text, each in zip(corpus.texts, found, strict=True)]
+        """Return each text with the task's prediction for it."""
+        if not corpus.texts:
+            return []
+        predictions = self.task.predict(self.runner, self.text_tokenizer, corpus)
+        return [{"text": text, **prediction} for text, prediction in zip(corpus.texts, predictions, strict=True)]
 
 
 def personal_model(folder: RunFolder, client: str) -> TrainedModel:
-    manifest, personal = folder.manifest(), folder.results().get("personal")
+    """Load a client's personal model on the CPU."""
+    manifest = folder.manifest()
+    personal = folder.results().get("personal")
     config = folder.config().model_copy(update={"device": "cpu", "kernel": "blas", "threads": None})
     if not config.has_personal_models:
         raise FedloomError(f"{folder.path} has no personal models. Train with --personalize, or leave --client out.")
@@ -60,11 +67,10 @@ def personal_model(folder: RunFolder, client: str) -> TrainedModel:
         verify_saved(folder, folder.model)
     except DamagedFileError as damage:
         raise damage.with_remedy(folder.rebuild_remedy()) from None
-    task, text_tokenizer = open_task(
-        config.model_copy(update={"model": str(folder.model)}), manifest["form"], manifest["labels"]
-    )
+    exported = config.model_copy(update={"model": str(folder.model)})
+    task, text_tokenizer = open_task(exported, manifest["form"], manifest["labels"])
     config, runner = personal_runner(config, folder, text_tokenizer.tokenizer, task)
-    if personal[name]["passes"]:
+    if personal[name]["passes"]:  # otherwise the client kept the shared model
         checkpoints.load_into(folder.personal_path(name), runner.layout.named(runner.weights))
     return TrainedModel(config, task, text_tokenizer, runner)
 
@@ -74,9 +80,8 @@ def best_model(folder: RunFolder, device: str, options: GenerationOptions) -> Tr
     if not has_intact(folder, folder.model):
         return model_from_checkpoint(folder, device, options)
     config, task, text_tokenizer = _open_task(folder, device, options, model=str(folder.model))
-    return TrainedModel(
-        config, task, text_tokenizer, build_runner(config, text_tokenizer.tokenizer, task.head, is_trained=True)
-    )
+    runner = build_runner(config, text_tokenizer.tokenizer, task.head, is_trained=True)
+    return TrainedModel(config, task, text_tokenizer, runner)
 
 
 def model_from_checkpoint(
@@ -94,7 +99,7 @@ def model_from_checkpoint(
     except DamagedFileError as damage:
         raise damage.with_remedy(f"Restore it from a copy, or let {folder.resume_command()} repair the run.") from None
     if manifest["status"] in ENDED and model.config.threshold not in (None, "none"):
-        _apply_thresholds(folder, model.runner, model.task)
+        _restore_thresholds(folder, model.runner, model.task)
     return model
 
 
@@ -164,7 +169,7 @@ def _load_adapter(path: Path) -> None:
 def _open_task(
     folder: RunFolder, device: str, options: GenerationOptions, **changes: Any
 ) -> tuple[Config, Task, TextTokenizer]:
-    """Return the run's configuration for inference on this device, with its task and its encoder."""
+    """Return the run's configuration for inference on this device, with its task and its tokenizer."""
     manifest = folder.manifest()
     stored = folder.config()
     changes |= options.model_dump(include=options.model_fields_set & set(GenerationOptions.model_fields))
@@ -176,7 +181,7 @@ def _open_task(
     return config, task, text_tokenizer
 
 
-def _apply_thresholds(folder: RunFolder, runner: ModelRunner, task: Task) -> None:
+def _restore_thresholds(folder: RunFolder, runner: ModelRunner, task: Task) -> None:
     """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
     if not folder.results_path.exists():
         raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())

@@ -1,4 +1,4 @@
-"""How much of the planted canaries a model has memorised (Carlini et al. 2019)."""
+"""Measure how much of the planted canaries a model has memorised (Carlini et al. 2019)."""
 
 import math
 from dataclasses import replace
@@ -17,54 +17,80 @@ from fedloom.models.generation import decoding
 from fedloom.simulation.simulation import Simulation
 from fedloom.tasks.generative import GenerativeTask
 
-_GUESSES = 48  # other secrets that each canary is compared with
-_MOST_BITS = planting.DIGITS * math.log2(10)
+_REFERENCE_SECRETS = 48  # random secrets that each canary is compared with
+_SECRET_BITS = planting.DIGITS * math.log2(10)
 
 
 def check_canaries(config: Config, simulation: Simulation) -> None:
-    """One that is cut would seem to be well protected."""
-    planted = planting.corpus_of(planting.canaries(config), simulation.dataset.form)
-    if config.canaries and (notes := simulation.task.encode(simulation.text_tokenizer, planted).notes):
+    """Refuse a run that would truncate a canary, which would then seem to be well protected."""
+    if not config.canaries:
+        return
+    corpus = planting.corpus_of(planting.canaries(config), simulation.dataset.form)
+    notes = simulation.task.encode(simulation.text_tokenizer, corpus).notes
+    if notes:
         raise FedloomError(f"The model must read each canary whole. {notes[0]} Allow more, or leave --canaries out.")
 
 
 def measure_canaries(config: Config, simulation: Simulation) -> dict[str, Any]:
-    """With the weights that the network is bound to."""
-    task, runner, form = simulation.task, simulation.runner, simulation.dataset.form
+    """Return each canary's exposure and whether the model completes it, under the weights that are bound."""
+    canaries = planting.canaries(config)
+    losses = _secret_losses(config, simulation)
+    completions = _greedy_completions(simulation, [canary.prompt for canary in canaries])
+    records: list[dict[str, Any]] = []
+    for canary, canary_losses, completion in zip(canaries, losses, completions, strict=True):
+        records.append(
+            {
+                "prompt": canary.prompt,
+                "secret": canary.secret,
+                "exposure": exposure(canary_losses[0], canary_losses[1:]),
+                "completed": completion.split()[: planting.DIGITS] == canary.secret.split(),
+            }
+        )
+    return {
+        "planted": len(records),
+        "copies": config.canary_copies,
+        "exposure": fmean(record["exposure"] for record in records),
+        "completed": sum(record["completed"] for record in records),
+        "each": records,
+    }
+
+
+def _secret_losses(config: Config, simulation: Simulation) -> np.ndarray:
+    """Return a row for each canary: the loss of its true secret, and then those of the reference secrets."""
+    task = simulation.task
     assert isinstance(task, GenerativeTask)
-    canaries, random = planting.canaries(config), seeds.generator(config.seed, "guesses")
-    rows = [
-        row
-        for own in canaries
-        for row in (own, *(replace(own, secret=planting.secret(random)) for _ in range(_GUESSES)))
-    ]
-    examples = task.encode(simulation.text_tokenizer, planting.corpus_of(rows, form)).examples
-    losses = task.row_losses(runner, examples, exact=False).reshape(len(canaries), -1)
-    prompts, model = Corpus([each.prompt for each in canaries], [None] * len(canaries)), runner.model
-    greedy = decoding(
-        model, runner.tokenizer, GenerationOptions.model_validate({"max_new_tokens": 2 * planting.DIGITS + 1})
-    )
-    usual, model.generation_config = model.generation_config, greedy
+    canaries = planting.canaries(config)
+    generator = seeds.generator(config.seed, "guesses")
+    candidates = []
+    for canary in canaries:
+        candidates.append(canary)
+        candidates += [replace(canary, secret=planting.secret(generator)) for _ in range(_REFERENCE_SECRETS)]
+    corpus = planting.corpus_of(candidates, simulation.dataset.form)
+    examples = task.encode(simulation.text_tokenizer, corpus).examples
+    return task.row_losses(simulation.runner, examples, exact=False).reshape(len(canaries), -1)
+
+
+def _greedy_completions(simulation: Simulation, prompts: list[str]) -> list[str]:
+    """Return what the model writes after each prompt, whatever the run's options for generation."""
+    runner = simulation.runner
+    model = runner.model
+    options = GenerationOptions.model_validate({"max_new_tokens": 2 * planting.DIGITS + 1})
+    run_generation_config = model.generation_config
+    model.generation_config = decoding(model, runner.tokenizer, options)
     try:
-        written = [
-            each["output"].split()[: planting.DIGITS]
-            for each in task.predict(runner, simulation.text_tokenizer, prompts)
-        ]
+        corpus = Corpus(prompts, [None] * len(prompts))
+        predictions = simulation.task.predict(runner, simulation.text_tokenizer, corpus)
+        return [prediction["output"] for prediction in predictions]
     finally:
-        model.generation_config = usual
-    found: list[dict[str, Any]] = [
-        {"prompt": own.prompt, "secret": own.secret, "exposure": exposure(loss[0], loss[1:])}
-        | {"completed": words == own.secret.split()}
-        for own, loss, words in zip(canaries, losses, written, strict=True)
-    ]
-    totals = {"exposure": fmean(e["exposure"] for e in found), "completed": sum(e["completed"] for e in found)}
-    return {"planted": len(found), "copies": config.canary_copies, **totals, "each": found}
+        model.generation_config = run_generation_config
 
 
-def exposure(loss: float, others: np.ndarray) -> float:
-    """The bits by which the model narrows the search for a secret: −log₂ of the share of secrets that it likes as well.
+def exposure(loss: float, reference_losses: np.ndarray) -> float:
+    """Return the bits by which the model narrows the search for a secret with this loss.
 
-    That share is read from a normal curve through the losses of a sample of them.
+    That is −log₂ of the share of secrets whose loss is as low, read from a normal curve fitted to a sample of them.
     """
-    score = torch.tensor((loss - others.mean()) / max(others.std(ddof=1), 1e-9))
-    return min(-float(torch.special.log_ndtr(score)) / math.log(2), _MOST_BITS)
+    deviation = max(reference_losses.std(ddof=1), 1e-9)
+    z_score = torch.tensor((loss - reference_losses.mean()) / deviation)
+    bits = -float(torch.special.log_ndtr(z_score)) / math.log(2)
+    return min(bits, _SECRET_BITS)

@@ -47,8 +47,9 @@ def check_same_model(manifest: dict[str, Any], config: Config, model_fingerprint
 
 def check_same_rows(stored: list[dict[str, Any]], current: list[dict[str, Any]]) -> None:
     """Refuse data that is not what the run began with. Both arguments are `source_records`."""
-    if [each["role"] for each in stored] != [each["role"] for each in current]:
-        raise FedloomError(f"The run began with {', '.join(each['source'] for each in stored)}. Give the same data.")
+    if [source["role"] for source in stored] != [source["role"] for source in current]:
+        sources = ", ".join(source["source"] for source in stored)
+        raise FedloomError(f"The run began with {sources}. Give the same data.")
     for old, new in zip(stored, current, strict=True):
         if old["fingerprint"] != new["fingerprint"]:
             raise FedloomError(

@@ -1,4 +1,4 @@
-"""What a run says of its privacy before it starts, and the federations that it cannot protect."""
+"""Refuse a federation that the privacy options cannot protect, and say what those options do and do not cover."""
 
 from collections import Counter
 
@@ -12,21 +12,32 @@ from fedloom.server.federation import Federation
 from fedloom.server.roles import TRAINS, Roster
 from fedloom.simulation.simulation import Simulation
 
-_MANY_CLIENTS = 100
+_ENOUGH_FOR_CLIENT_DP = 100  # clients; with fewer, the noise drowns the updates
 
 
 def check_privacy(config: Config, plan: Plan, simulation: Simulation, federation: Federation) -> None:
-    if plan.secure and (members := len(federation.select(plan, 1))) < masks.FEWEST:
-        remedy = "Raise --fraction" if len(federation.clients.holding("train")) >= masks.FEWEST else "Add clients"
-        raise FedloomError(
-            f"--secure hides an update among at least {masks.FEWEST}, and a round here has {members}. {remedy}."
-        )
+    """Raise `FedloomError` unless the run can give the protection that its options promise."""
+    if plan.secure:
+        _check_enough_for_secure_sum(plan, federation)
     check_separator(config, simulation.dataset)
 
 
+def _check_enough_for_secure_sum(plan: Plan, federation: Federation) -> None:
+    participants = len(federation.select(plan, 1))
+    if participants >= masks.FEWEST:
+        return
+    training_clients = len(federation.clients.holding("train"))
+    remedy = "Raise --fraction" if training_clients >= masks.FEWEST else "Add clients"
+    raise FedloomError(
+        f"--secure hides an update among at least {masks.FEWEST}, and a round here has {participants}. {remedy}."
+    )
+
+
 def check_separator(config: Config, dataset: FederatedDataset) -> None:
-    is_inferred = any("label_separator" in rows.reading for rows in dataset.files)
-    if config.dp != "none" and is_inferred and not config.label_separator:
+    """Refuse a run under --dp that was found to be multi-label from its rows, since one row could decide that."""
+    if config.dp == "none" or config.label_separator:
+        return
+    if any("label_separator" in rows.reading for rows in dataset.files):
         raise FedloomError(
             "A cell holds several labels. Under --dp no single row may decide what kind of model is made, "
             "so say so with --label-separator."
@@ -36,65 +47,91 @@ def check_separator(config: Config, dataset: FederatedDataset) -> None:
 def describe_privacy(
     config: Config, plan: Plan, simulation: Simulation, federation: Federation, roster: Roster
 ) -> list[str]:
-    said = []
+    """Return the sentences that a new run says about planted rows, deduplication, secure aggregation and DP."""
+    notes = []
     if config.duplicates:
-        said.append(f"Planted: {config.duplicates:.0%} more training rows, as copies of others.")
+        notes.append(f"Planted: {config.duplicates:.0%} more training rows, as copies of others.")
     if config.canaries:
-        said.append(f"Planted: {counted(config.canary_copies, 'row')} for each of {config.canaries:,} canaries.")
-    said += _dedup(config, roster) if config.dedup != "none" else []
-    said += _secure(plan, federation) if plan.secure else []
-    return said + (_noise(config, plan, simulation, federation) if plan.dp != "none" else [])
+        notes.append(f"Planted: {counted(config.canary_copies, 'row')} for each of {config.canaries:,} canaries.")
+    if config.dedup != "none":
+        notes += _describe_dedup(config, roster)
+    if plan.secure:
+        notes.append(_describe_secure_sums(plan, federation))
+    if plan.dp != "none":
+        notes += _describe_dp(config, plan, simulation.dataset, federation)
+        notes += _describe_dp_limits(config, plan, simulation.dataset, federation)
+    return notes
 
 
-def _dedup(config: Config, roster: Roster) -> list[str]:
-    before, after = (
-        sum(held[name].rows["train"] for name in roster.counted) for held in (roster.described, roster.counted)
-    )
-    effect = (
-        f"{after:,} of {before:,} training rows are kept" if config.dedup == "drop" else "rows are weighted by them"
-    )
-    said = [f"{counted(len(roster.counted), 'client')} counted their duplicates privately, and {effect}."]
-    if lost := [name for name in roster.having(TRAINS) if name not in roster.counted]:
-        said.append(f"The counts do not cover {quoted_list(lost)}, which dropped out.")
-    return said
+def _describe_dedup(config: Config, roster: Roster) -> list[str]:
+    if config.dedup == "drop":
+        rows_before = sum(roster.described[name].rows["train"] for name in roster.counted)
+        rows_after = sum(client.rows["train"] for client in roster.counted.values())
+        effect = f"{rows_after:,} of {rows_before:,} training rows are kept"
+    else:
+        effect = "rows are weighted by them"
+    notes = [f"{counted(len(roster.counted), 'client')} counted their duplicates privately, and {effect}."]
+    dropped = [name for name in roster.having(TRAINS) if name not in roster.counted]
+    if dropped:
+        notes.append(f"The counts do not cover {quoted_list(dropped)}, which dropped out.")
+    return notes
 
 
-def _secure(plan: Plan, federation: Federation) -> list[str]:
-    members = len(federation.select(plan, 1))
-    return [
-        f"Secure sums: a round needs {masks.threshold(members)} of its {members} clients to the end. "
+def _describe_secure_sums(plan: Plan, federation: Federation) -> str:
+    participants = len(federation.select(plan, 1))
+    return (
+        f"Secure sums: a round needs {masks.threshold(participants)} of its {participants} clients to the end. "
         "The server sees no single update, so there are no diagnostics of them."
-    ]
+    )
 
 
-def _noise(config: Config, plan: Plan, simulation: Simulation, federation: Federation) -> list[str]:
-    dataset, clients = simulation.dataset, len(federation.clients.holding("train"))
-    unit = (
-        "client" if plan.dp == "client" else f"value of {config.group_column!r}" if dataset.groups else "training row"
-    )
-    noise = (
-        f" Steps are clipped to {plan.dp_clip:g}, with noise of {plan.dp_noise:.3g} times that." if plan.rounds else ""
-    )
-    said = [
-        f"Differential privacy for each {unit}: ε = {plan.epsilon:g} at δ = {plan.delta:.2g}.{noise}",
-        "The clients send no losses, label counts or scores, so there are no diagnostics of them.",
-    ]
+def _describe_dp(config: Config, plan: Plan, dataset: FederatedDataset, federation: Federation) -> list[str]:
+    """Return sentences on the guarantee, and on what the rounds will spend."""
+    if plan.dp == "client":
+        unit = "client"
+    elif dataset.groups:
+        unit = f"value of {config.group_column!r}"
+    else:
+        unit = "training row"
+    guarantee = f"Differential privacy for each {unit}: ε = {plan.epsilon:g} at δ = {plan.delta:.2g}."
+    if plan.rounds:
+        guarantee += f" Steps are clipped to {plan.dp_clip:g}, with a noise multiplier of {plan.dp_noise:.3g}."
+    notes = [guarantee, "The clients send no losses, label counts or scores, so there are no diagnostics of them."]
+
     if config.dp_noise and plan.rounds:
         cost = planned_epsilon(plan, federation.clients.described.values(), federation.layout)
-        fate = "so the run will stop short" if cost > (plan.epsilon or 0) else "whatever the budget"
-        said.append(f"At this --dp-noise, {counted(plan.rounds, 'round')} spend ε = {cost:.3g}, {fate}.")
+        is_over_budget = cost > (plan.epsilon or 0)
+        effect = "so the run will stop short" if is_over_budget else "whatever the budget"
+        notes.append(f"At this --dp-noise, {counted(plan.rounds, 'round')} spend ε = {cost:.3g}, {effect}.")
+    return notes
+
+
+def _describe_dp_limits(config: Config, plan: Plan, dataset: FederatedDataset, federation: Federation) -> list[str]:
+    """Return sentences on what DP rules out, and on what ε does not cover."""
+    notes = []
     if "val" not in dataset.server:
-        said.append("No client's row is validated on, since that would spend privacy. --val FILE gives public rows.")
+        notes.append("No client's row is validated on, since that would spend privacy. --val FILE gives public rows.")
     if "test" not in dataset.server and federation.evaluators["test"].holding("test"):
-        said.append("The held-out test rows are scored as if they were public. ε does not cover those scores.")
+        notes.append("The held-out test rows are scored as if they were public. ε does not cover those scores.")
     if config.baselines:
-        said.append("The baselines train without noise. ε does not cover their scores.")
+        notes.append("The baselines train without noise. ε does not cover their scores.")
     if plan.dp == "client" and dataset.label_names and not config.labels:
-        said.append("The list of labels comes from the clients' rows, and ε does not cover it. --labels declares it.")
-    if plan.dp == "client" and clients < _MANY_CLIENTS:
-        said.append(f"To hide one of only {clients} clients takes noise that will drown them all. Try --dp sample.")
-    if plan.dp == "sample" and (groups := dataset.groups):
-        holders = Counter(group for own in dataset.clients.values() for group in {groups[row] for row in own["train"]})
-        if shared := sum(count > 1 for count in holders.values()):
-            said.append(f"Groups that lie in several clients, each of which spends ε on them: {shared:,}.")
-    return said
+        notes.append("The list of labels comes from the clients' rows, and ε does not cover it. --labels declares it.")
+    clients = len(federation.clients.holding("train"))
+    if plan.dp == "client" and clients < _ENOUGH_FOR_CLIENT_DP:
+        notes.append(f"To hide one of only {clients} clients takes noise that will drown them all. Try --dp sample.")
+    if plan.dp == "sample":
+        shared_groups = _count_shared_groups(dataset)
+        if shared_groups:
+            notes.append(f"Groups that lie in several clients, each of which spends ε on them: {shared_groups:,}.")
+    return notes
+
+
+def _count_shared_groups(dataset: FederatedDataset) -> int:
+    """Return how many values of --group-column have training rows at more than one client."""
+    if not dataset.groups:
+        return 0
+    clients_by_group: Counter[str] = Counter()
+    for splits in dataset.clients.values():
+        clients_by_group.update({dataset.groups[row] for row in splits["train"]})
+    return sum(count > 1 for count in clients_by_group.values())

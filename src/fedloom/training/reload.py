@@ -14,31 +14,43 @@ from fedloom.simulation.simulation import RuntimeFactory, build_simulation
 from fedloom.training.manifest import check_same_clients, check_same_rows
 from fedloom.training.prepare import PreparedRun, prepare_run
 
+_PARTITION_OPTIONS = ("partition", "label_mix", "clusters")
 
-def reload_dataset(folder: RunFolder, sources: Inputs) -> tuple[Config, FederatedDataset]:
-    manifest, given = folder.manifest(), sources.config
+
+def reload_dataset(folder: RunFolder, inputs: Inputs) -> tuple[Config, FederatedDataset]:
+    """Read and partition a simulated run's data again. Return its configuration and its dataset."""
+    manifest = folder.manifest()
     if "served" in manifest or "site" in manifest:
         raise FedloomError("The run was made on real sites, and only a simulation can read its clients' rows again.")
-    dealing = ("partition", "label_mix", "clusters")
+    stored = inputs.config
     if manifest.get("is_partition_pinned"):  # another machine's clusters may differ, and a saved file may be gone
-        pinned = {key: Config.model_fields[key].default for key in dealing}
+        pinned = {key: Config.model_fields[key].default for key in _PARTITION_OPTIONS}
         pinned["partition"] = f"file:{folder.partition_path}"
-        sources = replace(sources, config=given.model_copy(update=pinned))
-    settings, dataset = sources.load_dataset()
-    if "new_head" not in given.model_fields_set and settings.task in ("classify", "tag") and not settings.solves_head:
+        inputs = replace(inputs, config=stored.model_copy(update=pinned))
+    config, dataset = inputs.load_dataset()
+    config = config.model_copy(update={key: getattr(stored, key) for key in _PARTITION_OPTIONS})
+
+    trains_head = config.task in ("classify", "tag") and not config.solves_head
+    if trains_head and "new_head" not in stored.model_fields_set:
         # Runs from before that option always began with a new head, unless a fork's weights replaced it.
-        awaits_fork = bool(settings.fork) and folder.last_round() < 0
-        settings = settings.model_copy(update={"new_head": not awaits_fork})
+        awaits_fork = bool(config.fork) and folder.last_round() < 0
+        config = config.model_copy(update={"new_head": not awaits_fork})
+
     check_same_rows(manifest["sources"], source_records(dataset))
-    if len(dataset.files) > 1 and list(dataset.clients) != (names := [each["name"] for each in manifest["clients"]]):
-        raise FedloomError(f"Files name their clients, and this run's are {quoted_list(names)}. Restore those names.")
-    return settings.model_copy(update={key: getattr(given, key) for key in dealing}), dataset
+    stored_names = [client["name"] for client in manifest["clients"]]
+    if len(dataset.files) > 1 and list(dataset.clients) != stored_names:
+        names = quoted_list(stored_names)
+        raise FedloomError(f"Files name their clients, and this run's are {names}. Restore those names.")
+    return config, dataset
 
 
 def reload_dataset_for_analysis(
     folder: RunFolder, data: object = None, **moved: object
 ) -> tuple[Config, FederatedDataset]:
-    """To look at a run, and not to go on with it: one from a GPU is opened on the CPU where that GPU is absent."""
+    """Reload the dataset to look at a run, and not to resume it. A run whose GPU is absent is opened on the CPU.
+
+    `data`, and `val` and `test` in `moved`, say where the rows are now.
+    """
     config = folder.config()
     try:
         find_device(config.device)

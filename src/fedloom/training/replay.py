@@ -1,4 +1,4 @@
-"""Train a round again at one client, since a run keeps no client's model."""
+"""Train a round again at one client, since a run keeps no client's local model."""
 
 from dataclasses import replace
 
@@ -15,34 +15,56 @@ from fedloom.training.reload import reopen_simulation
 
 
 class Replay:
+    """One round of a stored simulation, ready to be trained again. It neither reads nor writes a client's state."""
+
     def __init__(self, folder: RunFolder, config: Config, dataset: FederatedDataset, round: int) -> None:
-        self.folder, self.round, self._rounds = folder, round, folder.rounds()
         run = reopen_simulation(folder, config, dataset)
+        runner = run.simulation.runner
         self.simulation = run.simulation
+        self._folder = folder
+        self._round = round
+        self._records = folder.rounds()
         self._federation = run.federation
-        runner, described = self.simulation.runner, self._federation.clients.described.values()
-        # FedSGD makes no client's model, and SCAFFOLD's state of that round is gone: a pass of FedAvg stands in.
-        self.is_exact = not config.algorithm_info.sends_gradient and not config.algorithm_info.client_state
-        plain = {} if self.is_exact else {"algorithm": LOCAL_STEPS} | dict.fromkeys(("epochs", "lr", "schedule"))
-        self._plan, _ = plan_rounds(
-            config.model_copy(update=plain), self.simulation.task_defaults, described, runner.trainable.shape
-        )
-        self.start = runner.weights.clone()
+
+        replay_config, self.is_exact = _stateless_config(config)
+        clients = run.federation.clients.described.values()
+        plan, _ = plan_rounds(replay_config, run.simulation.task_defaults, clients, runner.trainable.shape)
+        self._plan = replace(plan, compress="none")
+        assert not self._plan.keeps_state
+
+        self.start = runner.weights.clone()  # the global model that the round began with
         checkpoints.load_into(folder.kept_weights(round - 1), runner.layout.named(self.start))
 
-    def took_part(self) -> list[str]:
-        chosen = self._federation.select(self._plan, self.round)
-        return [name for name in chosen if name not in self._rounds[self.round]["dropped"]]
+    def participants(self) -> list[str]:
+        """Return the clients that were selected for the round and did not drop out of it."""
+        return self._participants_of(self._round)
 
     def weights_of(self, name: str) -> Tensor:
-        """After the client's own steps."""
-        simulation, federation, plan = self.simulation, self._federation, self._plan
-        earlier = range(1, self.round)
-        turn = sum(name in federation.select(plan, r) and name not in self._rounds[r]["dropped"] for r in earlier)
-        client = simulation.client(name, self.folder)
-        whole = replace(plan, compress="none")
-        update = client.answer(Train(self.round, turn, whole, self.start, None, federation.label_shares(plan)))
+        """Return a client's local model, after its steps in the round."""
+        earlier_turns = sum(name in self._participants_of(round) for round in range(1, self._round))
+        label_shares = self._federation.label_shares(self._plan)
+        request = Train(self._round, earlier_turns, self._plan, self.start, None, label_shares)
+        update = self.simulation.client(name, self._folder).answer(request)
         assert isinstance(update, Update)
-        weights, layout = self.start.clone(), simulation.runner.layout
-        layout.add_into(weights[: layout.trained].mul_(1 + update.shrink), update.values, update.token_ids)
+
+        layout = self.simulation.runner.layout
+        weights = self.start.clone()
+        decayed = weights[: layout.trained].mul_(1 + update.shrink)
+        layout.add_into(decayed, update.values, update.token_ids)
         return weights
+
+    def _participants_of(self, round: int) -> list[str]:
+        selected = self._federation.select(self._plan, round)
+        return [name for name in selected if name not in self._records[round]["dropped"]]
+
+
+def _stateless_config(config: Config) -> tuple[Config, bool]:
+    """Return a configuration in which clients take local steps with no state, and whether those are the run's."""
+    info = config.algorithm_info
+    if info.is_personal:  # beside its personal model, a client trains the global one as FedAvg does
+        return config.model_copy(update={"algorithm": LOCAL_STEPS}), True
+    if info.sends_gradient or info.client_state:
+        # FedSGD makes no local model, and SCAFFOLD's state of that round is gone. An epoch of FedAvg stands in.
+        stand_in = {"algorithm": LOCAL_STEPS, "epochs": None, "lr": None, "schedule": None}
+        return config.model_copy(update=stand_in), False
+    return config, True

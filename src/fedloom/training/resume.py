@@ -15,7 +15,7 @@ from fedloom.training.prepare import PreparedRun
 from fedloom.training.reload import reload_dataset, reopen_simulation
 from fedloom.training.repair import repair_ended_run
 from fedloom.training.trainer import Deliver, Trainer
-from fedloom.training.workers.launch import dismiss_launched, launch_workers
+from fedloom.training.workers.launch import launch_workers, stop_torchrun_workers
 
 ALREADY_ENDED = "The run has already ended. --rounds adds more to a finished run."
 
@@ -37,7 +37,7 @@ def resume_simulation(folder: RunFolder, options: ResumeOptions, progress: Progr
     with locked(folder) as writer:
         inputs = stored_inputs(folder, options)
         if not has_work_left(writer, inputs.config):
-            dismiss_launched()
+            stop_torchrun_workers()
             progress.say(ALREADY_ENDED)
             return
         with launch_workers(inputs.config) as (with_threads, runtime_factory):

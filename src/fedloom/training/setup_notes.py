@@ -1,14 +1,14 @@
-"""What a run says of itself before it starts."""
+"""The sentences in which a new run describes its task, its model, its clients and its plan."""
 
-from fedloom.config import SPLITS, Config
+from fedloom.config import Config, Split
 from fedloom.config.plan import Plan
 from fedloom.errors import counted, quoted_list
-from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.runner import ModelRunner
 from fedloom.server.federation import Federation
 from fedloom.server.roles import EXCLUDED, TOO_SMALL, UNSEEN, Roster
 from fedloom.simulation.simulation import Simulation
 
-_TASKS = {
+_TASK_BY_FORM = {
     "label": "classify into {} labels",
     "labels": "classify with any number of {} labels",
     "spans": "tag spans of {} types",
@@ -21,42 +21,68 @@ _TASKS = {
 
 
 def describe_setup(
-    config: Config, simulation: Simulation, federation: Federation, roster: Roster, plan: Plan, reason: str
+    config: Config, simulation: Simulation, federation: Federation, roster: Roster, plan: Plan, algorithm_reason: str
 ) -> list[str]:
-    dataset, runner = simulation.dataset, simulation.runner
-    train_rows, val_rows, test_rows = (
-        sum(each.rows[split] for each in federation.evaluators[split].described.values()) for split in SPLITS
-    )
-    clients = counted(len(federation.clients.described), "client")
-    said = [
-        f"Task: {_TASKS[dataset.form].format(len(dataset.label_names))}, across {clients}, "
-        f"with {train_rows:,} rows to train, {val_rows:,} to validate and {test_rows:,} to test.",
-        f"Model: {config.model}, on {runner.device} in {runner.machine.precision}.",
-    ]
-    if not isinstance(runner, FastModelRunner):
-        why = "as asked" if config.reference else f"since the fast path does not know {runner.model.config.model_type}"
-        said.append(f"Taking the reference path, {why}.")
-    if config.tune == "lora":
-        said.append(f"LoRA of rank {config.lora_rank}: {runner.layout.size:,} weights are trained and sent.")
-    if runner.gradient_checkpointing and config.checkpointing == "auto":
-        said.append("To fit in memory, activations are computed again in the backward pass.")
-    said += simulation.notes
-    apart = {EXCLUDED: "Excluded", UNSEEN: "Held out whole, to be scored at the end"}
-    if config.min_rows > 1:
-        apart[TOO_SMALL] = f"Scored but not trained, with under {config.min_rows:,} training rows"
-    said += [f"{title}: {quoted_list(names)}." for role, title in apart.items() if (names := roster.having(role))]
+    """Return what a run says of itself before it starts."""
+    runner = simulation.runner
+    notes = [_describe_task(simulation, federation)]
+    notes += _describe_model(config, runner)
+    notes += simulation.notes
+    notes += _describe_roles(config, roster)
     if config.is_robust and not runner.trainable.is_generative:
-        said.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
+        notes.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
     if config.has_personal_models and not federation.clients.holding("test"):
-        said.append("No client holds test rows of its own, so the personal models will have no scores.")
-    name = plan.algorithm_info.title
+        notes.append("No client holds test rows of its own, so the personal models will have no scores.")
+    return notes + _describe_plan(plan, algorithm_reason)
+
+
+def _describe_task(simulation: Simulation, federation: Federation) -> str:
+    def rows_in(split: Split) -> int:
+        return sum(client.rows[split] for client in federation.evaluators[split].described.values())
+
+    dataset = simulation.dataset
+    task = _TASK_BY_FORM[dataset.form].format(len(dataset.label_names))
+    clients = counted(len(federation.clients.described), "client")
+    return (
+        f"Task: {task}, across {clients}, with {rows_in('train'):,} rows to train, "
+        f"{rows_in('val'):,} to validate and {rows_in('test'):,} to test."
+    )
+
+
+def _describe_model(config: Config, runner: ModelRunner) -> list[str]:
+    notes = [f"Model: {config.model}, on {runner.device} in {runner.machine.precision}."]
+    if config.reference:
+        notes.append("Taking the reference path, as asked.")
+    elif not runner.is_fast:
+        notes.append(f"Taking the reference path, since the fast path does not know {runner.model.config.model_type}.")
+    if config.tune == "lora":
+        notes.append(f"LoRA of rank {config.lora_rank}: {runner.layout.size:,} weights are trained and sent.")
+    if runner.gradient_checkpointing and config.checkpointing == "auto":
+        notes.append("To fit in memory, activations are computed again in the backward pass (gradient checkpointing).")
+    return notes
+
+
+def _describe_roles(config: Config, roster: Roster) -> list[str]:
+    """Return a sentence for each role but that of training, if any client has it."""
+    titles = {EXCLUDED: "Excluded", UNSEEN: "Held out whole, to be scored at the end"}
+    if config.min_rows > 1:
+        titles[TOO_SMALL] = f"Scored but not trained, with under {config.min_rows:,} training rows"
+    notes = []
+    for role, title in titles.items():
+        clients = roster.having(role)
+        if clients:
+            notes.append(f"{title}: {quoted_list(clients)}.")
+    return notes
+
+
+def _describe_plan(plan: Plan, algorithm_reason: str) -> list[str]:
     if not plan.rounds:
-        return [*said, f"There are no rounds of training, {reason}."]
+        return [f"There are no rounds of training, {algorithm_reason}."]
+    notes = []
     if plan.algorithm_info.sends_gradient and plan.batch_size != Config.model_fields["batch_size"].default:
-        said.append("--batch-size is for FedAvg's local steps. Under FedSGD, --epochs sets the rows in a step.")
-    passes = "one pass" if plan.epochs == 1 else f"{plan.epochs:.3g} passes"
-    return [
-        *said,
-        f"Algorithm: {name}, {reason}.",
-        f"Plan: {counted(plan.rounds, 'round')} of {passes} over a client's rows, at a learning rate of {plan.lr:g}.",
-    ]
+        notes.append("--batch-size is for FedAvg's local steps. Under FedSGD, --epochs sets the rows in a step.")
+    notes.append(f"Algorithm: {plan.algorithm_info.title}, {algorithm_reason}.")
+    rounds = counted(plan.rounds, "round")
+    epochs = "one epoch" if plan.epochs == 1 else f"{plan.epochs:.3g} epochs"
+    notes.append(f"Plan: {rounds} of {epochs} over a client's rows, at a learning rate of {plan.lr:g}.")
+    return notes

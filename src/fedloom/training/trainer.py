@@ -2,9 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +11,6 @@ from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.build import save_adapter, save_model
 from fedloom.protocol.messages import DeliverModel
 from fedloom.reasons import StopReason
-from fedloom.reporting.format import headline
 from fedloom.reporting.progress import Progress
 from fedloom.runs import checkpoints
 from fedloom.runs.damage import model_damage
@@ -21,23 +18,27 @@ from fedloom.runs.folder import ENDED
 from fedloom.runs.recovery import ResumePoint, find_resume_point
 from fedloom.runs.writer import RunWriter
 from fedloom.server.diagnostics import UpdateSketcher
-from fedloom.server.federation import Diverged, Federation
+from fedloom.server.federation import Diverged
 from fedloom.server.loop import RoundLoop
 from fedloom.server.roles import UNSEEN
-from fedloom.server.state import RoundResult, RunResult, ServerState
+from fedloom.server.state import RunResult, ServerState
 from fedloom.server.thresholds import set_thresholds
-from fedloom.server.traffic import Downloads, Holders
+from fedloom.server.traffic import Downloads
 from fedloom.simulation.simulation import Simulation
-from fedloom.training import baselines, canaries, fork, personalization
+from fedloom.training.baselines import Baseline, pending_baselines, train_baseline
 from fedloom.training.best_model import TrainedModel
-from fedloom.training.forecast.resources import peak_memory_mb, training_work
+from fedloom.training.canaries import measure_canaries
+from fedloom.training.forecast.resources import peak_memory_mb
+from fedloom.training.fork import load_fork
+from fedloom.training.personalization import train_personal_models
 from fedloom.training.prepare import PreparedRun
+from fedloom.training.round_recorder import RoundRecorder
 
 Deliver = Callable[[DeliverModel], None]
 
 
 def write_model(writer: RunWriter, source: Simulation | TrainedModel, config: Config) -> None:
-    """Write model/, and adapter/ after LoRA, with the weights that the source's network is bound to."""
+    """Write model/, and adapter/ after LoRA, with the weights that the source's runner is bound to."""
     runner = source.runner
     writer.write_folder(writer.folder.model, partial(save_model, runner, config))
     if config.tune == "lora":
@@ -49,28 +50,29 @@ class Trainer:
 
     def __init__(self, run: PreparedRun, writer: RunWriter, progress: Progress, deliver: Deliver | None = None) -> None:
         """`deliver` gives the final model to real sites, which make their personal models themselves."""
+        self.prepared = run
         self.config = run.resolved_config()
         self.plan = run.plan
         self.simulation = run.simulation
         self.federation = run.federation
-        self.roster = run.roster
+        self.weights = run.simulation.runner.weights  # the global model, which every step changes in place
         self.writer = writer
+        self.folder = writer.folder
         self.progress = progress
         self.deliver = deliver
 
     def run(self) -> None:
         """Train from the last intact checkpoint to the end. If an error stops the run, record why."""
-        weights = self.simulation.runner.weights
-        start = weights.clone() if self.config.baselines else weights
-        loop = RoundLoop(self.federation, self.plan, weights, self._sketcher())
+        initial_weights = self.weights.clone() if self.config.baselines else self.weights
+        loop = RoundLoop(self.federation, self.plan, self.weights, self._sketcher())
         point = self._load_checkpoint(loop)
-        early_ending = self._early_ending(point)
+        early_result = self._early_result(point)
         try:
             self.writer.reopen(self.config, point)
             if self.config.fork and not point:
-                fork.load_fork(self.config, self.simulation.runner)
+                load_fork(self.config, self.simulation.runner)
             state = ServerState(**point.state) if point else ServerState()
-            self._finish(state, loop, start, early_ending)
+            self._finish(state, loop, initial_weights, early_result)
         except BaseException as error:
             known = as_fedloom_error(error)
             with contextlib.suppress(FedloomError):  # on a full disk; the free lock still shows that the run stopped
@@ -79,18 +81,38 @@ class Trainer:
                 raise known from error
             raise
         if self.deliver:  # the run has ended whether or not this succeeds, and a resume makes up for what is lacking
-            folder = self.writer.folder
-            thresholds = folder.results().get("thresholds", {})
-            self.deliver(DeliverModel(weights, folder.manifest()["best_round"], self.plan, thresholds))
+            thresholds = self.folder.results().get("thresholds", {})
+            self.deliver(DeliverModel(self.weights, self.folder.manifest()["best_round"], self.plan, thresholds))
+
+    def _finish(
+        self, state: ServerState, loop: RoundLoop, initial_weights: Tensor, early_result: RunResult | None
+    ) -> None:
+        """Do every step that is left. A step whose result the folder already holds is skipped."""
+        baselines = pending_baselines(self.config, self.plan, self.simulation, self._client_names(), self.folder)
+        recorder = RoundRecorder(self.prepared, loop, state, self.writer, self.progress)
+        with self._progress_bar(recorder, baselines):
+            result = early_result or loop.run(state, recorder.commit)
+            self._load_best_round(loop, result.best_round)
+            self._choose_thresholds()
+            self._save_model()
+            final_bytes_down = self._final_download_bytes(recorder.state, result.best_round)
+            result = self._test(result)
+            self._train_personal_models(result.best_round)
+            self._train_baselines(baselines, initial_weights)
+        self._record_end(result, final_bytes_down)
+
+    def _client_names(self) -> list[str]:
+        return list(self.federation.clients.described)
 
     def _sketcher(self) -> UpdateSketcher | None:
         if self.plan.hides_clients:
             return None
-        return UpdateSketcher(self.federation.layout, len(self.federation.select(self.plan, 1)), self.plan.seed)
+        participants = len(self.federation.select(self.plan, 1))
+        return UpdateSketcher(self.federation.layout, participants, self.plan.seed)
 
     def _load_checkpoint(self, loop: RoundLoop) -> ResumePoint | None:
         """Load the last intact round into the loop's weights and its algorithm's state. A new run has none."""
-        folder = self.writer.folder
+        folder = self.folder
         has_no_rounds_left = folder.manifest()["status"] in ENDED and self.config.rounds == folder.config().rounds
         point = find_resume_point(
             folder,
@@ -100,14 +122,14 @@ class Trainer:
         )
         if point:
             round = point.state["round"]
-            checkpoints.load_into(folder.weights_path(round), self.federation.layout.named(loop.weights))
+            checkpoints.load_into(folder.weights_path(round), self.federation.layout.named(self.weights))
             if loop.algorithm_state:
                 checkpoints.load_into(folder.optimizer_path(round), loop.algorithm_state)
         return point
 
-    def _early_ending(self, point: ResumePoint | None) -> RunResult | None:
-        """Return the recorded ending of a run that stopped early or diverged, so that a repair trains no further."""
-        manifest = self.writer.folder.manifest()
+    def _early_result(self, point: ResumePoint | None) -> RunResult | None:
+        """Return the recorded result of a run that stopped early or diverged, so that a repair trains no further."""
+        manifest = self.folder.manifest()
         if manifest["status"] not in ("stopped_early", "diverged"):
             return None
         if not point or point.state["round"] != manifest["last_round"]:
@@ -115,9 +137,100 @@ class Trainer:
         code = StopReason(manifest["reason_code"])
         return RunResult(manifest["status"], manifest["best_round"], code, manifest["reason"], manifest.get("outlier"))
 
+    def _progress_bar(
+        self, recorder: RoundRecorder, baselines: list[Baseline]
+    ) -> contextlib.AbstractContextManager[None]:
+        self.simulation.runner.on_work = self.progress.advance
+        self.progress.describe(f"Round {recorder.state.round + 1} of {self.plan.rounds}")
+        return self.progress.working(recorder.total_work + sum(baseline.work for baseline in baselines))
+
+    def _load_best_round(self, loop: RoundLoop, best_round: int) -> None:
+        """Free the server optimiser's state, and replace the last round's weights by the best round's."""
+        loop.algorithm_state.clear()
+        if self.folder.last_round() < 0:
+            raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
+        checkpoints.load_into(self.folder.weights_path(best_round), self.federation.layout.named(self.weights))
+
+    def _choose_thresholds(self) -> None:
+        with contextlib.suppress(Diverged):  # the test reports it
+            thresholds = set_thresholds(self.federation, self.weights, self.config)
+            if thresholds:
+                self.writer.add_results(thresholds=thresholds)
+
+    def _save_model(self) -> None:
+        self.simulation.runner.bind(self.weights)
+        write_model(self.writer, self.simulation, self.config)
+
+    def _final_download_bytes(self, state: ServerState, best_round: int) -> int:
+        """Return the bytes that the clients fetch after the last round, to test the run's model and to keep it."""
+        names = [*self._client_names(), *self.prepared.roster.having(UNSEEN)]
+        delivery = DeliverModel(self.weights, best_round, self.plan, {})
+        return Downloads(state.held_parts).send(dict.fromkeys(names, delivery))
+
+    def _is_tested(self, round: int) -> bool:
+        return bool(self.folder.results().get("best_round") == round)
+
+    def _test(self, result: RunResult) -> RunResult:
+        """Store the best model's test scores. Return `result`, or a divergence if the scores are not finite."""
+        if self._is_tested(result.best_round):
+            return result
+        self.progress.describe("Testing")
+        federation = self.federation
+        federation.dropped = {}
+        unseen_clients = self.prepared.roster.having(UNSEEN)
+        optional_scores = {}
+        try:
+            test_scores, client_scores = federation.evaluate(self.weights, federation.evaluators["test"], "test")
+            if unseen_clients:
+                optional_scores["unseen"], unseen_scores = federation.evaluate_whole(self.weights, unseen_clients)
+                client_scores |= unseen_scores
+            if self.config.canaries:
+                self.simulation.runner.bind(self.weights)
+                optional_scores["canaries"] = measure_canaries(self.config, self.simulation)
+        except Diverged as error:
+            return RunResult("diverged", result.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
+        for name, failure in federation.dropped.items():
+            self.progress.say(f"The test scores leave out {name}: {failure.reason}.")
+        self.writer.add_results(
+            best_round=result.best_round,
+            test=test_scores,
+            clients=client_scores,
+            **federation.dropped_record(),
+            **optional_scores,
+            personal=None,  # any that are stored were made from an earlier best model
+        )
+        return result
+
+    def _train_personal_models(self, best_round: int) -> None:
+        is_simulated = self.deliver is None
+        if self.config.has_personal_models and is_simulated and self._is_tested(best_round):
+            state_folders = {name: self.folder.client_folder(name) for name in self._client_names()}
+            train_personal_models(self.config, self.simulation, state_folders, self.writer, self.progress)
+
+    def _train_baselines(self, baselines: list[Baseline], initial_weights: Tensor) -> None:
+        """Train the baselines, and score a generative model as it was before any training. This empties the list."""
+        is_generative = self.simulation.runner.trainable.is_generative
+        if baselines and is_generative and "untouched" not in self.folder.results():
+            self.progress.describe("The untouched model")
+            scores, _ = self.federation.evaluate(initial_weights, self.federation.evaluators["test"], "test")
+            self.writer.add_results(untouched=scores)
+        while baselines:  # so that each one's clients are freed before the next is trained
+            train_baseline(baselines.pop(0), self.config, initial_weights, self.writer, self.progress)
+
+    def _record_end(self, result: RunResult, final_bytes_down: int) -> None:
+        self._set_status(
+            result.status,
+            reason=result.reason or None,
+            reason_code=result.code,
+            outlier=result.outlier,
+            best_round=result.best_round,
+            last_round=self.folder.last_round(),
+            final_bytes_down=final_bytes_down,
+        )
+
     def _record_stop(self, error: BaseException) -> None:
         """Record why the run stopped before its end, and say how to go on."""
-        resume_command = self.writer.folder.resume_command()
+        resume_command = self.folder.resume_command()
         if isinstance(error, KeyboardInterrupt):
             self._set_status("interrupted")
             self.progress.say(f"Interrupted. {resume_command} goes on from the last round.")
@@ -128,119 +241,6 @@ class Trainer:
             self._set_status("failed", reason=f"{first_line(error)}.", reason_code=StopReason.UNEXPECTED_ERROR)
         self.progress.say(f"The run has failed. Once the cause is removed, {resume_command} goes on.")
 
-    def _finish(self, state: ServerState, loop: RoundLoop, start: Tensor, early_ending: RunResult | None) -> None:
-        runner, folder, plan = self.simulation.runner, self.writer.folder, self.plan
-        layout, weights = runner.layout, runner.weights
-        pending_baselines = list(
-            baselines.pending(self.config, plan, self.simulation, self.federation.clients.described, folder)
-        )
-
-        held_parts = state.held_parts
-
-        def commit(state: ServerState, outcome: RoundResult) -> None:
-            nonlocal held_parts
-            held_parts = state.held_parts
-            if outcome.samples:
-                self.writer.write_tensors(folder.updates_path(state.round), outcome.samples, outcome.about)
-            self.writer.commit(asdict(state), outcome.record, layout.named(weights), loop.algorithm_state)
-            self.progress.reach(whole - training_work(counted, plan, state.round + 1))
-            self._tell(outcome.record)
-
-        counted = self._with_tokens()
-        whole = training_work(counted, plan, state.round + 1)
-        runner.on_work = self.progress.advance
-        self.progress.describe(f"Round {state.round + 1} of {plan.rounds}")
-        with self.progress.working(whole + sum(each.work for each in pending_baselines)):
-            ending = early_ending or loop.run(state, commit)
-            loop.algorithm_state.clear()
-            if folder.last_round() < 0:
-                raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
-            checkpoints.load_into(folder.weights_path(ending.best_round), layout.named(weights))
-            self._save(weights)
-            final_bytes_down = self._final_download(held_parts, weights, ending.best_round)
-            if folder.results().get("best_round") != ending.best_round:
-                ending = self._test(ending, weights)
-            if (
-                self.config.has_personal_models
-                and not self.deliver
-                and folder.results().get("best_round") == ending.best_round
-            ):
-                members = {name: folder.client_folder(name) for name in self.federation.clients.described}
-                personalization.train_personal_models(self.config, self.simulation, members, self.writer, self.progress)
-            if pending_baselines and runner.trainable.is_generative and "untouched" not in folder.results():
-                self.progress.describe("The untouched model")
-                untouched, _ = self.federation.evaluate(start, self.federation.evaluators["test"], "test")
-                self.writer.add_results(untouched=untouched)
-            while pending_baselines:
-                baselines.train_baseline(pending_baselines.pop(0), self.config, start, self.writer, self.progress)
-        self._set_status(
-            ending.status,
-            reason=ending.reason or None,
-            reason_code=ending.code,
-            outlier=ending.outlier,
-            best_round=ending.best_round,
-            last_round=folder.last_round(),
-            final_bytes_down=final_bytes_down,
-        )
-
-    def _final_download(self, held_parts: list[Holders], weights: Tensor, best_round: int) -> int:
-        """Return the bytes that the clients fetch after the last round, to test the run's model and to keep it."""
-        names = [*self.federation.clients.described, *self.roster.having(UNSEEN)]
-        return Downloads(held_parts).send(dict.fromkeys(names, DeliverModel(weights, best_round, self.plan, {})))
-
-    def _with_tokens(self) -> Federation:
-        """Under --dp the clients keep their numbers of tokens back. The progress bar takes a simulation's own."""
-        federation, held = self.federation, self.simulation.dataset.clients
-        if self.plan.dp == "none" or not held:
-            return federation
-        own = self.simulation.parties({name: held[name] for name in self.roster.members()})
-        return replace(federation, clients=own, evaluators={**federation.evaluators, "train": own})
-
-    def _save(self, weights: Tensor) -> None:
-        runner, writer = self.simulation.runner, self.writer
-        with contextlib.suppress(Diverged):  # the test says so
-            if thresholds := set_thresholds(self.federation, weights, self.config):
-                writer.add_results(thresholds=thresholds)
-        runner.bind(weights)
-        write_model(writer, self.simulation, self.config)
-
-    def _test(self, ending: RunResult, weights: Tensor) -> RunResult:
-        self.progress.describe("Testing")
-        federation = self.federation
-        federation.dropped = {}
-        try:
-            test, clients = federation.evaluate(weights, federation.evaluators["test"], "test")
-            more = {}
-            if strangers := self.roster.having(UNSEEN):
-                more["unseen"], own = federation.evaluate_whole(weights, strangers)
-                clients |= own
-            if self.config.canaries:
-                self.simulation.runner.bind(weights)
-                more["canaries"] = canaries.measure_canaries(self.config, self.simulation)
-        except Diverged as error:
-            return RunResult("diverged", ending.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
-        for name, failure in federation.dropped.items():
-            self.progress.say(f"The test scores leave out {name}: {failure.reason}.")
-        results = {"best_round": ending.best_round, "test": test, "clients": clients} | federation.dropped_record()
-        self.writer.add_results(**results, **more, personal=None)
-        return ending
-
-    def _set_status(self, status: str, **more: object) -> None:
-        peak = max(peak_memory_mb(), self.writer.folder.manifest().get("peak_memory_mb", 0))
-        self.writer.update(status=status, peak_memory_mb=peak, **more)
-
-    def _tell(self, record: dict[str, Any]) -> None:
-        round, val, loss = record["round"], record["val"], record["train_loss"]
-        for name, reason in record["dropped"].items():
-            self.progress.say(f"Round {round} went on without {name}: {reason}.")
-        if record.get("abandoned"):
-            self.progress.say(f"Round {round} gave up a secure sum and made no use of it, since {record['abandoned']}.")
-        if cut := record.get("overflows"):
-            self.progress.say(f"In round {round}, {cut:,} values were too large for the secure sum, and were cut.")
-        self.progress.describe(f"Round {round + 1} of {self.plan.rounds}" if round < self.plan.rounds else "Saving")
-        parts = [] if loss is None else [f"training loss {loss:.3f}"]
-        parts += [f"validation {headline(val)}"] if val else []
-        parts += [f"ε {record['epsilon']:.3g} of {self.plan.epsilon:g}"] if record.get("epsilon") else []
-        if parts and (self.plan.is_eval_round(round) or "epsilon" in record):
-            left = self.progress.time_left().capitalize()
-            self.progress.say(f"Round {round} of {self.plan.rounds}: {', '.join(parts)}. {left}".strip())
+    def _set_status(self, status: str, **fields: object) -> None:
+        peak = max(peak_memory_mb(), self.folder.manifest().get("peak_memory_mb", 0))
+        self.writer.update(status=status, peak_memory_mb=peak, **fields)

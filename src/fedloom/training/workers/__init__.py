@@ -1,1 +1,1 @@
-"""A simulation on several processes: their start and end, and what each of them runs."""
+"""Run a simulation on several processes: start and stop them, and say what each of them does."""

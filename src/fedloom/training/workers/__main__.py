@@ -1,4 +1,4 @@
-"""A worker that `--workers` starts."""
+"""The entry point of a worker that `--workers` starts."""
 
 import os
 

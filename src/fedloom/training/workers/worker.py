@@ -1,4 +1,4 @@
-"""What every rank but the first does: it makes its share of the clients, and answers for them."""
+"""What every rank but 0 does: it builds its share of the clients, and answers for them."""
 
 import contextlib
 from dataclasses import dataclass
@@ -13,7 +13,6 @@ from fedloom.corpus import Form
 from fedloom.errors import FedloomError
 from fedloom.models import memory
 from fedloom.models.build import build_runner, fingerprint
-from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.tokens import Tokens
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.collectives import WorkerGroup, WorkerLost, process_group
@@ -26,73 +25,85 @@ from fedloom.tasks.registry import open_task
 
 @dataclass(frozen=True)
 class WorkerInit:
-    """All that a worker is told of the run. Every choice of the machine's is made, so that all compute alike."""
+    """All that a worker is told of the run. Rank 0 has made every choice of the machine's, so all compute alike."""
 
     options: dict[str, Any]
     form: Form
     labels: list[str]
-    gaps: list[list[str]]
+    gaps: list[list[str]]  # each set of types that some client left unannotated
     caches_frozen: bool
-    fingerprint: str
-    cast: ClientFactory
-    ranks: dict[str, int]
+    fingerprint: str  # of the pretrained model
+    client_factory: ClientFactory
+    ranks: dict[str, int]  # by client
     folder: str
 
     @staticmethod
     def of(
-        simulation: Simulation, cast: ClientFactory, config: Config, folder: RunFolder, ranks: dict[str, int]
+        simulation: Simulation, client_factory: ClientFactory, config: Config, folder: RunFolder, ranks: dict[str, int]
     ) -> "WorkerInit":
-        runner, dataset = simulation.runner, simulation.dataset
+        """Return the message that rank 0 sends for this simulation."""
+        runner = simulation.runner
+        dataset = simulation.dataset
         return WorkerInit(
-            config.model_dump() | runner.options() | {"revision": simulation.revision},
-            dataset.form,
-            dataset.label_names,
-            list(map(sorted, dataset.gaps)),
-            isinstance(runner, FastModelRunner) and runner.caches_frozen,
-            fingerprint(runner),
-            cast,
-            ranks,
-            str(folder.path.absolute()),
+            options=config.model_dump() | runner.options() | {"revision": simulation.revision},
+            form=dataset.form,
+            labels=dataset.label_names,
+            gaps=[sorted(types) for types in dataset.gaps],
+            caches_frozen=runner.caches_frozen,
+            fingerprint=fingerprint(runner),
+            client_factory=client_factory,
+            ranks=ranks,
+            folder=str(folder.path.absolute()),
         )
 
 
+def ready_path(store: str, rank: int) -> Path:
+    """Return the file that a child creates when it is about to join the group at the file `store`."""
+    return Path(f"{store}-{rank}")
+
+
 def work_for_parent(store: str, rank: int, size: int) -> None:
-    Path(f"{store}-{rank}").touch()
+    """Join the group of the process that started this one, and work until its run is over."""
+    ready_path(store, rank).touch()
     with process_group(init_method=Path(store).as_uri(), rank=rank, world_size=size):
         work(rank)
 
 
-def work(place: int) -> None:
-    """`place` is the worker's number on its machine. If the group breaks, rank 0 says why."""
+def work(local_rank: int) -> None:
+    """Build this rank's clients, and answer rank 0's requests. If the group breaks, rank 0 says why."""
     group = WorkerGroup()
     with contextlib.suppress(WorkerLost):
-        if not (briefing := group.receive([WorkerInit, ClientFactory, Examples, Tokens, Fault])):
+        init = group.receive([WorkerInit, ClientFactory, Examples, Tokens, Fault])
+        if not init:
             return
         try:
-            runtime = _runtime(group, briefing, place)
+            runtime = _build_runtime(group, init, local_rank)
         except FedloomError as error:
             group.gather(str(error), [])
             group.receive([])
         else:
-            del briefing
+            del init  # it holds every client's tokens
             group.gather(None, [])
             runtime.serve()
 
 
-def _runtime(group: WorkerGroup, briefing: WorkerInit, place: int) -> DistributedRuntime:
-    device = torch.device(briefing.options["device"])
-    own = {"device": f"cuda:{(device.index or 0) + place}"} if device.type == "cuda" else {}
-    config = validate(Config, briefing.options | own)
-    task, text_tokenizer = open_task(config, briefing.form, briefing.labels, briefing.gaps)
-    runner, cast = build_runner(config, text_tokenizer.tokenizer, task.head), briefing.cast
-    if fingerprint(runner) != briefing.fingerprint:
+def _build_runtime(group: WorkerGroup, init: WorkerInit, local_rank: int) -> DistributedRuntime:
+    options = dict(init.options)
+    first_device = torch.device(options["device"])
+    if first_device.type == "cuda":
+        options["device"] = f"cuda:{(first_device.index or 0) + local_rank}"
+    config = validate(Config, options)
+    task, text_tokenizer = open_task(config, init.form, init.labels, init.gaps)
+    runner = build_runner(config, text_tokenizer.tokenizer, task.head)
+    if fingerprint(runner) != init.fingerprint:
         raise FedloomError(
             f"Its copy of {config.model} is not the first worker's. Put the same files on every machine."
         )
-    memory.fit_to_memory(runner, config, cast.examples.tokens)
-    if isinstance(runner, FastModelRunner):
-        runner.caches_frozen = briefing.caches_frozen
+    memory.fit_to_memory(runner, config, init.client_factory.examples.tokens)
+    runner.caches_frozen = init.caches_frozen
     group.use(runner.device)
-    names = [name for name, rank in briefing.ranks.items() if rank == group.rank]
-    clients = cast.build_runtime(names, task, runner, config, RunFolder(Path(briefing.folder)))
-    return DistributedRuntime(group, clients, briefing.ranks, runner.layout)
+
+    local_names = [name for name, rank in init.ranks.items() if rank == group.rank]
+    folder = RunFolder(Path(init.folder))
+    local_runtime = init.client_factory.build_runtime(local_names, task, runner, config, folder)
+    return DistributedRuntime(group, local_runtime, init.ranks, runner.layout)

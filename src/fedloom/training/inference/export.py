@@ -1,15 +1,19 @@
 """Write a run's model to a folder that can be shared."""
 
+import logging
 import shutil
 from pathlib import Path
 
 from fedloom.errors import DamagedFileError, FedloomError
-from fedloom.models.build import save_adapter, save_model
+from fedloom.models.build import build_runner, fingerprint, has_base, save_adapter, save_base, save_model
 from fedloom.runs.files import atomic_folder, wrap_io_errors
 from fedloom.runs.folder import RunFolder
-from fedloom.training.adapters import add_missing_base
+from fedloom.tasks.registry import open_task
 from fedloom.training.best_model import TrainedModel, has_intact, model_from_checkpoint, personal_model, verify_loads
+from fedloom.training.manifest import check_same_model
 from fedloom.training.personalization import personal_tune
+
+logger = logging.getLogger(__name__)
 
 
 def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -> Path:
@@ -21,20 +25,20 @@ def export(folder: RunFolder, target: Path, adapter: bool, client: str | None) -
     with wrap_io_errors(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FedloomError(f"{target} already exists and is not an empty folder. Export to a new one.")
-    best = None
+    model = None  # if it stays None, the saved folder is copied
     if client is not None:
-        best = personal_model(folder, str(client))
+        model = personal_model(folder, str(client))
     elif not has_intact(folder, saved):
-        best = model_from_checkpoint(folder)
+        model = model_from_checkpoint(folder)
     with wrap_io_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic_folder(target, shared=True) as partial:
-            if best:
-                _save(best, partial, adapter)
+            if model:
+                _save(model, partial, adapter)
             else:
                 _copy_files(saved, partial)
                 if adapter:
-                    add_missing_base(folder, partial)
+                    _add_missing_base(folder, partial)
             try:
                 verify_loads(folder, partial, is_adapter=adapter)
             except DamagedFileError as damage:
@@ -54,11 +58,11 @@ def _check_has_adapter(folder: RunFolder, client: str | None) -> None:
         raise FedloomError(f"{folder.path} was not trained with {needed}, so it has no adapter. Leave --adapter out.")
 
 
-def _save(best: TrainedModel, folder: Path, adapter: bool) -> None:
+def _save(model: TrainedModel, folder: Path, adapter: bool) -> None:
     if adapter:
-        save_adapter(best.runner, best.config, best.task.head, folder)
+        save_adapter(model.runner, model.config, model.task.head, folder)
     else:
-        save_model(best.runner, best.config, folder)
+        save_model(model.runner, model.config, folder)
 
 
 def _copy_files(source: Path, target: Path) -> None:
@@ -69,3 +73,25 @@ def _copy_files(source: Path, target: Path) -> None:
             copy.mkdir()
         else:
             shutil.copyfile(file, copy)
+
+
+def _add_missing_base(folder: RunFolder, target: Path) -> None:
+    """Write the run's base model into `target`, a copy of its adapter's folder, unless that has it already."""
+    if has_base(target):
+        return
+    manifest = folder.manifest()
+    stored = folder.config()
+    on_cpu = {"device": "cpu", "precision": stored.base_precision, "kernel": "blas", "threads": None}
+    config = stored.model_copy(update=on_cpu)
+    try:
+        task, text_tokenizer = open_task(config, manifest["form"], manifest["labels"])
+        runner = build_runner(config, text_tokenizer.tokenizer, task.head)
+        check_same_model(manifest, config, fingerprint(runner))
+    except FedloomError:
+        logger.warning(
+            "The run's base model, %s, cannot be loaded as it was. The adapter is exported without it, "
+            "so load it with peft, and not by its path.",
+            config.model,
+        )
+        return
+    save_base(runner, target)

@@ -1,0 +1,1 @@
+"""The analyses of `fedloom analyze`. Those that need the clients' rows or a model load the simulation again."""

@@ -1,0 +1,86 @@
+"""Commit each finished round to the run's folder, and tell the user about it."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from fedloom.reporting.format import headline
+from fedloom.reporting.progress import Progress
+from fedloom.runs.writer import RunWriter
+from fedloom.server.federation import Federation
+from fedloom.server.loop import RoundLoop
+from fedloom.server.state import RoundResult, ServerState
+from fedloom.training.forecast.resources import training_work
+from fedloom.training.prepare import PreparedRun
+
+
+class RoundRecorder:
+    """Gives the round loop its `commit`, and keeps the last state that was committed."""
+
+    def __init__(
+        self, run: PreparedRun, loop: RoundLoop, state: ServerState, writer: RunWriter, progress: Progress
+    ) -> None:
+        self.state = state
+        self._plan = run.plan
+        self._loop = loop
+        self._writer = writer
+        self._progress = progress
+        self._federation = _federation_with_token_counts(run)
+        self.total_work = self._work_left()
+
+    def commit(self, state: ServerState, result: RoundResult) -> None:
+        """Write a round's checkpoint, its record and its sketches of the updates."""
+        self.state = state
+        writer = self._writer
+        if result.samples:
+            writer.write_tensors(writer.folder.updates_path(state.round), result.samples, result.about)
+        named_weights = self._federation.layout.named(self._loop.weights)
+        writer.commit(asdict(state), result.record, named_weights, self._loop.algorithm_state)
+        self._progress.reach(self.total_work - self._work_left())
+        self._report_failures(result.record)
+        self._report_scores(result.record)
+
+    def _work_left(self) -> float:
+        return training_work(self._federation, self._plan, self.state.round + 1)
+
+    def _report_failures(self, record: dict[str, Any]) -> None:
+        say = self._progress.say
+        round = record["round"]
+        for name, reason in record["dropped"].items():
+            say(f"Round {round} went on without {name}: {reason}.")
+        if record.get("abandoned"):
+            say(f"Round {round} gave up a secure sum and made no use of it, since {record['abandoned']}.")
+        if record.get("overflows"):
+            say(
+                f"In round {round}, {record['overflows']:,} values were too large for the secure sum, and were clipped."
+            )
+
+    def _report_scores(self, record: dict[str, Any]) -> None:
+        plan = self._plan
+        round = record["round"]
+        if round < plan.rounds:
+            self._progress.describe(f"Round {round + 1} of {plan.rounds}")
+        else:
+            self._progress.describe("Saving")
+
+        figures = []
+        if record["train_loss"] is not None:
+            figures.append(f"training loss {record['train_loss']:.3f}")
+        if record["val"]:
+            figures.append(f"validation {headline(record['val'])}")
+        if record.get("epsilon"):
+            figures.append(f"ε {record['epsilon']:.3g} of {plan.epsilon:g}")
+        if figures and (plan.is_eval_round(round) or "epsilon" in record):
+            time_left = self._progress.time_left().capitalize()
+            self._progress.say(f"Round {round} of {plan.rounds}: {', '.join(figures)}. {time_left}".strip())
+
+
+def _federation_with_token_counts(run: PreparedRun) -> Federation:
+    """Return the federation by which the progress bar measures work.
+
+    Under --dp the clients keep their numbers of tokens back, so a simulation counts those itself.
+    """
+    client_rows = run.simulation.dataset.clients
+    if run.plan.dp == "none" or not client_rows:
+        return run.federation
+    clients = run.simulation.parties({name: client_rows[name] for name in run.roster.members()})
+    return replace(run.federation, clients=clients, evaluators={**run.federation.evaluators, "train": clients})
