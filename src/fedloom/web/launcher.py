@@ -1,14 +1,12 @@
 """Start and stop the training processes of the page.
 
-They outlive the dashboard, unlike the children in `fedloom.processes`. So what is known of them is kept in files.
+They outlive the dashboard, so what is known of them is kept in files.
 """
 
 import contextlib
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import threading
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +15,7 @@ from typing import Any
 import psutil
 
 from fedloom.errors import FedloomError
+from fedloom.processes import python_command, start_detached
 from fedloom.runs.files import make_private_folder, open_private, wrap_io_errors, write_json
 from fedloom.runs.folder import RunFolder
 from fedloom.web.run_store import RunStore
@@ -85,7 +84,7 @@ class Launcher:
     def start(self, name: str, arguments: list[str], form_values: object = None) -> None:
         """Start `fedloom` with these arguments. `form_values` are kept for another try, if the run cannot begin."""
         record_path = self._folder / f"{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.json"
-        command = [sys.executable, "-P", "-m", "fedloom", *arguments]  # -P keeps the working folder's modules out
+        command = python_command("fedloom", *arguments)
         with self._lock, wrap_io_errors(self._folder):
             if self._live_process(name):
                 raise FedloomError(f"{name} is already running. Wait for it, or stop it.")
@@ -93,7 +92,10 @@ class Launcher:
             make_private_folder(self._folder)
             make_private_folder(run.path)
             mtime_before = _manifest_mtime(run)
-            pid = _start_detached(command, record_path.with_suffix(".log"))
+            log_path = record_path.with_suffix(".log")
+            log_path.unlink(missing_ok=True)  # an existing file would keep its mode
+            with open_private(log_path, "xb") as log:
+                pid = start_detached(command, log)
             record = {
                 "format": _FORMAT,
                 "run": name,
@@ -126,25 +128,6 @@ class Launcher:
     def _live_process(self, name: str) -> psutil.Process | None:
         launch = self.launches().get(name)
         return launch.live_process() if launch else None
-
-
-def _start_detached(command: list[str], log_path: Path) -> int:
-    """Start a process that a Ctrl-C in the dashboard's terminal does not reach, and return its pid."""
-    creation_flags = 0
-    if sys.platform == "win32":  # which ignores start_new_session
-        creation_flags = subprocess.CREATE_NEW_PROCESS_GROUP
-    log_path.unlink(missing_ok=True)  # an existing file would keep its mode
-    with open_private(log_path, "xb") as log:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=log,
-            start_new_session=True,
-            creationflags=creation_flags,
-        )
-    threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie
-    return process.pid
 
 
 def _manifest_mtime(folder: RunFolder) -> int | None:
