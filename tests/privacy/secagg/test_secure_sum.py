@@ -17,6 +17,7 @@ from fedloom.privacy.secagg import masks
 from fedloom.privacy.secagg.masker import Masker
 from fedloom.protocol.messages import Mask, Masked, ShareKeys, SumFeatures, Train, Unmask
 from fedloom.protocol.serialization import from_bytes, to_bytes
+from fedloom.reasons import DropReason
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Failure, Gather, Sum
 from fedloom.server.secagg import fixed_point_step
@@ -39,7 +40,7 @@ class Wire:
         for name, reply in answers.replies.items():
             self.replies.append(from_bytes(to_bytes(reply)))
             accumulator.add(name, from_bytes(to_bytes(reply)))
-        return failures | dict.fromkeys(lost, Failure("it did not answer", is_absence=True))
+        return failures | dict.fromkeys(lost, Failure(DropReason.NO_ANSWER, "it did not answer"))
 
 
 def wired(bench, *loss):
