@@ -27,8 +27,8 @@ HEAD = "Solving the head"
 PHASES = {
     "Reading": ["api.train:gather_inputs", "simulation.inputs:Inputs.load_dataset"],
     "Loading and tokenising": ["training.start:build_simulation", "simulation.simulation:Simulation.build_federation"],
-    "Clients' steps": ["server.federation:Federation.total"],
-    HEAD: ["server.federation:Federation.solve_head"],
+    "Clients' steps": ["server.federation:Federation.sum_replies"],
+    HEAD: ["server.loop:solve_head"],
     "Evaluation": ["server.federation:Federation.evaluate"],
     "Generation": ["tasks.seq2seq:generate"],
     "Checkpoints": ["runs.writer:RunWriter.commit", "runs.writer:RunWriter.write_tensors"],

@@ -43,10 +43,9 @@ def test_clipping_worked_by_hand(tmp_path, spec, expected):
     assert stored(spec, tmp_path, rows, {"c": 2}).finish().values.tolist() == pytest.approx(expected)
 
 
-def test_a_cut_table_and_weight_decay_are_written_out_and_workers_merge(tmp_path):
-    first, second = stored("median", tmp_path, {"a": [9.0, 9, 9]}), stored("median", tmp_path, {"b": [-9.0, -9, -9]})
-    second.add("c", Update(torch.tensor([2.0, 3.0]), torch.tensor([1]), -0.5, 1, 1.0, 1))
-    first.merge(second)
+def test_a_cut_table_and_weight_decay_are_written_out(tmp_path):
+    first = stored("median", tmp_path, {"a": [9.0, 9, 9], "b": [-9.0, -9, -9]})
+    first.add("c", Update(torch.tensor([2.0, 3.0]), torch.tensor([1]), -0.5, 1, 1.0, 1))
     assert first.finish().values.tolist() == [1.5, -0.5, 2.5]
 
 

@@ -79,7 +79,7 @@ def test_rows_are_sampled_up_to_the_cap(bench):
 
 
 def test_a_fixed_panel_answers_in_a_large_federation(bench, monkeypatch):
-    monkeypatch.setattr(federation, "_PANEL", 4)
+    monkeypatch.setattr(federation, "_MAX_HEAD_CLIENTS", 4)
     each = bench(clients=24, val=0, test=0)
     each.run()
     assert [record["head"]["rows"] for record in each.records] == [40] * 3
@@ -92,7 +92,7 @@ def test_a_client_that_lost_its_features_between_the_two_steps_answers_alike(ben
 
         def exchange(self, requests, accumulator):
             for client in self.runtime.clients.values():
-                client._sampled = None
+                client._head_sample = None
             return self.runtime.exchange(requests, accumulator)
 
     forgetful = bench()

@@ -1,4 +1,4 @@
-"""Ways to join a round's updates that need all of them at once. A researcher's own has the same form."""
+"""Byzantine-robust aggregators, which need all of a round's updates at once. A plug-in has the same form."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from fedloom.errors import FedloomError
 
 @dataclass(frozen=True)
 class Updates:
-    """The fields are public: see docs/how-to/extending.md."""
+    """What an aggregator is given. The fields are public: see docs/how-to/extending.md."""
 
     clients: list[str]
     weights: Tensor  # each client's share of a plain mean
@@ -26,24 +26,27 @@ Aggregator = Callable[[Updates], Tensor]
 
 
 def trimmed(share: float, updates: Updates) -> Tensor:
-    """Yin et al. 2018: of each value, the mean without the highest and the lowest `share` of the clients.
+    """Return the coordinate-wise trimmed mean (Yin et al. 2018), without the highest and the lowest `share` of clients.
 
-    Clients count alike, since one that is faulty could claim any size.
+    Clients count equally, since a faulty one could claim any size.
     """
-    count = len(updates.clients)
-    cut = min(int(np.ceil(share * count - 1e-9)), (count - 1) // 2)
-    middles = (np.sort(part.numpy().T.copy())[:, cut : count - cut] for part in updates.slices())
-    return torch.cat([torch.from_numpy(middle).mean(1) for middle in middles])
+    clients = len(updates.clients)
+    trim = min(int(np.ceil(share * clients - 1e-9)), (clients - 1) // 2)
+    means = []
+    for values in updates.slices():
+        by_coordinate = np.sort(values.numpy().T.copy())
+        means.append(torch.from_numpy(by_coordinate[:, trim : clients - trim]).mean(1))
+    return torch.cat(means)
 
 
-def clipped(bound: float | None, updates: Updates) -> Tensor:
-    """Sun et al. 2019: the mean, once longer updates are cut to the bound, or else to the round's median norm."""
-    longest = updates.norms.quantile(0.5) if bound is None else bound
-    factors = updates.weights * torch.where(updates.norms > longest, longest / updates.norms, 1)
-    return torch.cat([factors @ part for part in updates.slices()])
+def clipped(max_norm: float | None, updates: Updates) -> Tensor:
+    """Return the mean after norm clipping (Sun et al. 2019): to `max_norm`, or else to the round's median L2 norm."""
+    bound = updates.norms.quantile(0.5) if max_norm is None else max_norm
+    factors = updates.weights * torch.where(updates.norms > bound, bound / updates.norms, 1)
+    return torch.cat([factors @ values for values in updates.slices()])
 
 
-# What makes each from the number after its colon, if there is one.
+# Each entry makes an aggregator from the number after its colon, if there is one.
 AGGREGATORS: dict[str, Callable[[float | None], Aggregator]] = {
     "median": lambda _: partial(trimmed, 0.5),
     "trimmed": lambda share: partial(trimmed, share or 0.2),
@@ -52,7 +55,7 @@ AGGREGATORS: dict[str, Callable[[float | None], Aggregator]] = {
 
 
 def find_aggregator(spec: str) -> Aggregator | None:
-    """None for the mean, which is a running sum."""
+    """Return the aggregator that --aggregate names, or None for the mean, which is a running sum."""
     name, _, argument = spec.partition(":")
     if name in AGGREGATORS:
         return AGGREGATORS[name](float(argument) if argument else None)

@@ -1,5 +1,6 @@
-"""Fewer bytes in an update. A client shrinks it, and the server expands it."""
+"""Compress an update by quantisation or by top-k sparsification, and decompress it at the server."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,40 +9,40 @@ from torch import Tensor
 
 from fedloom.protocol.messages import Update
 
-_BLOCK = 256  # values that share a scale, so that one large value costs only its neighbours their digits
-_USUAL_SHARE = 0.01
+_BLOCK = 256  # values that share a scale, so that one large value costs only its neighbours their precision
+_DEFAULT_TOP_K_SHARE = 0.01
+_FORMATS = {"int8": (torch.int8, 127), "fp16": (torch.float16, 2**14)}  # the type, and a block's largest value in it
 
 
 def quantise(update: Update, kind: str) -> Update:
-    """To fp16 or int8. Updates are far below fp16's normal range, so both are scaled."""
+    """Return the update in fp16 or int8. Updates lie far below fp16's normal range, so both are scaled by block."""
+    dtype, largest = _FORMATS[kind]
     blocks = _blocks(update.values)
-    dtype, most = (torch.int8, 127) if kind == "int8" else (torch.float16, 2**14)
-    scales = blocks.abs().amax(1, keepdim=True) / most
+    scales = blocks.abs().amax(1, keepdim=True) / largest
     blocks.div_(scales.clamp(min=torch.finfo(scales.dtype).tiny))
-    values = (blocks.round_() if kind == "int8" else blocks).to(dtype).flatten()[: len(update.values)]
+    if kind == "int8":
+        blocks.round_()
+    values = blocks.to(dtype).flatten()[: len(update.values)]
     return replace(update, values=values, scales=scales)
 
 
-def keep_largest(update: Update, owed: Tensor, spec: str) -> Update:
-    """Top-k with error feedback (Stich et al. 2018). `owed` is the whole update plus all that was held back before.
+def keep_largest(update: Update, residual: Tensor, spec: str) -> Update:
+    """Return the largest values of the residual in fp16, and subtract them from it.
 
-    What is sent, in fp16, is taken out of it.
+    This is top-k with error feedback (Stich et al. 2018). `residual` holds this update and all that is still unsent.
     """
-    count = max(round(float(spec.partition(":")[2] or _USUAL_SHARE) * len(owed)), 1)
-    sizes = owed.abs().nan_to_num_(torch.inf, torch.inf)  # so that a fault reaches the server, and is seen there
-    if sizes.is_cpu:  # NumPy selects ten times as fast
-        least = max(float(np.partition(sizes.numpy(), -count)[-count]), torch.finfo(sizes.dtype).tiny)
-        above, level = (sizes > least).nonzero()[:, 0], (sizes == least).nonzero()[:, 0]
-        places = torch.cat([above, level[: count - len(above)]])
-    else:
-        places = sizes.topk(count, sorted=False).indices
-    sent = quantise(replace(update, values=owed[places], token_ids=None), "fp16")
-    owed[places] -= expand(sent, count).values
-    return replace(sent, places=places.int() if len(owed) < 2**31 else places)
+    share = float(spec.partition(":")[2] or _DEFAULT_TOP_K_SHARE)
+    count = max(round(share * len(residual)), 1)
+    indices = _top_k_indices(residual, count)
+    sent = quantise(replace(update, values=residual[indices], token_ids=None), "fp16")
+    residual[indices] -= expand(sent, count).values
+    if len(residual) < 2**31:
+        indices = indices.int()
+    return replace(sent, places=indices)
 
 
 def expand(update: Update, size: int) -> Update:
-    """With plain fp32 values, as near as they were sent. `size` is the length of the whole vector."""
+    """Return a compressed update with plain fp32 values. `size` is the length of the whole vector."""
     if update.scales is None:
         return update
     values = _blocks(update.values).mul_(update.scales).flatten()[: len(update.values)]
@@ -50,8 +51,20 @@ def expand(update: Update, size: int) -> Update:
     return replace(update, values=values, scales=None, places=None)
 
 
+def _top_k_indices(values: Tensor, count: int) -> Tensor:
+    # A NaN counts as the largest, so that a fault reaches the server and is seen there.
+    magnitudes = values.abs().nan_to_num_(torch.inf, torch.inf)
+    if not magnitudes.is_cpu:
+        return magnitudes.topk(count, sorted=False).indices
+    # NumPy selects ten times as fast.
+    threshold = max(float(np.partition(magnitudes.numpy(), -count)[-count]), torch.finfo(magnitudes.dtype).tiny)
+    above = (magnitudes > threshold).nonzero()[:, 0]
+    tied = (magnitudes == threshold).nonzero()[:, 0]
+    return torch.cat([above, tied[: count - len(above)]])
+
+
 def _blocks(values: Tensor) -> Tensor:
-    """A copy in fp32, filled out with zeros."""
-    blocks = values.new_zeros(-(-len(values) // _BLOCK), _BLOCK, dtype=torch.float32)
+    """Return an fp32 copy of shape (blocks, `_BLOCK`), padded with zeros."""
+    blocks = values.new_zeros(math.ceil(len(values) / _BLOCK), _BLOCK, dtype=torch.float32)
     blocks.view(-1)[: len(values)] = values
     return blocks

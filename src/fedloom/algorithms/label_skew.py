@@ -1,23 +1,26 @@
-"""How far clients' label mixes lie from the whole. Each function takes counts of shape (clients, labels)."""
+"""Measure how far the clients' label distributions are from IID, from counts of shape (clients, labels)."""
 
 import numpy as np
 
 
 def excess_distances(counts: np.ndarray) -> np.ndarray:
-    """Each client's total variation distance from the whole, less what a fair deal of as many rows gives on average.
+    """Return each client's total variation distance from the global distribution, less what IID sampling would give.
 
-    That distance is the share of a client's rows whose label would have to change for it to hold the overall mix.
+    That distance is the share of a client's rows whose label would have to change for it to match the whole.
     """
     if not counts.any():
         return np.zeros(len(counts))
-    sizes, mix = counts.sum(1, keepdims=True), counts.sum(0) / counts.sum()
-    expected = sizes * mix
+    sizes = counts.sum(1, keepdims=True)
+    shares = counts.sum(0) / counts.sum()
+    expected = sizes * shares
     # The mean absolute deviation of a count: its normal approximation, or twice its mean where that is tiny.
-    deviation = np.sqrt(2 / np.pi * expected * (1 - mix) * (1 - sizes / sizes.sum()))
-    chance = np.minimum(deviation, 2 * expected * (1 - mix))
-    return np.asarray((np.abs(counts - expected) - chance).sum(1) / (2 * np.maximum(sizes[:, 0], 1)))
+    normal_deviation = np.sqrt(2 / np.pi * expected * (1 - shares) * (1 - sizes / sizes.sum()))
+    by_chance = np.minimum(normal_deviation, 2 * expected * (1 - shares))
+    return np.asarray((np.abs(counts - expected) - by_chance).sum(1) / (2 * np.maximum(sizes[:, 0], 1)))
 
 
 def label_skew(counts: np.ndarray) -> float:
-    """The row-weighted mean of the excess distances: 0 for a fair deal, and near 1 when no label is shared."""
-    return max(float(np.average(excess_distances(counts), weights=counts.sum(1))), 0.0) if counts.any() else 0.0
+    """Return the row-weighted mean of the excess distances: 0 for IID clients, and near 1 when no label is shared."""
+    if not counts.any():
+        return 0.0
+    return max(float(np.average(excess_distances(counts), weights=counts.sum(1))), 0.0)

@@ -1,4 +1,4 @@
-"""A client's work in a round: local steps for FedAvg (McMahan et al. 2017), or one gradient for FedSGD."""
+"""Compute on a client's rows: one gradient, or a series of optimiser steps."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.losses import Loss, weighted
-from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.optim import FlatOptimizer
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
@@ -17,11 +16,12 @@ from fedloom.tasks.base import Examples
 
 # It is given the flat gradient, the weights and the starting weights before each step, and changes the gradient.
 GradientHook = Callable[[Tensor, Tensor, Tensor], None]
+Step = Callable[[int, float], None]  # it is given the number of steps so far, and the learning rate
 
 
 @dataclass(frozen=True)
 class Change:
-    """The fields of `Update` that training decides."""
+    """The fields of an `Update` that training decides. Its tensors are views of the runner's buffers."""
 
     values: Tensor
     token_ids: Tensor | None
@@ -32,88 +32,120 @@ class Change:
 
 @dataclass(frozen=True)
 class LocalTrainer:
-    """Starts from the weights that `network` is bound to, and leaves them as they are."""
+    """Starts from the weights that `runner` is bound to, and leaves them as they are."""
 
     runner: ModelRunner
     examples: Examples
     loss: Loss
 
     def gradient(self, rows: Indices) -> Change:
-        """The gradient of the mean loss over the rows' outputs."""
-        with self._own_tokens(rows) as (token_ids, size):
+        """Return the gradient of the mean loss over the rows' outputs."""
+        with self._trained_embeddings(rows) as (token_ids, size):
             loss = self._backward(rows, size)
-        return Change(self.runner.gradient[:size], token_ids, 0.0, float(loss))
+        return Change(self.runner.gradient[:size], token_ids, shrink=0.0, loss=float(loss))
 
     def steps(
-        self, batches: list[Indices], rates: list[float], rule: FlatOptimizer, gradient_hook: GradientHook | None = None
+        self,
+        batches: list[Indices],
+        learning_rates: list[float],
+        optimizer: FlatOptimizer,
+        gradient_hook: GradientHook | None = None,
     ) -> Change:
-        """The change after a step on each batch, from a new optimiser."""
+        """Take one step on each batch, from a fresh optimiser state, and return the change in the weights."""
         runner = self.runner
-        if len(batches) == 1 and isinstance(runner, FastModelRunner) and not gradient_hook:
-            only = self.gradient(batches[0])
-            return Change(rule.first_step(only.values, rates[0]), only.token_ids, -rates[0] * rule.decay, only.loss)
-        start, working, layout = runner.weights, runner.working, runner.layout
-        embeddings = self._own_tokens(np.concatenate(batches))
+        if len(batches) == 1 and runner.is_fast and not gradient_hook:
+            return self._single_step(batches[0], learning_rates[0], optimizer)
+
+        layout = runner.layout
+        start = runner.weights
+        working = runner.working
+        embeddings = self._trained_embeddings(np.concatenate(batches))
         if gradient_hook:  # it may move embeddings that the rows do not use
             embeddings = nullcontext((None, layout.trained))
         with embeddings as (token_ids, size):
-            dense = size if token_ids is None or layout.table is None else layout.table.start
-            working[:dense], working[layout.trained :] = start[:dense], start[layout.trained :]
+            # The used rows of the embedding table, if only those train, are in `working` already.
+            dense_size = size if token_ids is None or layout.table is None else layout.table.start
+            working[:dense_size] = start[:dense_size]
+            working[layout.trained :] = start[layout.trained :]
             runner.bind(working)
-            step, kept, losses = self._stepper(rule, size), 1.0, []
-            for done, (rows, rate) in enumerate(zip(batches, rates, strict=True)):
+            step = self._step_function(optimizer, size)
+            decay = 1.0  # what weight decay alone has multiplied every weight by
+            losses = []
+            for steps_done, (rows, lr) in enumerate(zip(batches, learning_rates, strict=True)):
                 losses.append(self._backward(rows, size))
                 if gradient_hook:
                     gradient_hook(runner.gradient, working[:size], start[:size])
-                step(done, rate)
-                kept *= 1 - rate * rule.decay
+                step(steps_done, lr)
+                decay *= 1 - lr * optimizer.decay
             runner.bind(start)
-        # Embeddings that the client never used have only decayed, to `kept` times what they were.
-        working[:dense].sub_(start[:dense], alpha=kept)
-        if layout.table and token_ids is not None:
-            working[dense:size].sub_(layout.table.of(start)[token_ids].flatten(), alpha=kept)
-        return Change(working[:size], token_ids, kept - 1, float(torch.stack(losses).sum()))
 
-    def _own_tokens(self, rows: Indices) -> AbstractContextManager[tuple[Tensor | None, int]]:
+        # The decay goes in `shrink`, so the embeddings that the client never used need not be sent.
+        working[:dense_size].sub_(start[:dense_size], alpha=decay)
+        if layout.table and token_ids is not None:
+            working[dense_size:size].sub_(layout.table.of(start)[token_ids].flatten(), alpha=decay)
+        return Change(working[:size], token_ids, shrink=decay - 1, loss=float(torch.stack(losses).sum()))
+
+    def _single_step(self, rows: Indices, lr: float, optimizer: FlatOptimizer) -> Change:
+        """Return an optimiser's first step, which needs neither moments nor a copy of the weights."""
+        gradient = self.gradient(rows)
+        values = optimizer.first_step(gradient.values, lr)
+        return Change(values, gradient.token_ids, shrink=-lr * optimizer.decay, loss=gradient.loss)
+
+    def _trained_embeddings(self, rows: Indices) -> AbstractContextManager[tuple[Tensor | None, int]]:
+        """Yield the ids of the embeddings that train, or None for all, and the length of the gradient."""
         return self.runner.used_embeddings(self.examples.tokens, rows)
 
-    def _stepper(self, rule: FlatOptimizer, size: int) -> Callable[[int, float], None]:
+    def _step_function(self, optimizer: FlatOptimizer, size: int) -> Step:
         runner = self.runner
-        if isinstance(runner, FastModelRunner) or rule.name != "adamw":
-            moments = [moment[:size].zero_() for moment in runner.moments[: rule.moments]]
-            return lambda done, rate: rule.step(runner.working[:size], runner.gradient[:size], moments, done, rate)
-        trained = [parameter for parameter in runner.parameters.values() if parameter.requires_grad]
-        stock = torch.optim.AdamW(trained, weight_decay=rule.decay)
+        if optimizer.name == "adamw" and not runner.is_fast:  # the reference path uses torch's own
+            parameters = [parameter for parameter in runner.parameters.values() if parameter.requires_grad]
+            stock_optimizer = torch.optim.AdamW(parameters, weight_decay=optimizer.decay)
 
-        def step(done: int, rate: float) -> None:
-            stock.param_groups[0]["lr"] = rate
-            stock.step()
+            def stock_step(steps_done: int, lr: float) -> None:
+                stock_optimizer.param_groups[0]["lr"] = lr
+                stock_optimizer.step()
 
-        return step
+            return stock_step
+
+        moments = [moment[:size].zero_() for moment in runner.moments[: optimizer.moments]]
+
+        def flat_step(steps_done: int, lr: float) -> None:
+            optimizer.step(runner.working[:size], runner.gradient[:size], moments, steps_done, lr)
+
+        return flat_step
 
     def _backward(self, rows: Indices, size: int) -> Tensor:
-        """Fill the network's gradient with that of the mean loss, and return that mean times the outputs."""
+        """Fill the runner's gradient with that of the mean loss, and return that mean times the number of outputs."""
         return self.runner.within_memory(lambda: self._accumulate_gradient(rows, size))
 
     def _accumulate_gradient(self, rows: Indices, size: int) -> Tensor:
-        """Start the gradient from zero, and add that of each micro-batch."""
-        runner, tokens, weight = self.runner, self.examples.tokens, self.examples.weight_of(rows)
-        total = torch.zeros((), dtype=torch.float64, device=runner.device)
-        with runner.new_gradient(size):
-            for part in runner.micro_batches(tokens, rows):
-                self._add_pass(part, 1 / weight, total)
-        return total * (int(tokens.outputs[rows].sum()) / weight)
+        """Start the gradient from zero, and add that of each micro-batch (gradient accumulation)."""
+        tokens = self.examples.tokens
+        total_weight = self.examples.weight_of(rows)
+        loss_sum = torch.zeros((), dtype=torch.float64, device=self.runner.device)
+        with self.runner.new_gradient(size):
+            for micro_batch in self.runner.micro_batches(tokens, rows):
+                self._add_micro_batch(micro_batch, 1 / total_weight, loss_sum)
+        return loss_sum * (int(tokens.outputs[rows].sum()) / total_weight)
 
-    def _add_pass(self, rows: Indices, share: float, total: Tensor) -> None:
-        """Add one micro-batch's loss to `total`, and that share of its gradient to the network's."""
-        runner, tokens, size = self.runner, self.examples.tokens, self.runner.logits_chunk_size
-        features, targets = runner.features(tokens, rows), self.examples.targets_of(rows, runner.device)
-        # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
-        chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(size)]
+    def _add_micro_batch(self, rows: Indices, scale: float, loss_sum: Tensor) -> None:
+        """Add one micro-batch's loss to `loss_sum`, and its gradient times `scale` to the runner's."""
+        runner = self.runner
+        tokens = self.examples.tokens
+        features = runner.features(tokens, rows)
+        targets = self.examples.targets_of(rows, runner.device)
         weights = np.repeat(self.examples.output_weights[rows], tokens.outputs[rows])
-        for at, (chunk, own) in enumerate(zip(chunks, targets.split(size), strict=True)):
-            loss = weighted(self.loss, runner.logits(chunk), own, weights[at * size : (at + 1) * size])
-            (loss * share).backward()
-            total += loss.detach()
-        if inward := [chunk.grad for chunk in chunks if chunk.grad is not None]:
-            features.backward(torch.cat(inward) if len(inward) > 1 else inward[0])
+
+        # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
+        chunk_size = runner.logits_chunk_size
+        chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(chunk_size)]
+        for index, (chunk, chunk_targets) in enumerate(zip(chunks, targets.split(chunk_size), strict=True)):
+            chunk_weights = weights[index * chunk_size : (index + 1) * chunk_size]
+            loss = weighted(self.loss, runner.logits(chunk), chunk_targets, chunk_weights)
+            (loss * scale).backward()
+            loss_sum += loss.detach()
+        feature_gradients = [chunk.grad for chunk in chunks if chunk.grad is not None]
+        if len(feature_gradients) == 1:
+            features.backward(feature_gradients[0])
+        elif feature_gradients:
+            features.backward(torch.cat(feature_gradients))

@@ -1,4 +1,4 @@
-"""Ways to weight or shift a task's loss."""
+"""Weight or shift a task's loss."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,21 +10,24 @@ Loss = Callable[[Tensor, Tensor], Tensor]  # of logits and targets, summed over 
 
 
 def weighted(loss: Loss, logits: Tensor, targets: Tensor, weights: np.ndarray) -> Tensor:
-    """The sum of each output's loss times its weight. Neighbours of one weight go through `loss` together."""
+    """Return the sum of each output's loss times its weight. Neighbours of one weight go through `loss` together."""
     starts = np.flatnonzero(np.diff(weights, prepend=np.nan))
     if len(starts) < 2:  # splitting would copy the logits' gradient
         return loss(logits, targets) * float(weights.max(initial=0))
     sizes = np.diff(starts, append=len(weights)).tolist()
-    stretches = zip(logits.split(sizes), targets.split(sizes), weights[starts].tolist(), strict=True)
-    return torch.stack([loss(own, wanted) * weight for own, wanted, weight in stretches]).sum()
+    groups = zip(logits.split(sizes), targets.split(sizes), weights[starts].tolist(), strict=True)
+    losses = [loss(group_logits, group_targets) * weight for group_logits, group_targets, weight in groups]
+    return torch.stack(losses).sum()
 
 
-def adjusted(loss: Loss, own: Sequence[int], shares: Sequence[float], power: float) -> Loss:
-    """Logit adjustment (Menon et al. 2021), by how much commoner each label is here than in the whole federation.
+def adjusted(loss: Loss, client_counts: Sequence[int], global_shares: Sequence[float], power: float) -> Loss:
+    """Return the loss with logit adjustment (Menon et al. 2021) for one client's label distribution.
 
-    The shift explains the client's label mix, so the model need not learn it. One row of the overall mix is added
-    to the counts, so that a label which the client lacks has a finite shift.
+    Each logit is shifted by how much commoner its label is at the client than in the whole federation. The shift
+    explains the client's label skew, so the model need not learn it. One row of the global distribution is added to
+    the counts, so that a label which the client lacks has a finite shift.
     """
-    overall = torch.tensor(shares).clamp(min=1e-12)
-    shift = power * ((torch.tensor(own) + overall) / (sum(own) + 1) / overall).log()
+    global_prior = torch.tensor(global_shares).clamp(min=1e-12)
+    client_prior = (torch.tensor(client_counts) + global_prior) / (sum(client_counts) + 1)
+    shift = power * (client_prior / global_prior).log()
     return lambda logits, targets: loss(logits + shift.to(logits.device), targets)

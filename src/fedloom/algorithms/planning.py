@@ -1,6 +1,6 @@
-"""Fill in the settings that the user left open, from what the clients say of their rows.
+"""Choose the algorithm and the hyperparameters that the user left open, from how much data the clients hold.
 
-The numbers were chosen on validation data with benchmarks/defaults.py; docs/reference/methods.md has its table.
+The numbers were chosen on validation data with benchmarks/defaults.py.
 """
 
 import math
@@ -21,47 +21,51 @@ from fedloom.config.task_defaults import TaskDefaults
 from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
-_PASSES = 3
-_FEWEST_GRADIENT_ROUNDS = 15
-_NOISED_ROUNDS = 20
-_ENOUGH_LABELS = 14
-_MOST_SKEW = 0.15
-_FEWEST_LOCAL_STEPS = 30
-_OPTIMIZER_RATES = {"sgd": 25.0, "adagrad": 2.0}  # times Adam's
-_LORA_RATE = 8  # times that of the whole model
+_EPOCHS = 3  # over all rows, in a whole run
+
+# FedAvg is chosen only if the labels are near enough to IID, and a typical client has enough steps in a round.
+_MAX_SKEW = 0.15
+_MIN_LOCAL_STEPS = 30
+_MAX_LOCAL_STEP_ROUNDS = 30
+
+_TOO_FEW_GRADIENT_ROUNDS = 15  # with fewer, FedSGD is not chosen
+_MIN_GRADIENT_ROUNDS = 30
+_MAX_GRADIENT_ROUNDS = 200
+_DP_ROUNDS = 20
+
+_ENOUGH_LABELS = 14  # from here on, FedSGD's learning rate no longer grows with the labels
+_OPTIMIZER_LR_FACTORS = {"sgd": 25.0, "adagrad": 2.0}  # times Adam's
+_LORA_LR_FACTOR = 8  # times that of the whole model
+_HEAD_LR = 3e-3
+_BASELINE_BATCH = 32
+_PERSONAL_HEAD_EPOCHS = 20  # they cost next to nothing, since the layers below run once
 
 
 def plan_rounds(
     config: Config, task_defaults: TaskDefaults, clients: Collection[Description], shape: ModelShape
 ) -> tuple[Plan, str]:
-    """The plan, and the reason for its algorithm."""
-    counts = np.array([client.labels for client in clients if client.examples])
+    """Return the plan, and the reason for its algorithm as the end of a sentence."""
+    label_counts = np.array([client.labels for client in clients if client.examples])
     sizes = np.array([client.examples for client in clients])
-    algorithm, reason = _algorithm(config, counts, sizes)
-    sends_gradient = algorithm_info(algorithm).sends_gradient
-    if not sends_gradient:
-        usual = min(math.ceil(_PASSES / config.fraction / min(config.epochs or 1, 1)), 30)
-        rounds = usual if config.rounds is None else config.rounds
-        epochs, eval_every, schedule = 1.0, math.ceil(rounds / 10), "constant"
+    algorithm, reason = _choose_algorithm(config, label_counts, sizes)
+    if algorithm_info(algorithm).sends_gradient:
+        defaults = _gradient_defaults(config, task_defaults, label_counts, sizes)
     else:
-        usual = min(max(round(_PASSES * int(sizes.sum()) // task_defaults.gradient_rows, -1), 30), 200)
-        usual = usual if config.dp == "none" else _NOISED_ROUNDS
-        rounds = usual if config.rounds is None else config.rounds
-        epochs = 1.0 if config.dp == "client" else min(_PASSES / max(rounds, 1) / config.fraction, 1.0)
-        eval_every, schedule = math.ceil(rounds / (10 if config.patience else _PASSES)), "linear"
+        defaults = _local_step_defaults(config, task_defaults, sizes)
+    defaults["lr"] = _scaled_lr(config, defaults["lr"], shape, config.optimizer)
+    defaults["eval_every"] = max(defaults["eval_every"], 1)
+    defaults |= _optimizer_defaults(config)
+
+    settings = {field.name: getattr(config, field.name) for field in fields(Plan)}
+    for name, default in defaults.items():
+        if settings[name] is None:
+            settings[name] = default
+    settings["algorithm"] = algorithm
     if config.only_solves_head:
-        rounds, reason = 0, "since with --tune head the solved head is the whole run"
-    elif not rounds:
+        settings["rounds"] = 0
+        reason = "since with --tune head the closed-form head is the whole run"
+    elif not settings["rounds"]:
         reason = "as asked"
-    # Nothing averages a lone client's steps, so they are as short as those of ordinary fine-tuning.
-    usual_rate = task_defaults.rates["fedsgd" if sends_gradient else "pooled" if len(sizes) == 1 else "fedavg"]
-    if sends_gradient and config.task == "classify":  # with two labels, one step can swing every logit alike
-        usual_rate *= math.sqrt(min(counts.shape[1], _ENOUGH_LABELS) / 2)
-    rate = _rate(config, usual_rate, shape, config.optimizer)
-    chosen = {"epochs": epochs, "lr": rate, "schedule": schedule, "eval_every": max(eval_every, 1)} | _methods(config)
-    given = {field.name: getattr(config, field.name) for field in fields(Plan)}
-    settings: dict[str, Any] = given | {name: value for name, value in chosen.items() if given[name] is None}
-    settings.update(algorithm=algorithm, rounds=rounds)
     return Plan(**settings), reason
 
 
@@ -73,20 +77,25 @@ def check_plugins(config: Config) -> None:
 
 
 def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, rows: int, shape: ModelShape) -> Plan:
-    """Ordinary fine-tuning by one party: FedSGD with one batch a round keeps Adam's state from start to end."""
-    passes = max(_PASSES, math.ceil(round(federated.rounds * federated.epochs * federated.fraction, 6)))
-    steps, rate = math.ceil(rows / 32), _rate(config, task_defaults.rates["pooled"], shape)
-    if config.scratch:  # a rate for fine-tuning would hardly move it
-        rate = max(rate, federated.lr / _OPTIMIZER_RATES.get(federated.optimizer, 1))
-    plain: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
+    """Return a plan for ordinary fine-tuning by one party.
+
+    It is FedSGD with one batch a round, which keeps Adam's state from start to end.
+    """
+    federated_epochs = round(federated.rounds * federated.epochs * federated.fraction, 6)
+    epochs = max(_EPOCHS, math.ceil(federated_epochs))
+    steps_per_epoch = math.ceil(rows / _BASELINE_BATCH)
+    lr = _scaled_lr(config, task_defaults.learning_rates["pooled"], shape)
+    if config.scratch:  # a learning rate for fine-tuning would hardly move it
+        lr = max(lr, federated.lr / _OPTIMIZER_LR_FACTORS.get(federated.optimizer, 1))
+    no_methods: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
     return replace(
         federated,
-        **plain,
+        **no_methods,
         algorithm="fedsgd",
-        rounds=passes * steps if federated.rounds else 0,
-        epochs=1 / steps,
-        eval_every=steps * math.ceil(passes / 10),
-        lr=config.baseline_lr or rate,
+        rounds=epochs * steps_per_epoch if federated.rounds else 0,
+        epochs=1 / steps_per_epoch,
+        eval_every=steps_per_epoch * math.ceil(epochs / 10),
+        lr=config.baseline_lr or lr,
         schedule="linear",
         fraction=1.0,
         patience=None,
@@ -94,23 +103,15 @@ def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, 
 
 
 def plan_personal(config: Config, task_defaults: TaskDefaults, shape: ModelShape) -> Config:
-    """`config.tune` is the personal part. A head's passes cost next to nothing, since the layers below run once."""
-    usual = {"personal_epochs": 20 if config.tune == "linear:1" else _PASSES}
-    rate = {"personal_lr": _rate(config, task_defaults.rates["pooled"] / 2, shape)}
-    return config.model_copy(update={key: getattr(config, key) or value for key, value in (usual | rate).items()})
+    """Return the configuration with the epochs and the learning rate for fine-tuning `config.tune` at one client."""
+    epochs = _PERSONAL_HEAD_EPOCHS if config.tune == "linear:1" else _EPOCHS
+    lr = _scaled_lr(config, task_defaults.learning_rates["pooled"] / 2, shape)
+    chosen = {"personal_epochs": config.personal_epochs or epochs, "personal_lr": config.personal_lr or lr}
+    return config.model_copy(update=chosen)
 
 
-def _methods(config: Config) -> dict[str, Any]:
-    """The defaults of the methods that are in use."""
-    chosen: dict[str, Any] = {"momentum": 0.9} if config.optimizer == "sgd" else {}
-    chosen |= {"mu": config.algorithm_info.default_mu}
-    if name := config.server_optimizer:
-        chosen |= {"server_schedule": "constant", "server_momentum": 0.0 if name == "adagrad" else 0.9}
-        chosen |= {"server_lr": 1.0} if name == "sgd" else {"server_lr": 3e-3, "server_epsilon": 1e-3}
-    return chosen
-
-
-def _algorithm(config: Config, counts: np.ndarray, sizes: np.ndarray) -> tuple[str, str]:
+def _choose_algorithm(config: Config, label_counts: np.ndarray, sizes: np.ndarray) -> tuple[str, str]:
+    """Return the algorithm for --algorithm auto, and the reason."""
     if config.algorithm != "auto":
         return config.algorithm, "as asked"
     if config.server_optimizer:
@@ -119,25 +120,80 @@ def _algorithm(config: Config, counts: np.ndarray, sizes: np.ndarray) -> tuple[s
         return "fedsgd", "since its large batches bear noise best"
     if config.dp != "none":
         return "fedavg", "since --epochs is over 1"
-    skew = label_skew(counts)
-    steps = float(sizes @ sizes / sizes.sum()) * (config.epochs or 1) / config.batch_size  # at a typical row's client
-    if config.rounds is not None and config.rounds < _FEWEST_GRADIENT_ROUNDS:
+    if config.rounds is not None and config.rounds < _TOO_FEW_GRADIENT_ROUNDS:
         return "fedavg", f"since FedSGD takes only one step a round, and --rounds {config.rounds} is too few for that"
-    if config.rounds is None and (config.epochs or 0) * config.fraction * _FEWEST_GRADIENT_ROUNDS > _PASSES:
+    if config.rounds is None and (config.epochs or 0) * config.fraction * _TOO_FEW_GRADIENT_ROUNDS > _EPOCHS:
         return "fedavg", f"since at --epochs {config.epochs:g}, enough rounds for FedSGD would be too many passes"
-    if skew > _MOST_SKEW:
+
+    skew = label_skew(label_counts)
+    if skew > _MAX_SKEW:
         return "fedsgd", f"since the clients' label mixes differ (skew {skew:.2f}), so local steps would pull apart"
-    if steps < _FEWEST_LOCAL_STEPS:
+    typical_size = float(sizes @ sizes / sizes.sum())  # of the client that holds a random row
+    steps = typical_size * (config.epochs or 1) / config.batch_size
+    if steps < _MIN_LOCAL_STEPS:
         return "fedsgd", f"since clients hold too few rows for FedAvg (local steps a round: {math.ceil(steps)})"
-    if not counts.any():
+    if not label_counts.any():
         return "fedavg", "since the clients hold many rows"
     return "fedavg", f"since the clients' label mixes are alike (skew {skew:.2f}) and they hold many rows"
 
 
-def _rate(config: Config, usual: float, shape: ModelShape, optimizer: str = "adamw") -> float:
-    """Larger models take smaller steps."""
-    scale = _OPTIMIZER_RATES.get(optimizer, 1)
+def _local_step_defaults(config: Config, task_defaults: TaskDefaults, sizes: np.ndarray) -> dict[str, Any]:
+    """Return the defaults of an algorithm whose clients take local steps. `lr` is not yet scaled to the model."""
+    rounds = config.rounds
+    if rounds is None:
+        rounds = min(math.ceil(_EPOCHS / config.fraction / min(config.epochs or 1, 1)), _MAX_LOCAL_STEP_ROUNDS)
+    # Nothing averages a lone client's steps, so they are as short as those of ordinary fine-tuning.
+    lr = task_defaults.learning_rates["pooled" if len(sizes) == 1 else "fedavg"]
+    return {"rounds": rounds, "epochs": 1.0, "lr": lr, "schedule": "constant", "eval_every": math.ceil(rounds / 10)}
+
+
+def _gradient_defaults(
+    config: Config, task_defaults: TaskDefaults, label_counts: np.ndarray, sizes: np.ndarray
+) -> dict[str, Any]:
+    """Return the defaults of an algorithm whose clients send a gradient. `lr` is not yet scaled to the model."""
+    if config.rounds is not None:
+        rounds = config.rounds
+    elif config.dp != "none":
+        rounds = _DP_ROUNDS
+    else:
+        batches = _EPOCHS * int(sizes.sum()) // task_defaults.gradient_rows
+        rounds = min(max(round(batches, -1), _MIN_GRADIENT_ROUNDS), _MAX_GRADIENT_ROUNDS)
+
+    epochs = 1.0
+    if config.dp != "client":
+        epochs = min(_EPOCHS / max(rounds, 1) / config.fraction, 1.0)
+    lr = task_defaults.learning_rates["fedsgd"]
+    if config.task == "classify":  # with two labels, one step can swing every logit alike
+        lr *= math.sqrt(min(label_counts.shape[1], _ENOUGH_LABELS) / 2)
+    evaluations = 10 if config.patience else _EPOCHS
+    eval_every = math.ceil(rounds / evaluations)
+    return {"rounds": rounds, "epochs": epochs, "lr": lr, "schedule": "linear", "eval_every": eval_every}
+
+
+def _optimizer_defaults(config: Config) -> dict[str, Any]:
+    """Return the defaults of the proximal term and of the optimisers that are in use."""
+    defaults: dict[str, Any] = {"mu": config.algorithm_info.default_mu}
+    if config.optimizer == "sgd":
+        defaults["momentum"] = 0.9
+    if not config.server_optimizer:
+        return defaults
+    defaults["server_schedule"] = "constant"
+    defaults["server_momentum"] = 0.0 if config.server_optimizer == "adagrad" else 0.9
+    if config.server_optimizer == "sgd":
+        defaults["server_lr"] = 1.0
+    else:
+        defaults["server_lr"] = 3e-3
+        defaults["server_epsilon"] = 1e-3
+    return defaults
+
+
+def _scaled_lr(config: Config, base_lr: float, shape: ModelShape, optimizer: str = "adamw") -> float:
+    """Return a learning rate for this model, from one for 6 layers of width 384. Larger models take smaller steps."""
+    factor = _OPTIMIZER_LR_FACTORS.get(optimizer, 1)
     if config.tune in ("head", "linear:1") and config.task not in ("seq2seq", "lm"):
-        return 3e-3 * scale
-    scale *= 384 / max(shape.width, 128) * math.sqrt(6 / max(shape.depth, 6))
-    return float(f"{usual * scale * (_LORA_RATE if config.tune == 'lora' else 1):.2g}")
+        return _HEAD_LR * factor
+    factor *= 384 / max(shape.width, 128) * math.sqrt(6 / max(shape.depth, 6))
+    lr = base_lr * factor
+    if config.tune == "lora":
+        lr *= _LORA_LR_FACTOR
+    return float(f"{lr:.2g}")

@@ -12,16 +12,16 @@ from torch import Tensor
 from fedloom import seeds
 from fedloom.algorithms.base import ClientRound, create_algorithm
 from fedloom.algorithms.local_training import LocalTrainer
-from fedloom.algorithms.losses import Loss, adjusted, weighted
+from fedloom.algorithms.losses import Loss, adjusted
 from fedloom.client import sampler
 from fedloom.client.dp_sgd import DPSGDTrainer, count_units, poisson_batches
+from fedloom.client.head_sums import HeadSample, feature_sums, sample_for_head, scale_losses
 from fedloom.client.transforms import Transform, update_transforms
 from fedloom.config import Split
 from fedloom.config.plan import Plan
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
-from fedloom.privacy.psi.party import duplicate_weights as row_weights
 from fedloom.protocol.base import Reply, Request
 from fedloom.protocol.messages import (
     Describe,
@@ -36,7 +36,7 @@ from fedloom.protocol.messages import (
     Update,
 )
 from fedloom.runs.client_state import StateStore
-from fedloom.tasks.base import SCORES_AT_ONCE, Examples, Solvable, Task
+from fedloom.tasks.base import Examples, Task
 from fedloom.tasks.tag import Tag
 
 _RESIDUAL = "kept"  # the key of what top-k has not yet sent, in a client's stored state
@@ -44,15 +44,17 @@ _RESIDUAL = "kept"  # the key of what top-k has not yet sent, in a client's stor
 
 @dataclass
 class Client:
+    """Answers the server's requests from its own rows."""
+
     name: str
     examples: Mapping[Split, Examples]
     task: Task
-    runner: ModelRunner
+    runner: ModelRunner  # simulated clients share one
     store: StateStore | None = None
-    # A round's features, between the two steps of solving the head.
-    _sampled: tuple[int, Tensor] | None = field(default=None, init=False)
+    _head_sample: HeadSample | None = field(default=None, init=False)  # kept between the head's two requests
 
     def answer(self, request: Request) -> Reply:
+        """Return the reply to a request. Those of the privacy protocols need a `PrivateClient`."""
         if isinstance(request, Describe):
             return self.describe()
         if not isinstance(request, Train | SumFeatures | TryScales | Evaluate):
@@ -66,18 +68,19 @@ class Client:
             case TryScales():
                 return self._try_scales(request)
             case Evaluate():
-                return MetricCounts(
-                    self.task.metric_counts(self.runner, self.examples[request.split], full=request.full)
-                )
+                counts = self.task.metric_counts(self.runner, self.examples[request.split], full=request.full)
+                return MetricCounts(counts)
 
     def describe(self) -> Description:
+        """Return how much data the client holds."""
+        training = self.examples["train"]
         return Description(
             rows={split: examples.rows for split, examples in self.examples.items()},
             tokens={split: int(examples.tokens.sizes.sum()) for split, examples in self.examples.items()},
-            labels=self.task.label_counts(self.examples["train"]),
-            examples=len(self.examples["train"]),
-            adjacent_tags=self.task.adjacent_tags(self.examples["train"]) if isinstance(self.task, Tag) else None,
-            weight=math.ceil(self.examples["train"].weight_of(np.arange(len(self.examples["train"])))),
+            labels=self.task.label_counts(training),
+            examples=len(training),
+            adjacent_tags=self.task.adjacent_tags(training) if isinstance(self.task, Tag) else None,
+            weight=math.ceil(training.weight_of(np.arange(len(training)))),
         )
 
     def _train(self, request: Train) -> Update:
@@ -168,42 +171,13 @@ class Client:
     def _transforms(self, plan: Plan, residual: Tensor | None) -> list[Transform]:
         return update_transforms(plan, self.runner.layout, residual)
 
-    def _sample(self, request: SumFeatures | TryScales) -> tuple[Tensor, Tensor, np.ndarray]:
-        """Return the features, the target and the weight of each output that the head is solved from.
-
-        A row that occurs once has the weight 1, since the solution takes the weights' sum for the number of rows.
-        """
-        examples = self.examples["train"]
-        rows = np.flatnonzero(examples.draws < request.rate)
-        if isinstance(request, SumFeatures) or not self._sampled or self._sampled[0] != request.round:
-            self._sampled = request.round, self.runner.infer(examples.tokens, rows)
-        targets = examples.targets_of(rows, self.runner.device)
-        weights = np.ones(len(rows)) if examples.weights is None else examples.weights[rows] / row_weights(1)
-        return self._sampled[1], targets, weights.repeat(examples.tokens.outputs[rows])
-
     def _sum_features(self, request: SumFeatures) -> FeatureSums:
-        assert isinstance(self.task, Solvable)
-        features, targets, weights = self._sample(request)
-        roots = torch.from_numpy(weights).sqrt().to(features.device)[:, None]
-        x = torch.nn.functional.pad(features.double(), (0, 1), value=1.0) * roots
-        y = self.task.head_targets(targets).mul_(roots)  # (outputs, labels), which is too large to copy
-        upper = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).triu()
-        xy = x.T @ y
-        return FeatureSums((x.T @ x)[upper].cpu(), xy.cpu(), y.square_().sum().cpu())
+        self._head_sample = sample_for_head(self.runner, self.examples["train"], request.round, request.rate)
+        return feature_sums(self.task, self._head_sample)
 
-    @torch.no_grad()
     def _try_scales(self, request: TryScales) -> ScaleLosses:
-        assert isinstance(self.task, Solvable)
-        features, targets, weights = self._sample(request)
-        self._sampled = None
-        losses = torch.zeros(len(request.scales), dtype=torch.float64, device=features.device)
-        size = max(SCORES_AT_ONCE // len(self.task.head.labels), 1)
-        for start in range(0, len(targets), size):
-            chunk = slice(start, start + size)
-            # The head was fitted to these rows. Taking each row's own pull out of its fitted value estimates what the
-            # head would say had the row been left out, and so keeps the scale from growing without bound.
-            fitted = self.runner.logits(features[chunk]).double()
-            unseen = (fitted - request.leverage * self.task.head_targets(targets[chunk])) / (1 - request.leverage)
-            for place, scale in enumerate(request.scales):
-                losses[place] += weighted(self.task.loss, unseen * scale, targets[chunk], weights[chunk])
-        return ScaleLosses(losses.cpu())
+        sample = self._head_sample
+        self._head_sample = None
+        if sample is None or sample.round != request.round:  # a site was restarted between the two requests
+            sample = sample_for_head(self.runner, self.examples["train"], request.round, request.rate)
+        return scale_losses(self.task, self.runner, sample, request)

@@ -1,4 +1,7 @@
-"""FedSGD for many simulated clients at once. Their gradients' weighted mean is the gradient over all their rows."""
+"""Run FedSGD for many simulated clients in one pass.
+
+The weighted mean of their gradients is the gradient over all their rows, so this gives the same sum, faster.
+"""
 
 from collections.abc import Sequence
 
@@ -7,47 +10,58 @@ import numpy as np
 from fedloom import seeds
 from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.client.client import Client
-from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.tokens import Indices, Tokens
 from fedloom.protocol.messages import JointUpdate, Train
 from fedloom.tasks.base import Examples
 
+Batch = tuple[Examples, Indices]  # a client's examples, and those of them that it trains on in this round
+
 
 def can_fuse(client: Client) -> bool:
-    """Not one with a planted fault, nor one that keeps its own frozen layers' outputs."""
-    return type(client) is Client and isinstance(client.runner, FastModelRunner) and not client.runner.caches_frozen
+    """Return whether a client can share a pass. Not if it has a planted fault, or caches its frozen layers' outputs."""
+    return type(client) is Client and client.runner.is_fast and not client.runner.caches_frozen
 
 
-def fused_update(asked: Sequence[tuple[Client, Train]]) -> JointUpdate | None:
-    """None if no client has a row to train on."""
-    (first, request), parts = asked[0], []
-    for client, own in asked:
-        parts += [(client.examples["train"], rows) for rows in client.batches(own)]
-    if not parts:
+def fused_update(requests: Sequence[tuple[Client, Train]]) -> JointUpdate | None:
+    """Return the mean of the clients' updates, or None if none has a row to train on."""
+    batches = [(client.examples["train"], rows) for client, request in requests for rows in client.batches(request)]
+    if not batches:
         return None
-    plan, runner = request.plan, first.runner
-    examples = _joined(parts, is_sized=plan.weighting == "size")
-    rows = np.arange(len(examples))
+    first_client, request = requests[0]
+    runner = first_client.runner
+    examples = _concatenated(batches, weights_by_size=request.plan.weighting == "size")
+    all_rows = np.arange(len(examples))
     runner.bind(request.weights)
-    with runner.training(seeds.derive(plan.seed, "joint dropout", request.round, first.name)):
-        change = LocalTrainer(runner, examples, first.task.loss).gradient(rows)
-    weight, count = examples.weight_of(rows), int(examples.tokens.outputs.sum())
-    sent = sum(_bytes(runner.layout, own.tokens, rows) for own, rows in parts)
-    return JointUpdate(change.values, change.token_ids, 0.0, weight, change.loss, count, bytes=sent)
+    with runner.training(seeds.derive(request.plan.seed, "joint dropout", request.round, first_client.name)):
+        change = LocalTrainer(runner, examples, first_client.task.loss).gradient(all_rows)
+    return JointUpdate(
+        change.values,
+        change.token_ids,
+        shrink=0.0,
+        weight=examples.weight_of(all_rows),
+        loss=change.loss,
+        count=int(examples.tokens.outputs.sum()),
+        bytes=sum(_gradient_bytes(runner.layout, held.tokens, rows) for held, rows in batches),
+    )
 
 
-def _joined(parts: Sequence[tuple[Examples, Indices]], *, is_sized: bool) -> Examples:
-    """Each example becomes a row of its own, with the weight that its outputs have in the round's mean."""
-    tokens = Tokens.joined([own.tokens.take(rows) for own, rows in parts])
-    targets = np.concatenate([own.targets[own.tokens.output_places(rows)] for own, rows in parts])
-    shares = [own.output_weights[rows] / (1 if is_sized else own.weight_of(rows)) for own, rows in parts]
-    weights = np.concatenate(shares) * tokens.outputs
-    return Examples(tokens, targets, np.arange(len(tokens)), np.zeros(len(tokens)), weights=weights)
+def _concatenated(batches: Sequence[Batch], *, weights_by_size: bool) -> Examples:
+    """Return the batches as one set of examples, each with the weight that its outputs have in the round's mean."""
+    tokens = Tokens.joined([examples.tokens.take(rows) for examples, rows in batches])
+    targets = []
+    output_weights = []
+    for examples, rows in batches:
+        targets.append(examples.targets[examples.tokens.output_places(rows)])
+        divisor = 1 if weights_by_size else examples.weight_of(rows)
+        output_weights.append(examples.output_weights[rows] / divisor)
+    weights = np.concatenate(output_weights) * tokens.outputs
+    return Examples(tokens, np.concatenate(targets), np.arange(len(tokens)), np.zeros(len(tokens)), weights=weights)
 
 
-def _bytes(layout: ParamLayout, tokens: Tokens, rows: Indices) -> int:
-    """Of one client's gradient, with the ids of the embeddings that it covers."""
+def _gradient_bytes(layout: ParamLayout, tokens: Tokens, rows: Indices) -> int:
+    """Return the bytes that one client would have sent: fp32 values, and the int64 ids of the embeddings it used."""
     if layout.table is None:
         return 4 * layout.trained
-    return 4 * layout.table.start + len(tokens.distinct_ids(rows)) * (4 * layout.table.shape[1] + 8)
+    embedding_bytes = 4 * layout.table.shape[1] + 8
+    return 4 * layout.table.start + len(tokens.distinct_ids(rows)) * embedding_bytes

@@ -1,4 +1,4 @@
-"""A client under a privacy policy. It runs the protocols, keeps the account, and refuses what the policy forbids."""
+"""A client under the run's privacy options: secure aggregation, differential privacy and private deduplication."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.dp import lda_head
 from fedloom.privacy.dp.accountant import DEFAULT_DELTA, MIN_NOISE_MULTIPLIER, PrivacyAccountant
 from fedloom.privacy.dp.noise import add_noise
-from fedloom.privacy.psi import party as counting
+from fedloom.privacy.psi.party import Party, Turn, duplicate_weights
 from fedloom.privacy.secagg import encoding, masks
 from fedloom.privacy.secagg.masker import Masker
 from fedloom.protocol.base import Reply, Request, SummedRequest
@@ -59,6 +59,8 @@ def _is_valid(cost: Release) -> bool:
 
 
 class PrivateClient:
+    """Wraps a client. It runs the privacy protocols, keeps the account of ε, and refuses what the options forbid."""
+
     def __init__(
         self,
         client: Client,
@@ -68,27 +70,37 @@ class PrivateClient:
         keys: Sequence[str],
         counted: Path | None = None,
     ) -> None:
-        """Under --dedup, `keys` are what the rows match by, and a site keeps the outcome in the file `counted`."""
-        self.name, self.client, self._policy = client.name, client, policy
-        self._masker, self._account = Masker(keyring, journal), None
+        """Under --dedup, `keys` are what the rows match by, and a site stores their counts in the file `counted`."""
+        self.name = client.name
+        self.client = client
+        self._policy = policy
+        self._masker = Masker(keyring, journal)
+        self._account: PrivacyAccountant | None = None
         if policy.dp == "sample" and policy.epsilon:
             self._account = PrivacyAccountant(journal, policy.epsilon, policy.delta or DEFAULT_DELTA)
-        own = client.examples["train"]
-        rows = np.unique(own.owners).tolist()
-        self._party = counting.Party(keyring, [keys[row] for row in rows]) if policy.dedup != "none" else None
+        self._features: Tensor | None = None  # kept between the two sums of a noised head
+
+        training = client.examples["train"]
+        rows = np.unique(training.owners).tolist()
+        self._party: Party | None = None
+        self._counts_path = counted
+        self._is_deduplicated = False
+        if policy.dedup != "none":
+            self._party = Party(keyring, [keys[row] for row in rows])
         if policy.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
-            self._train_on(replace(own, weights=counting.duplicate_weights(np.ones(len(own)))))
-        self._features: Tensor | None = None  # between the two sums of a noised head
-        self._counted, self._is_settled = counted, False
+            self._train_on(replace(training, weights=duplicate_weights(np.ones(len(training)))))
         if counted and counted.exists():
-            checkpoints.load_into(counted, {"counts": (counts := torch.empty(len(rows), dtype=torch.int64))})
-            self._settle(counts.numpy())
+            counts = torch.empty(len(rows), dtype=torch.int64)
+            checkpoints.load_into(counted, {"counts": counts})
+            self._deduplicate(counts.numpy())
 
     @property
     def adds_noise(self) -> bool:
+        """Whether the client noises its own replies, as it does under sample-level DP."""
         return self._account is not None
 
     def answer(self, request: Request) -> Reply:
+        """Return the reply to a request, or raise `Refusal`."""
         match request:
             case Describe():
                 return self._describe()
@@ -102,22 +114,29 @@ class PrivateClient:
                 return self._mask(request)
             case Unmask():
                 return self._masker.unmask(request)
-            case PsiStep() | ApplyDedup():
-                return self._count(request)
-        if not isinstance(request, SummedRequest):
-            raise Refusal("the request is not one for a client")
-        if self._policy.secure:
-            raise Refusal("it sends nothing to be summed without masks")
-        return self._summand(request)
+            case PsiStep():
+                return self._psi_step(request)
+            case ApplyDedup():
+                return self._apply_dedup(request)
+            case SummedRequest():
+                if self._policy.secure:
+                    raise Refusal("it sends nothing to be summed without masks")
+                return self._summand(request)
+        raise Refusal("the request is not one for a client")
 
     def _describe(self) -> Description:
-        """Under differential privacy the numbers of rows and of groups are taken as public, and nothing else is."""
-        plain = self.client.describe()
+        """Return the client's description. Under DP, only the numbers of rows and of groups are taken as public."""
+        full = self.client.describe()
         if self._policy.dp == "none":
-            return plain
+            return full
         units = 1 if self._policy.dp == "client" else count_units(self.client.examples["train"])
-        rows = plain.rows["train"]
-        return Description(plain.rows, dict.fromkeys(plain.tokens, 0), [0] * len(plain.labels), rows, None, units)
+        return Description(
+            rows=full.rows,
+            tokens=dict.fromkeys(full.tokens, 0),
+            labels=[0] * len(full.labels),
+            examples=full.rows["train"],
+            weight=units,
+        )
 
     def _summand(self, request: SummedRequest) -> Reply:
         """Return the client's part of a sum. Under sample-level DP, its cost is charged before anything is computed."""
@@ -137,54 +156,74 @@ class PrivateClient:
         return self.client.answer(request)
 
     def _sum_directions(self, request: SumDirections) -> DirectionSums:
-        task, runner, examples = self.client.task, self.client.runner, self.client.examples["train"]
+        """Return the sums for the noised head, to which each privacy unit adds a bounded amount."""
+        task = self.client.task
+        runner = self.client.runner
+        examples = self.client.examples["train"]
         assert isinstance(task, Solvable)
-        rows, features = np.flatnonzero(examples.draws < request.rate), self._features
-        if request.centre is None or features is None:
+        rows = np.flatnonzero(examples.draws < request.rate)
+        is_first_sum = request.centre is None
+        features = self._features
+        if is_first_sum or features is None:
             runner.bind(request.weights)
             features = runner.infer(examples.tokens, rows)
-        self._features = features if request.centre is None else None
-        units = examples.units[rows] * (self._policy.dp == "sample")
-        shares = torch.from_numpy(1 / np.bincount(units)[units]).to(runner.device)
+        self._features = features if is_first_sum else None
+
+        units = examples.units[rows]
+        if self._policy.dp != "sample":  # the whole client is one unit
+            units = np.zeros_like(units)
+        share_of_unit = torch.from_numpy(1 / np.bincount(units)[units]).to(runner.device)
         targets = task.head_targets(examples.targets_of(rows, runner.device))
-        sums = lda_head.sums(features, targets, shares, request.centre)
+        sums = lda_head.sums(features, targets, share_of_unit, request.centre)
         if self._account:
-            add_noise(sums, request.release.noise * lda_head.sensitivity(request.centre is not None))
+            noise_multiplier = request.release.noise
+            add_noise(sums, noise_multiplier * lda_head.sensitivity(not is_first_sum))
         return DirectionSums(sums)
 
     def _mask(self, request: Mask) -> Masked:
+        """Return the reply to the request inside, in fixed point and masked."""
         if not isinstance(request.request, SummedRequest):
             raise Refusal("the request is not one that can be masked")
-        pads, deal = self._masker.pads(request.request.topic, request.letters)
-        reply, layout = self._summand(request.request), self.client.runner.layout
-        rings = encoding.encode(reply, layout, deal.step, len(deal.members), truncates=self._policy.dp == "client")
-        masks.apply(pads, rings)
-        return Masked(*map(torch.from_numpy, rings))
+        pads, setup = self._masker.pads(request.request.topic, request.letters)
+        reply = self._summand(request.request)
+        # Rounding towards 0 cannot take a clipped update past its norm.
+        truncates = self._policy.dp == "client"
+        narrow, wide = encoding.encode(
+            reply, self.client.runner.layout, setup.step, len(setup.members), truncates=truncates
+        )
+        masks.apply(pads, (narrow, wide))
+        return Masked(torch.from_numpy(narrow), torch.from_numpy(wide))
 
-    def _count(self, request: PsiStep | ApplyDedup) -> EncryptedMessage | Description:
-        if isinstance(request, ApplyDedup) and self._is_settled:  # its first answer was lost
-            return self._describe()
-        if not (party := self._party):
+    def _psi_step(self, request: PsiStep) -> EncryptedMessage:
+        if self._party is None:
             raise Refusal("it is not counting duplicates")
-        if isinstance(request, PsiStep):
-            return EncryptedMessage(
-                party.answer(counting.Turn(request.session, request.peer, request.step, request.letter))
-            )
-        counts = (party.keeps if self._policy.dedup == "drop" else party.counts)(request.covered).astype(np.int64)
-        if self._counted:
-            with wrap_io_errors(self._counted):
-                checkpoints.save(self._counted, {"counts": torch.from_numpy(counts)}, {})
-        self._settle(counts)
+        return EncryptedMessage(self._party.answer(Turn(request.session, request.peer, request.step, request.letter)))
+
+    def _apply_dedup(self, request: ApplyDedup) -> Description:
+        if self._is_deduplicated:  # its first answer was lost
+            return self._describe()
+        if self._party is None:
+            raise Refusal("it is not counting duplicates")
+        if self._policy.dedup == "drop":
+            counts = self._party.keeps(request.covered).astype(np.int64)
+        else:
+            counts = self._party.counts(request.covered).astype(np.int64)
+        if self._counts_path:
+            with wrap_io_errors(self._counts_path):
+                checkpoints.save(self._counts_path, {"counts": torch.from_numpy(counts)}, {})
+        self._deduplicate(counts)
         return self._describe()
 
-    def _settle(self, counts: np.ndarray) -> None:
-        """For each row, its copies in the federation; under `drop`, 1 if it is kept and otherwise 0."""
-        examples, self._party, self._is_settled = self.client.examples["train"], None, True
-        rows, places = np.unique(examples.owners, return_inverse=True)
+    def _deduplicate(self, counts: np.ndarray) -> None:
+        """Drop or weight the training rows. A count is a row's copies in the federation; under `drop`, 1 to keep it."""
+        self._party = None
+        self._is_deduplicated = True
+        examples = self.client.examples["train"]
+        rows, row_of_example = np.unique(examples.owners, return_inverse=True)
         if self._policy.dedup == "drop":
             self._train_on(examples.of_rows(rows[counts > 0]))
         else:
-            self._train_on(replace(examples, weights=counting.duplicate_weights(counts)[places]))
+            self._train_on(replace(examples, weights=duplicate_weights(counts)[row_of_example]))
 
     def _train_on(self, examples: Examples) -> None:
         self.client.examples = {**self.client.examples, "train": examples}

@@ -1,4 +1,4 @@
-"""Which of its rows a client trains on in a round."""
+"""Choose the rows that a client trains on in a round."""
 
 import math
 from fractions import Fraction
@@ -7,18 +7,26 @@ from fedloom import seeds
 from fedloom.models.tokens import Indices
 
 
-def batches(laps: list[Indices], size: int) -> list[Indices]:
-    return [lap[at : at + size] for lap in laps for at in range(0, len(lap), size)]
-
-
 def passes(seed: int, client: str, rows: int, epochs: float, turn: int) -> list[Indices]:
-    """The next `epochs` passes over the rows, going on where the last turn stopped. Each pass is shuffled anew."""
-    share = Fraction(epochs).limit_denominator(10**9) * rows
+    """Return the rows of this turn, with one array for each epoch that it touches.
+
+    A client goes through its rows in an endless series of shuffled epochs. Each turn takes the next `epochs` of them,
+    which may be a fraction, from where the last turn stopped.
+    """
+    rows_per_turn = Fraction(epochs).limit_denominator(10**9) * rows
     # Clients with under a row a round would otherwise all wait for the same round.
-    stagger = Fraction(seeds.generator(seed, "stagger", client).random())
-    start, stop = (math.floor(share * done + stagger) for done in (turn, turn + 1))
-    return [
-        seeds.generator(seed, "order", client, lap).permutation(rows)[max(start - lap * rows, 0) : stop - lap * rows]
-        for lap in range(start // rows, -(-stop // rows))
-        if stop > start
-    ]
+    offset = Fraction(seeds.generator(seed, "stagger", client).random())
+    start = math.floor(rows_per_turn * turn + offset)
+    stop = math.floor(rows_per_turn * (turn + 1) + offset)
+    if stop <= start:
+        return []
+    parts = []
+    for epoch in range(start // rows, (stop - 1) // rows + 1):
+        order = seeds.generator(seed, "order", client, epoch).permutation(rows)
+        parts.append(order[max(start - epoch * rows, 0) : stop - epoch * rows])
+    return parts
+
+
+def batches(epochs: list[Indices], size: int) -> list[Indices]:
+    """Split each epoch's rows into batches of at most this size."""
+    return [rows[start : start + size] for rows in epochs for start in range(0, len(rows), size)]

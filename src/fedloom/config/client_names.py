@@ -7,16 +7,25 @@ from fedloom.errors import FedloomError, quoted_list, suggestion
 
 
 def find_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -> list[str]:
-    """Clients by name. One that was dealt from a file also goes by its number, so that 3 is client-03."""
-    numbered = {found[1]: name for name in clients if (found := re.fullmatch(r"client-0*(\d+)", name))}
-    names, wanted = [], list(wanted)
-    for whole in {",".join(wanted), ", ".join(wanted)}.intersection(clients):  # one name that holds a comma
-        return [whole]
-    for each in wanted:
-        if each not in clients and each.lstrip("0") not in numbered:
+    """Return the clients that an option names. Those of a partition also go by number, so that 3 is client-03."""
+    wanted = list(wanted)
+    for whole in (",".join(wanted), ", ".join(wanted)):
+        if whole in clients:  # one name that holds a comma
+            return [whole]
+    by_number = {}
+    for name in clients:
+        numbered = re.fullmatch(r"client-0*(\d+)", name)
+        if numbered:
+            by_number[numbered[1]] = name
+    names = []
+    for name in wanted:
+        if name in clients:
+            names.append(name)
+        elif name.lstrip("0") in by_number:
+            names.append(by_number[name.lstrip("0")])
+        else:
+            remedy = suggestion(name, clients) or " Name one of these."
             raise FedloomError(
-                f"{option} names the client {each!r}, but the clients are {quoted_list(clients)}."
-                + (suggestion(each, clients) or " Name one of these.")
+                f"{option} names the client {name!r}, but the clients are {quoted_list(clients)}.{remedy}"
             )
-        names.append(each if each in clients else numbered[each.lstrip("0")])
     return list(dict.fromkeys(names))

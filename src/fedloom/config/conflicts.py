@@ -8,10 +8,19 @@ from collections.abc import Callable
 from fedloom.config.schema import Config
 from fedloom.errors import FedloomError
 
-_WRITING = ("seq2seq", "lm")
+_GENERATIVE = ("seq2seq", "lm")
 _ONE = "Leave one out."
 _NO_VAL = "There is none under --val 0, which is the default with --dp. Give --val a file, or leave it out."
 
+
+def _takes_local_steps(config: Config) -> bool:
+    """Return whether a run under --dp will take local steps, even if its algorithm is still `auto`."""
+    if config.algorithm == "auto":
+        return (config.epochs or 0) > 1 or config.server_optimizer is not None
+    return not config.algorithm_info.sends_gradient
+
+
+# Each message, with the condition on the configuration `c` under which it is given.
 CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"--head-init solved needs pretrained features, and --scratch has none. {_ONE}": lambda c: (
         c.scratch and c.head_init == "solved"
@@ -20,13 +29,13 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.unannotated and c.head_init == "solved"
     ),
     "--head-init solved is for classify and tag, whose heads are new. Leave it out.": lambda c: (
-        c.task in _WRITING and c.head_init == "solved"
+        c.task in _GENERATIVE and c.head_init == "solved"
     ),
     f"A robust --aggregate cannot guard the sums of --head-init solved, which one client could spoil. {_ONE}": (
         lambda c: c.is_robust and c.head_init == "solved"
     ),
     "--tune head is for classify and tag, whose heads are new. Leave it out.": lambda c: (
-        c.task in _WRITING and c.tune == "head"
+        c.task in _GENERATIVE and c.tune == "head"
     ),
     f"--tune lora adapts pretrained weights, and --scratch has none. {_ONE}": lambda c: c.scratch and c.tune == "lora",
     "--embeddings trained is for --tune full, since no other part holds them. Leave it out.": lambda c: (
@@ -65,7 +74,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     "FedSGD has one optimiser, which --optimizer, --lr and --schedule set. Leave --server-optimizer out.": lambda c: (
         c.algorithm_info.sends_gradient and c.server_optimizer
     ),
-    "The server has a rate, a schedule and a momentum only with an optimiser. Add --server-optimizer.": lambda c: (
+    "--server-lr, --server-schedule and --server-momentum need an optimiser. Add --server-optimizer.": lambda c: (
         not c.server_optimizer and (c.server_lr or c.server_schedule or c.server_momentum is not None)
     ),
     "--server-epsilon is for an adaptive server. Add --server-optimizer adam, or leave it out.": lambda c: (
@@ -87,7 +96,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.selection != "uniform" and c.fraction == 1
     ),
     "--personalize head is for classify and tag, whose heads are small. Use --personalize adapter.": lambda c: (
-        c.task in _WRITING and c.personalize == "head"
+        c.task in _GENERATIVE and c.personalize == "head"
     ),
     f"This --algorithm trains personal models in the rounds, and --personalize would make others. {_ONE}": lambda c: (
         c.algorithm_info.is_personal and c.personalize != "none"
@@ -135,19 +144,14 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"SCAFFOLD and --compress send more than a clipped update, which --dp client cannot bound. {_ONE}": lambda c: (
         c.dp == "client" and (c.algorithm_info.has_control_variates or c.compress != "none")
     ),
-    "--dp client draws and weights all clients alike. Leave out --selection size and --weighting size.": lambda c: (
+    "--dp client samples and weights clients equally. Leave out --selection size and --weighting size.": lambda c: (
         c.dp == "client" and "size" in (c.selection, c.weighting)
     ),
     "Under --dp client, --fraction may draw too few for --secure, and a skipped round shows it. Leave one out.": (
         lambda c: c.dp == "client" and c.secure and c.fraction < 1
     ),
     "--weight-decay goes by a client's number of steps, which --dp client keeps back. Leave it out.": lambda c: (
-        c.dp == "client"
-        and (
-            (c.epochs or 0) > 1 or c.server_optimizer if c.algorithm == "auto" else not c.algorithm_info.sends_gradient
-        )
-        and c.weight_decay
-        and not c.is_default("weight_decay")
+        c.dp == "client" and _takes_local_steps(c) and c.weight_decay and not c.is_default("weight_decay")
     ),
     "--dp-clip and --dp-noise are for the rounds, and a solved --tune head has none. Leave them out.": lambda c: (
         (c.dp_clip or c.dp_noise) and c.head_init == "solved" and c.only_solves_head
@@ -162,6 +166,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
 
 
 def check(config: Config) -> None:
+    """Refuse the first conflict that applies."""
     for reason, applies in CONFLICTS.items():
         if applies(config):
             raise FedloomError(reason)

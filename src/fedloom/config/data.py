@@ -11,6 +11,7 @@ from fedloom.config.fields import Holdout, Location, Locations, Names, Options, 
 Split = Literal["train", "val", "test"]
 TaskName = Literal["classify", "tag", "seq2seq", "lm"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+_DEFAULT_SHARE = 0.1
 IN_MEMORY = "<memory>"  # stands in a stored configuration for a frame or a dataset
 
 
@@ -33,7 +34,7 @@ class ReadOptions(Options):
     pair: str | None = option(None, "COLUMN", "A second text, which a classifier reads beside the first.", Scope.SITE)
     label: str | None = option(None, "COLUMN", "The column of labels, tags or spans. Default: inferred.", Scope.SITE)
     label_separator: str | None = option(
-        None, "CHAR", "What parts several labels in one cell. Default: detected.", Scope.SITE
+        None, "CHAR", "The character between several labels in one cell. Default: detected.", Scope.SITE
     )
     target: str | None = option(
         None,
@@ -45,10 +46,10 @@ class ReadOptions(Options):
         None, "NAME", "A workbook's sheet, by name or by number from 1. Default: the only one.", Scope.SITE
     )
     encoding: str | None = option(None, "NAME", "The file's encoding, such as cp1252. Default: detected.", Scope.SITE)
-    separator: str | None = option(
-        None, "CHAR", "What parts the fields; 'tab' for a tab. Default: detected.", Scope.SITE
+    separator: str | None = option(None, "CHAR", "The field delimiter; 'tab' for a tab. Default: detected.", Scope.SITE)
+    quote: str | None = option(
+        None, "CHAR", "The quote character; 'none' if there is none. Default: detected.", Scope.SITE
     )
-    quote: str | None = option(None, "CHAR", "What quotes a field; 'none' for nothing. Default: detected.", Scope.SITE)
     header_row: int | None = option(
         None, "N", "The line that names the columns, from 1; 0 for no header. Default: detected.", Scope.SITE, ge=0
     )
@@ -90,23 +91,23 @@ class ClientOptions(Options):
         Scope.SHARED,
     )
     clients: int | None = option(
-        None, "K", "How many clients one file is dealt to. Default: 10.", Scope.SIMULATION, ge=1
+        None, "K", "How many clients one file is partitioned into. Default: 10.", Scope.SIMULATION, ge=1
     )
     partition: str | None = option(
         None,
         "SPEC",
-        "How one file is dealt: iid (the default), blocks, dirichlet:ALPHA, shards:N, quantity:ALPHA[,LEAST], "
-        "per-class:ROWS, ratios:A,B,..., clusters:K[,even] or file:PATH.",
+        "How one file is partitioned: iid (the default); or, for non-IID clients, blocks, dirichlet:ALPHA, shards:N, "
+        "quantity:ALPHA[,LEAST], per-class:ROWS, ratios:A,B,..., clusters:K[,even] or file:PATH.",
         Scope.SIMULATION,
     )
     label_mix: Repeated = option(
         [],
         "CLIENT:LABEL=PARTS,...",
-        "Under ratios, a client's own mix of labels, as in 1:spam=3,ham=1. May be repeated.",
+        "Under ratios, a client's own label distribution, as in 1:spam=3,ham=1. May be repeated.",
         Scope.SIMULATION,
     )
     clusters: int = option(
-        8, "K", "Rows with no labels are dealt by this many clusters of their texts.", Scope.SIMULATION, ge=2
+        8, "K", "Rows with no labels are partitioned by this many clusters of their texts.", Scope.SIMULATION, ge=2
     )
     embedder: Location = option(
         "sentence-transformers/all-MiniLM-L6-v2",
@@ -117,14 +118,15 @@ class ClientOptions(Options):
     fault: Repeated = option(
         [],
         "CLIENTS:KIND[=AMOUNT]",
-        "Plant a fault in simulated clients: labels, text, scale, reverse or drop, as in 3,4:labels. May be repeated.",
+        "Plant a fault in simulated clients, as in 3,4:labels: wrong labels, damaged text, Byzantine updates (scale "
+        "or reverse), or drop to drop out. May be repeated.",
         Scope.SIMULATION,
     )
     client_column: str | None = option(None, "COLUMN", "A column that names each row's client.", Scope.SIMULATION)
     group_column: str | None = option(
         None,
         "COLUMN",
-        "Rows with the same value here, such as one patient's, stay in one split and one dealt client.",
+        "Rows with the same value here, such as one patient's, stay in one split and, in a partition, in one client.",
         Scope.SHARED,
         site_may_set=True,
     )
@@ -156,7 +158,7 @@ class ClientOptions(Options):
     max_length: int | None = option(
         None,
         "TOKENS",
-        "How much the model reads at once. Default: 256, or the model's limit if that is less.",
+        "The most tokens that the model reads at once. Default: 256, or the model's limit if that is less.",
         Scope.SHARED,
         ge=4,
     )
@@ -164,7 +166,7 @@ class ClientOptions(Options):
         1, "N", "Classify a long text from up to N windows of --max-length, pooled.", Scope.SHARED, ge=1
     )
     max_target_length: int = option(
-        128, "TOKENS", "In seq2seq, longer targets are cut for training.", Scope.SHARED, ge=3
+        128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3
     )
     prefix: str = option(
         "", "TEXT", "In seq2seq, words to put before each text, such as T5's 'summarize:'.", Scope.SHARED
@@ -194,10 +196,11 @@ class ClientOptions(Options):
 
     @model_validator(mode="after")
     def _clients_come_from_one_place(self) -> Self:
-        dealing = next((flag(key) for key in ("clients", "partition", "label_mix") if getattr(self, key)), None)
-        if dealing and (self.client_column or len(self.data) > 1):
-            given = "--client-column names the clients" if self.client_column else "several files are one client each"
-            raise ValueError(f"{dealing} is for dealing one file, but {given}. Leave {dealing} out")
+        has_named_clients = self.client_column or len(self.data) > 1
+        for key in ("clients", "partition", "label_mix"):
+            if getattr(self, key) and has_named_clients:
+                why = "--client-column names the clients" if self.client_column else "several files are one client each"
+                raise ValueError(f"{flag(key)} is for partitioning one file, but {why}. Leave {flag(key)} out")
         shares = [share for share in (self.val, self.test) if isinstance(share, float)]
         if self.split_column and any(shares):
             raise ValueError("--split-column already splits the rows. Leave out the share in --val or --test")
@@ -206,9 +209,11 @@ class ClientOptions(Options):
         return self
 
     def share(self, split: str) -> float:
-        """The share of each client's rows that is held out by hash for `val` or `test`."""
+        """Return the share of each client's rows that is held out for `val` or `test`. It is 0 if a file is given."""
         value = getattr(self, split)
-        return 0.1 if value is None else value if isinstance(value, float) else 0.0
+        if value is None:
+            return _DEFAULT_SHARE
+        return value if isinstance(value, float) else 0.0
 
 
 class DataOptions(ClientOptions, ReadOptions):

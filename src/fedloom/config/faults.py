@@ -7,13 +7,22 @@ from dataclasses import dataclass
 from fedloom.config.client_names import find_clients
 from fedloom.errors import FedloomError, suggestion
 
-_KINDS = {  # the usual amount, the most, and what it does
-    "labels": (1.0, 1.0, "wrong labels in {:.0%} of the training rows"),
-    "text": (1.0, 1.0, "scrambled text in {:.0%} of the training rows"),
-    "scale": (10.0, 1e30, "updates multiplied by {:g}"),
-    "reverse": (1.0, 1e30, "updates reversed, and multiplied by {:g}"),
-    "drop": (0.5, 1.0, "dropping out of {:.0%} of the rounds"),
+
+@dataclass(frozen=True)
+class _Kind:
+    default_amount: float
+    is_share: bool  # of the rows or the rounds; otherwise a factor
+    description: str
+
+
+_KINDS = {
+    "labels": _Kind(1.0, True, "wrong labels in {:.0%} of the training rows"),
+    "text": _Kind(1.0, True, "scrambled text in {:.0%} of the training rows"),
+    "scale": _Kind(10.0, False, "updates multiplied by {:g}"),
+    "reverse": _Kind(1.0, False, "updates reversed, and multiplied by {:g}"),
+    "drop": _Kind(0.5, True, "dropping out of {:.0%} of the rounds"),
 }
+_MAX_FACTOR = 1e30
 
 
 class DroppedOut(Exception):
@@ -22,33 +31,43 @@ class DroppedOut(Exception):
 
 @dataclass(frozen=True)
 class Fault:
+    """One entry of --fault."""
+
     clients: tuple[str, ...]
     kind: str
     amount: float
 
     @property
     def description(self) -> str:
-        return _KINDS[self.kind][2].format(self.amount)
+        return _KINDS[self.kind].description.format(self.amount)
 
 
 def parse_faults(entries: Iterable[str], clients: Collection[str]) -> list[Fault]:
+    """Return the faults that --fault names, each as CLIENTS:KIND[=AMOUNT]."""
     faults = []
     for entry in entries:
-        named, _, what = entry.rpartition(":")
-        kind, _, given = map(str.strip, what.partition("="))
-        if not named or kind not in _KINDS:
+        named_clients, _, fault = entry.rpartition(":")
+        kind, _, amount = (part.strip() for part in fault.partition("="))
+        if not named_clients or kind not in _KINDS:
+            hint = suggestion(kind, _KINDS) if named_clients else ""
             raise FedloomError(
-                f"--fault cannot be {entry!r}. Name clients and one of {', '.join(_KINDS)}, as in 3,4:labels."
-                + suggestion(kind, _KINDS) * bool(named)
+                f"--fault cannot be {entry!r}. Name clients and one of {', '.join(_KINDS)}, as in 3,4:labels.{hint}"
             )
-        usual, most, _ = _KINDS[kind]
-        try:
-            amount = float(given or usual)
-        except ValueError:
-            amount = math.nan
-        if not 0 < amount <= most:
-            wanted = "a share above 0 and at most 1" if most == 1 else "a factor above 0"
-            raise FedloomError(f"--fault cannot be {entry!r}: {kind} takes {wanted}, as in {kind}={usual:g}.")
-        names = map(str.strip, named.split(","))
-        faults.append(Fault(tuple(find_clients("--fault", names, clients)), kind, amount))
+        checked_amount = _amount(entry, kind, amount)
+        names = find_clients("--fault", [name.strip() for name in named_clients.split(",")], clients)
+        faults.append(Fault(tuple(names), kind, checked_amount))
     return faults
+
+
+def _amount(entry: str, kind_name: str, text: str) -> float:
+    kind = _KINDS[kind_name]
+    try:
+        amount = float(text or kind.default_amount)
+    except ValueError:
+        amount = math.nan
+    largest = 1.0 if kind.is_share else _MAX_FACTOR
+    if 0 < amount <= largest:
+        return amount
+    wanted = "a share above 0 and at most 1" if kind.is_share else "a factor above 0"
+    example = f"{kind_name}={kind.default_amount:g}"
+    raise FedloomError(f"--fault cannot be {entry!r}: {kind_name} takes {wanted}, as in {example}.")

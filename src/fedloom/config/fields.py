@@ -32,7 +32,7 @@ def _as_share(value: object) -> object:
 
 
 def _as_plugin(value: Any) -> object:
-    """A run records only the name, so that must lead back to the very object."""
+    """Return a class or a function as module:Name. A run records only that, so it must lead back to the object."""
     if not hasattr(value, "__qualname__"):
         return value
     found: object = sys.modules.get(value.__module__)
@@ -52,6 +52,7 @@ Holdout = Annotated[float | Location, BeforeValidator(_as_share)]
 
 
 def is_plugin(name: str) -> bool:
+    """Return whether a name has the form module:Name."""
     return bool(re.fullmatch(r"[^\W\d][\w.]*:[^\W\d][\w.]*", name))
 
 
@@ -92,6 +93,8 @@ def option(
 
 
 class Options(BaseModel):
+    """A section of options. Its docstring is its title in --help."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
@@ -104,24 +107,27 @@ Schema = TypeVar("Schema", bound=Options)
 
 
 def flag(key: str) -> str:
+    """Return an option's flag, such as --batch-size."""
     return "--" + key.replace("_", "-")
 
 
 def option_name(key: str) -> str:
-    """In a file, an option may have its flag's dashes."""
+    """Return the option that a file's key names. The key may have the flag's dashes."""
     return key.replace("-", "_")
 
 
 def section_of(schema: type[Options], key: str) -> str:
-    """The title of the class that declares an option."""
+    """Return the title of the section that declares an option."""
     owner = [kind for kind in schema.__mro__ if key in getattr(kind, "model_fields", ())][-1]
     return str(owner.__doc__)
 
 
 def explanation(schema: type[Options], key: str) -> str:
+    """Return an option's help, with its default."""
     field = schema.model_fields[key]
-    has_default = field.default not in (None, [], "") and field.annotation is not bool
-    return f"{field.description}" + (f" Default: {field.default}." if has_default else "")
+    if field.default in (None, [], "") or field.annotation is bool:
+        return str(field.description)
+    return f"{field.description} Default: {field.default}."
 
 
 def declaration(schema: type[Options], key: str) -> Declaration:

@@ -1,4 +1,4 @@
-"""The options that pick a method for clients that differ."""
+"""The options of the optimisers, and of the methods for non-IID or faulty clients."""
 
 import re
 from typing import Literal
@@ -28,22 +28,28 @@ class OptimizerOptions(Options):
     server_optimizer: OptimizerName | None = option(
         None,
         "NAME",
-        "One of the same, which steps on the clients' mean change (FedOpt). Default: add that change.",
+        "A server optimiser, from the same list, that steps on the clients' mean change (FedOpt). Default: add that "
+        "change.",
         Scope.SHARED,
     )
     server_lr: float | None = option(
-        None, "RATE", "Its rate. Default: 1 for sgd, and otherwise 0.003.", Scope.SHARED, gt=0
+        None, "LR", "The server optimiser's learning rate. Default: 1 for sgd, and otherwise 0.003.", Scope.SHARED, gt=0
     )
     server_schedule: Literal["constant", "linear"] | None = option(
-        None, "constant|linear", "Its schedule. Default: constant.", Scope.SHARED
+        None, "constant|linear", "The server optimiser's learning-rate schedule. Default: constant.", Scope.SHARED
     )
     server_momentum: float | None = option(
-        None, "SHARE", "Its momentum, or β₁. Default: 0 for adagrad, and otherwise 0.9.", Scope.SHARED, ge=0, lt=1
+        None,
+        "SHARE",
+        "The server optimiser's momentum, or β₁. Default: 0 for adagrad, and otherwise 0.9.",
+        Scope.SHARED,
+        ge=0,
+        lt=1,
     )
     server_epsilon: float | None = option(
         None,
         "TAU",
-        "Changes well below this are not scaled up by an adaptive server. Default: 0.001.",
+        "The adaptivity τ of an adaptive server optimiser: changes well below it are not scaled up. Default: 0.001.",
         Scope.SHARED,
         gt=0,
     )
@@ -57,17 +63,20 @@ class OptimizerOptions(Options):
     logit_adjust: float = option(
         0.0,
         "POWER",
-        "In training, shift a client's logits by its own label mix; 1 is the whole shift.",
+        "Logit adjustment: in training, shift a client's logits by its label distribution; 1 is the whole shift.",
         Scope.SHARED,
         ge=0,
     )
 
 
 class HeterogeneityOptions(Options):
-    """Clients that differ"""
+    """Non-IID and faulty clients"""
 
     selection: Literal["uniform", "size"] = option(
-        "uniform", "uniform|size", "With --fraction, draw clients alike, or in proportion to their rows.", Scope.SHARED
+        "uniform",
+        "uniform|size",
+        "With --fraction, sample clients uniformly, or in proportion to their rows.",
+        Scope.SHARED,
     )
     min_rows: int = option(
         1, "ROWS", "A client with fewer training rows is scored, and does not train.", Scope.SHARED, ge=1
@@ -79,11 +88,16 @@ class HeterogeneityOptions(Options):
     aggregate: Plugin = option(
         "mean",
         "NAME",
-        "How updates are joined: mean, median, trimmed[:SHARE], clip[:NORM], or your own module:Name.",
+        "How updates are aggregated: mean; the Byzantine-robust median, trimmed[:SHARE] or clip[:NORM]; or your own "
+        "module:Name.",
         Scope.SHARED,
     )
     compress: str = option(
-        "none", "NAME", "How an update is sent: none, fp16, int8, or topk[:SHARE] of its values.", Scope.SHARED
+        "none",
+        "NAME",
+        "How an update is compressed: none; quantised to fp16 or int8; or topk[:SHARE] of its values, with error "
+        "feedback.",
+        Scope.SHARED,
     )
     skip_diagnostics: bool = option(
         False,
@@ -94,13 +108,16 @@ class HeterogeneityOptions(Options):
     personalize: Literal["none", "finetune", "head", "adapter"] = option(
         "none",
         "NAME",
-        "After the rounds each client tunes a model of its own: finetune, head, adapter or none.",
+        "Give each client a personal model after the rounds: finetune, head, adapter or none. --algorithm ditto "
+        "trains one in the rounds.",
         Scope.SHARED,
     )
     personal_epochs: int | None = option(
-        None, "PASSES", "For at most this long. Default: 3, or 20 for a head.", Scope.SHARED, ge=1
+        None, "EPOCHS", "The most epochs for a personal model. Default: 3, or 20 for a head.", Scope.SHARED, ge=1
     )
-    personal_lr: float | None = option(None, "RATE", "At this rate. Default: by what trains.", Scope.SHARED, gt=0)
+    personal_lr: float | None = option(
+        None, "LR", "The learning rate for a personal model. Default: by what trains.", Scope.SHARED, gt=0
+    )
 
     @field_validator("aggregate")
     @classmethod

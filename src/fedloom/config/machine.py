@@ -47,20 +47,23 @@ class MachineOptions(Options):
     micro_batch: Annotated[int, Field(ge=1)] | Literal["auto"] = option(
         "auto",
         "TOKENS",
-        "The tokens in one pass; a batch's gradient is accumulated over passes. auto fits memory.",
+        "The tokens in one forward pass. A larger batch uses gradient accumulation. auto fits the memory.",
         Scope.SITE,
     )
     checkpointing: Literal["auto", "on", "off"] = option(
         "auto",
         "auto|on|off",
-        "Compute activations again in the backward pass; auto does if a row would not fit.",
+        "Gradient checkpointing: compute activations again in the backward pass. auto does so if a row would not fit.",
         Scope.SITE,
     )
     cache_mb: int = option(
         2048, "MB", "Frozen layers run once if their outputs fit in this much memory.", Scope.SITE, ge=0
     )
     reference: bool = option(
-        False, "", "Turn the fast path off: padded batches, the stock model and optimiser.", Scope.SHARED
+        False,
+        "",
+        "Turn the padding-free fast path off: use padded batches, the stock model and the stock optimiser.",
+        Scope.SHARED,
     )
 
     @field_validator("device")

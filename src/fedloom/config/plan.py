@@ -7,16 +7,19 @@ from fedloom.config.algorithms import AlgorithmInfo, algorithm_info
 
 @dataclass(frozen=True)
 class Release:
-    """Sums that spend privacy: `steps` of them, each over units that are drawn apart with chance `rate`."""
+    """What a Gaussian mechanism releases: `steps` noised sums, each over a Poisson sample of the privacy units.
 
-    noise: float  # its standard deviation, over the most that one unit can add
-    rate: float = 1.0
+    Journals store these fields by name.
+    """
+
+    noise: float  # the noise multiplier: the noise's standard deviation, divided by the clipping norm
+    rate: float = 1.0  # the sampling rate
     steps: int = 1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Each field is the option of the same name."""
+    """The resolved settings of the rounds. Each field is the option of the same name."""
 
     algorithm: str
     rounds: int
@@ -84,5 +87,5 @@ class Plan:
         return max(1, int(self.fraction * clients + 0.5))
 
     def is_eval_round(self, round: int) -> bool:
-        """Whether the head is solved and the model validated after this round."""
+        """Return whether the closed-form head is solved and the model validated after this round."""
         return round % self.eval_every == 0 or round == self.rounds

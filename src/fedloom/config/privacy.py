@@ -11,25 +11,28 @@ class PrivacyOptions(Options):
     dedup: Literal["none", "drop", "reweight"] = option(
         "none",
         "none|drop|reweight",
-        "Count repeated rows privately; keep one copy of each, or weight them down.",
+        "Count duplicate rows across clients privately; then keep one copy of each, or weight them down.",
         Scope.SHARED,
     )
     secure: bool = option(
-        False, "", "Mask what the clients send, so that the server learns only the sum.", Scope.SHARED
+        False,
+        "",
+        "Secure aggregation: mask what the clients send, so that the server learns only the sum.",
+        Scope.SHARED,
     )
     dp: Literal["none", "client", "sample"] = option(
         "none",
         "none|client|sample",
-        "Differential privacy for each client, or for each row or --group-column group.",
+        "Differential privacy. The privacy unit is a whole client, or a sample: a row, or a group of --group-column.",
         Scope.SHARED,
     )
     epsilon: float | None = option(
-        None, "EPSILON", "The budget of --dp for the whole run.", Scope.SHARED, ge=0.05, le=50
+        None, "EPSILON", "The privacy budget ε for the whole run.", Scope.SHARED, ge=0.05, le=50
     )
     delta: float | None = option(
         None,
         "DELTA",
-        "Its δ. Default: 1e-5, or 1 over the protected units if that is less.",
+        "The δ of that budget. Default: 1e-5, or 1 over the number of privacy units if that is less.",
         Scope.SHARED,
         ge=1e-10,
         le=0.1,
@@ -37,14 +40,16 @@ class PrivacyOptions(Options):
     dp_clip: float | None = option(
         None,
         "NORM",
-        "The most that one unit adds to a step. Default: 1 for a gradient; by rate for a change.",
+        "The L2 norm that one unit's contribution is clipped to. Default: 1 for a gradient; by learning rate for a "
+        "change.",
         Scope.SHARED,
         gt=0,
     )
     dp_noise: float | None = option(
         None,
-        "TIMES",
-        "A step's noise, over that norm. Default: the least that the budget allows.",
+        "MULTIPLIER",
+        "The noise multiplier: the noise's standard deviation divided by --dp-clip. Default: the least that the "
+        "budget allows.",
         Scope.SHARED,
         ge=0.3,
     )

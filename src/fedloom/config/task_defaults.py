@@ -12,12 +12,14 @@ from fedloom.errors import FedloomError, suggestion
 
 @dataclass(frozen=True)
 class TaskDefaults:
+    """The defaults for one form of rows."""
+
     model: str
     selection_metrics: tuple[
         str, ...
     ]  # the validation scores that may choose the best round; the first does by default
-    rates: dict[str, float]  # by algorithm, for 6 layers of width 384
-    gradient_rows: int  # what a FedSGD round aims to cover
+    learning_rates: dict[str, float]  # by algorithm, for 6 layers of width 384
+    gradient_rows: int  # the batch size that a FedSGD round aims at, over all clients
     head_init: str = "random"
     head_rows: int = 4000
 
@@ -60,48 +62,67 @@ _NOISED_HEAD_ROWS = 50_000  # the noise is the same however many rows share it
 
 
 def with_privacy_defaults(config: Config) -> Config:
-    """Other defaults for --dp. Noise goes on every value that trains, so few should."""
+    """Return the configuration with the defaults that --dp changes."""
     if config.dp == "none":
         return config
-    usual: dict[str, object] = {"val": 0.0} if config.scratch else {"val": 0.0, "tune": "lora"}
-    usual |= {"weighting": "uniform"} if config.dp == "client" else {}
-    return config.model_copy(update={key: usual[key] for key in usual.keys() - config.model_fields_set})
+    defaults: dict[str, object] = {"val": 0.0}
+    if not config.scratch:  # noise goes on every value that trains, so few should
+        defaults["tune"] = "lora"
+    if config.dp == "client":
+        defaults["weighting"] = "uniform"
+    return config.model_copy(update={key: defaults[key] for key in defaults.keys() - config.model_fields_set})
 
 
 def with_task_defaults(config: Config, task: TaskName, form: Form, labels: list[str]) -> Config:
-    """The configuration with this task's defaults. Options that cannot apply are refused, and never ignored."""
+    """Return the configuration with this task's defaults. An option that cannot apply is refused, and never ignored."""
     task_defaults = TASK_DEFAULTS[form]
-    given = {key for key, field in Config.model_fields.items() if getattr(config, key) != field.default}
-    for key in sorted(given):
-        if task not in _USED_BY.get(key, (task,)):
-            raise FedloomError(
-                f"{flag(key)} is for {' and '.join(_USED_BY[key])}, and the task is {task}. Leave it out."
-            )
-        if key.startswith("lora_") and config.tune != "lora" and config.personalize != "adapter":
-            raise FedloomError(f"{flag(key)} is for LoRA. Add --tune lora, or leave it out.")
-    if (best_by := config.best_by or task_defaults.selection_metrics[0]) not in task_defaults.selection_metrics:
-        raise FedloomError(
-            f"--best-by cannot be {best_by!r} for this task: give {' or '.join(task_defaults.selection_metrics)}."
-            + suggestion(best_by, task_defaults.selection_metrics)
-        )
-    if config.logit_adjust and form != "label":
-        raise FedloomError("--logit-adjust needs one label for each row, to count a client's mix by. Leave it out.")
-    can_noise_head = config.dp == "none" or form == "label"
-    if config.head_init == "solved" and task in ("classify", "tag") and not can_noise_head:
-        raise FedloomError("Under --dp a head is solved only for one label a row. Leave --head-init out.")
-    if config.new_head and config.head_init == "solved":
-        raise FedloomError("--new-head trains the last layer, which --head-init solved does not. Leave one out.")
+    _check_options_apply(config, task, form)
     conflicts.check(config.model_copy(update={"task": task}))
     _check_threshold(config, form, labels)
 
-    can_solve = can_noise_head and not (config.scratch or config.new_head or config.unannotated or config.is_robust)
-    head_init = ("solved" if config.tune == "head" else task_defaults.head_init) if can_solve else "random"
-    chosen = {"task": task, "model": task_defaults.model, "best_by": best_by, "head_init": head_init}
-    chosen_numbers = {"head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS}
-    threshold = {"threshold": "f1"} if form == "labels" and config.val != 0 else {}
-    filled = {key: getattr(config, key) or value for key, value in (chosen | chosen_numbers | threshold).items()}
-    conflicts.check(config := config.model_copy(update=filled))
+    defaults = {
+        "task": task,
+        "model": task_defaults.model,
+        "best_by": task_defaults.selection_metrics[0],
+        "head_init": _default_head_init(config, form),
+        "head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS,
+    }
+    if form == "labels" and config.val != 0:
+        defaults["threshold"] = "f1"
+    config = config.model_copy(update={key: getattr(config, key) or value for key, value in defaults.items()})
+    conflicts.check(config)
     return config
+
+
+def _default_head_init(config: Config, form: Form) -> str:
+    if config.scratch or config.unannotated or config.is_robust or not _can_solve_head_privately(config, form):
+        return "random"
+    if config.tune == "head":
+        return "solved"
+    return TASK_DEFAULTS[form].head_init
+
+
+def _can_solve_head_privately(config: Config, form: Form) -> bool:
+    return config.dp == "none" or form == "label"
+
+
+def _check_options_apply(config: Config, task: TaskName, form: Form) -> None:
+    """Refuse an option that this task, or this form of rows, has no use for."""
+    given = [key for key in sorted(Config.model_fields) if not config.is_default(key)]
+    for key in given:
+        if key in _USED_BY and task not in _USED_BY[key]:
+            users = " and ".join(_USED_BY[key])
+            raise FedloomError(f"{flag(key)} is for {users}, and the task is {task}. Leave it out.")
+        if key.startswith("lora_") and config.tune != "lora" and config.personalize != "adapter":
+            raise FedloomError(f"{flag(key)} is for LoRA. Add --tune lora, or leave it out.")
+    metrics = TASK_DEFAULTS[form].selection_metrics
+    if config.best_by and config.best_by not in metrics:
+        hint = suggestion(config.best_by, metrics)
+        raise FedloomError(f"--best-by cannot be {config.best_by!r} for this task: give {' or '.join(metrics)}.{hint}")
+    if config.logit_adjust and form != "label":
+        raise FedloomError("--logit-adjust needs one label for each row, to count a client's mix by. Leave it out.")
+    if config.head_init == "solved" and task in ("classify", "tag") and not _can_solve_head_privately(config, form):
+        raise FedloomError("Under --dp a head is solved only for one label a row. Leave --head-init out.")
 
 
 def _check_threshold(config: Config, form: Form, labels: list[str]) -> None:

@@ -11,13 +11,13 @@ from fedloom.config.fields import Location, Names, Options, Plugin, Scope, is_pl
 
 
 class GenerationOptions(Options):
-    """Writing text"""
+    """Generating text"""
 
     beams: int = option(1, "N", "The width of the beam search; 1 is greedy.", Scope.SHARED, ge=1, le=64)
-    max_new_tokens: int = option(128, "TOKENS", "The most that the model may write.", Scope.SHARED, ge=1)
-    min_new_tokens: int = option(0, "TOKENS", "The least that it must write.", Scope.SHARED, ge=0)
+    max_new_tokens: int = option(128, "TOKENS", "The most tokens that the model may generate.", Scope.SHARED, ge=1)
+    min_new_tokens: int = option(0, "TOKENS", "The fewest tokens that the model must generate.", Scope.SHARED, ge=0)
     length_penalty: float = option(1.0, "POWER", "With several beams, more than 1 favours long texts.", Scope.SHARED)
-    no_repeat: int = option(0, "N", "Never write the same N tokens in a row twice; 0 allows it.", Scope.SHARED, ge=0)
+    no_repeat: int = option(0, "N", "Never generate the same N-gram twice; 0 allows it.", Scope.SHARED, ge=0)
     temperature: float = option(0.0, "T", "Above 0, tokens are sampled at this temperature.", Scope.SHARED, ge=0)
 
     @model_validator(mode="after")
@@ -38,7 +38,11 @@ class TrainingOptions(Options):
         "auto", "NAME", f"{', '.join(ALGORITHMS)}, or your own module:Name; auto chooses and says why.", Scope.SHARED
     )
     head_init: Literal["solved", "random"] | None = option(
-        None, "solved|random", "Solve the last layer in closed form, or train it. Default: by task.", Scope.SHARED
+        None,
+        "solved|random",
+        "solved: set the last layer in closed form, by ridge regression. random: train it by gradient steps. Default:"
+        " by task.",
+        Scope.SHARED,
     )
     new_head: bool = option(
         False,
@@ -49,7 +53,7 @@ class TrainingOptions(Options):
     head_rows: int | None = option(
         None,
         "N",
-        "About how many rows, at most, the head is solved from. Default: 4000, or 1000 for tagging.",
+        "About how many rows, at most, the closed-form head is solved from. Default: 4000, or 1000 for tagging.",
         Scope.SHARED,
         ge=2,
     )
@@ -74,7 +78,10 @@ class TrainingOptions(Options):
         Scope.SHARED,
     )
     lora_average: Literal["plain", "ffa"] = option(
-        "plain", "plain|ffa", "plain averages A and B apart; ffa freezes A, so that the average is exact.", Scope.SHARED
+        "plain",
+        "plain|ffa",
+        "plain averages LoRA's A and B separately; ffa freezes A, so that the average is exact.",
+        Scope.SHARED,
     )
     scratch: bool = option(False, "", "Start from random weights.", Scope.SHARED)
     fork: Location | None = option(
@@ -84,38 +91,40 @@ class TrainingOptions(Options):
         None, "best|last|N", "The round of --fork to start from. Default: best.", Scope.SERVER
     )
     rounds: int | None = option(None, "N", "How many rounds. Default: by algorithm and data.", Scope.SHARED, ge=0)
-    fraction: float = option(1.0, "SHARE", "The share of the clients that train in a round.", Scope.SHARED, gt=0, le=1)
+    fraction: float = option(
+        1.0, "SHARE", "The share of the clients that are sampled to train in a round.", Scope.SHARED, gt=0, le=1
+    )
     epochs: float | None = option(
         None,
-        "PASSES",
-        "Passes over a client's rows in a round; may be a fraction. Default: by algorithm.",
+        "EPOCHS",
+        "Local epochs: passes over a client's rows in a round. It may be a fraction. Default: by algorithm.",
         Scope.SHARED,
         gt=0,
     )
-    batch_size: int = option(32, "ROWS", "Rows in one local step of FedAvg.", Scope.SHARED, ge=1)
+    batch_size: int = option(32, "ROWS", "The rows in one local step. FedSGD takes no local steps.", Scope.SHARED, ge=1)
     lr: float | None = option(
-        None, "RATE", "The learning rate. Default: by algorithm, optimiser and model size.", Scope.SHARED, gt=0
+        None, "LR", "The learning rate. Default: by algorithm, optimiser and model size.", Scope.SHARED, gt=0
     )
     schedule: Literal["constant", "linear"] | None = option(
         None,
         "constant|linear",
-        "linear rises over a tenth of the run, then falls to 0. Default: by algorithm.",
+        "The learning-rate schedule. linear warms up over a tenth of the run, then decays to 0. Default: by algorithm.",
         Scope.SHARED,
     )
-    weight_decay: float = option(0.01, "RATE", "AdamW's weight decay.", Scope.SHARED, ge=0)
+    weight_decay: float = option(0.01, "DECAY", "AdamW's weight decay.", Scope.SHARED, ge=0)
     dropout: float | None = option(
-        None, "SHARE", "Dropout throughout. Default: the model's own.", Scope.SHARED, ge=0, le=0.9
+        None, "SHARE", "The dropout probability in every layer. Default: the model's own.", Scope.SHARED, ge=0, le=0.9
     )
     weighting: Literal["size", "uniform"] = option(
         "size",
         "size|uniform",
-        "Weight an update by its loss's denominator (rows, words or tokens), or all alike.",
+        "Weight each update by its number of rows, words or tokens, or weight all equally.",
         Scope.SHARED,
     )
     eval_every: int | None = option(
         None,
         "ROUNDS",
-        "Rounds between validations, each with a newly solved head. Default: by algorithm.",
+        "Rounds between validations. Each also solves the closed-form head again. Default: by algorithm.",
         Scope.SHARED,
         ge=1,
     )
@@ -135,13 +144,17 @@ class TrainingOptions(Options):
         None, "LABEL", "Of two classes, the one that --threshold is for. Default: the rarer.", Scope.SHARED
     )
     patience: int | None = option(
-        None, "N", "Stop after N validations without a better score. Default: never.", Scope.SHARED, ge=1
+        None,
+        "N",
+        "Early stopping: stop after N validations without a better score. Default: never.",
+        Scope.SHARED,
+        ge=1,
     )
     baselines: bool = option(
         False, "", "Also train on the pooled data and on each client alone, and compare.", Scope.SIMULATION
     )
     baseline_lr: float | None = option(
-        None, "RATE", "The baselines' learning rate. Default: by model size.", Scope.SHARED, gt=0
+        None, "LR", "The baselines' learning rate. Default: by model size.", Scope.SHARED, gt=0
     )
     baseline_clients: int = option(
         10, "N", "How many clients, at most, train alone for --baselines.", Scope.SIMULATION, ge=0
@@ -174,8 +187,10 @@ class TrainingOptions(Options):
 
     @property
     def solves_head(self) -> bool:
+        """Whether the last layer is set in closed form."""
         return not self.scratch and self.head_init != "random"
 
     @property
     def only_solves_head(self) -> bool:
+        """Whether the closed-form head is all that trains, so that the run has no rounds."""
         return self.tune in ("head", "linear:1") and self.solves_head

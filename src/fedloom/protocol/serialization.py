@@ -1,4 +1,4 @@
-"""Messages as JSON and tensors, for another process or machine. Nothing is pickled."""
+"""Serialise messages as JSON and tensors, for another process or machine. Nothing is pickled."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -16,37 +16,45 @@ from fedloom.protocol import messages  # noqa: F401 - importing them fills MESSA
 from fedloom.protocol.base import MESSAGE_TYPES, Message
 
 VERSION = 1
-_KIND = "\0"  # a key that is neither a field's name nor a client's
+_KIND = "\0"  # the key that says what a JSON object stands for; it is neither a field's name nor a client's
+_HEADER = "plain"  # the entry of a safetensors file that holds the JSON
 
 
 def pack(value: object) -> tuple[str, dict[str, Tensor]]:
-    """Dataclasses as JSON, which names their tensors, arrays and bytes by key. One that recurs has one key."""
-    keys: dict[int, str] = {}
+    """Return a value as JSON, and the tensors, arrays and bytes that the JSON names by key. Each is included once."""
+    keys: dict[int, str] = {}  # by the object's id
     tensors: dict[str, Tensor] = {}
     sparse_parts: list[dict[str, object]] = []  # kept alive, so that no later object gets the id of one
 
-    def plain(part: Any) -> dict[str, object]:
-        if isinstance(part, np.ndarray) and part.dtype == object:
-            return {_KIND: "texts", "texts": part.tolist()}
+    def reference(kind: str, part: Tensor | np.ndarray | bytes) -> dict[str, object]:
+        key = keys.setdefault(id(part), str(len(keys)))
+        if key not in tensors:
+            tensors[key] = _as_tensor(part)
+        return {_KIND: kind, "key": key}
+
+    def encode(part: Any) -> dict[str, object]:
         if isinstance(part, Tensor) and part.is_sparse:
             filled = part.coalesce()
             sparse_parts.append({"indices": filled.indices(), "values": filled.values(), "shape": list(part.shape)})
             return {_KIND: "sparse", **sparse_parts[-1]}
-        if not isinstance(part, Tensor | np.ndarray | bytes):
-            return {_KIND: _kind_of(type(part))} | {field.name: getattr(part, field.name) for field in fields(part)}
-        if (key := keys.setdefault(id(part), str(len(keys)))) not in tensors:
-            tensors[key] = _as_tensor(part)
-        kind = "tensor" if isinstance(part, Tensor) else "bytes" if isinstance(part, bytes) else "array"
-        return {_KIND: kind, "key": key}
+        if isinstance(part, Tensor):
+            return reference("tensor", part)
+        if isinstance(part, np.ndarray) and part.dtype == object:
+            return {_KIND: "texts", "texts": part.tolist()}
+        if isinstance(part, np.ndarray):
+            return reference("array", part)
+        if isinstance(part, bytes):
+            return reference("bytes", part)
+        return {_KIND: _kind_of(type(part))} | {field.name: getattr(part, field.name) for field in fields(part)}
 
-    return json.dumps({"version": VERSION, "message": value}, default=plain), tensors
+    return json.dumps({"version": VERSION, "message": value}, default=encode), tensors
 
 
 def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[type] = ()) -> Any:
-    """`kinds` are the dataclasses that may occur, beside the messages."""
-    known = {_kind_of(kind): kind for kind in (*MESSAGE_TYPES.values(), Plan, Release, *kinds)}
+    """Return the value that `pack` was given. `kinds` are the dataclasses that it may hold, beside messages."""
+    types = {_kind_of(each): each for each in (*MESSAGE_TYPES.values(), Plan, Release, *kinds)}
 
-    def whole(part: dict[str, Any]) -> object:
+    def decode(part: dict[str, Any]) -> object:
         match part.pop(_KIND, None):
             case None:
                 return part
@@ -61,28 +69,30 @@ def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[t
             case "texts":
                 return np.array(part["texts"], object)
             case kind:
-                return known[kind](**part)
+                return types[kind](**part)
 
-    if (version := json.loads(header)["version"]) != VERSION:
+    version = json.loads(header)["version"]
+    if version != VERSION:
         raise ValueError(f"a message of version {version}, where {VERSION} was expected")
-    return json.loads(header, object_hook=whole)["message"]
+    return json.loads(header, object_hook=decode)["message"]
 
 
 def to_bytes(value: object) -> bytes:
-    """A safetensors file, with the JSON in its entry `plain`."""
+    """Return a value as one safetensors file."""
     return joined(*pack(value))
 
 
 def joined(header: str, tensors: Mapping[str, Tensor]) -> bytes:
-    return safetensors.torch.save(
-        {key: each.cpu() for key, each in tensors.items()} | {"plain": _as_tensor(header.encode())}
-    )
+    """Return what `pack` gave as one safetensors file."""
+    entries = {key: tensor.cpu() for key, tensor in tensors.items()}
+    entries[_HEADER] = _as_tensor(header.encode())
+    return safetensors.torch.save(entries)
 
 
 def from_bytes(data: bytes | Path, kinds: Iterable[type] = (), more: Mapping[str, Tensor] | None = None) -> Any:
-    """A file is mapped, and not read. `more` are tensors that came another way."""
+    """Return the value in a safetensors file. A path is mapped, not read. `more` are tensors that came another way."""
     tensors = safetensors.torch.load(data) if isinstance(data, bytes) else safetensors.torch.load_file(data)
-    return unpack(tensors["plain"].numpy().tobytes(), {**tensors, **(more or {})}, kinds)
+    return unpack(tensors[_HEADER].numpy().tobytes(), {**tensors, **(more or {})}, kinds)
 
 
 def _kind_of(dataclass_type: type) -> str:
@@ -93,7 +103,7 @@ def _kind_of(dataclass_type: type) -> str:
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
-    """Another party may have made it, so torch must check that its indices are in order and in bounds."""
+    """Return a sparse tensor. Another party may have made it, so torch checks that its indices are valid."""
     try:
         return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=True)
     except RuntimeError as error:
@@ -103,4 +113,5 @@ def _sparse(indices: Tensor, values: Tensor, shape: list[int]) -> Tensor:
 def _as_tensor(part: Tensor | np.ndarray | bytes) -> Tensor:
     if isinstance(part, Tensor):
         return part.detach().contiguous()
-    return torch.from_numpy((np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part).copy())
+    array = np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part
+    return torch.from_numpy(array.copy())

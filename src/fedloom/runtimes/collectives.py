@@ -1,4 +1,4 @@
-"""The workers of a simulation, as torch.distributed joins them: Gloo on CPUs, and NCCL for what lies on GPUs."""
+"""Collective operations among a simulation's workers, on torch.distributed: Gloo for CPUs, and NCCL for GPUs."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,81 +12,98 @@ from torch import Tensor
 
 from fedloom.protocol import serialization
 
-_LARGE = 2**16  # values of a tensor that is sent as it lies, without a copy
-_PATIENCE = timedelta(days=30)  # a round may take any time. A worker's death closes its sockets, and is seen at once
+_LARGE = 2**16  # values, from which on a tensor is sent from where it lies, without a copy
+_TIMEOUT = timedelta(days=30)  # a round may take any time. A worker's death closes its sockets, and is seen at once
 
 
 class WorkerLost(Exception):
+    """Another worker has died, or cannot be reached."""
+
     def __init__(self) -> None:
         super().__init__("Another worker has gone.")
 
 
 class WorkerGroup:
-    """Rank 0 tells, and the others listen. All must make the same calls in the same order."""
+    """All the workers. Rank 0 broadcasts and the others receive, and all must make the same calls in the same order."""
 
     def __init__(self) -> None:
-        self.rank, self.size, self.device = dist.get_rank(), dist.get_world_size(), torch.device("cpu")
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.device = torch.device("cpu")
 
     def use(self, device: torch.device) -> None:
-        """From now on, large tensors are sent from this device, and arrive on it."""
+        """Send large tensors from this device, and receive them on it, from now on."""
         self.device = device
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
 
     def broadcast(self, value: object) -> None:
+        """Send a value from rank 0 to every other rank."""
         header, tensors = serialization.pack(value)
-        large = {key: each for key, each in tensors.items() if each.dtype == torch.float32 and each.numel() >= _LARGE}
-        self._broadcast_bytes(serialization.to_bytes({key: each.shape for key, each in large.items()}))
-        self._broadcast_bytes(
-            serialization.joined(header, {key: each for key, each in tensors.items() if key not in large})
-        )
-        for each in large.values():
-            _wait(dist.broadcast, each.to(self.device), 0)
+        large = {key: tensor for key, tensor in tensors.items() if _is_large(tensor)}
+        small = {key: tensor for key, tensor in tensors.items() if key not in large}
+        self._broadcast_bytes(serialization.to_bytes({key: tensor.shape for key, tensor in large.items()}))
+        self._broadcast_bytes(serialization.joined(header, small))
+        for tensor in large.values():
+            _wait(dist.broadcast, tensor.to(self.device), 0)
 
     def receive(self, kinds: Iterable[type]) -> Any:
-        shapes, data = serialization.from_bytes(self._broadcast_bytes()), self._broadcast_bytes()
+        """Return the value that rank 0 broadcasts. `kinds` are the dataclasses that it may hold, beside messages."""
+        shapes = serialization.from_bytes(self._broadcast_bytes())
+        data = self._broadcast_bytes()
         large = {key: torch.empty(shape, device=self.device) for key, shape in shapes.items()}
-        for each in large.values():
-            _wait(dist.broadcast, each, 0)
+        for tensor in large.values():
+            _wait(dist.broadcast, tensor, 0)
         return serialization.from_bytes(data, kinds, large)
 
     def gather(self, value: object, kinds: Iterable[type]) -> list[Any]:
-        """Rank 0 gets each worker's value, its own as it is. The others get nothing."""
-        data, sizes = serialization.to_bytes(value) if self.rank else b"", torch.zeros(self.size, dtype=torch.int64)
+        """Return every rank's value at rank 0, and an empty list at the others."""
+        data = b"" if self.rank == 0 else serialization.to_bytes(value)
+        sizes = torch.zeros(self.size, dtype=torch.int64)
         sizes[self.rank] = len(data)
         _wait(dist.all_reduce, sizes)
-        own = torch.zeros(int(sizes.max()), dtype=torch.uint8)
-        memoryview(own.numpy().data)[: len(data)] = data
-        _wait(dist.gather, own, rooms := None if self.rank else [torch.empty_like(own) for _ in sizes], 0)
-        if rooms is None:
+        padded = torch.zeros(int(sizes.max()), dtype=torch.uint8)
+        memoryview(padded.numpy().data)[: len(data)] = data
+        if self.rank != 0:
+            _wait(dist.gather, padded, None, 0)
             return []
-        others = (room[:size].numpy().tobytes() for room, size in zip(rooms[1:], sizes[1:], strict=True))
-        return [value, *(serialization.from_bytes(each, kinds) for each in others)]
+        buffers = [torch.empty_like(padded) for _ in sizes]
+        _wait(dist.gather, padded, buffers, 0)
+        values = [value]
+        for buffer, size in zip(buffers[1:], sizes[1:], strict=True):
+            values.append(serialization.from_bytes(buffer[:size].numpy().tobytes(), kinds))
+        return values
 
     def all_reduce(self, tensor: Tensor) -> None:
+        """Replace the tensor with its sum over all ranks."""
         if tensor.numel():
             _wait(dist.all_reduce, tensor)
 
     def _broadcast_bytes(self, data: bytes = b"") -> bytes:
-        _wait(dist.broadcast, size := torch.tensor(len(data)), 0)
-        room = bytearray(int(size) if self.rank else data)
-        _wait(dist.broadcast, torch.frombuffer(room, dtype=torch.uint8), 0)
-        return bytes(room)
+        size = torch.tensor(len(data))
+        _wait(dist.broadcast, size, 0)
+        buffer = bytearray(data) if self.rank == 0 else bytearray(int(size))
+        _wait(dist.broadcast, torch.frombuffer(buffer, dtype=torch.uint8), 0)
+        return bytes(buffer)
 
 
 @contextmanager
 def process_group(**rendezvous: Any) -> Iterator[None]:
-    """With no arguments, as torchrun's variables say."""
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, timeout=_PATIENCE, **rendezvous)
+    """Join the workers' process group. With no arguments, torchrun's environment variables say where it is."""
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_TIMEOUT, **rendezvous)
     try:
         yield
     finally:
         dist.destroy_process_group()
 
 
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.numel() >= _LARGE
+
+
 def _wait(collective: Any, *arguments: object) -> None:
-    """Wait in Python and not in torch, so that Ctrl-C is heard."""
+    """Run a collective to its end. The wait is in Python and not in torch, so that Ctrl-C is heard."""
     done = threading.Event()
     try:
         work = collective(*arguments, async_op=True)

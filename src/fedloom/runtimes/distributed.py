@@ -1,4 +1,4 @@
-"""The distributed runtime: each worker holds some of the clients. Sums are all-reduced, and the rest is gathered."""
+"""The distributed runtime: each worker holds some of the clients. Sums are all-reduced, and other replies gathered."""
 
 import heapq
 import traceback
@@ -6,15 +6,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, Self
 
 from torch import Tensor
 
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.flat_params import ParamLayout, zeros
-from fedloom.privacy.secagg import encoding
-from fedloom.protocol.base import NotFinite, Request
-from fedloom.protocol.messages import Mask, Train
+from fedloom.protocol.base import NotFinite, Reply, Request
+from fedloom.protocol.messages import Train
 from fedloom.reasons import StopReason
 from fedloom.runtimes.collectives import WorkerGroup
 from fedloom.runtimes.local import LocalRuntime, failure_of
@@ -24,16 +23,30 @@ from fedloom.server.secagg import RingSum
 from fedloom.server.updates import Contribution, RunningMean
 
 
+class Reducible(Protocol):
+    """An accumulator that each worker fills with its own clients' replies, before the workers add up their sums."""
+
+    records: dict[str, Any]  # one small record for each client in the sum
+
+    def add(self, client: str, reply: Reply) -> None: ...
+
+    def partial_sums(self, request: Request, layout: ParamLayout) -> list[Tensor]: ...
+
+    def merge(self, other: Self) -> None: ...
+
+
 @dataclass(frozen=True)
-class Order:
+class WorkOrder:
+    """Requests that rank 0 broadcasts, and how their replies are combined."""
+
     requests: dict[str, Any]
-    join: Literal["mean", "ring", "gather"]
-    probed: int | None = None  # the clients that the mean's probe was made for
+    reduction: Literal["mean", "ring"] | None = None  # None: each reply is sent to rank 0 whole
+    sketched_clients: int | None = None  # what the mean's `UpdateSketcher` was made for
 
 
 @dataclass(frozen=True)
 class WorkerError:
-    """An error at another worker, in a form that can be sent to rank 0."""
+    """An error at a worker, in a form that can be sent to rank 0."""
 
     code: str
     message: str
@@ -47,6 +60,7 @@ class WorkerError:
         return WorkerError(StopReason.UNEXPECTED_ERROR, first_line(error), "".join(traceback.format_exception(error)))
 
     def as_exception(self, rank: int) -> Exception:
+        """Return the exception that rank 0 raises for it."""
         error: Exception
         if self.code == StopReason.UNEXPECTED_ERROR:
             error = RuntimeError(f"worker {rank} raised {self.message}")
@@ -59,114 +73,137 @@ class WorkerError:
 
 
 @dataclass(frozen=True)
-class Report:
-    """What a worker tells of its clients, beside the sums."""
+class WorkerReport:
+    """What a worker sends to rank 0 about its clients."""
 
-    records: dict[str, Any] = field(default_factory=dict)
+    records: dict[str, Any] = field(default_factory=dict)  # by client: the accumulator's record, or the whole reply
     failures: dict[str, Failure] = field(default_factory=dict)
     bytes: int = 0
     error: WorkerError | None = None
 
 
 def balance(tokens: Mapping[str, int], workers: int) -> dict[str, int]:
-    """Each client's rank: from the largest down, each goes to the worker that has the least so far."""
-    loads, ranks = [(0, rank) for rank in range(workers)], {}
+    """Return each client's rank. From the largest down, each goes to the worker that has the fewest tokens so far."""
+    loads = [(0, rank) for rank in range(workers)]
+    ranks = {}
     for name in sorted(tokens, key=lambda name: -tokens[name]):
-        load, ranks[name] = loads[0]
-        heapq.heapreplace(loads, (load + tokens[name], ranks[name]))
+        load, rank = loads[0]
+        ranks[name] = rank
+        heapq.heapreplace(loads, (load + tokens[name], rank))
     return ranks
 
 
 @dataclass
 class DistributedRuntime:
-    """Rank 0 calls `exchange`, and every other rank `serve`. A client stays on one rank."""
+    """Rank 0 calls `exchange`, and every other rank calls `serve`. A client stays on one rank."""
 
     group: WorkerGroup
-    own: LocalRuntime
+    local: LocalRuntime  # this rank's clients
     ranks: Mapping[str, int]
     layout: ParamLayout
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
+        if not requests:
+            return {}
         metered = accumulator if isinstance(accumulator, Metered) else Metered(accumulator)
-        failures: dict[str, Failure] = {}
-        for order in self._orders(dict(requests), metered.inner):
-            self.group.broadcast(order)
-            part, reports = self._work(order)
-            for rank, report in enumerate(reports):
-                if report.error:
-                    raise report.error.as_exception(rank)
-                failures |= report.failures
-            records = {name: record for report in reports for name, record in report.records.items()}
-            if isinstance(part, Gather):
-                for name in filter(records.__contains__, order.requests):
-                    try:
-                        metered.add(name, records[name])
-                    except NotFinite as error:
-                        failures[name] = failure_of(error)
-                continue
-            if isinstance(part, RunningMean):
-                part.records = records
-            else:
-                part.names = set(records)
-            metered.merge(Metered(part, sum(report.bytes for report in reports)))
+        inner = metered.inner
+        if type(inner) is RunningMean:  # its subclass needs each update whole
+            sketched_clients = inner.sketcher.clients if inner.sketcher else None
+            failures = self._reduce(WorkOrder(dict(requests), "mean", sketched_clients), inner, metered)
+        elif isinstance(inner, RingSum):
+            failures = self._reduce(WorkOrder(dict(requests), "ring"), inner, metered)
+        else:
+            failures = {}
+            for batch in self._batches(requests):
+                failures |= self._gather(WorkOrder(batch), metered)
         return {name: failures[name] for name in requests if name in failures}
 
     def serve(self) -> None:
-        """Until rank 0 says None."""
-        while order := self.group.receive([Order]):
-            self._work(order)
+        """Answer rank 0's orders until it broadcasts None."""
+        while True:
+            order = self.group.receive([WorkOrder])
+            if order is None:
+                return
+            if order.reduction:
+                self._answer_and_reduce(order)
+            else:
+                self._answer_whole(order)
 
-    def _orders(self, requests: dict[str, Request], accumulator: Accumulator) -> Iterator[Order]:
-        if not requests:
+    def _reduce(self, order: WorkOrder, accumulator: Reducible, metered: Metered) -> dict[str, Failure]:
+        """Have the workers add up the replies, and merge that sum into the accumulator."""
+        self.group.broadcast(order)
+        total, reports = self._answer_and_reduce(order)
+        total.records, failures = _combine(reports)
+        accumulator.merge(total)
+        metered.bytes += sum(report.bytes for report in reports)
+        return failures
+
+    def _gather(self, order: WorkOrder, accumulator: Accumulator) -> dict[str, Failure]:
+        """Have the workers send each reply whole, and add the replies in the order of the requests."""
+        self.group.broadcast(order)
+        replies, failures = _combine(self._answer_whole(order))
+        for name in order.requests:
+            if name not in replies:
+                continue
+            try:
+                accumulator.add(name, replies[name])
+            except NotFinite as error:
+                failures[name] = failure_of(error)
+        return failures
+
+    def _batches(self, requests: Mapping[str, Request]) -> Iterator[dict[str, Request]]:
+        """Split requests for updates so that each worker sends one at a time. An update is as large as the model."""
+        if not isinstance(next(iter(requests.values())), Train):
+            yield dict(requests)
             return
-        if type(accumulator) is RunningMean:
-            yield Order(requests, "mean", accumulator.sketcher.clients if accumulator.sketcher else None)
-        elif isinstance(accumulator, RingSum):
-            yield Order(requests, "ring")
-        elif isinstance(next(iter(requests.values())), Train):  # whole updates: one from each worker at a time
-            queues = [[name for name in requests if self.ranks[name] == rank] for rank in range(self.group.size)]
-            for names in zip_longest(*queues):
-                yield Order({name: requests[name] for name in names if name is not None}, "gather")
-        else:
-            yield Order(requests, "gather")
+        queues = [[name for name in requests if self.ranks[name] == rank] for rank in range(self.group.size)]
+        for names in zip_longest(*queues):
+            yield {name: requests[name] for name in names if name is not None}
 
-    def _work(self, order: Order) -> tuple[RunningMean | RingSum | Gather, list[Report]]:
-        """Answer for this worker's clients. Afterwards the accumulator's sums are those of all workers."""
-        first, part = next(iter(order.requests.values())), self._accumulator(order)
-        own, metered = {name: each for name, each in order.requests.items() if name in self.own.clients}, Metered(part)
+    def _answer_and_reduce(self, order: WorkOrder) -> tuple[Reducible, list[WorkerReport]]:
+        """Answer for this rank's clients. Return an accumulator with all ranks' sums, and at rank 0 the reports."""
+        any_request = next(iter(order.requests.values()))
+        accumulator: Reducible
+        if order.reduction == "ring":
+            accumulator = RingSum()
+        else:
+            sketcher = None
+            if order.sketched_clients:
+                sketcher = UpdateSketcher(self.layout, order.sketched_clients, any_request.plan.seed)
+            accumulator = RunningMean(self.layout, self._sum_buffer, sketcher)
+        # The reports go over Gloo, so a worker that has died is noticed before NCCL would wait for it.
+        reports = self._answer(order, accumulator, accumulator.records)
+        for tensor in accumulator.partial_sums(any_request, self.layout):
+            self.group.all_reduce(tensor)
+        return accumulator, reports
+
+    def _answer_whole(self, order: WorkOrder) -> list[WorkerReport]:
+        accumulator = Gather()
+        return self._answer(order, accumulator, accumulator.replies)
+
+    def _answer(self, order: WorkOrder, accumulator: Accumulator, records: dict[str, Any]) -> list[WorkerReport]:
+        """Answer for this rank's clients, and send rank 0 the `records` that the accumulator has then filled."""
+        requests = {name: request for name, request in order.requests.items() if name in self.local.clients}
+        metered = Metered(accumulator)
         try:
-            failures = self.own.exchange(own, metered)
+            failures = self.local.exchange(requests, metered)
+            report = WorkerReport(records, failures, metered.bytes)
         except Exception as error:
-            report = Report(error=WorkerError.of(error))
-        else:
-            records: dict[str, Any] = (
-                part.records
-                if isinstance(part, RunningMean)
-                else part.replies
-                if isinstance(part, Gather)
-                else dict.fromkeys(part.names)
-            )
-            report = Report(records, failures, metered.bytes)
-        # This goes over Gloo, so a worker that has died is noticed before NCCL would wait for it.
-        reports = self.group.gather(report, [Report, WorkerError, Failure, Contribution, UpdateSketch])
-        sums: list[Tensor] = []
-        if isinstance(part, RunningMean):
-            sums = part.sums(has_control=first.control is not None)
-        elif isinstance(part, RingSum):
-            assert isinstance(first, Mask)
-            sums = part.sums(*encoding.sizes_of(first.request, self.layout))
-        for each in sums:
-            self.group.all_reduce(each)
-        return part, reports
-
-    def _accumulator(self, order: Order) -> RunningMean | RingSum | Gather:
-        if order.join != "mean":
-            return RingSum() if order.join == "ring" else Gather()
-        seed = next(iter(order.requests.values())).plan.seed
-        return RunningMean(
-            self.layout, self._room, UpdateSketcher(self.layout, order.probed, seed) if order.probed else None
-        )
+            report = WorkerReport(error=WorkerError.of(error))
+        return self.group.gather(report, [WorkerReport, WorkerError, Failure, Contribution, UpdateSketch])
 
     @cached_property
-    def _room(self) -> Tensor:
+    def _sum_buffer(self) -> Tensor:
         return zeros(self.layout.trained, self.group.device)
+
+
+def _combine(reports: list[WorkerReport]) -> tuple[dict[str, Any], dict[str, Failure]]:
+    """Return all workers' records and failures, or raise the first worker's error."""
+    records: dict[str, Any] = {}
+    failures: dict[str, Failure] = {}
+    for rank, report in enumerate(reports):
+        if report.error:
+            raise report.error.as_exception(rank)
+        records |= report.records
+        failures |= report.failures
+    return records, failures

@@ -14,6 +14,8 @@ from fedloom.server.accumulators import Accumulator, Failure
 
 
 class LocalRuntime:
+    """Calls each client directly."""
+
     def __init__(self, clients: Iterable[Client | PrivateClient]) -> None:
         self.clients = {client.name: client for client in clients}
 
@@ -34,20 +36,27 @@ class LocalRuntime:
         return failures
 
     def _train_together(self, requests: Mapping[str, Request], accumulator: Accumulator) -> Collection[str]:
-        """Return who has been answered for. If the sum is not finite, each goes alone, so that the culprit is named."""
-        asked = {}
+        """Compute several clients' gradients in one pass where only their sum is needed, and return those clients.
+
+        If that sum is not finite, nothing is added. Each client then trains alone, so that the faulty one is named.
+        """
+        fusable = {}
         for name, request in requests.items():
-            if isinstance(request, Train) and request.plan.needs_only_the_sum:
-                held = self.clients[name]
-                if can_fuse(client := held.client if isinstance(held, PrivateClient) else held):
-                    asked[name] = client, request
-        if len(asked) < 2 or not (update := fused_update(list(asked.values()))):
+            client = self.clients[name]
+            if isinstance(client, PrivateClient):
+                client = client.client
+            if isinstance(request, Train) and request.plan.needs_only_the_sum and can_fuse(client):
+                fusable[name] = (client, request)
+        if len(fusable) < 2:
+            return ()
+        update = fused_update(list(fusable.values()))
+        if update is None:
             return ()
         try:
-            accumulator.add(next(iter(asked)), update)
+            accumulator.add(next(iter(fusable)), update)
         except NotFinite:
             return ()
-        return asked.keys()
+        return fusable.keys()
 
 
 def failure_of(error: DroppedOut | Refusal | NotFinite) -> Failure:

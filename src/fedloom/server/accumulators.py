@@ -1,4 +1,4 @@
-"""Replies are folded in as they come, so the server's memory does not grow with the number of clients."""
+"""Accumulators take replies in as they come, so the server's memory does not grow with the number of clients."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,22 +24,21 @@ class Failure:
 
 
 class Accumulator(Protocol):
+    """Takes the replies to one batch of requests."""
+
     def add(self, client: str, reply: Reply) -> None:
-        """It may raise `NotFinite` or `Malformed`, before anything is added."""
-
-    def merge(self, other: Self) -> None:
-        """Take in what another worker has added."""
-
-    def finish(self) -> object: ...
+        """Add one reply, or raise `NotFinite` or `Malformed` and add nothing."""
 
 
 class Runtime(Protocol):
+    """Delivers requests to clients: in this process, on other workers, or at real sites."""
+
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
         """Deliver each client's request, add each reply to the accumulator, and return who failed and why."""
 
 
 class Sum:
-    """Sums the replies' tensors, and gathers one small record from each client."""
+    """Sums the replies' tensors. If it is given `record`, it also keeps what that returns for each client's reply."""
 
     def __init__(self, record: Callable[[Any], Any] | None = None) -> None:
         self._record = record
@@ -57,8 +56,13 @@ class Sum:
         self._add(tensors)
 
     def merge(self, other: Self) -> None:
+        """Add all that another `Sum` holds."""
         self.records |= other.records
         self._add(other._sums)
+
+    def finish(self) -> dict[str, Tensor]:
+        """Return the sums by field name, or by key for a field that holds several tensors."""
+        return {name.rpartition(".")[2]: tensor for name, tensor in self._sums.items()}
 
     def _add(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -67,16 +71,13 @@ class Sum:
             else:
                 self._sums[name] = tensor.clone()  # not added to 0, which a sparse tensor does not allow
 
-    def finish(self) -> dict[str, Tensor]:
-        return {name.rpartition(".")[2]: tensor for name, tensor in self._sums.items()}
-
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
 class Gather:
-    """Keeps each client's reply. For the small steps of a protocol."""
+    """Keeps each client's whole reply, for the steps of a protocol whose replies are small."""
 
     def __init__(self, on_reply: Callable[[str], None] = lambda client: None) -> None:
         self.replies: dict[str, Any] = {}
@@ -86,26 +87,14 @@ class Gather:
         self.replies[client] = reply
         self._on_reply(client)
 
-    def merge(self, other: Self) -> None:
-        self.replies |= other.replies
-
-    def finish(self) -> dict[str, Any]:
-        return self.replies
-
 
 class Metered:
-    """Counts the bytes of the replies that pass through it."""
+    """Counts the bytes of the replies that it passes on to another accumulator."""
 
-    def __init__(self, inner: Accumulator, bytes: int = 0) -> None:
-        self.inner, self.bytes = inner, bytes
+    def __init__(self, inner: Accumulator) -> None:
+        self.inner = inner
+        self.bytes = 0
 
     def add(self, client: str, reply: Reply) -> None:
         self.bytes += payload_bytes(reply)
         self.inner.add(client, reply)
-
-    def merge(self, other: Self) -> None:
-        self.bytes += other.bytes
-        self.inner.merge(other.inner)
-
-    def finish(self) -> object:
-        return self.inner.finish()

@@ -1,4 +1,4 @@
-"""Have the clients count their duplicates among themselves, and act on the counts."""
+"""The server's part in deduplication: it relays the clients' encrypted messages, which it cannot read."""
 
 from collections.abc import Collection, Mapping
 
@@ -10,12 +10,17 @@ from fedloom.server.federation import ClientGroup
 
 
 def deduplicate_clients(clients: ClientGroup, among: Collection[str]) -> tuple[ClientGroup, list[str]]:
-    """The clients as they now describe themselves, and those whom the counts cover. The others keep their rows."""
+    """Have the clients in `among` count their duplicates, and drop or down-weight them.
+
+    Return the clients as they now describe themselves, and those whom the counts cover. The others keep their rows.
+    """
 
     def exchange(turns: Mapping[str, Turn]) -> dict[str, bytes]:
-        clients.runtime.exchange({name: PsiStep(**vars(turn)) for name, turn in turns.items()}, letters := Gather())
-        return {name: letter.sealed for name, letter in letters.replies.items()}
+        messages = Gather()
+        clients.runtime.exchange({name: PsiStep(**vars(turn)) for name, turn in turns.items()}, messages)
+        return {name: message.sealed for name, message in messages.replies.items()}
 
-    covered, settled = relay([name for name in clients.holding("train") if name in among], exchange), Gather()
-    clients.runtime.exchange(dict.fromkeys(covered, ApplyDedup(covered)), settled)
-    return ClientGroup(clients.runtime, clients.described | settled.replies), covered
+    covered = relay([name for name in clients.holding("train") if name in among], exchange)
+    descriptions = Gather()
+    clients.runtime.exchange(dict.fromkeys(covered, ApplyDedup(covered)), descriptions)
+    return ClientGroup(clients.runtime, clients.described | descriptions.replies), covered

@@ -1,4 +1,4 @@
-"""What the server notes of each update: its norm by layer, and its direction, from a fixed sample of its values."""
+"""Sketch each client's update, and compare the sketches. A sketch is the L2 norm by layer and a sample of values."""
 
 import math
 import re
@@ -14,13 +14,16 @@ from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
 
 _VALUES_A_ROUND = 2**20  # over all clients, so that neither memory nor disk grows much with their number
-_SAMPLE_SIZES = 2**10, 2**15
+_MIN_SAMPLE = 2**10
+_MAX_SAMPLE = 2**15
 
 
 @dataclass(frozen=True)
 class UpdateSketch:
+    """A small summary of one update."""
+
     layer_norms: list[float]
-    sample: Tensor
+    sample: Tensor  # the values at the same seeded indices for every client
 
     @property
     def norm(self) -> float:
@@ -28,71 +31,92 @@ class UpdateSketch:
 
 
 def layer_of(parameter: str) -> str:
-    if numbered := re.search(r"\.(\d+)\.", parameter):
-        return f"{'decoder ' * ('decoder.' in parameter)}layer {int(numbered[1]) + 1}"
-    return "embeddings" if re.search(r"embed|shared|\bw[tp]e\b", parameter) else "head"
+    """Return the title of the layer that a parameter belongs to, such as "layer 3" or "embeddings"."""
+    number = re.search(r"\.(\d+)\.", parameter)
+    if number:
+        stack = "decoder " if "decoder." in parameter else ""
+        return f"{stack}layer {int(number[1]) + 1}"
+    if re.search(r"embed|shared|\bw[tp]e\b", parameter):
+        return "embeddings"
+    return "head"
 
 
 def sample_size(layout: ParamLayout, clients: int) -> int:
-    """Return how many of an update's values are sampled, when this many clients train in a round."""
-    fewest, most = _SAMPLE_SIZES
-    return min(max(_VALUES_A_ROUND // clients, fewest), most, _dense(layout))
+    """Return how many values of each update are sampled, when that many clients train in a round."""
+    share = max(_VALUES_A_ROUND // clients, _MIN_SAMPLE)
+    return min(share, _MAX_SAMPLE, _dense_size(layout))
 
 
-def _dense(layout: ParamLayout) -> int:
-    """Return how many values lie before the embedding table, of which two clients seldom touch the same rows."""
+def _dense_size(layout: ParamLayout) -> int:
+    """Return how many values lie before the embedding table.
+
+    Only those are sampled. Most rows of the table are untouched, and two clients' touched rows seldom meet.
+    """
     return layout.table.start if layout.table else layout.trained
 
 
 class UpdateSketcher:
-    """Weight decay is left out, since it is the same for all and says nothing of a client."""
+    """Makes the sketches of a run. Weight decay is left out, since it is the same for all clients."""
 
     def __init__(self, layout: ParamLayout, clients: int, seed: int) -> None:
         self.clients = clients
-        trained = sorted(
-            (slot.start, layer_of(name)) for name, slot in layout.slots.items() if slot.start < layout.trained
-        )
-        self.layers = list(dict.fromkeys(layer for _, layer in trained))
-        firsts = [entry for entry, before in zip(trained, [(0, ""), *trained], strict=False) if entry[1] != before[1]]
-        stops: list[int | None] = [start for start, _ in firsts[1:]]
-        self._stretches = [(layer, start, stop) for (start, layer), stop in zip(firsts, [*stops, None], strict=False)]
-        places = seeds.generator(seed, "probe").choice(_dense(layout), sample_size(layout, clients), replace=False)
-        self._places = torch.from_numpy(places).sort().values
+        self._ranges = _layer_ranges(layout)
+        self.layers = list(dict.fromkeys(layer for layer, _ in self._ranges))
+        generator = seeds.generator(seed, "probe")
+        indices = generator.choice(_dense_size(layout), sample_size(layout, clients), replace=False)
+        self._indices = torch.from_numpy(indices).sort().values
 
-    def read(self, values: Tensor) -> UpdateSketch:
+    def sketch(self, values: Tensor) -> UpdateSketch:
+        """Return the sketch of an update's values."""
         norms = dict.fromkeys(self.layers, 0.0)
-        for layer, start, stop in self._stretches:
-            norms[layer] = math.hypot(norms[layer], l2_norm(values[start:stop]))
-        return UpdateSketch(list(norms.values()), values[self._places.to(values.device)].cpu())
+        for layer, indices in self._ranges:
+            norms[layer] = math.hypot(norms[layer], l2_norm(values[indices]))
+        return UpdateSketch(list(norms.values()), values[self._indices.to(values.device)].cpu())
+
+
+def _layer_ranges(layout: ParamLayout) -> list[tuple[str, slice]]:
+    """Return each unbroken range of the trained weights that lies in one layer. The last is open at its end."""
+    trained = sorted((slot.start, layer_of(name)) for name, slot in layout.slots.items() if slot.start < layout.trained)
+    layers: list[str] = []
+    starts: list[int] = []
+    for start, layer in trained:
+        if not layers or layer != layers[-1]:
+            layers.append(layer)
+            starts.append(start)
+    stops = [*starts[1:], None]
+    return [(layer, slice(start, stop)) for layer, start, stop in zip(layers, starts, stops, strict=False)]
 
 
 def compare_sketches(
-    readings: Mapping[str, UpdateSketch], weights: Mapping[str, float]
+    sketches: Mapping[str, UpdateSketch], weights: Mapping[str, float]
 ) -> tuple[dict[str, dict[str, float | None]], dict[str, Tensor]]:
-    """Each client's figures for the round's record, and the tensors to keep beside it, with a row for each client."""
-    samples = torch.stack([each.sample for each in readings.values()]).double()
-    weight = torch.tensor([float(weights[name]) for name in readings], dtype=torch.float64)
-    norms = torch.tensor([each.norm for each in readings.values()], dtype=torch.float64)
+    """Return each client's statistics for the round's record, and the tensors to store, with a row for each client."""
+    samples = torch.stack([sketch.sample for sketch in sketches.values()]).double()
+    client_weights = torch.tensor([float(weights[name]) for name in sketches], dtype=torch.float64)
+    norms = torch.tensor([sketch.norm for sketch in sketches.values()], dtype=torch.float64)
     directions = F.normalize(samples, eps=1e-300)
     columns = {
         "norm": norms,
-        "share": weight * norms / (weight @ norms),
-        "cosine": _to_the_others(samples * weight[:, None]),
-        "agreement": _to_the_others(directions),  # in which no client can outweigh the rest
+        "share": client_weights * norms / (client_weights @ norms),
+        "cosine": _cosine_to_the_others(samples * client_weights[:, None]),
+        "agreement": _cosine_to_the_others(directions),  # in which no client can outweigh the rest
     }
-    figures = {
-        name: {
-            key: float(f"{value:.5g}") if math.isfinite(value := float(column[at])) else None
-            for key, column in columns.items()
-        }
-        for at, name in enumerate(readings)
+    stats = {}
+    for row, name in enumerate(sketches):
+        stats[name] = {key: _rounded(float(column[row])) for key, column in columns.items()}
+    tensors = {
+        "directions": (directions * samples.shape[1] ** 0.5).half(),
+        "layer_norms": torch.tensor([sketch.layer_norms for sketch in sketches.values()]),
     }
-    layer_norms = torch.tensor([each.layer_norms for each in readings.values()])
-    return figures, {"directions": (directions * samples.shape[1] ** 0.5).half(), "layer_norms": layer_norms}
+    return stats, tensors
 
 
-def _to_the_others(rows: Tensor) -> Tensor:
-    """Each row's cosine to the sum of the others; NaN where either is 0."""
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.5g}") if math.isfinite(value) else None
+
+
+def _cosine_to_the_others(rows: Tensor) -> Tensor:
+    """Return each row's cosine similarity to the sum of the others, which is NaN where either is 0."""
     others = rows.sum(0) - rows
     cosines: Tensor = (rows * others).sum(1) / (rows.norm(dim=1) * others.norm(dim=1))
     return cosines

@@ -40,7 +40,7 @@ def diverged_result(error: Diverged, round: int, best_round: int, updates: Runni
     The round that diverges is not recorded, so no flag can name that client later.
     """
     result = RunResult("diverged", best_round, error.code, f"in round {round} {error}")
-    norms = sorted((each.reading.norm, name) for name, each in updates.records.items() if each.reading)
+    norms = sorted((record.sketch.norm, name) for name, record in updates.records.items() if record.sketch)
     if len(norms) < 2:
         return result
     largest_norm, name = norms.pop()

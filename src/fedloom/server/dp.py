@@ -1,9 +1,13 @@
-"""The server's part in differential privacy: its account, the noised head, and client-level noise (McMahan 2018)."""
+"""The server's part in differential privacy.
+
+It keeps the run's account of ε, and solves the noised head. Under client-level DP (DP-FedAvg, McMahan et al. 2018) it
+also samples the clients and adds the noise. Under sample-level DP each client adds its own: see client/dp_sgd.py.
+"""
 
 from torch import Tensor
 
 from fedloom.algorithms.base import MeanUpdate
-from fedloom.config.plan import Plan
+from fedloom.config.plan import Plan, Release
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import zeros
 from fedloom.privacy.dp import lda_head
@@ -13,53 +17,78 @@ from fedloom.protocol.messages import SumDirections
 from fedloom.server.accumulators import Sum
 from fedloom.server.dp_budget import head_releases, round_release
 from fedloom.server.federation import Federation
+from fedloom.server.head import unsolved_head_error
 
 
 class DPServer:
+    """Charges each release to the run's account before any client is asked for it."""
+
     def __init__(self, federation: Federation, plan: Plan) -> None:
         assert plan.epsilon and plan.delta
-        self._federation, self._plan = federation, plan
+        self._federation = federation
+        self._plan = plan
         self.account = PrivacyAccountant(federation.journal, plan.epsilon, plan.delta)
-        self.release = round_release(plan, federation.clients.described.values())
+        self.release = round_release(plan, federation.clients.described.values())  # what each round spends
 
-    def begin(self, round: int) -> list[str]:
+    def begin_round(self, round: int) -> list[str]:
         """Charge a round, and return the clients that train in it."""
         self.account.charge(self.release)
         if self._plan.dp == "sample":
             return self._federation.select(self._plan, round)
         names = self._federation.clients.holding("train")
-        return [name for name, is_in in zip(names, poisson_sample(len(names), self.release.rate), strict=True) if is_in]
+        is_sampled = poisson_sample(len(names), self.release.rate)
+        return [name for name, is_in in zip(names, is_sampled, strict=True) if is_in]
 
-    def noised(self, mean: MeanUpdate | None, count: int, weights: Tensor) -> MeanUpdate | None:
-        """From the mean of `count` updates. The denominator is their expected number, and none at all is a 0."""
-        federation, plan = self._federation, self._plan
-        if plan.dp == "sample" or federation.abandoned:
+    def add_central_noise(self, mean: MeanUpdate | None, count: int, weights: Tensor) -> MeanUpdate | None:
+        """Under client-level DP, return the noised mean of `count` clipped updates. Otherwise return `mean`.
+
+        The denominator is the expected number of updates, and a round that sampled no client has a sum of 0.
+        """
+        federation = self._federation
+        if self._plan.dp == "sample" or federation.abandoned:
             return mean
-        assert plan.dp_clip
-        total = mean.values.mul_(count) if mean else zeros(federation.layout.trained, weights.device)
-        add_noise(total, self.release.noise * plan.dp_clip)
-        return MeanUpdate(total.div_(self.release.rate * len(federation.clients.holding("train"))), 0.0, 0.0)
+        assert self._plan.dp_clip
+        if mean:
+            total = mean.values.mul_(count)
+        else:
+            total = zeros(federation.layout.trained, weights.device)
+        noise_multiplier = self.release.noise
+        add_noise(total, noise_multiplier * self._plan.dp_clip)
+        expected_count = self.release.rate * len(federation.clients.holding("train"))
+        return MeanUpdate(total.div_(expected_count), shrink=0.0, loss=0.0)
 
     def solve_head(self, weights: Tensor) -> None:
-        federation, plan, names = self._federation, self._plan, self._federation.clients.holding("train")
-        assert federation.layout.head
-        if not self.account.affords(*(releases := head_releases(plan))):
+        """Write a linear discriminant into the last layer. Two noised sums give the features' centre, then the rest."""
+        assert self._federation.layout.head
+        centre_release, main_release = head_releases(self._plan)
+        if not self.account.affords(centre_release, main_release):
             spent = f"An interrupted attempt spent ε = {self.account.spent:.3g}"
             raise FedloomError(f"{spent}, and too little is left to solve the head. Train again.")
-        rows = sum(federation.clients.described[name].rows["train"] for name in names)
-        rate, centre = min(plan.head_rows / rows, 1.0) if plan.dp == "sample" else 1.0, None
-        for release in releases:
-            self.account.charge(release)
-            request, sums = SumDirections(0, rate, weights, release, centre), Sum()
-            if not (senders := federation.total(plan, dict.fromkeys(names, request), sums)):
-                raise federation.without_head()
-            total, deviation = sums.finish()["values"], release.noise * lda_head.sensitivity(centre is not None)
-            if plan.dp == "client":
-                add_noise(total, deviation)
-            else:  # each client has added its own
-                deviation *= len(senders) ** 0.5
-            if centre is None:
-                centre = lda_head.centre_of(total)
-        assert centre is not None
-        for slot, solved in zip(federation.layout.head, lda_head.discriminant(total, centre, deviation), strict=True):
-            slot.of(weights).copy_(solved)
+        centre_sums, _ = self._noised_sums(weights, centre_release, centre=None)
+        centre = lda_head.centre_of(centre_sums)
+        sums, noise_std = self._noised_sums(weights, main_release, centre)
+        solution = lda_head.discriminant(sums, centre, noise_std)
+        for parameter, values in zip(self._federation.layout.head, solution, strict=True):
+            parameter.of(weights).copy_(values)
+
+    def _noised_sums(self, weights: Tensor, release: Release, centre: Tensor | None) -> tuple[Tensor, float]:
+        """Return one of the head's sums over all clients, and the standard deviation of the noise in it."""
+        federation = self._federation
+        names = federation.clients.holding("train")
+        rate = 1.0
+        if self._plan.dp == "sample":
+            rows = sum(federation.clients.described[name].rows["train"] for name in names)
+            rate = min(self._plan.head_rows / rows, 1.0)
+
+        self.account.charge(release)
+        request = SumDirections(0, rate, weights, release, centre)
+        sums = Sum()
+        senders = federation.sum_replies(self._plan, dict.fromkeys(names, request), sums)
+        if not senders:
+            raise unsolved_head_error(federation)
+        total = sums.finish()["values"]
+        noise_std = release.noise * lda_head.sensitivity(centre is not None)
+        if self._plan.dp == "client":
+            add_noise(total, noise_std)
+            return total, noise_std
+        return total, noise_std * len(senders) ** 0.5  # each client has added its own

@@ -17,6 +17,7 @@ from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.divergence import check_divergence, diverged_result
 from fedloom.server.dp import DPServer
 from fedloom.server.federation import Diverged, Federation
+from fedloom.server.head import solve_head, unsolved_head_error
 from fedloom.server.state import RoundResult, RunResult, ServerState
 from fedloom.server.traffic import Downloads
 from fedloom.server.updates import RunningMean, StoredUpdates
@@ -70,9 +71,11 @@ class RoundLoop:
         trained = self._train_clients(round, selected, state, updates)
         mean = updates.finish()
         if self._dp and round > 0:
-            mean = self._dp.noised(mean, sum(each.count for each in updates.records.values()), self.weights)
+            mean = self._dp.add_central_noise(
+                mean, sum(record.count for record in updates.records.values()), self.weights
+            )
         if mean:
-            total_size = self.federation.size(self.plan)
+            total_size = self.federation.total_size(self.plan)
             self._algorithm.server_update(
                 ServerRound(round, self._trained_weights, mean, self.algorithm_state, total_size)
             )
@@ -111,7 +114,7 @@ class RoundLoop:
         if round == 0:
             return []
         if self._dp:
-            return self._dp.begin(round)
+            return self._dp.begin_round(round)
         return self.federation.select(self.plan, round)
 
     def _train_clients(self, round: int, selected: list[str], state: ServerState, updates: RunningMean) -> list[str]:
@@ -125,13 +128,13 @@ class RoundLoop:
         }
         failing_if_all_fail = len({*state.failing, *selected})
         has_others = failing_if_all_fail < min(len(self.federation.clients.holding("train")), _MOST_FAILING)
-        return self.federation.total(self.plan, requests, updates, has_others=has_others)
+        return self.federation.sum_replies(self.plan, requests, updates, has_others=has_others)
 
     def _diagnose(self, updates: RunningMean) -> tuple[ScoresByClient, dict[str, Tensor]]:
         """Return the statistics and the sketch of each client's update, unless the plan hides them."""
         if self.plan.hides_clients:
             return {}, {}
-        return updates.figures()
+        return updates.diagnostics()
 
     def _solve_head(self, round: int) -> tuple[Scores | None, ScoresByClient]:
         """Solve the closed-form head if this round is evaluated. Return how it fits, and each client's loss."""
@@ -141,9 +144,9 @@ class RoundLoop:
             if round == 0:  # each solution spends privacy
                 self._dp.solve_head(self.weights)
             return None, {}
-        head, losses = self.federation.solve_head(self.weights, self.plan, round)
+        head, losses = solve_head(self.federation, self.weights, self.plan, round)
         if head is None and round == 0:
-            raise self.federation.without_head()
+            raise unsolved_head_error(self.federation)
         return head, losses
 
     def _validate(self, round: int) -> tuple[Scores | None, ScoresByClient]:

@@ -1,4 +1,4 @@
-"""Which clients take part, and how."""
+"""Give each client its role in a run: it trains, is too small to train, is held out, or is excluded."""
 
 import re
 from collections.abc import Collection
@@ -12,29 +12,39 @@ from fedloom.protocol.messages import Description
 from fedloom.server.dedup import deduplicate_clients
 from fedloom.server.federation import ClientGroup
 
-TRAINS, TOO_SMALL, UNSEEN, EXCLUDED = "trains", "too_small", "unseen", "excluded"
+TRAINS = "trains"
+TOO_SMALL = "too_small"  # under --min-rows: it is validated and tested, and does not train
+UNSEEN = "unseen"  # held out whole, and scored at the end
+EXCLUDED = "excluded"
 
 
 @dataclass(frozen=True)
 class Roster:
+    """Every client's role, and its description of itself."""
+
     roles: dict[str, str]
     described: dict[str, Description]
-    counted: dict[str, Description] = field(default_factory=dict)  # those whom --dedup covers, as it left them
+    counted: dict[str, Description] = field(default_factory=dict)  # the clients that --dedup covers, as it left them
 
     def having(self, *roles: str) -> dict[str, Description]:
-        return {name: each for name, each in self.described.items() if self.roles[name] in roles}
+        """Return the clients that have any of these roles."""
+        return {name: client for name, client in self.described.items() if self.roles[name] in roles}
 
     def members(self) -> dict[str, Description]:
-        """The clients as the rounds see them. One that is too small is validated and tested, and that is all."""
+        """Return the clients as the rounds see them. One that is too small has no training rows."""
         members = self.having(TRAINS, TOO_SMALL) | self.counted
-        for name, each in self.having(TOO_SMALL).items():
-            rows, tokens = each.rows | {"train": 0}, each.tokens | {"train": 0}
-            members[name] = Description(rows, tokens, [0] * len(each.labels), examples=0)
+        for name, client in self.having(TOO_SMALL).items():
+            members[name] = Description(
+                rows=client.rows | {"train": 0},
+                tokens=client.tokens | {"train": 0},
+                labels=[0] * len(client.labels),
+                examples=0,
+            )
         return members
 
 
 def enrol_clients(config: Config, clients: ClientGroup, counting: Collection[str] | None = None) -> Roster:
-    """Give each client its part. Under --dedup, those in `counting`, or all, then count their duplicates."""
+    """Give each client its role. Under --dedup, those in `counting`, or else all, then count their duplicates."""
     roster = Roster(assign_roles(config, clients.described), clients.described)
     if config.dedup == "none":
         return roster
@@ -44,23 +54,30 @@ def enrol_clients(config: Config, clients: ClientGroup, counting: Collection[str
 
 
 def assign_roles(config: Config, described: dict[str, Description]) -> dict[str, str]:
-    roles = {name: TRAINS if each.rows["train"] >= config.min_rows else TOO_SMALL for name, each in described.items()}
-    roles |= dict.fromkeys(find_clients("--exclude", config.exclude, described), EXCLUDED)
-    present = [name for name, role in roles.items() if role != EXCLUDED]
-    if len(config.unseen) == 1 and config.unseen[0] not in described and re.fullmatch(r"0?\.\d+", config.unseen[0]):
-        share = float(config.unseen[0])
-        unseen = seeds.sample(present, max(round(share * len(present)), int(share > 0)), config.seed, "unseen")
-    else:
-        unseen = find_clients("--unseen", config.unseen, described)
-    for name in unseen:
+    """Return each client's role, from --min-rows, --exclude and --unseen. At least one must train."""
+    roles = {}
+    for name, client in described.items():
+        roles[name] = TRAINS if client.rows["train"] >= config.min_rows else TOO_SMALL
+    for name in find_clients("--exclude", config.exclude, described):
+        roles[name] = EXCLUDED
+    for name in _unseen_clients(config, roles):
         if roles[name] == EXCLUDED:
             raise FedloomError(f"--exclude and --unseen both name {name!r}. Leave it out of one.")
         roles[name] = UNSEEN
-    if TRAINS not in roles.values():
-        largest = max((described[name].rows["train"] for name in roles if roles[name] == TOO_SMALL), default=0)
-        raise FedloomError(
-            f"No client is left to train: the largest has {largest:,} training rows. Lower --min-rows."
-            if largest
-            else "No client is left to train. Name fewer in --exclude or --unseen."
-        )
-    return roles
+    if TRAINS in roles.values():
+        return roles
+    largest = max((described[name].rows["train"] for name in roles if roles[name] == TOO_SMALL), default=0)
+    if largest:
+        raise FedloomError(f"No client is left to train: the largest has {largest:,} training rows. Lower --min-rows.")
+    raise FedloomError("No client is left to train. Name fewer in --exclude or --unseen.")
+
+
+def _unseen_clients(config: Config, roles: dict[str, str]) -> list[str]:
+    """Return the clients that --unseen names, or a seeded sample if it gives a share."""
+    is_share = len(config.unseen) == 1 and config.unseen[0] not in roles and re.fullmatch(r"0?\.\d+", config.unseen[0])
+    if not is_share:
+        return find_clients("--unseen", config.unseen, roles)
+    share = float(config.unseen[0])
+    candidates = [name for name, role in roles.items() if role != EXCLUDED]
+    count = max(round(share * len(candidates)), 1) if share > 0 else 0
+    return seeds.sample(candidates, count, config.seed, "unseen")

@@ -1,8 +1,11 @@
-"""The server's side of a secure sum: it carries the shares, adds masked replies, and takes off what masks remain."""
+"""The server's side of secure aggregation (Bonawitz et al. 2017).
+
+It relays the clients' key shares, adds their masked replies, and removes the masks that remain.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,52 +24,66 @@ from fedloom.server.accumulators import Accumulator, Gather
 
 Ask = Callable[[Mapping[str, Request], Accumulator], object]
 
-_LARGEST_CHANGE, _LARGEST_GRADIENT = 16, 256  # in a value of the heaviest update
+# The largest value that the heaviest client's update may hold.
+_MAX_CHANGE = 16
+_MAX_GRADIENT = 256
 
 
 class Abandoned(Exception):
-    """Too few clients lasted, so the sum stays hidden."""
+    """Too few clients lasted to the end, so the sum stays hidden."""
 
 
 @dataclass(frozen=True)
-class Total:
-    reply: Reply
+class SecureSum:
+    """An unmasked sum."""
+
+    reply: Reply  # as if from one client that held all the survivors' rows
     survivors: list[str]
     overflows: int
 
 
 class RingSum:
+    """Adds masked replies, modulo 2³² and 2⁶⁴."""
+
     def __init__(self) -> None:
-        self.names: set[str] = set()
+        self.records: dict[str, None] = {}  # the clients that are in the sum
         self._rings: list[Ring] = []
 
     def add(self, client: str, reply: Reply) -> None:
         assert isinstance(reply, Masked)
         self._add([reply.narrow.numpy(), reply.wide.numpy()])
-        self.names.add(client)
+        self.records[client] = None
+
+    def partial_sums(self, request: Request, layout: ParamLayout) -> list[Tensor]:
+        """Return the tensors that workers all-reduce in place."""
+        assert isinstance(request, Mask)
+        if not self._rings:
+            narrow, wide = encoding.sizes_of(request.request, layout)
+            self._rings = [np.zeros(narrow, np.int32), np.zeros(wide, np.int64)]
+        return [torch.from_numpy(ring) for ring in self._rings]
 
     def merge(self, other: Self) -> None:
+        """Add the replies that another accumulator holds."""
         self._add(other._rings)
-        self.names |= other.names
-
-    def sums(self, narrow: int, wide: int) -> list[Tensor]:
-        """What workers add up among themselves, in place."""
-        self._rings = self._rings or [np.zeros(narrow, np.int32), np.zeros(wide, np.int64)]
-        return list(map(torch.from_numpy, self._rings))
+        self.records |= other.records
 
     def finish(self) -> list[Ring]:
         return self._rings
 
     def _add(self, rings: list[Ring]) -> None:
+        if not self._rings:
+            self._rings = [ring.copy() for ring in rings]
+            return
         for total, ring in zip(self._rings, rings, strict=False):
             total += ring
-        self._rings = self._rings or [ring.copy() for ring in rings]
 
 
 def fixed_point_step(plan: Plan, clients: Collection[Description], members: int) -> float:
-    """The scale that all clients share, since each weights its update before it is masked."""
-    heaviest = max(1.0, max(client.weight for client in clients) * plan.epochs) if plan.weighting == "size" else 1.0
-    largest = _LARGEST_GRADIENT if plan.algorithm_info.sends_gradient else _LARGEST_CHANGE
+    """Return what 1 stands for in a masked update. All clients share it, since each weights its update first."""
+    heaviest = 1.0
+    if plan.weighting == "size":
+        heaviest = max(1.0, max(client.weight for client in clients) * plan.epochs)
+    largest = _MAX_GRADIENT if plan.algorithm_info.sends_gradient else _MAX_CHANGE
     return heaviest * largest / masks.room(32, members)
 
 
@@ -78,40 +95,56 @@ def secure_sum(
     journal: Journal,
     quorum: int = 0,
     fewest: int = 0,
-) -> Total:
-    members, any_request = list(requests), next(iter(requests.values()))
-    deal = ShareKeys(topic := any_request.topic, members, step, fewest)
-    needed = max(threshold_of(deal), quorum)
+) -> SecureSum:
+    """Return the sum of the replies without seeing any one of them, or raise `Abandoned`."""
+    members = list(requests)
+    any_request = next(iter(requests.values()))
+    topic = any_request.topic
+    share_keys = ShareKeys(topic, members, step, fewest)
+    needed = max(threshold_of(share_keys), quorum)
 
-    def lasting(answered: Mapping[str, Any] | set[str], verb: str) -> list[str]:
+    def enough(answered: Collection[str], verb: str) -> list[str]:
         if len(answered) < needed:
             raise Abandoned(f"only {len(answered)} of {len(members)} clients {verb}, and a secure sum needs {needed}")
         return [name for name in members if name in answered]
 
-    # After a crash, the clients answer for the survivors that they were first told of, or not at all.
-    earlier, dealt, masked, unmasked = survivors_of(journal, topic), Gather(), RingSum(), Gather()
-    ask(dict.fromkeys(earlier or members, deal), dealt)
-    dealers = lasting(dealt.replies, "dealt their shares")
-    inboxes = {name: {peer: dealt.replies[peer].letters[name] for peer in dealers if peer != name} for name in dealers}
-    ask({name: Mask(requests[name], inboxes[name]) for name in dealers}, masked)
-    unmask = Unmask(topic, survivors := lasting(masked.names, "sent their parts"))
-    if earlier is None:
-        note_survivors(journal, unmask)
-    elif survivors != earlier:
-        raise Abandoned("it was unmasked before an interruption, and not all of those clients answered again")
-    ask(dict.fromkeys(survivors, unmask), unmasked)
-    whole = {name for name, reply in unmasked.replies.items() if reply.shares.keys() >= set(dealers)}
-    helpers = lasting(whole, "helped to unmask")[:needed]
+    # 1. Share keys. After a crash, the clients answer for the survivors that they were first told of, or not at all.
+    earlier_survivors = survivors_of(journal, topic)
+    keys = Gather()
+    ask(dict.fromkeys(earlier_survivors or members, share_keys), keys)
+    sharers = enough(keys.replies, "shared their keys")
 
+    # 2. Collect the masked replies.
+    mask_requests = {}
+    for name in sharers:
+        shares_for_client = {peer: keys.replies[peer].letters[name] for peer in sharers if peer != name}
+        mask_requests[name] = Mask(requests[name], shares_for_client)
+    masked = RingSum()
+    ask(mask_requests, masked)
+    survivors = enough(masked.records, "sent their parts")
+
+    # 3. Collect the shares that unmask the sum.
+    unmask = Unmask(topic, survivors)
+    if earlier_survivors is None:
+        note_survivors(journal, unmask)
+    elif survivors != earlier_survivors:
+        raise Abandoned("it was unmasked before an interruption, and not all of those clients answered again")
+    unmaskings = Gather()
+    ask(dict.fromkeys(survivors, unmask), unmaskings)
+    complete = {name for name, reply in unmaskings.replies.items() if reply.shares.keys() >= set(sharers)}
+    share_holders = enough(complete, "helped to unmask")[:needed]
+
+    # 4. Remove each survivor's own mask, and the pairwise masks of each client that dropped out.
     pads: list[Pad] = []
-    for name in dealers:
-        seed = Shamir.combine([(members.index(each) + 1, unmasked.replies[each].shares[name]) for each in helpers])
-        if name in masked.names:
+    for name in sharers:
+        shares = [(members.index(holder) + 1, unmaskings.replies[holder].shares[name]) for holder in share_holders]
+        seed = Shamir.combine(shares)
+        if name in masked.records:
             pads.append(replace(masks.own_pad(seed), is_added=False))
-        else:  # its own part would have cancelled what the survivors added for it
+        else:
             secret = masks.secret_key(seed)
-            pads += [masks.pair_pad(name, secret, peer, dealt.replies[peer].public_key) for peer in survivors]
+            pads += [masks.pair_pad(name, secret, peer, keys.replies[peer].public_key) for peer in survivors]
     narrow, wide = masked.finish()
     masks.apply(pads, [narrow, wide])
     reply, overflows = encoding.decode(any_request, narrow, wide, layout, step)
-    return Total(reply, survivors, overflows)
+    return SecureSum(reply, survivors, overflows)

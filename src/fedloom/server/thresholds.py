@@ -24,20 +24,33 @@ def apply_thresholds(
 
 
 def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> dict[str, float]:
-    """Change `weights` in place, and return the probability that each label had to pass."""
-    evaluators, head, sums = federation.evaluators["val"], federation.task.head, Sum()
-    if (goal := config.threshold or "none") == "none" or not evaluators.holding("val"):
+    """Choose thresholds on the validation rows, and move the head's biases in `weights` by them.
+
+    Return the probability that each label had to pass before that move.
+    """
+    evaluators = federation.evaluators["val"]
+    head = federation.task.head
+    goal = config.threshold or "none"
+    if goal == "none" or not evaluators.holding("val"):
         return {}
+    sums = Sum()
     federation.ask(evaluators, dict.fromkeys(evaluators.holding("val"), Evaluate("val", weights, full=True)), sums)
-    counted = sums.finish()["histograms"]
+    histograms = sums.finish()["histograms"]
     if head.is_multi_label:
-        cuts = dict(enumerate(curves.thresholds(counted, goal)))
+        logits = dict(enumerate(curves.thresholds(histograms, goal)))
     else:
-        rows = federation.label_counts()
-        place = head.labels.index(config.positive) if config.positive else int(rows[1] <= rows[0])
-        histogram = list(curves.each_label(counted))[place]  # of one of two labels
-        cuts = {place: curves.threshold(histogram, goal)}
+        positive = _positive_label(federation, config)
+        histogram = list(curves.each_label(histograms))[positive]
+        logits = {positive: curves.threshold(histogram, goal)}
     assert federation.layout.bias
-    for place, cut in cuts.items():
-        federation.layout.bias.of(weights)[place] -= cut
-    return {head.labels[place]: float(torch.tensor(cut).double().sigmoid()) for place, cut in cuts.items()}
+    for index, logit in logits.items():
+        federation.layout.bias.of(weights)[index] -= logit
+    return {head.labels[index]: float(torch.tensor(logit).double().sigmoid()) for index, logit in logits.items()}
+
+
+def _positive_label(federation: Federation, config: Config) -> int:
+    """Return the index of the class that the threshold is for: that of --positive, or else the rarer of the two."""
+    if config.positive:
+        return federation.task.head.labels.index(config.positive)
+    counts = federation.label_counts()
+    return 1 if counts[1] <= counts[0] else 0

@@ -1,12 +1,11 @@
-"""A round's updates, joined into one: as a running mean, or by an aggregator that reads them back from disk."""
+"""Aggregate a round's updates: as a running mean, or by an aggregator that reads them all back from disk."""
 
 import math
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,138 +17,166 @@ from fedloom.algorithms.compression import expand
 from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
-from fedloom.protocol.base import NotFinite, Reply
-from fedloom.protocol.messages import Update
+from fedloom.protocol.base import NotFinite, Reply, Request
+from fedloom.protocol.messages import Train, Update
 from fedloom.runs.files import wrap_io_errors
 from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 
-_SLICE = 2**21  # floats, over all clients
+_SLICE = 2**21  # values that an aggregator is given at once, over all clients
 
 
 @dataclass(frozen=True)
 class Contribution:
+    """What is kept of one client's update, once its values are in the sum."""
+
     loss: float
     count: int
     weight: float
     shrink: float
-    reading: UpdateSketch | None
+    sketch: UpdateSketch | None
 
 
 class RunningMean:
-    def __init__(self, layout: ParamLayout, room: Tensor, sketcher: UpdateSketcher | None = None) -> None:
-        self._layout, self._total, self.sketcher = layout, room.zero_(), sketcher
-        self._control: Tensor | None = None
+    """The weighted mean of the updates. It holds one sum, however many clients there are."""
+
+    def __init__(self, layout: ParamLayout, buffer: Tensor, sketcher: UpdateSketcher | None = None) -> None:
+        """`buffer` is overwritten with the sum."""
+        self._layout = layout
+        self._sum = buffer.zero_()
+        self._control_sum: Tensor | None = None
+        self.sketcher = sketcher
         self.records: dict[str, Contribution] = {}
 
     def add(self, client: str, reply: Reply) -> None:
         assert isinstance(reply, Update)
         if not reply.count:
             return
-        values = expand(reply, self._layout.trained).values.to(self._total.device)
-        reading = self.sketcher.read(values) if self.sketcher else None
-        # One NaN or infinity spoils a sum, which is several times cheaper than testing each value.
-        sums = [reading.norm if reading else values.sum(), 0 if reply.control is None else reply.control.sum()]
-        if not math.isfinite(sum(map(float, sums)) + reply.loss + reply.shrink + reply.weight):
+        values = expand(reply, self._layout.trained).values.to(self._sum.device)
+        sketch = self.sketcher.sketch(values) if self.sketcher else None
+        if not _is_finite(reply, values, sketch):
             raise NotFinite(is_update=True)
-        self._fold(client, values, reply)
+        self._add_values(client, values, reply)
         self._add_control(reply.control)
-        self.records[client] = Contribution(reply.loss, reply.count, reply.weight, reply.shrink, reading)
+        self.records[client] = Contribution(reply.loss, reply.count, reply.weight, reply.shrink, sketch)
+
+    def partial_sums(self, request: Request, layout: ParamLayout) -> list[Tensor]:
+        """Return the tensors that workers all-reduce in place."""
+        assert isinstance(request, Train)
+        if request.control is None:
+            return [self._sum]
+        if self._control_sum is None:
+            self._control_sum = torch.zeros_like(self._sum)
+        return [self._sum, self._control_sum]
 
     def merge(self, other: Self) -> None:
-        self._total.add_(other._total)
-        self._add_control(other._control)
+        """Add the updates that another accumulator holds."""
+        self._sum.add_(other._sum)
+        self._add_control(other._control_sum)
         self.records |= other.records
 
-    def sums(self, has_control: bool) -> list[Tensor]:
-        """What workers add up among themselves, in place."""
-        if has_control and self._control is None:
-            self._control = torch.zeros_like(self._total)
-        return [self._total] if self._control is None else [self._total, self._control]
-
     def finish(self) -> MeanUpdate | None:
-        """None when no client trained."""
-        if not (records := self.records.values()):
+        """Return the aggregated update, or None if no client trained."""
+        if not self.records:
             return None
-        loss = math.fsum(each.loss for each in records) / sum(each.count for each in records)
-        return MeanUpdate(*self._joined(), loss, self._control)
+        loss = math.fsum(record.loss for record in self.records.values())
+        count = sum(record.count for record in self.records.values())
+        values, shrink = self._aggregate()
+        return MeanUpdate(values, shrink, loss / count, self._control_sum)
 
-    def figures(self) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
-        """What is recorded of each client, in order of name, and the probe's tensors in that order."""
+    def diagnostics(self) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
+        """Return what is recorded of each client, in order of name, and the sketches' tensors in that order."""
         records = dict(sorted(self.records.items()))
-        readings = {name: each.reading for name, each in records.items() if each.reading}
-        found, samples = (
-            compare_sketches(readings, {name: records[name].weight for name in readings}) if readings else ({}, {})
-        )
-        return {
-            name: {"count": each.count, "train_loss": each.loss / each.count} | found.get(name, {})
-            for name, each in records.items()
-        }, samples
+        stats: dict[str, dict[str, Any]] = {
+            name: {"count": record.count, "train_loss": record.loss / record.count} for name, record in records.items()
+        }
+        sketches = {name: record.sketch for name, record in records.items() if record.sketch}
+        if not sketches:
+            return stats, {}
+        comparisons, tensors = compare_sketches(sketches, {name: records[name].weight for name in sketches})
+        for name, comparison in comparisons.items():
+            stats[name] |= comparison
+        return stats, tensors
 
-    def _fold(self, client: str, values: Tensor, reply: Update) -> None:
-        self._layout.add_into(self._total, values, reply.token_ids, reply.weight)
+    def _add_values(self, client: str, values: Tensor, update: Update) -> None:
+        self._layout.add_into(self._sum, values, update.token_ids, update.weight)
 
-    def _joined(self) -> tuple[Tensor, float]:
-        weight = math.fsum(each.weight for each in self.records.values())
-        return self._total.div_(weight), math.fsum(each.weight * each.shrink for each in self.records.values()) / weight
+    def _aggregate(self) -> tuple[Tensor, float]:
+        """Return the aggregated update's `values` and `shrink`."""
+        total_weight = math.fsum(record.weight for record in self.records.values())
+        shrink = math.fsum(record.weight * record.shrink for record in self.records.values()) / total_weight
+        return self._sum.div_(total_weight), shrink
 
     def _add_control(self, control: Tensor | None) -> None:
-        if control is not None:
-            self._control = torch.zeros_like(self._total) if self._control is None else self._control
-            self._control.add_(control.to(self._total.device))
+        if control is None:
+            return
+        if self._control_sum is None:
+            self._control_sum = torch.zeros_like(self._sum)
+        self._control_sum.add_(control.to(self._sum.device))
+
+
+def _is_finite(update: Update, values: Tensor, sketch: UpdateSketch | None) -> bool:
+    """Test the sum of all the update's numbers, which one NaN or infinity spoils. That is faster than testing each."""
+    total = sketch.norm if sketch else float(values.sum())
+    if update.control is not None:
+        total += float(update.control.sum())
+    return math.isfinite(total + update.loss + update.shrink + update.weight)
 
 
 class StoredUpdates(RunningMean):
-    """Each update is written out whole, weight decay included, to a file that has no name and so outlives nothing."""
+    """Keeps every update for an aggregator, with weight decay written out, in a temporary file that has no name."""
 
     def __init__(
         self,
         layout: ParamLayout,
-        room: Tensor,
+        buffer: Tensor,
         sketcher: UpdateSketcher | None,
         aggregator: Aggregator,
         weights: Tensor,
         folder: Path,
     ) -> None:
-        super().__init__(layout, room, sketcher)
-        self._aggregator, self._weights, self._folder = aggregator, weights[: layout.trained], folder
+        super().__init__(layout, buffer, sketcher)
+        self._aggregator = aggregator
+        self._weights = weights[: layout.trained]
+        self._folder = folder
         with wrap_io_errors(folder):
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this object
-        self._stored: dict[str, tuple[IO[bytes], int, float]] = {}  # a file, a place in it, and the update's norm
-
-    def merge(self, other: Self) -> None:
-        super().merge(other)
-        self._stored |= other._stored
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - `finish` closes it
+        self._offsets: dict[str, int] = {}  # where each client's update begins in the file
+        self._norms: dict[str, float] = {}
 
     def finish(self) -> MeanUpdate | None:
         with self._file:
             return super().finish()
 
-    def _fold(self, client: str, values: Tensor, reply: Update) -> None:
-        whole = torch.mul(self._weights, reply.shrink, out=self._total)
-        self._layout.add_into(whole, values, reply.token_ids)
-        self._stored[client] = self._file, self._file.tell(), l2_norm(whole)
+    def _add_values(self, client: str, values: Tensor, update: Update) -> None:
+        dense = torch.mul(self._weights, update.shrink, out=self._sum)
+        self._layout.add_into(dense, values, update.token_ids)
+        self._offsets[client] = self._file.tell()
+        self._norms[client] = l2_norm(dense)
         with wrap_io_errors(self._folder, ", and resume"):
-            self._file.write(whole.cpu().numpy().data)
+            self._file.write(dense.cpu().numpy().data)
             self._file.flush()
 
-    def _joined(self) -> tuple[Tensor, float]:
-        names = sorted(self._stored)  # so that the order of arrival changes nothing
+    def _aggregate(self) -> tuple[Tensor, float]:
+        names = sorted(self._offsets)  # so that the order of arrival changes nothing
         weights = torch.tensor([float(self.records[name].weight) for name in names])
-        norms = torch.tensor([self._stored[name][2] for name in names])
-        joined = self._aggregator(Updates(names, weights / weights.sum(), norms, lambda: self._slices(names)))
-        if not isinstance(joined, Tensor) or joined.shape != self._total.shape:
+        norms = torch.tensor([self._norms[name] for name in names])
+        result = self._aggregator(Updates(names, weights / weights.sum(), norms, lambda: self._slices(names)))
+        if not isinstance(result, Tensor) or result.shape != self._sum.shape:
+            given = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise PluginError(
-                f"--aggregate gave {tuple(joined.shape) if isinstance(joined, Tensor) else type(joined).__name__}, "
-                f"and not a tensor of {len(self._total):,} values. Join the results of all its slices with torch.cat."
+                f"--aggregate gave {given}, and not a tensor of {len(self._sum):,} values. "
+                "Join the results of all its slices with torch.cat."
             )
-        return self._total.copy_(joined), 0.0
+        return self._sum.copy_(result), 0.0
 
     def _slices(self, names: list[str]) -> Iterator[Tensor]:
-        size, width = len(self._total), max(_SLICE // len(names), 1)
+        """Yield all the updates, as tensors of shape (clients, some of the values)."""
+        size = len(self._sum)
+        width = max(_SLICE // len(names), 1)
         for start in range(0, size, width):
             # NumPy's, since the heap cannot reuse torch's aligned blocks once a slice's small result lies between them.
-            part = np.empty((len(names), min(width, size - start)), np.float32)
-            for row, name in zip(part, names, strict=True):
-                file, offset, _ = self._stored[name]
-                os.preadv(file.fileno(), [row.data], offset + start * row.itemsize)
-            yield torch.from_numpy(part)
+            rows = np.empty((len(names), min(width, size - start)), np.float32)
+            for row, name in zip(rows, names, strict=True):
+                self._file.seek(self._offsets[name] + start * row.itemsize)
+                self._file.readinto(row.data)
+            yield torch.from_numpy(rows)

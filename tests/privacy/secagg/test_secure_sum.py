@@ -50,7 +50,9 @@ def wired(bench, *loss):
 
 def mean_of(bench, names):
     updates = RunningMean(bench.layout, zeros(bench.layout.trained, bench.runner.device))
-    summed = bench.federation.total(bench.plan, dict.fromkeys(names, Train(1, 0, bench.plan, bench.start)), updates)
+    summed = bench.federation.sum_replies(
+        bench.plan, dict.fromkeys(names, Train(1, 0, bench.plan, bench.start)), updates
+    )
     return summed, updates.finish(), sum(each.weight for each in updates.records.values())
 
 
@@ -75,8 +77,8 @@ def test_the_sums_of_the_head_are_the_plain_ones(bench):
     found, expected = Sum(), Sum()
     secure, plain = wired(bench(secure=True, **UNEQUAL), Mask, LOST), bench(**UNEQUAL)
     request = SumFeatures(0, 1.0, plain.start)
-    summed = secure.federation.total(secure.plan, dict.fromkeys(secure.clients, request), found)
-    plain.federation.total(plain.plan, dict.fromkeys(summed, request), expected)
+    summed = secure.federation.sum_replies(secure.plan, dict.fromkeys(secure.clients, request), found)
+    plain.federation.sum_replies(plain.plan, dict.fromkeys(summed, request), expected)
     torch.testing.assert_close(found.finish(), expected.finish(), atol=7 * 2.0**-27, rtol=0)
 
 
