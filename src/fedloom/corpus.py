@@ -1,4 +1,4 @@
-"""What a reader hands to a task: texts, and what the model should make of each."""
+"""Define the corpus that a reader hands to a task: texts, and the answer that the model should give for each."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ _WORD_OR_MARK = regex.compile(rf"{WORD.pattern}|[^\s\p{{C}}]")
 
 @dataclass(frozen=True, slots=True)
 class Tagged:
-    """Word i is `text[starts[i]:ends[i]]`. Words are in order, and none is empty or overlaps another."""
+    """The words of a text, with a tag for each.
+
+    Word i is `text[starts[i]:ends[i]]`. Words are in order, and none is empty or overlaps another.
+    """
 
     starts: Sequence[int]
     ends: Sequence[int]
@@ -33,15 +36,19 @@ class Tagged:
     unannotated: frozenset[str] = frozenset()  # types that the row's client never marked, so its `O` may be one
 
     def __post_init__(self) -> None:
-        """A short text's offsets fit in bytes, which take a third of a tuple's room."""
-        kept = bytes if not self.ends or self.ends[-1] < 256 else tuple
-        object.__setattr__(self, "starts", kept(self.starts))
-        object.__setattr__(self, "ends", kept(self.ends))
+        """Store a short text's offsets as bytes, which take a third of a tuple's memory."""
+        fits_in_bytes = not self.ends or self.ends[-1] < 256
+        container = bytes if fits_in_bytes else tuple
+        object.__setattr__(self, "starts", container(self.starts))
+        object.__setattr__(self, "ends", container(self.ends))
 
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    """In transformers' layout: each message has a `role` and a string `content`, and may have `tool_calls`."""
+    """A conversation in transformers' layout.
+
+    Each message has a `role` and a string `content`, and may have `tool_calls`.
+    """
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
@@ -49,17 +56,24 @@ class Chat:
 
 @dataclass(frozen=True)
 class Corpus:
+    """Texts and their answers, row by row."""
+
     texts: Sequence[str]
     answers: Sequence[Any]  # see `Form`
     pairs: Sequence[str] | None = None  # each row's second text
 
     def take(self, rows: Sequence[int]) -> "Corpus":
-        pairs = self.pairs and [self.pairs[row] for row in rows]
-        return Corpus([self.texts[row] for row in rows], [self.answers[row] for row in rows], pairs)
+        """Return a corpus of these rows, in this order."""
+        texts = [self.texts[row] for row in rows]
+        answers = [self.answers[row] for row in rows]
+        pairs = self.pairs
+        if pairs:
+            pairs = [pairs[row] for row in rows]
+        return Corpus(texts, answers, pairs)
 
 
 def word_bounds(text: str) -> list[tuple[int, int]]:
-    """Where each word and each mark of a running text starts and ends."""
+    """Return where each word and each punctuation mark of a running text starts and ends."""
     return list(each_word(text))
 
 

@@ -74,7 +74,7 @@ def test_a_test_label_never_seen_in_training(refusal, cli, trained, tmp_path):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"clients": 241}, "has only 240 rows to deal. Lower --clients."),
+        ({"clients": 241}, "has only 240 rows to partition. Lower --clients."),
         ({"round": 3}, "--rounds"),
         ({"algorithm": "fedavgg"}, "--algorithm cannot be 'fedavgg': give auto, fedavg, fedsgd"),
         ({"partition": "dirchlet:0.5"}, "Did you mean 'dirichlet'?"),

@@ -1,1 +1,1 @@
-"""Readers, splits and partitions."""
+"""Read the user's files, and partition their rows among clients and splits."""

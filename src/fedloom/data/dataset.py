@@ -1,28 +1,33 @@
-"""From the user's files to each client's rows for training, validation and test."""
+"""Build the federated dataset: from the user's files to each client's rows for training, validation and test."""
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, islice, repeat
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from fedloom.config import SPLITS, DataOptions, TaskName, faults, flag
-from fedloom.config.faults import Fault
+from fedloom.config import SPLITS, DataOptions, TaskName, flag
+from fedloom.config.faults import Fault, parse_faults
 from fedloom.corpus import Chat, Corpus, Form, Tagged
 from fedloom.data.inject.corruption import corrupt
-from fedloom.data.labels import tag_map as tag_maps
-from fedloom.data.labels import vocabulary
-from fedloom.data.labels.tag_map import EVERYONE
+from fedloom.data.labels import tag_map, vocabulary
+from fedloom.data.labels.unify import UNKNOWN_LABELS_REMEDY, unify_labels
 from fedloom.data.load import Rows, read_rows
-from fedloom.data.partition import assignment
-from fedloom.data.partition.assignment import Assignment, Embed
-from fedloom.data.partition.splits import TRAIN, hold_out, text_key
+from fedloom.data.partition.assignment import (
+    Assignment,
+    assign_by_name,
+    assign_by_partition,
+    check_clusters_are_used,
+    check_partition_spec,
+)
+from fedloom.data.partition.clustering import Embed
+from fedloom.data.partition.splits import TRAIN, hold_out, splits_from_column, text_key
 from fedloom.errors import FedloomError
 
+# How a message describes the rows of each form.
 FORMS: dict[Form, str] = {
     "label": "a label for each text",
     "labels": "several labels for each text",
@@ -33,237 +38,191 @@ FORMS: dict[Form, str] = {
     "completion": "prompts and completions",
     "chat": "chats",
 }
-_UNKNOWN_LABELS = "Correct or remove those rows, or name every label in --labels."
 
 
 @dataclass(frozen=True)
 class FederatedDataset:
-    """Rows are numbered through the training files, and then through the server's own."""
+    """All rows of a run, with the client and the split of each.
+
+    Rows are numbered through the training files, and then through the server's files.
+    """
 
     files: list[Rows]
     server_files: dict[str, Rows]  # by split
     task: TaskName
     form: Form
     label_names: list[str]
-    texts: list[str]
+    texts: list[str]  # as they were read, before any injected fault
     corpus: Corpus
-    labels: np.ndarray  # each row's stratum: the place of its rarest label in `label_names`, or one past the end
-    clients: dict[str, dict[str, np.ndarray]]  # the row numbers of each split; clients with no rows are not here
-    server: dict[str, np.ndarray]
+    labels: np.ndarray  # each row's stratum: the index of its rarest label in `label_names`, or one past the end
+    clients: dict[str, dict[str, np.ndarray]]  # client → split → row numbers; clients with no rows are not here
+    server: dict[str, np.ndarray]  # split → row numbers
     owners: Assignment
     faults: list[Fault]  # those of labels and text are in `corpus` already
     groups: list[str] | None  # each row's --group-column value; empty for the server's rows
 
     @property
     def left_out(self) -> list[str]:
+        """Return the names of the clients that the partition gave no rows."""
         return [name for name in self.owners.names if name not in self.clients]
 
     @property
     def all_files(self) -> list[Rows]:
+        """Return the training files, and then the server's."""
         return [*self.files, *self.server_files.values()]
 
     @property
     def gaps(self) -> set[frozenset[str]]:
-        """Each set of types that some client left unannotated."""
-        return {tagged.unannotated for tagged in self.corpus.answers} if self.task == "tag" else set()
+        """Return each set of entity types that some client left unannotated."""
+        if self.task != "tag":
+            return set()
+        return {tagged.unannotated for tagged in self.corpus.answers}
 
     def rows_of(self, split: str) -> np.ndarray:
-        own = [held[split] for held in self.clients.values()]
-        return self.server[split] if split in self.server else np.sort(np.concatenate([np.empty(0, np.int64), *own]))
+        """Return the sorted row numbers of a split: the server's if it holds that split, or else all clients'."""
+        if split in self.server:
+            return self.server[split]
+        client_rows = [splits[split] for splits in self.clients.values()]
+        return np.sort(np.concatenate([np.empty(0, np.int64), *client_rows]))
 
     def keys(self, rows: Iterable[int]) -> Iterator[str]:
-        """The form under which rows are repeats of each other."""
-        return map(text_key, _whole_texts(self.texts, self.corpus.pairs, rows))
+        """Yield a key for each of these rows. Rows with the same key repeat each other's text."""
+        return map(text_key, _texts_with_pairs(self.texts, self.corpus.pairs, rows))
 
     def overlap(self, split: str, other: str) -> int:
-        """How many rows of one split have a text that is in the other too."""
-        others = set(map(hash, self.keys(self.rows_of(other).tolist())))
-        return sum(hash(key) in others for key in self.keys(self.rows_of(split).tolist()))
+        """Return how many rows of one split have a text that is in the other too."""
+        split_keys = self.keys(self.rows_of(split).tolist())
+        other_keys = self.keys(self.rows_of(other).tolist())
+        other_hashes = set(map(hash, other_keys))
+        return sum(hash(key) in other_hashes for key in split_keys)
 
     def label_counts(self, rows: np.ndarray) -> np.ndarray:
-        """The rows, spans or words that each of `label_names` has among these rows."""
+        """Return how many rows, spans or words each of `label_names` has among these rows."""
         if self.form == "label":
             return np.bincount(self.labels[rows], minlength=len(self.label_names))
-        counts = vocabulary.count_names(self.form, map(self.corpus.answers.__getitem__, rows.tolist()))
+        answers = (self.corpus.answers[row] for row in rows.tolist())
+        counts = vocabulary.count_names(self.form, answers)
         return np.array([counts[name] for name in self.label_names], np.int64)
 
 
 def load_dataset(
     config: DataOptions, sources: Sequence[object], server_sources: Mapping[str, object], embed: Embed | None = None
 ) -> FederatedDataset:
-    """`server_sources` holds what --val and --test name, where they are not shares."""
-    assignment.check(config)
-    return partition_rows(config, _training_files(config, sources), server_sources, embed)
+    """Read the training files and partition them. `server_sources` holds the files of --val and --test, by split."""
+    check_partition_spec(config)
+    files = _read_training_files(config, sources)
+    return partition_rows(config, files, server_sources, embed)
 
 
 def partition_rows(
     config: DataOptions, files: list[Rows], server_sources: Mapping[str, object], embed: Embed | None = None
 ) -> FederatedDataset:
-    task, form = files[0].task, files[0].form
-    _refuse_idle_options(config, files[0])
-    # Lines above the training file's header say nothing of another file, where the header is found by its names.
-    reading = config.model_copy(update={"header_row": None}) if (config.header_row or 0) > 1 else config
-    server_files = {
-        split: read_rows(source, reading, form=form, prefer=files[0].columns)
-        for split, source in server_sources.items()
-    }
-    everything = [*files, *server_files.values()]
-    texts, pairs = [text for rows in everything for text in rows.texts], _joined(rows.pairs for rows in everything)
-    count = sum(len(rows.texts) for rows in files)
+    """Give each row of the training files a split and a client, read the server's files, and inject any --fault."""
+    form = files[0].form
+    _check_label_options(config, files[0])
+    server_files = _read_server_files(config, server_sources, files[0])
+    all_files = [*files, *server_files.values()]
+    texts = [text for rows in all_files for text in rows.texts]
+    pairs = _concatenate(rows.pairs for rows in all_files)
+    groups = _concatenate(rows.groups for rows in files)
+    num_client_rows = sum(len(rows.texts) for rows in files)
 
-    groups = _joined(rows.groups for rows in files)
-    if given := _joined(rows.splits for rows in files):
-        splits = _given_splits(config, given, server_files)
+    # 1. Give each row a split. The label list is taken from all rows, unless the user marked the training rows.
+    split_names = _concatenate(rows.splits for rows in files)
+    if split_names:
+        splits = splits_from_column(config, split_names, server_files.keys())
+        defines_labels = (splits == TRAIN).tolist()
     else:
-        whole = list(_whole_texts(texts, pairs, range(count)))
-        splits = hold_out(whole, groups, config.seed, config.share("val"), config.share("test"))
+        client_texts = list(_texts_with_pairs(texts, pairs, range(num_client_rows)))
+        splits = hold_out(client_texts, groups, config.seed, config.share("val"), config.share("test"))
+        defines_labels = [True] * num_client_rows
 
-    named = assignment.assign_by_name(files)
-    learnable = (splits == TRAIN).tolist() if given else [True] * count
-    label_names, answers = _shared_labels(config, everything, named, learnable)
-    labels = vocabulary.strata(form, answers, label_names, count)
-    held = named or assignment.assign_by_partition(config, files[0], labels[:count], label_names, embed)
-    assignment.refuse_idle_clusters(config, held)
-    names, places = held.names, held.places
-    if unannotated := tag_maps.parse_unannotated(config.unannotated, label_names):
-        tag_maps.check_clients("--unannotated", unannotated, names)
-        answers[:count] = tag_maps.mark_unannotated(answers[:count], [names[at] for at in places], unannotated)
+    # 2. Spell all files' labels alike. --tag-map needs the clients that the data names.
+    assignment = assign_by_name(files)
+    label_names, answers = unify_labels(config, all_files, assignment, defines_labels)
+    strata = vocabulary.strata(form, answers, label_names, num_client_rows)
 
-    by_client = np.split(np.argsort(places, kind="stable"), np.cumsum(np.bincount(places, minlength=len(names)))[:-1])
-    parted: dict[str, dict[str, np.ndarray]] = {
-        name: {split: rows[splits[rows] == number] for number, split in enumerate(SPLITS)}
-        for name, rows in zip(names, by_client, strict=True)
-    }
+    # 3. Give each row a client, if the data does not name one.
+    if assignment is None:
+        assignment = assign_by_partition(config, files[0], strata[:num_client_rows], label_names, embed)
+    check_clusters_are_used(config, assignment)
+    unannotated = tag_map.parse_unannotated(config.unannotated, label_names)
+    if unannotated:
+        tag_map.check_clients("--unannotated", unannotated, assignment.names)
+        row_clients = assignment.row_clients()
+        answers[:num_client_rows] = tag_map.mark_unannotated(answers[:num_client_rows], row_clients, unannotated)
+    client_rows = _rows_by_client_and_split(assignment, splits)
+
+    # 4. Inject faults into the training rows.
     corpus = Corpus(texts, answers, pairs)
-    if planted := faults.parse_faults(config.fault, names):
-        training = {name: own["train"] for name, own in parted.items()}
-        corpus = corrupt(corpus, form, label_names, training, planted, config.seed)
-        labels = vocabulary.strata(form, corpus.answers, label_names, count)
-    server = _numbered(server_files, count)
-    clients = {name: own for name, own in parted.items() if any(map(len, own.values()))}
-    groups = groups and groups + [""] * (len(texts) - len(groups))
+    faults = parse_faults(config.fault, assignment.names)
+    if faults:
+        training_rows = {name: rows["train"] for name, rows in client_rows.items()}
+        corpus = corrupt(corpus, form, label_names, training_rows, faults, config.seed)
+        strata = vocabulary.strata(form, corpus.answers, label_names, num_client_rows)
+
+    if groups:
+        groups += [""] * (len(texts) - len(groups))
     return FederatedDataset(
-        files, server_files, task, form, label_names, texts, corpus, labels, clients, server, held, planted, groups
+        files=files,
+        server_files=server_files,
+        task=files[0].task,
+        form=form,
+        label_names=label_names,
+        texts=texts,
+        corpus=corpus,
+        labels=strata,
+        clients={name: rows for name, rows in client_rows.items() if any(map(len, rows.values()))},
+        server=_number_server_rows(server_files, first_row=num_client_rows),
+        owners=assignment,
+        faults=faults,
+        groups=groups,
     )
 
 
 def load_server_dataset(config: DataOptions, form: Form, server_sources: Mapping[str, object]) -> FederatedDataset:
-    """What the server of real sites holds: no client's row, and any files of --val and --test."""
+    """Return the dataset of the server of real sites: no client's row, and any files of --val and --test."""
     assert config.task
-    files = {split: read_rows(source, config, form=form) for split, source in server_sources.items()}
-    known = "the list of labels"
-    parts = [corpus_of(rows, config.labels, known, _UNKNOWN_LABELS, config.tag_map) for rows in files.values()]
-    texts, answers = [text for each in parts for text in each.texts], [row for each in parts for row in each.answers]
-    corpus = Corpus(texts, answers, _joined(rows.pairs for rows in files.values()))
-    labels, nobody = vocabulary.strata(form, answers, config.labels, len(texts)), Assignment([], np.empty(0, np.int64))
-    server = _numbered(files, 0)
+    server_files = {split: read_rows(source, config, form=form) for split, source in server_sources.items()}
+    texts: list[str] = []
+    answers: list[Any] = []
+    for rows in server_files.values():
+        corpus = corpus_of(rows, config.labels, "the list of labels", UNKNOWN_LABELS_REMEDY, config.tag_map)
+        texts += corpus.texts
+        answers += corpus.answers
+    pairs = _concatenate(rows.pairs for rows in server_files.values())
     return FederatedDataset(
-        [], files, config.task, form, config.labels, texts, corpus, labels, {}, server, nobody, [], None
+        files=[],
+        server_files=server_files,
+        task=config.task,
+        form=form,
+        label_names=config.labels,
+        texts=texts,
+        corpus=Corpus(texts, answers, pairs),
+        labels=vocabulary.strata(form, answers, config.labels, len(texts)),
+        clients={},
+        server=_number_server_rows(server_files, first_row=0),
+        owners=Assignment([], np.empty(0, np.int64)),
+        faults=[],
+        groups=None,
     )
 
 
-def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_map: Sequence[str] = ()) -> Corpus:
-    """Rows to score a trained model on. Rare labels that it cannot know are left out, with a note in `rows.notes`."""
-    renames = tag_maps.parse_renames(tag_map) if rows.task == "tag" else {}
-    answers = tag_maps.rename(rows.form, rows.answers, [EVERYONE] * len(rows.answers), renames)
-    answers = vocabulary.conform(rows, answers, label_names, known, remedy, may_drop=rows.form in vocabulary.OPEN_FORMS)
-    return Corpus(rows.texts, answers, rows.pairs)
-
-
-def why_untrainable(config: DataOptions, dataset: FederatedDataset) -> str | None:
-    """Why nothing can be trained on these rows, if nothing can."""
-    files, training = dataset.files, dataset.rows_of("train")
-    least = {"label": 2, "words": 2, "labels": 1, "spans": 1}.get(dataset.form, 0)
-    present = np.flatnonzero(dataset.label_counts(np.arange(sum(len(rows.texts) for rows in files))))
-    if len(present) < least:
-        where = f"the first {config.limit:,} rows of " if config.limit else ""
-        where = f"a sample of {config.sample:,} from " + where if config.sample else where
-        where += ", ".join(rows.source for rows in files)
-        if config.limit:
-            remedy = "Raise --limit, or use --sample"
-        elif config.sample:
-            remedy = "Raise --sample"
-        elif len(present):
-            remedy = "Add rows that have another, or check --label"
-        else:
-            remedy = "Add rows that have one, or check --label"
-        if not len(present):
-            kind = "an entity" if dataset.form == "spans" else "a label"
-            return f"In {where}, no row has {kind}, so there is nothing to learn. {remedy}."
-        holder = f"column {files[0].label_column!r} holds" if files[0].label_column else "there is"
-        only = dataset.label_names[present[0]]
-        return f"In {where}, {holder} only one class, {only!r}, and a classifier needs two. {remedy}."
-    remedy = "Mark more rows as train" if config.split_column else "Add rows, or use --val 0 --test 0"
-    if np.count_nonzero(dataset.label_counts(training)) < least:
-        lack = {"spans": "No entity is", "labels": "No label is"}.get(dataset.form, "Fewer than two classes are")
-        return f"{lack} left to train on once rows are held out. {remedy}."
-    return None if len(training) else f"No row is left to train on once rows are held out. {remedy}."
-
-
-def fingerprint(rows: Rows) -> str:
-    """A digest of the rows as they were read, so a file that is only saved another way keeps it."""
-
-    def fields(answer: Tagged | Chat) -> object:
-        if isinstance(answer, Chat):
-            return answer.messages, answer.tools
-        return list(answer.starts), list(answer.ends), answer.tags
-
-    digest = hashlib.sha256()
-    columns: list[list[Any]] = [rows.texts, rows.answers, rows.clients or [], rows.groups or [], rows.splits or []]
-    for column in [*columns, *filter(None, [rows.pairs])]:
-        for start in range(0, len(column) + 1, 10_000):
-            digest.update(json.dumps(column[start : start + 10_000], default=fields).encode())
-    return digest.hexdigest()
-
-
-def _shared_labels(
-    config: DataOptions, files: list[Rows], named: Assignment | None, learnable: list[bool]
-) -> tuple[list[str], list[Any]]:
-    """The label list, and the answers of all files in its spelling. The server's files come last."""
-    form, renames = files[0].form, tag_maps.parse_renames(config.tag_map)
-    if named is None and renames.keys() - {EVERYONE}:
-        raise FedloomError(
-            f"--tag-map names the client {next(iter(renames.keys() - {EVERYONE}))!r}, but one file is being dealt. "
-            "Leave the client out, or give a file for each client or --client-column."
-        )
-    tag_maps.check_clients("--tag-map", renames, named.names if named else ())
-    holders = chain((named.names[at] for at in named.places) if named else (), repeat(EVERYONE))
-    answers = [tag_maps.rename(form, rows.answers, list(islice(holders, len(rows.answers))), renames) for rows in files]
-    if renames:
-        tag_maps.refuse_unknown_types(renames, vocabulary.count_names(form, chain(*(rows.answers for rows in files))))
-
-    counts = [vocabulary.count_names(form, each) for each in answers]
-    names = config.labels or vocabulary.label_list(
-        vocabulary.count_names(form, compress(chain(*answers), learnable)), counts
-    )
-    if form in vocabulary.OPEN_FORMS and not config.labels:
-        for rows, held in zip(files, counts, strict=True):
-            if unseen := [label for label, name in vocabulary.match(held, names).items() if name is None]:
-                rows.notes.append(
-                    f"{vocabulary.describe(rows, held, unseen)}, which no training row has. They count as misses."
-                )
-                names = vocabulary.label_list(Counter([*names, *unseen]), counts)
-    known = "--labels" if config.labels else "the training data"
-    remedy = _UNKNOWN_LABELS
-    if form == "spans":
-        remedy = "Rename or drop those types with --tag-map, or name every type in --labels."
-    conformed = (
-        vocabulary.conform(rows, each, names, known, remedy) for rows, each in zip(files, answers, strict=True)
-    )
-    return list(names), list(chain(*conformed))
-
-
-def _training_files(config: DataOptions, sources: Sequence[object]) -> list[Rows]:
+def _read_training_files(config: DataOptions, sources: Sequence[object]) -> list[Rows]:
+    """Read each source, and raise unless all have one form."""
     if not sources:
         raise FedloomError("There is no training data. Name a file, or set `data` in the configuration.")
     options = config.model_dump(include={"task", "client_column", "group_column", "split_column", "limit", "sample"})
     files = [read_rows(source, config, **options) for source in sources]
-    if several := next((rows for rows in files if rows.form == "labels"), None):
-        like = {"label_separator": several.columns.get("label_separator")}
-        files = [
-            read_rows(source, config, form="labels", prefer=like, **options) if rows.form == "label" else rows
-            for source, rows in zip(sources, files, strict=True)
-        ]
+
+    # One multi-label file makes the task multi-label, so the single-label files are read again as such.
+    multi_label_files = [rows for rows in files if rows.form == "labels"]
+    if multi_label_files:
+        prefer = {"label_separator": multi_label_files[0].columns.get("label_separator")}
+        for index, source in enumerate(sources):
+            if files[index].form == "label":
+                files[index] = read_rows(source, config, form="labels", prefer=prefer, **options)
+
     for rows in files:
         if rows.form != files[0].form:
             raise FedloomError(
@@ -273,36 +232,135 @@ def _training_files(config: DataOptions, sources: Sequence[object]) -> list[Rows
     return files
 
 
-def _refuse_idle_options(config: DataOptions, rows: Rows) -> None:
-    uses = {"labels": vocabulary.NAMES_IN, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
-    for key, forms in uses.items():
-        if getattr(config, key) and rows.form not in forms:
-            raise FedloomError(f"{flag(key)} has no use here: {rows.source} holds {FORMS[rows.form]}. Leave it out.")
-    if rows.form == "spans" and (tags := [name for name in config.labels if name == "O" or name[:2] in ("B-", "I-")]):
-        raise FedloomError(f"--labels has the tag {tags[0]!r}. Name the entity types alone, as in PER,LOC.")
+def _read_server_files(config: DataOptions, sources: Mapping[str, object], training_file: Rows) -> dict[str, Rows]:
+    """Read the files of --val and --test with the training file's form and columns."""
+    if config.header_row is not None and config.header_row > 1:
+        # Lines above the training file's header say nothing of another file, where the header is found by its names.
+        config = config.model_copy(update={"header_row": None})
+    return {
+        split: read_rows(source, config, form=training_file.form, prefer=training_file.columns)
+        for split, source in sources.items()
+    }
 
 
-def _numbered(files: Mapping[str, Rows], start: int) -> dict[str, np.ndarray]:
-    numbers = {}
-    for split, rows in files.items():
-        numbers[split] = np.arange(start, start + len(rows.texts))
-        start += len(rows.texts)
-    return numbers
+def _check_label_options(config: DataOptions, rows: Rows) -> None:
+    """Raise if --labels, --tag-map or --unannotated does not apply to rows of this form."""
+    forms_by_option = {"labels": vocabulary.NAMES_IN, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
+    for option, forms in forms_by_option.items():
+        if getattr(config, option) and rows.form not in forms:
+            raise FedloomError(f"{flag(option)} has no use here: {rows.source} holds {FORMS[rows.form]}. Leave it out.")
+    if rows.form == "spans":
+        for name in config.labels:
+            if name == "O" or name.startswith(("B-", "I-")):
+                raise FedloomError(f"--labels has the tag {name!r}. Name the entity types alone, as in PER,LOC.")
 
 
-def _whole_texts(texts: Sequence[str], pairs: Sequence[str] | None, rows: Iterable[int]) -> Iterator[str]:
-    return (f"{texts[row]} \0 {pairs[row]}" if pairs else texts[row] for row in rows)
+def _rows_by_client_and_split(assignment: Assignment, splits: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
+    """Return client → split → row numbers, for every client."""
+    return {
+        name: {split: rows[splits[rows] == number] for number, split in enumerate(SPLITS)}
+        for name, rows in assignment.rows_by_client().items()
+    }
 
 
-def _joined(columns: Iterable[list[str] | None]) -> list[str] | None:
+def _number_server_rows(server_files: Mapping[str, Rows], first_row: int) -> dict[str, np.ndarray]:
+    row_numbers = {}
+    for split, rows in server_files.items():
+        row_numbers[split] = np.arange(first_row, first_row + len(rows.texts))
+        first_row += len(rows.texts)
+    return row_numbers
+
+
+def _texts_with_pairs(texts: Sequence[str], pairs: Sequence[str] | None, rows: Iterable[int]) -> Iterator[str]:
+    """Yield each row's text, followed by its second text if it has one."""
+    if pairs:
+        return (f"{texts[row]} \0 {pairs[row]}" for row in rows)
+    return (texts[row] for row in rows)
+
+
+def _concatenate(columns: Iterable[list[str] | None]) -> list[str] | None:
+    """Join an optional column across files. Return None if no file has it."""
     return list(chain.from_iterable(column or () for column in columns)) or None
 
 
-def _given_splits(config: DataOptions, given: list[str], server_files: Mapping[str, Rows]) -> np.ndarray:
-    """A split that is turned off leaves its rows unused (-1): they were never meant to be trained on."""
-    if "train" not in given:
-        raise FedloomError(f"--split-column {config.split_column!r} marks no row as train. Mark some.")
-    for split in sorted(server_files.keys() & set(given)):
-        raise FedloomError(f"--split-column marks {split} rows, and --{split} names other ones. Leave --{split} out.")
-    numbers: dict[str, int] = {split: -1 if getattr(config, split, None) == 0 else n for n, split in enumerate(SPLITS)}
-    return np.array([numbers[split] for split in given], np.int8)
+def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_maps: Sequence[str] = ()) -> Corpus:
+    """Return a corpus to score a trained model on, with its labels spelt as in `label_names`.
+
+    Rare labels that the model cannot know are left out, with a note in `rows.notes`. Other unknown labels are
+    refused, in a message that calls `label_names` `known` and ends with `remedy`.
+    """
+    answers = rows.answers
+    if rows.task == "tag":
+        row_clients = [tag_map.EVERYONE] * len(answers)
+        answers = tag_map.apply_renames(rows.form, answers, row_clients, tag_map.parse_renames(tag_maps))
+    may_drop = rows.form in vocabulary.OPEN_FORMS
+    answers = vocabulary.conform(rows, answers, label_names, known, remedy, may_drop=may_drop)
+    return Corpus(rows.texts, answers, rows.pairs)
+
+
+_FINGERPRINT_CHUNK_ROWS = 10_000
+
+
+def fingerprint(rows: Rows) -> str:
+    """Return a digest of the rows as they were read, so a file that is only saved another way keeps it."""
+    columns: list[list[Any]] = [rows.texts, rows.answers, rows.clients or [], rows.groups or [], rows.splits or []]
+    if rows.pairs:
+        columns.append(rows.pairs)
+    digest = hashlib.sha256()
+    for column in columns:
+        for start in range(0, len(column) + 1, _FINGERPRINT_CHUNK_ROWS):
+            chunk = column[start : start + _FINGERPRINT_CHUNK_ROWS]
+            digest.update(json.dumps(chunk, default=_answer_as_json).encode())
+    return digest.hexdigest()
+
+
+def _answer_as_json(answer: Tagged | Chat) -> object:
+    if isinstance(answer, Chat):
+        return answer.messages, answer.tools
+    return list(answer.starts), list(answer.ends), answer.tags
+
+
+_MIN_LABELS: dict[Form, int] = {"label": 2, "words": 2, "labels": 1, "spans": 1}
+
+
+def why_untrainable(config: DataOptions, dataset: FederatedDataset) -> str | None:
+    """Return a message that says why nothing can be trained on this dataset, or None if something can."""
+    min_labels = _MIN_LABELS.get(dataset.form, 0)
+    client_rows = np.arange(sum(len(rows.texts) for rows in dataset.files))
+    present_labels = [dataset.label_names[index] for index in np.flatnonzero(dataset.label_counts(client_rows))]
+    if len(present_labels) < min_labels:
+        return _describe_too_few_labels(config, dataset, present_labels)
+
+    training_rows = dataset.rows_of("train")
+    remedy = "Mark more rows as train" if config.split_column else "Add rows, or use --val 0 --test 0"
+    if np.count_nonzero(dataset.label_counts(training_rows)) < min_labels:
+        subjects = {"spans": "No entity is", "labels": "No label is"}
+        subject = subjects.get(dataset.form, "Fewer than two classes are")
+        return f"{subject} left to train on once rows are held out. {remedy}."
+    if len(training_rows) == 0:
+        return f"No row is left to train on once rows are held out. {remedy}."
+    return None
+
+
+def _describe_too_few_labels(config: DataOptions, dataset: FederatedDataset, present_labels: list[str]) -> str:
+    where = ", ".join(rows.source for rows in dataset.files)
+    if config.limit:
+        where = f"the first {config.limit:,} rows of {where}"
+    if config.sample:
+        where = f"a sample of {config.sample:,} from {where}"
+
+    if config.limit:
+        remedy = "Raise --limit, or use --sample"
+    elif config.sample:
+        remedy = "Raise --sample"
+    elif present_labels:
+        remedy = "Add rows that have another, or check --label"
+    else:
+        remedy = "Add rows that have one, or check --label"
+
+    if not present_labels:
+        missing = "an entity" if dataset.form == "spans" else "a label"
+        return f"In {where}, no row has {missing}, so there is nothing to learn. {remedy}."
+    label_column = dataset.files[0].label_column
+    subject = f"column {label_column!r} holds" if label_column else "there is"
+    return f"In {where}, {subject} only one class, {present_labels[0]!r}, and a classifier needs two. {remedy}."

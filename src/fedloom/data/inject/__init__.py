@@ -1,1 +1,1 @@
-"""Plant faults, duplicates and canaries in a simulation's data."""
+"""Inject faults, duplicates and canaries into a simulation's data."""

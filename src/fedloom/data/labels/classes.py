@@ -1,111 +1,156 @@
-"""A column of classes: one label a row, or several."""
+"""Read class labels: one for each row (single-label), or any number (multi-label)."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from fedloom.corpus import Form
-from fedloom.data.labels.normalize import doubts, merge_spellings, not_classes, separator_of
+from fedloom.data.labels.normalize import detect_label_separator, merge_spellings, suspect_label_notes, why_not_classes
 from fedloom.data.readers.cells import Packed, strings, unpack
 from fedloom.data.readers.table import Answers, Columns, excerpt
-from fedloom.data.schema.columns import is_sentences
+from fedloom.data.schema.column_content import are_sentences
+from fedloom.data.schema.known_names import SEPARATOR_NAMES
 from fedloom.errors import FedloomError, counted, quoted_list
 
-SEPARATOR_WORDS = {"tab": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|", "none": ""}
-YES, NO = {"1", "true", "yes"}, {"0", "false", "no", ""}
+_LABEL_SEPARATOR_NAMES = SEPARATOR_NAMES | {"space": " ", "none": ""}
+_YES = {"1", "true", "yes"}
+_YES_OR_NO = _YES | {"0", "false", "no", ""}
 
 
-def read_classes(columns: Columns, texts: list[str], at: int, form: Form | None, separator: str | None) -> Answers:
-    cells = columns.cells[at]
+def read_classes(columns: Columns, texts: list[str], column: int, form: Form | None, separator: str | None) -> Answers:
+    """Read a column of labels. The rows are multi-label if `form` says so, or if any cell holds several labels."""
+    cells = columns.cells[column]
+    holds_lists = column in columns.nested
     # The whole column is judged, since a few rows of many classes are all distinct.
-    counts = Counter(filter(None, cells))
-    is_listed = at in columns.nested
+    cell_counts = Counter(filter(None, cells))
     if separator is not None:
-        separator = SEPARATOR_WORDS.get(separator.lower(), separator)
-    elif form != "label" and not is_listed:
-        separator = separator_of(counts, is_expected=form == "labels")
-    parts = {cell: _labels(columns, at, cell, separator) for cell in counts}
+        separator = _LABEL_SEPARATOR_NAMES.get(separator.lower(), separator)
+    elif form != "label" and not holds_lists:
+        separator = detect_label_separator(cell_counts, is_expected=form == "labels")
+
     notes = []
-    if is_listed and _is_multi_hot(list(parts.values())):
-        parts = {cell: [str(n) for n, mark in enumerate(marks) if mark == "1"] for cell, marks in parts.items()}
+    cell_labels = {cell: _parse_labels(columns, column, cell, separator) for cell in cell_counts}
+    if holds_lists and _is_multi_hot(list(cell_labels.values())):
+        cell_labels = {cell: _indices_of_ones(marks) for cell, marks in cell_labels.items()}
         notes.append("Each row's list of zeros and ones marks its labels, which are named by their place from 0.")
+    multi_label_cells = [cell for cell, labels in cell_labels.items() if len(labels) > 1]
 
-    each: Counter[str] = Counter()
-    for cell, rows in counts.items():
-        for label in parts[cell]:
-            each[label] += rows
-    several = [cell for cell, labels in parts.items() if len(labels) > 1]
-    # Lists of keywords may hardly repeat, and are labels all the same.
-    if form is None and (reason := not_classes(each)) and not (several and is_listed and not is_sentences(list(each))):
-        raise _not_a_label(columns, at, reason)
-    spelling, merged = merge_spellings(each)
-    sets = {cell: tuple(dict.fromkeys(spelling[label] for label in labels)) for cell, labels in parts.items()}
+    label_counts: Counter[str] = Counter()
+    for cell, num_rows in cell_counts.items():
+        for label in cell_labels[cell]:
+            label_counts[label] += num_rows
+    if form is None:
+        _check_are_classes(columns, column, label_counts, are_lists=holds_lists and bool(multi_label_cells))
+    spellings, merge_notes = merge_spellings(label_counts)
+    label_sets = {cell: tuple(dict.fromkeys(spellings[name] for name in names)) for cell, names in cell_labels.items()}
 
-    if form == "label" and several:
+    if form == "label" and multi_label_cells:
+        example = multi_label_cells[0]
         raise FedloomError(
-            f"{columns.source} has several labels at {columns.place(cells.index(several[0]))}, {excerpt(several[0])}, "
+            f"{columns.source} has several labels at {columns.place(cells.index(example))}, {excerpt(example)}, "
             "but the training data has one a row. Keep one label in each row."
         )
-    if form != "labels" and not several:
-        single = {cell: labels[0] for cell, labels in sets.items() if labels}
-        faults = {row: "no label" for row, cell in enumerate(cells) if cell not in single}
-        return Answers("label", texts, [single.get(cell, "") for cell in cells], faults, notes + merged)
-    if several and separator:
+    if form != "labels" and not multi_label_cells:
+        label_of_cell = {cell: labels[0] for cell, labels in label_sets.items() if labels}
+        skip_reasons = {row: "no label" for row, cell in enumerate(cells) if cell not in label_of_cell}
+        row_labels = [label_of_cell.get(cell, "") for cell in cells]
+        return Answers("label", texts, row_labels, skip_reasons, notes + merge_notes)
+
+    if multi_label_cells and separator:
         notes.append(
-            f"Cells such as {excerpt(several[0])} hold several labels. "
+            f"Cells such as {excerpt(multi_label_cells[0])} hold several labels. "
             "If each is one class, give --label-separator none."
         )
     # A list can be empty or missing, but a cell of separated labels has only one way to be either.
-    faults = {row: "no label" for row, cell in enumerate(cells) if not cell and (is_listed or not counts)}
-    if not faults and (blank := sum(bool(text) and not cell for text, cell in zip(texts, cells, strict=True))):
-        notes.append(f"No label applies to {counted(blank, 'row')} with an empty cell. Remove any that is unlabelled.")
-    return Answers("labels", texts, [sets.get(cell, ()) for cell in cells], faults, notes + merged, separator or None)
+    empty_rows = [row for row, cell in enumerate(cells) if not cell]
+    if holds_lists or not cell_counts:
+        skip_reasons = dict.fromkeys(empty_rows, "no label")
+    else:
+        skip_reasons = {}
+        num_unlabelled = sum(bool(texts[row]) for row in empty_rows)
+        if num_unlabelled:
+            notes.append(
+                f"No label applies to {counted(num_unlabelled, 'row')} with an empty cell. "
+                "Remove any that is unlabelled."
+            )
+    row_label_sets = [label_sets.get(cell, ()) for cell in cells]
+    return Answers("labels", texts, row_label_sets, skip_reasons, notes + merge_notes, separator or None)
 
 
-def read_indicators(columns: Columns, texts: list[str], marks: list[int]) -> Answers:
-    """A column for each label, which says whether it applies."""
-    names, faults, values = [columns.reference(at) for at in marks], {}, []
-    for row, cells in enumerate(zip(*(columns.cells[at] for at in marks), strict=True)):
-        keys = [re.sub(r"[.,]0+$", "", cell.lower()) for cell in cells]
-        if not any(keys) or not YES.union(NO).issuperset(keys):
-            faults[row] = "a mark that is not 0 or 1" if any(keys) else "no label"
-        values.append(tuple(name for name, key in zip(names, keys, strict=True) if key in YES))
-    return Answers("labels", texts, values, faults)
+def read_indicators(columns: Columns, texts: list[str], label_columns: list[int]) -> Answers:
+    """Read multi-label rows from a column for each label, which says whether that label applies."""
+    names = [columns.reference(column) for column in label_columns]
+    row_cells = zip(*(columns.cells[column] for column in label_columns), strict=True)
+    values = []
+    skip_reasons = {}
+    for row, cells in enumerate(row_cells):
+        marks = [re.sub(r"[.,]0+$", "", cell.lower()) for cell in cells]
+        if not any(marks):
+            skip_reasons[row] = "no label"
+        elif not _YES_OR_NO.issuperset(marks):
+            skip_reasons[row] = "a mark that is not 0 or 1"
+        values.append(tuple(name for name, mark in zip(names, marks, strict=True) if mark in _YES))
+    return Answers("labels", texts, values, skip_reasons)
 
 
-def class_notes(columns: Columns, labels: Sequence[str], kept: Sequence[int]) -> list[str]:
-    """Notes on the single labels of the rows that are kept."""
+def class_notes(columns: Columns, labels: Sequence[str], rows: Sequence[int]) -> list[str]:
+    """Return notes on labels that may be mistakes. `labels` holds the single label of each of `rows`."""
     counts = Counter(labels)
-    lone = [name for name, rows in counts.items() if rows == 1]
-    if not lone or len(lone) > len(counts) / 2:
-        return doubts(counts)
-    place = columns.place(kept[labels.index(lone[0])])
-    return [
-        f"Labels with one row only: {quoted_list(lone, 5)} ({place} first). Check that each is a class.",
-        *doubts(counts),
-    ]
+    notes = []
+    singletons = [name for name, count in counts.items() if count == 1]
+    if 0 < len(singletons) <= len(counts) / 2:
+        first = columns.place(rows[labels.index(singletons[0])])
+        notes.append(
+            f"Labels with one row only: {quoted_list(singletons, 5)} ({first} first). Check that each is a class."
+        )
+    return notes + suspect_label_notes(counts)
 
 
-def _labels(columns: Columns, at: int, cell: str, separator: str | None) -> list[str]:
+def _parse_labels(columns: Columns, column: int, cell: str, separator: str | None) -> list[str]:
+    """Return the labels in one cell, which must not be empty."""
     if not isinstance(cell, Packed):
         if not separator:
             return [cell]
-        inner = cell[1:-1] if cell[0] + cell[-1] == "[]" else cell
-        return list(filter(None, map(str.strip, inner.split(separator))))
-    if (labels := strings(cell)) is not None:
-        return list(filter(None, map(str.strip, labels)))
-    if isinstance(scores := unpack(cell), dict) and all(score in (0, 1) for score in scores.values()):
-        return [label for label, score in scores.items() if score]  # spaCy's cats
-    raise _not_a_label(columns, at, f"it holds objects or lists of lists, such as {excerpt(cell)}")
+        if cell.startswith("[") and cell.endswith("]"):
+            cell = cell[1:-1]
+        return _strip_all(cell.split(separator))
+    labels = strings(cell)
+    if labels is not None:
+        return _strip_all(labels)
+    scores = unpack(cell)
+    if isinstance(scores, dict) and all(score in (0, 1) for score in scores.values()):  # spaCy's cats
+        return [label for label, score in scores.items() if score]
+    raise _not_a_label_error(columns, column, f"it holds objects or lists of lists, such as {excerpt(cell)}")
+
+
+def _strip_all(labels: list[str]) -> list[str]:
+    return [label.strip() for label in labels if label.strip()]
 
 
 def _is_multi_hot(lists: list[list[str]]) -> bool:
     is_binary = all(set(marks) <= {"0", "1"} for marks in lists)
-    return is_binary and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
+    have_one_length = len(set(map(len, lists))) == 1
+    return is_binary and have_one_length and len(lists[0]) > 1
 
 
-def _not_a_label(columns: Columns, at: int, reason: str) -> FedloomError:
+def _indices_of_ones(marks: list[str]) -> list[str]:
+    return [str(index) for index, mark in enumerate(marks) if mark == "1"]
+
+
+def _check_are_classes(columns: Columns, column: int, label_counts: Counter[str], are_lists: bool) -> None:
+    """Raise if the values are texts, identifiers or measurements."""
+    reason = why_not_classes(label_counts)
+    if reason is None:
+        return
+    # Lists of keywords may hardly repeat, and are labels all the same.
+    are_keywords = are_lists and not are_sentences(list(label_counts))
+    if not are_keywords:
+        raise _not_a_label_error(columns, column, reason)
+
+
+def _not_a_label_error(columns: Columns, column: int, reason: str) -> FedloomError:
     remedy = "Name the column of classes with --label, give --target if it is text to write, or --task lm for neither."
     if columns.reading.get("header_row") == 0 and "separator" in columns.reading:
         remedy += f" If {columns.reading['separator']!r} does not part its fields, give --separator or --format lines."
-    return FedloomError(f"Column {columns.reference(at)!r} of {columns.source} cannot be the label: {reason}. {remedy}")
+    name = columns.reference(column)
+    return FedloomError(f"Column {name!r} of {columns.source} cannot be the label: {reason}. {remedy}")

@@ -1,4 +1,4 @@
-"""Tagging schemes: telling entities from plain word tags, and writing entities in IOB2."""
+"""Recognise tagging schemes (IO, IOB1, IOB2, BIOES, BILOU), and convert their tags to IOB2."""
 
 import re
 import sys
@@ -7,67 +7,92 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from fedloom.data.labels.normalize import merge_spellings
 
-OUTSIDE = {"O", "o", "0", "_", "-"}
+OUTSIDE = {"O", "o", "0", "_", "-"}  # spellings of the tag of a word that is in no entity
 UNTYPED = "ENTITY"  # the type of a bare B or I
 _PREFIXED = re.compile(r"([BIESLUM])[-_](.+)|([bieslu])-(.+)")
 _SUFFIXED = re.compile(r"(.+)[-_]([BIES])")
-_POSITIONS = {"L": "E", "U": "S", "M": "I"}
+_BIOES_POSITIONS = {"L": "E", "U": "S", "M": "I"}
 
-Scheme = Mapping[str, tuple[str, str]]  # tag → its place in a span (B, I, E, S or O), and its type
+Scheme = Mapping[str, tuple[str, str]]  # tag → its position in a span (B, I, E, S or O), and its entity type
 
 
 def marks_spans(counts: Counter[str]) -> bool:
-    """Whether tags with these counts mark entities. A part of speech may be called O, but is not the commonest."""
-    marked = sum(count for tag, count in counts.items() if _PREFIXED.fullmatch(tag))
-    outside = counts["O"] + counts["o"] + (counts["0"] if marked else 0)
-    return marked + outside > counts.total() / 2 or 0 < max(counts.values(), default=0) == counts["O"]
+    """Return whether tags with these counts mark entities, as against plain tags such as parts of speech."""
+    prefixed = _count_prefixed(counts)
+    outside = counts["O"] + counts["o"]
+    if prefixed:
+        outside += counts["0"]
+    if prefixed + outside > counts.total() / 2:
+        return True
+    # A part of speech may be called O, but is not the commonest.
+    return counts["O"] > 0 and counts["O"] == max(counts.values())
 
 
 def is_prefixed(tag: str) -> bool:
-    return bool(_PREFIXED.fullmatch(tag))
+    """Return whether a tag starts with its position in a span, as B-PER does."""
+    return _PREFIXED.fullmatch(tag) is not None
 
 
-def strays_in(counts: Counter[str]) -> set[str]:
-    """The few tags with no prefix among many that have one: slips, or the last word of a title."""
-    bare = {tag for tag in counts.keys() - OUTSIDE if not is_prefixed(tag)}
-    marked = sum(count for tag, count in counts.items() if is_prefixed(tag))
-    return bare if sum(counts[tag] for tag in bare) < marked / 2 else set()
+def stray_tags(counts: Counter[str]) -> set[str]:
+    """Return the few tags with no prefix among many that have one: typing errors, or the last word of a title."""
+    unprefixed = {tag for tag in counts.keys() - OUTSIDE if not is_prefixed(tag)}
+    if sum(counts[tag] for tag in unprefixed) < _count_prefixed(counts) / 2:
+        return unprefixed
+    return set()
 
 
-def scheme_of(counts: Counter[str]) -> tuple[Scheme, list[str]]:
-    """What each tag means, and notes on types whose spellings were merged."""
-    is_bare = counts.keys() - OUTSIDE <= set("BIESLU") and bool(counts["B"] or counts["I"])
-    is_suffixed = all(_SUFFIXED.fullmatch(tag) and not is_prefixed(tag) for tag in counts.keys() - OUTSIDE)
-    parts = {}
-    for tag in counts.keys() - OUTSIDE:
-        if is_bare:
-            parts[tag] = tag, UNTYPED
+def detect_scheme(counts: Counter[str]) -> tuple[Scheme, list[str]]:
+    """Return what each tag means, and notes on entity types whose spellings were merged."""
+    entity_tags = sorted(counts.keys() - OUTSIDE)
+    is_untyped = set(entity_tags) <= set("BIESLU") and bool(counts["B"] or counts["I"])
+    is_suffixed = all(_SUFFIXED.fullmatch(tag) and not is_prefixed(tag) for tag in entity_tags)
+    meanings = {}
+    for tag in entity_tags:
+        if is_untyped:
+            meanings[tag] = (tag, UNTYPED)
         elif is_suffixed:
-            parts[tag] = tag[-1], tag[:-2]
+            meanings[tag] = (tag[-1], tag[:-2])
+        elif is_prefixed(tag):
+            meanings[tag] = (tag[0].upper(), tag[2:])
         else:
-            parts[tag] = (tag[0].upper(), tag[2:]) if is_prefixed(tag) else ("I", tag)
-    types: Counter[str] = Counter()
-    for tag in sorted(parts):
-        types[parts[tag][1]] += counts[tag]
-    spelling, notes = merge_spellings(types)
-    scheme = {tag: (_POSITIONS.get(place, place), spelling[kind]) for tag, (place, kind) in parts.items()}
-    return scheme | dict.fromkeys(OUTSIDE, ("O", "")), notes
+            meanings[tag] = ("I", tag)
+
+    type_counts: Counter[str] = Counter()
+    for tag, (_, entity_type) in meanings.items():
+        type_counts[entity_type] += counts[tag]
+    spellings, notes = merge_spellings(type_counts)
+
+    scheme = dict.fromkeys(OUTSIDE, ("O", ""))
+    for tag, (position, entity_type) in meanings.items():
+        scheme[tag] = (_BIOES_POSITIONS.get(position, position), spellings[entity_type])
+    return scheme, notes
 
 
 def to_iob2(tags: Iterable[str], scheme: Scheme) -> tuple[str, ...]:
-    """A tag that continues no open span of its type begins one, which is what IOB1 and IO mean by it."""
-    written, open_type = [], ""
+    """Convert tags to IOB2. A tag that continues no open span of its type begins one, as IOB1 and IO mean it to."""
+    converted = []
+    open_type = ""
     for tag in tags:
-        place, kind = scheme[tag]
-        written.append("O" if place == "O" else tag_of("I" if place in "IE" and kind == open_type else "B", kind))
-        open_type = kind if place in "BI" else ""
-    return tuple(written)
+        position, entity_type = scheme[tag]
+        if position == "O":
+            converted.append("O")
+        elif position in ("I", "E") and entity_type == open_type:
+            converted.append(make_tag("I", entity_type))
+        else:
+            converted.append(make_tag("B", entity_type))
+        open_type = entity_type if position in ("B", "I") else ""
+    return tuple(converted)
 
 
-def tag_of(place: str, kind: str) -> str:
-    return sys.intern(f"{place}-{kind}")
+def make_tag(position: str, entity_type: str) -> str:
+    """Return a tag such as B-PER. It is interned, since a corpus repeats it for many words."""
+    return sys.intern(f"{position}-{entity_type}")
 
 
-def types_of(tags: Sequence[str]) -> list[str]:
-    """The type of each span in IOB2 tags."""
+def span_types(tags: Sequence[str]) -> list[str]:
+    """Return the entity type of each span in IOB2 tags."""
     return [tag[2:] for tag in tags if tag[0] == "B"]
+
+
+def _count_prefixed(counts: Counter[str]) -> int:
+    return sum(count for tag, count in counts.items() if is_prefixed(tag))

@@ -1,4 +1,4 @@
-"""When two spellings are one label, and when a column is not a column of classes."""
+"""Merge the spellings of a label, and judge whether a column's values are classes."""
 
 import re
 from collections import Counter, defaultdict
@@ -7,87 +7,131 @@ from collections.abc import Mapping
 from fedloom.data.schema.known_names import name_key
 from fedloom.errors import quoted_list
 
-ENOUGH_TO_JUDGE = 30  # in fewer rows, every class may well occur once
 FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "null", "<na>", "\\n", "?", "-", "#ref!", "#value!", "#name?"}
 
+_MIN_ROWS_TO_JUDGE = 30  # in fewer rows, every class may well occur once
+_MAX_DISTINCT_SHARE = 0.8  # of a column of classes
+_MAX_FRACTIONAL_CLASSES = 30
+_MAX_LISTED = 5  # merged spellings in a note, and notes on suspect labels
+
+_LABEL_SEPARATORS = "|;,\n"
+# More than this share of the pieces must recur in other cells. A comma is common within a name, so it needs more.
+_MIN_RECURRING_SHARE = 0.3
+_MIN_RECURRING_SHARE_FOR_COMMA = 0.5
+_DECIMAL_COMMA = re.compile(r"-?\d+,(0+|5)")
+
 
 def label_key(name: str) -> str:
-    """The form under which two spellings are the same label."""
+    """Return the key under which two spellings are the same label."""
     key = name_key(name)
     if re.fullmatch(r"-?\d(\.\d+)?e[-+]\d\d?", key):  # NumPy and spreadsheets may write 1 as 1.00e+00
         key = repr(float(key))
-    whole = re.fullmatch(r"(-?\d+)(\.0+|,00?)", key)
-    return whole[1] if whole else key
+    whole_number = re.fullmatch(r"(-?\d+)(\.0+|,00?)", key)
+    if whole_number:
+        return whole_number[1]
+    return key
 
 
 def merge_spellings(counts: Counter[str]) -> tuple[dict[str, str], list[str]]:
-    """The label that each spelling stands for, and notes on what was merged."""
-    spellings = defaultdict(list)
-    for name, _ in counts.most_common():
-        spellings[label_key(name)].append(name)
-    labels, merged, apart = {}, [], []
-    for key, (commonest, *others) in spellings.items():
-        labels[commonest] = key if re.fullmatch(r"-?\d+", key) else commonest
+    """Return the label that each spelling stands for, and notes on what was merged."""
+    spellings_by_key = defaultdict(list)
+    for spelling, _ in counts.most_common():
+        spellings_by_key[label_key(spelling)].append(spelling)
+
+    labels = {}
+    merges = []
+    notes = []
+    for key, (commonest, *others) in spellings_by_key.items():
+        is_integer = re.fullmatch(r"-?\d+", key) is not None
+        label = key if is_integer else commonest
+        labels[commonest] = label
         for other in others:
-            # Case is all that tells a code such as "a" from "A", and a slip of the finger is not that frequent.
-            is_code = (
-                len(other) == 1 and other == commonest.swapcase() and counts[other] > max(1, counts[commonest] / 5)
-            )
-            labels[other] = other if is_code else labels[commonest]
-            if is_code:
-                apart.append(f"The labels {commonest!r} and {other!r} are both frequent, so they stay two classes.")
-            elif other != labels[other]:
-                merged.append(f"{other!r} as {labels[other]!r}")
-    rest = f" and {len(merged) - 5} more" if len(merged) > 5 else ""
-    return labels, ([f"Merged spellings of a label: read {', '.join(merged[:5])}{rest}."] if merged else []) + apart
+            if _is_separate_code(other, commonest, counts):
+                labels[other] = other
+                notes.append(f"The labels {commonest!r} and {other!r} are both frequent, so they stay two classes.")
+                continue
+            labels[other] = label
+            if other != label:
+                merges.append(f"{other!r} as {label!r}")
+
+    if merges:
+        listed = ", ".join(merges[:_MAX_LISTED])
+        if len(merges) > _MAX_LISTED:
+            listed += f" and {len(merges) - _MAX_LISTED} more"
+        notes.insert(0, f"Merged spellings of a label: read {listed}.")
+    return labels, notes
 
 
-def not_classes(counts: Counter[str]) -> str | None:
-    """Why values with these counts cannot be classes, if they cannot."""
-    rows = counts.total()
-    if rows >= ENOUGH_TO_JUDGE and len(counts) > 0.8 * rows:
-        return f"{len(counts):,} of its {rows:,} values are distinct"
-    fractions = list(filter(FRACTION.fullmatch, counts))
-    if len(fractions) > max(ENOUGH_TO_JUDGE, len(counts) / 2):
+def _is_separate_code(spelling: str, commonest: str, counts: Counter[str]) -> bool:
+    # Case is all that tells a code such as "a" from "A", and a typing error is not that frequent.
+    is_frequent = counts[spelling] > max(1, counts[commonest] / 5)
+    return len(spelling) == 1 and spelling == commonest.swapcase() and is_frequent
+
+
+def why_not_classes(counts: Counter[str]) -> str | None:
+    """Return why values with these counts cannot be classes, or None if they can."""
+    num_rows = counts.total()
+    if num_rows >= _MIN_ROWS_TO_JUDGE and len(counts) > _MAX_DISTINCT_SHARE * num_rows:
+        return f"{len(counts):,} of its {num_rows:,} values are distinct"
+    fractions = [value for value in counts if FRACTION.fullmatch(value)]
+    if len(fractions) > max(_MAX_FRACTIONAL_CLASSES, len(counts) / 2):
         return f"it holds {len(counts):,} different numbers such as {fractions[0]}, which are measurements"
     return None
 
 
-def combinations(counts: Mapping[str, int]) -> list[str]:
-    """The labels that are several other labels with a mark between them."""
-    parts = {name: re.split(r"\s*[,;|]\s*", name) for name in counts if not re.fullmatch(r"[\d,]+", name)}
-    return [name for name, pieces in parts.items() if len(pieces) > 1 and all(piece in counts for piece in pieces)]
+def detect_label_separator(counts: Mapping[str, int], is_expected: bool) -> str | None:
+    """Return the character that separates several labels in these cells, if one does.
 
-
-def separator_of(counts: Mapping[str, int], is_expected: bool) -> str | None:
-    """The mark that parts several labels in a cell. A mark within one label's name leaves pieces that never recur."""
-    for mark in "|;,\n":
-        joined = [cell for cell in counts if mark in cell and not re.fullmatch(r"-?\d+,(0+|5)", cell)]
-        if not joined:
-            continue
-        pieces = {cell: {name_key(piece.strip("[]")) for piece in cell.split(mark)} - {""} for cell in counts}
-        runtime_factory = Counter(piece for each in set(map(frozenset, pieces.values())) for piece in each)
-        shared = [runtime_factory[piece] > 1 for cell in joined for piece in pieces[cell]]
-        # Names such as "Europe|West" always have as many pieces as each other.
-        is_varied = len(set(map(len, pieces.values()))) > 1
-        if (is_expected and (mark != "," or any(shared))) or (
-            is_varied and sum(shared) > len(shared) * (0.5 if mark == "," else 0.3)
-        ):
-            return mark
+    `is_expected` says that the task is known to be multi-label.
+    """
+    for separator in _LABEL_SEPARATORS:
+        if _separates_labels(separator, counts, is_expected):
+            return separator
     return None
 
 
-def doubts(counts: Counter[str]) -> list[str]:
-    """Notes on labels that are kept as classes, though they may be slips."""
+def _separates_labels(separator: str, counts: Mapping[str, int], is_expected: bool) -> bool:
+    """Judge by whether the pieces recur: a character within one label's name leaves pieces that never do."""
+    joined_cells = [cell for cell in counts if separator in cell and not _DECIMAL_COMMA.fullmatch(cell)]
+    if not joined_cells:
+        return False
+    pieces = {cell: frozenset(name_key(piece.strip("[]")) for piece in cell.split(separator)) - {""} for cell in counts}
+    distinct_sets = set(pieces.values())
+    sets_with_piece = Counter(piece for piece_set in distinct_sets for piece in piece_set)
+    recurs = [sets_with_piece[piece] > 1 for cell in joined_cells for piece in pieces[cell]]
+    if is_expected and (separator != "," or any(recurs)):
+        return True
+    # Names such as "Europe|West" always have as many pieces as each other.
+    sizes_vary = len(set(map(len, distinct_sets))) > 1
+    min_share = _MIN_RECURRING_SHARE_FOR_COMMA if separator == "," else _MIN_RECURRING_SHARE
+    return sizes_vary and sum(recurs) > len(recurs) * min_share
+
+
+def suspect_label_notes(counts: Counter[str]) -> list[str]:
+    """Return notes on labels that are kept as classes, though they may be mistakes."""
     notes = []
-    known = {label_key(name): name for name in counts}
+    label_by_key = {label_key(name): name for name in counts}
     for name in counts:
-        bare = known.get(label_key(name.rstrip(".,;:!?。、")), name)
-        if counts[bare] > counts[name]:
-            notes.append(f"The label {name!r} is a class of its own beside {bare!r}. Correct it if that is a slip.")
-    if blanks := [name for name in counts if label_key(name) in PLACEHOLDERS]:
-        notes.append(f"{quoted_list(blanks)} is read as a class. Empty those cells if it means that there is no label.")
-    if joined := combinations(counts):
-        notes.append(f"Each combination of labels, such as {joined[0]!r}, is a class of its own.")
-    return notes[:5]
+        unpunctuated = label_by_key.get(label_key(name.rstrip(".,;:!?。、")), name)
+        if counts[unpunctuated] > counts[name]:
+            notes.append(
+                f"The label {name!r} is a class of its own beside {unpunctuated!r}. Correct it if that is a slip."
+            )
+    placeholders = [name for name in counts if label_key(name) in PLACEHOLDERS]
+    if placeholders:
+        notes.append(
+            f"{quoted_list(placeholders)} is read as a class. Empty those cells if it means that there is no label."
+        )
+    combinations = [name for name in counts if _is_combination(name, counts)]
+    if combinations:
+        notes.append(f"Each combination of labels, such as {combinations[0]!r}, is a class of its own.")
+    return notes[:_MAX_LISTED]
+
+
+def _is_combination(name: str, counts: Mapping[str, int]) -> bool:
+    """Return whether a label is several other labels with a separator between them."""
+    if re.fullmatch(r"[\d,]+", name):
+        return False
+    pieces = re.split(r"\s*[,;|]\s*", name)
+    return len(pieces) > 1 and all(piece in counts for piece in pieces)

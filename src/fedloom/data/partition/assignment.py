@@ -1,10 +1,9 @@
-"""Which client holds each row: the one that the data names, or the one that a partition deals it to."""
+"""Assign each row to a client: the one that the data names, or the one that a partition chooses."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,162 +14,231 @@ import numpy as np
 from fedloom import seeds
 from fedloom.config import DataOptions
 from fedloom.config.client_names import find_clients
-from fedloom.data.labels import vocabulary
+from fedloom.data.labels.vocabulary import match_spellings
 from fedloom.data.load import Rows
-from fedloom.data.partition import strategies
+from fedloom.data.partition.clustering import Embed, cluster_texts
+from fedloom.data.partition.spec import MAX_RATIO, parse_partition
+from fedloom.data.partition.strategies import ratios_with_label_mixes
 from fedloom.errors import FedloomError, quoted_list
 
-Embed = Callable[[Sequence[str]], np.ndarray]  # a vector for each text
-_VERSION = 1
+_DEFAULT_SPEC = "iid"
+_FILE_PREFIX = "file:"
+_RECORD_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """The clients' names, and the client of each row."""
+
     names: list[str]
-    places: np.ndarray  # each row's place in `names`
-    clusters: np.ndarray | None = None  # each row's, where they decided the deal
+    places: np.ndarray  # each row's client, as an index into `names`
+    clusters: np.ndarray | None = None  # each row's cluster, where clusters decided the partition
+
+    def row_clients(self) -> list[str]:
+        """Return the name of each row's client."""
+        return [self.names[index] for index in self.places]
+
+    def rows_by_client(self) -> dict[str, np.ndarray]:
+        """Return each client's row numbers, in order."""
+        sorted_rows = np.argsort(self.places, kind="stable")
+        client_sizes = np.bincount(self.places, minlength=len(self.names))
+        client_rows = np.split(sorted_rows, np.cumsum(client_sizes)[:-1])
+        return dict(zip(self.names, client_rows, strict=True))
 
 
 def assign_by_name(files: list[Rows]) -> Assignment | None:
-    """None unless the data says whose each row is."""
-    if given := list(chain.from_iterable(rows.clients or () for rows in files)):
-        places = {name: place for place, name in enumerate(sorted(set(given)))}
-        return Assignment(list(places), np.fromiter((places[name] for name in given), np.int64))
+    """Return the clients that the data names, by a column or as one file each. Return None if it names none."""
+    row_clients = list(chain.from_iterable(rows.clients or () for rows in files))
+    if row_clients:
+        names = sorted(set(row_clients))
+        index_of = {name: index for index, name in enumerate(names)}
+        return Assignment(names, np.fromiter((index_of[name] for name in row_clients), np.int64))
     if len(files) > 1:
-        return Assignment(_file_names(files), np.repeat(np.arange(len(files)), [len(rows.texts) for rows in files]))
+        file_sizes = [len(rows.texts) for rows in files]
+        return Assignment(_client_names_of_files(files), np.repeat(np.arange(len(files)), file_sizes))
     return None
 
 
 def assign_by_partition(
     config: DataOptions, rows: Rows, labels: np.ndarray, label_names: list[str], embed: Embed | None
 ) -> Assignment:
-    spec = config.partition or "iid"
-    if spec.startswith("file:"):
-        return _load(Path(spec.removeprefix("file:")).expanduser(), config, rows)
-    partition = strategies.parse(spec)
-    # A group is dealt whole, under the label of its first row.
-    seen: dict[str, int] = {}
-    units = np.array([seen.setdefault(group, len(seen)) for group in rows.groups or ()] or range(len(labels)))
-    firsts, clusters = np.unique(units, return_index=True)[1], None
-    if partition.clusters or (not label_names and (partition.reads_labels or config.label_mix)):
+    """Partition one file among simulated clients, as --partition says. `labels` holds each row's stratum."""
+    spec = config.partition or _DEFAULT_SPEC
+    if spec.startswith(_FILE_PREFIX):
+        return _load_partition(Path(spec.removeprefix(_FILE_PREFIX)).expanduser(), config, rows)
+    partition = parse_partition(spec)
+
+    # Clusters stand in for the labels if the partition asks for them, or if it needs labels and there are none.
+    clusters = None
+    needs_labels = partition.uses_labels or bool(config.label_mix)
+    if partition.num_clusters or (needs_labels and not label_names):
         assert embed
-        label_names = [str(number + 1) for number in range(partition.clusters or config.clusters)]
-        labels = clusters = _clustered(rows, len(label_names), config.seed, embed)
-    count = partition.clients(labels[firsts]) if partition.clients else None
-    names = _names(config, count or config.clients or min(partition.usual_clients, len(firsts)))
-    if len(names) > len(firsts):
-        asked = f"--partition makes {len(names):,} clients" if count else f"--clients is {len(names):,}"
-        raise FedloomError(
-            f"{asked}, but {rows.source} has only {len(firsts):,} "
-            f"{'groups' if rows.groups else 'rows'} to deal{' within --limit' * bool(config.limit)}"
-            f"{' in the --sample' * bool(config.sample)}. " + ("Ask for fewer." if count else "Lower --clients.")
-        )
+        num_clusters = partition.num_clusters or config.clusters
+        clusters = cluster_texts(rows, num_clusters, config.seed, embed)
+        labels = clusters
+        label_names = [str(number) for number in range(1, num_clusters + 1)]
+
+    # A group goes to one client whole, under the label of its first row.
+    group_of_row = _group_indices(rows)
+    _, first_rows = np.unique(group_of_row, return_index=True)
+    group_labels = labels[first_rows]
+    num_groups = len(first_rows)
+
+    if partition.count_clients:
+        num_clients = partition.count_clients(group_labels)
+    else:
+        num_clients = config.clients or min(partition.default_clients, num_groups)
+    names = _numbered_client_names(config, num_clients)
+    if num_clients > num_groups:
+        is_from_partition = partition.count_clients is not None
+        raise _too_many_clients_error(config, rows, num_clients, num_groups, is_from_partition)
+
+    assign = partition.assign
     if config.label_mix:
-        mixes = dict(_mix(entry, names, label_names) for entry in config.label_mix)
-        partition = replace(partition, deal=partial(strategies.mixed, partition.parts, mixes, label_names))
-    places = partition.deal(labels[firsts], len(names), seeds.generator(config.seed, "partition"))
-    return Assignment(names, places[units], clusters)
+        mixes = dict(_parse_label_mix(entry, names, label_names) for entry in config.label_mix)
+        assign = partial(ratios_with_label_mixes, partition.size_ratios, mixes, label_names)
+    client_of_group = assign(group_labels, num_clients, seeds.generator(config.seed, "partition"))
+    return Assignment(names, client_of_group[group_of_row], clusters)
 
 
-def check(config: DataOptions) -> None:
-    """Refuse a misspelt partition before any file is read."""
-    spec = config.partition or "iid"
-    if (spec.startswith("file:") or not strategies.parse(spec).parts) and config.label_mix:
+def check_partition_spec(config: DataOptions) -> None:
+    """Raise if --partition is misspelt or does not suit --label-mix. This needs no file to be read."""
+    spec = config.partition or _DEFAULT_SPEC
+    has_size_ratios = not spec.startswith(_FILE_PREFIX) and bool(parse_partition(spec).size_ratios)
+    if config.label_mix and not has_size_ratios:
         raise FedloomError("--label-mix needs each client's size. Add --partition ratios:A,B,...")
 
 
-def refuse_idle_clusters(config: DataOptions, owners: Assignment) -> None:
-    is_used = owners.clusters is not None and not strategies.parse(config.partition or "iid").clusters
-    if not is_used and not config.is_default("clusters"):
-        raise FedloomError("--clusters stands in for labels, and this deal needs none. For K of them, use clusters:K.")
+def check_clusters_are_used(config: DataOptions, assignment: Assignment) -> None:
+    """Raise if --clusters was given, and had no effect on the assignment."""
+    if config.is_default("clusters"):
+        return
+    if assignment.clusters is None or parse_partition(config.partition or _DEFAULT_SPEC).num_clusters:
+        raise FedloomError(
+            "--clusters stands in for labels, and this partition needs none. For K of them, use clusters:K."
+        )
 
 
-def partition_record(owners: Assignment, rows: Rows) -> dict[str, Any]:
-    """What `file:PATH` reads, as JSON. Clients are numbered from 1."""
-    found = {"version": _VERSION, "texts": _digest(rows), "clients": len(owners.names)}
-    return found | {"owners": (owners.places + 1).tolist()}
+def partition_record(assignment: Assignment, rows: Rows) -> dict[str, Any]:
+    """Return the JSON record that `--partition file:PATH` reads. In it, clients are numbered from 1."""
+    return {
+        "version": _RECORD_VERSION,
+        "texts": _digest_texts(rows),
+        "clients": len(assignment.names),
+        "owners": (assignment.places + 1).tolist(),
+    }
 
 
-def _load(path: Path, config: DataOptions, rows: Rows) -> Assignment:
+def _load_partition(path: Path, config: DataOptions, rows: Rows) -> Assignment:
+    """Read a `partition_record`, and raise unless it was saved for these rows."""
     try:
-        stored = json.loads(path.read_bytes())
-        version, texts, count, places = (stored[key] for key in ("version", "texts", "clients", "owners"))
-        if version == _VERSION and not set(places) <= set(range(1, count + 1)):
-            raise ValueError(f"its owners are not all from 1 to {count}")
+        record = json.loads(path.read_bytes())
+        version = record["version"]
+        digest = record["texts"]
+        num_clients = record["clients"]
+        client_numbers = record["owners"]
+        if version == _RECORD_VERSION and not set(client_numbers) <= set(range(1, num_clients + 1)):
+            raise ValueError(f"its owners are not all from 1 to {num_clients}")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FedloomError(
             f"Cannot read the partition {path}: {getattr(error, 'strerror', None) or repr(error)}. "
             "Name a run's partition.json, or a file that `inspect --save-partition` wrote."
         ) from None
-    if version != _VERSION:
-        raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {_VERSION}. Upgrade fedloom.")
-    if texts != _digest(rows) or len(places) != len(rows.texts):
+    if version != _RECORD_VERSION:
         raise FedloomError(
-            f"{path} deals {len(places):,} other rows than the {len(rows.texts):,} of {rows.source}. "
+            f"{path} has version {version!r}, and this fedloom reads {_RECORD_VERSION}. Upgrade fedloom."
+        )
+    if digest != _digest_texts(rows) or len(client_numbers) != len(rows.texts):
+        raise FedloomError(
+            f"{path} partitions {len(client_numbers):,} other rows than the {len(rows.texts):,} of {rows.source}. "
             "Give the data, and the --limit or --sample, that it was saved with."
         )
-    if rows.groups and len(set(zip(rows.groups, places, strict=True))) > len(set(rows.groups)):
-        raise FedloomError(f"{path} deals a group to several clients. Save it again with this --group-column.")
-    return Assignment(_names(config, count), np.array(places, np.int64) - 1)
+    if rows.groups:
+        group_client_pairs = set(zip(rows.groups, client_numbers, strict=True))
+        if len(group_client_pairs) > len(set(rows.groups)):
+            raise FedloomError(f"{path} assigns a group to several clients. Save it again with this --group-column.")
+    return Assignment(_numbered_client_names(config, num_clients), np.array(client_numbers, np.int64) - 1)
 
 
-def _digest(rows: Rows) -> str:
+def _digest_texts(rows: Rows) -> str:
     digest = hashlib.sha256()
     for text in rows.texts:
         digest.update(text.encode(errors="replace") + b"\0")
     return digest.hexdigest()
 
 
-def _names(config: DataOptions, count: int) -> list[str]:
-    if config.clients not in (None, count):
+def _group_indices(rows: Rows) -> np.ndarray:
+    """Return each row's group, numbered in order of appearance. With no --group-column, each row is a group."""
+    if not rows.groups:
+        return np.arange(len(rows.texts))
+    index_of = {group: index for index, group in enumerate(dict.fromkeys(rows.groups))}
+    return np.array([index_of[group] for group in rows.groups])
+
+
+def _numbered_client_names(config: DataOptions, num_clients: int) -> list[str]:
+    """Return names such as client-01. Raise if --clients asks for another number of them."""
+    if config.clients not in (None, num_clients):
         raise FedloomError(
-            f"--partition {config.partition} makes {count:,} clients, and --clients is {config.clients:,}. "
+            f"--partition {config.partition} makes {num_clients:,} clients, and --clients is {config.clients:,}. "
             "Leave --clients out."
         )
-    return [f"client-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+    digits = len(str(num_clients))
+    return [f"client-{number:0{digits}}" for number in range(1, num_clients + 1)]
 
 
-def _clustered(rows: Rows, count: int, seed: int, embed: Embed) -> np.ndarray:
-    """k-means++ (Arthur and Vassilvitskii 2007) on the texts' embeddings."""
-    from sklearn.cluster import KMeans  # it takes a second to import
+def _too_many_clients_error(
+    config: DataOptions, rows: Rows, num_clients: int, num_groups: int, is_from_partition: bool
+) -> FedloomError:
+    if is_from_partition:
+        request = f"--partition makes {num_clients:,} clients"
+        remedy = "Ask for fewer."
+    else:
+        request = f"--clients is {num_clients:,}"
+        remedy = "Lower --clients."
+    unit = "groups" if rows.groups else "rows"
+    supply = f"{num_groups:,} {unit} to partition"
+    if config.limit:
+        supply += " within --limit"
+    if config.sample:
+        supply += " in the --sample"
+    return FedloomError(f"{request}, but {rows.source} has only {supply}. {remedy}")
 
-    if (distinct := len(set(rows.texts))) < count:
-        raise FedloomError(
-            f"{rows.source} has {distinct} different texts, too few for {count} clusters. Ask for fewer."
-        )
-    means = KMeans(count, n_init=3, random_state=seeds.derive(seed, "clusters") % 2**32)
-    return np.asarray(means.fit_predict(embed(rows.texts)), np.int64)
 
-
-def _mix(entry: str, clients: list[str], labels: list[str]) -> tuple[int, np.ndarray]:
-    client, _, listed = entry.partition(":")
-    pairs = [item.rpartition("=") for item in listed.split(",")]
+def _parse_label_mix(entry: str, client_names: list[str], label_names: list[str]) -> tuple[int, np.ndarray]:
+    """Parse a value of --label-mix, `CLIENT:LABEL=PARTS,...`, into the client's index and its parts of each label."""
+    client, _, item_list = entry.partition(":")
+    items = [item.rpartition("=") for item in item_list.split(",")]
     try:
-        parts = {label.strip(): float(part) for label, _, part in pairs}
+        parts = {label.strip(): float(part) for label, _, part in items}
     except ValueError:
         parts = {}
-    if not all(0 <= part < 1e12 for part in parts.values()) or not any(parts.values()):
+    if not any(parts.values()) or not all(0 <= part < MAX_RATIO for part in parts.values()):
         raise FedloomError(f"--label-mix cannot be {entry!r}. Name a client and its labels' parts, as in 1:a=3,b=1.")
-    mix = np.zeros(len(labels))
-    for given, label in vocabulary.match(parts, labels).items():
+
+    mix = np.zeros(len(label_names))
+    for given, label in match_spellings(parts, label_names).items():
         if label is None:
             raise FedloomError(
-                f"--label-mix names {given!r}, but the labels are {quoted_list(labels, 20)}. Name those."
+                f"--label-mix names {given!r}, but the labels are {quoted_list(label_names, 20)}. Name those."
             )
-        mix[labels.index(label)] = parts[given]
-    return clients.index(find_clients("--label-mix", [client.strip()], clients)[0]), mix
+        mix[label_names.index(label)] = parts[given]
+    [client_name] = find_clients("--label-mix", [client.strip()], client_names)
+    return client_names.index(client_name), mix
 
 
-def _file_names(files: list[Rows]) -> list[str]:
-    """Stems, with as much of the path as it takes to tell them apart."""
-    if len({rows.name for rows in files}) == len(files):
-        return [rows.name for rows in files]
+def _client_names_of_files(files: list[Rows]) -> list[str]:
+    """Return the files' stems, or as much of their paths as it takes to tell them apart."""
+    stems = [rows.name for rows in files]
+    if len(set(stems)) == len(stems):
+        return stems
     paths = [Path(rows.source) for rows in files]
-    if not all(path.exists() for path in paths):
-        return [f"{rows.name}-{number}" for number, rows in enumerate(files, 1)]
-    for path, times in Counter(path.resolve() for path in paths).items():
-        if times > 1:
-            raise FedloomError(f"{path} is named {times} times. Name each client's file once.")
-    parts = [path.absolute().parts for path in paths]
-    depth = next(n for n in range(1, max(map(len, parts)) + 1) if len({each[-n:] for each in parts}) == len(parts))
-    return ["/".join(each[-depth:]) for each in parts]
+    if not all(path.exists() for path in paths):  # data frames and datasets
+        return [f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
+    for path, count in Counter(path.resolve() for path in paths).items():
+        if count > 1:
+            raise FedloomError(f"{path} is named {count} times. Name each client's file once.")
+    path_parts = [path.absolute().parts for path in paths]
+    depth = 1
+    while len({parts[-depth:] for parts in path_parts}) < len(paths):
+        depth += 1
+    return ["/".join(parts[-depth:]) for parts in path_parts]

@@ -1,24 +1,64 @@
-"""Hold-outs by a seeded hash, so that repeats never straddle a split and a site splits as its simulation did."""
+"""Split rows into train, validation and test.
+
+Rows are held out by a seeded hash, so that duplicates never straddle a split, and a site splits as its simulation did.
+"""
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedloom import seeds
+from fedloom.config import SPLITS, DataOptions
+from fedloom.errors import FedloomError
 
 TRAIN, VAL, TEST = range(3)
+UNUSED = -1
 
-_AT_ONCE = 2**16  # characters that are split into words, whose list takes ten times the room of the text
-_PART = re.compile(rf"(?s).{{1,{_AT_ONCE}}}\S*")  # it ends at a word's end
+_CHUNK_CHARACTERS = 2**16  # split into words at once: a list of words takes ten times the memory of their text
+_CHUNK = re.compile(rf"(?s).{{1,{_CHUNK_CHARACTERS}}}\S*")  # it ends at a word's end
+
+
+def hold_out(
+    texts: Sequence[str], groups: Sequence[str] | None, seed: int, val: float, test: float
+) -> NDArray[np.int8]:
+    """Return TRAIN, VAL or TEST for each row, by the hash of its group, or else of its text.
+
+    `val` and `test` are shares. They take opposite ends of the hash's range, so one's share does not move the other.
+    """
+    keys = map(text_key, texts) if groups is None else groups
+    draws = seeds.draws(seed, "split", keys)
+    return np.select([draws < test, draws >= 1 - val], [TEST, VAL], TRAIN).astype(np.int8)
+
+
+def splits_from_column(
+    config: DataOptions, split_names: Sequence[str], server_splits: Collection[str]
+) -> NDArray[np.int8]:
+    """Return TRAIN, VAL or TEST for each row, as --split-column names them.
+
+    The rows of a split that is turned off are UNUSED, since they were never meant to be trained on.
+    """
+    if "train" not in split_names:
+        raise FedloomError(f"--split-column {config.split_column!r} marks no row as train. Mark some.")
+    for split in sorted(server_splits):
+        if split in split_names:
+            raise FedloomError(
+                f"--split-column marks {split} rows, and --{split} names other ones. Leave --{split} out."
+            )
+    numbers: dict[str, int] = {split: number for number, split in enumerate(SPLITS)}
+    if config.val == 0:
+        numbers["val"] = UNUSED
+    if config.test == 0:
+        numbers["test"] = UNUSED
+    return np.array([numbers[split] for split in split_names], np.int8)
 
 
 def text_key(text: str) -> str:
-    """The form under which two texts are repeats of each other."""
+    """Return the key under which two texts are duplicates: case, spacing and Unicode forms do not matter."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    if len(folded) <= _AT_ONCE:
+    if len(folded) <= _CHUNK_CHARACTERS:
         return " ".join(folded.split())
     return " ".join(" ".join(words) for words in _word_batches(folded) if words)
 
@@ -29,12 +69,4 @@ def count_words(text: str) -> int:
 
 
 def _word_batches(text: str) -> Iterator[list[str]]:
-    return (part[0].split() for part in _PART.finditer(text))
-
-
-def hold_out(
-    texts: Sequence[str], groups: Sequence[str] | None, seed: int, val: float, test: float
-) -> NDArray[np.int8]:
-    """TRAIN, VAL or TEST for each row. Test and val take opposite ends, so one's share does not move the other."""
-    draws = seeds.draws(seed, "split", map(text_key, texts) if groups is None else groups)
-    return np.select([draws < test, draws >= 1 - val], [TEST, VAL], TRAIN).astype(np.int8)
+    return (chunk[0].split() for chunk in _CHUNK.finditer(text))

@@ -1,171 +1,130 @@
-"""Ways to deal one file to simulated clients. Each takes the rows' label numbers, and gives each row's client."""
+"""Partition the rows of one file among simulated clients, IID or non-IID.
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+After its own parameters, each strategy takes the rows' label indices, the number of clients and a random generator.
+It returns each row's client index.
+"""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fedloom.errors import FedloomError, suggestion
+from fedloom.errors import FedloomError
+
+_LABEL_MIX_TOLERANCE = 1.02  # shares that are typed cannot add up exactly
 
 
-def blocks(labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """Equal runs in file order."""
-    return np.arange(len(labels)) * clients // len(labels)
+def blocks(labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Give the clients equal runs of rows, in file order."""
+    return np.arange(len(labels)) * num_clients // len(labels)
 
 
-def iid(labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    return random.permutation(blocks(labels, clients, random))
+def iid(labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Give the clients equal numbers of rows, drawn at random."""
+    return rng.permutation(blocks(labels, num_clients, rng))
 
 
-def dirichlet(alpha: float, labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """Each label's rows go to the clients in shares drawn from Dir(α), which skews label mixes and sizes together."""
-    owners = np.empty(len(labels), np.int64)
+def dirichlet(alpha: float, labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Divide each label's rows in shares drawn from Dir(α), which skews label mixes and sizes together."""
+    client_indices = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
-        rows = random.permutation(np.flatnonzero(labels == label))
-        owners[rows] = _in_shares(random.dirichlet(np.full(clients, alpha)), len(rows))
-    return owners
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        shares = rng.dirichlet(np.full(num_clients, alpha))
+        client_indices[rows] = _assign_in_shares(shares, len(rows))
+    return client_indices
 
 
-def shards(count: int, labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """Rows sorted by label are cut into equal shards, which go to clients at random (McMahan et al. 2017)."""
-    if not clients <= count <= len(labels):
+def shards(num_shards: int, labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Sort the rows by label, cut them into equal shards, and give those out at random (McMahan et al. 2017)."""
+    if not num_clients <= num_shards <= len(labels):
         raise FedloomError(
-            f"--partition shards:{count} counts all shards, so with {clients:,} clients and {len(labels):,} rows "
-            "it must lie between those two. Change it, or --clients."
+            f"--partition shards:{num_shards} counts all shards, so with {num_clients:,} clients and "
+            f"{len(labels):,} rows it must lie between those two. Change it, or --clients."
         )
-    owners = np.empty(len(labels), np.int64)
-    owners[_by_label(labels, random)] = (random.permutation(count) % clients)[blocks(labels, count, random)]
-    return owners
+    client_of_shard = rng.permutation(num_shards) % num_clients
+    sorted_rows = _sort_by_label(labels, rng)
+    client_indices = np.empty(len(labels), np.int64)
+    client_indices[sorted_rows] = client_of_shard[blocks(labels, num_shards, rng)]
+    return client_indices
 
 
-def quantity(alpha: float, least: int, labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """Each client gets `least` rows, and a share of the rest drawn from Dir(α). Labels play no part."""
-    if least * clients > len(labels):
+def quantity(alpha: float, min_rows: int, labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Give each client `min_rows` rows, and a share of the rest drawn from Dir(α). Labels play no part."""
+    num_spare = len(labels) - min_rows * num_clients
+    if num_spare < 0:
         raise FedloomError(
-            f"--partition asks for {least:,} rows for each of {clients:,} clients, and there are {len(labels):,}. "
-            "Lower one of them."
+            f"--partition asks for {min_rows:,} rows for each of {num_clients:,} clients, and there are "
+            f"{len(labels):,}. Lower one of them."
         )
-    spare = _in_shares(random.dirichlet(np.full(clients, alpha)), len(labels) - least * clients)
-    return random.permutation(np.concatenate([np.repeat(np.arange(clients), least), spare]))
+    guaranteed = np.repeat(np.arange(num_clients), min_rows)
+    shares = rng.dirichlet(np.full(num_clients, alpha))
+    spare = _assign_in_shares(shares, num_spare)
+    return rng.permutation(np.concatenate([guaranteed, spare]))
 
 
-def evenly(labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """Clients differ by at most one row, in all and of each label."""
-    owners = np.empty(len(labels), np.int64)
-    owners[_by_label(labels, random)] = np.arange(len(labels)) % clients
-    return owners
+def stratified(labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Spread each label evenly, so that clients differ by at most one row, in all and of each label."""
+    client_indices = np.empty(len(labels), np.int64)
+    client_indices[_sort_by_label(labels, rng)] = np.arange(len(labels)) % num_clients
+    return client_indices
 
 
-def apart(labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    """A label to a client. Where the two differ in number, the more numerous take turns."""
-    kinds, owners = np.unique(labels), np.empty(len(labels), np.int64)
-    for place, label in enumerate(kinds):
-        holders, rows = np.arange(place % clients, clients, len(kinds)), np.flatnonzero(labels == label)
-        owners[random.permutation(rows)] = holders[np.arange(len(rows)) % len(holders)]
-    return owners
+def label_per_client(labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Give each label to its own client. Where labels and clients differ in number, the more numerous take turns."""
+    distinct_labels = np.unique(labels)
+    client_indices = np.empty(len(labels), np.int64)
+    for index, label in enumerate(distinct_labels):
+        label_clients = np.arange(index % num_clients, num_clients, len(distinct_labels))
+        rows = rng.permutation(np.flatnonzero(labels == label))
+        client_indices[rows] = label_clients[np.arange(len(rows)) % len(label_clients)]
+    return client_indices
 
 
-def ratios(parts: Sequence[float], labels: np.ndarray, clients: int, random: np.random.Generator) -> np.ndarray:
-    return random.permutation(_in_shares(np.array(parts), len(labels)))
+def ratios(size_ratios: Sequence[float], labels: np.ndarray, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+    """Give the clients random rows, in numbers that have these ratios."""
+    return rng.permutation(_assign_in_shares(np.array(size_ratios), len(labels)))
 
 
-def mixed(
-    parts: Sequence[float],
+def ratios_with_label_mixes(
+    size_ratios: Sequence[float],
     mixes: Mapping[int, np.ndarray],
-    names: Sequence[str],
+    label_names: Sequence[str],
     labels: np.ndarray,
-    clients: int,
-    random: np.random.Generator,
+    num_clients: int,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """As `ratios`, where some clients ask for their own share of each label. The others divide what is left."""
-    sizes, held = np.array(parts) / sum(parts) * len(labels), np.bincount(labels, minlength=len(names))
-    wanted, is_free = np.zeros((clients, len(held))), np.ones(clients, bool)
+    """Partition as `ratios` does, but give the clients in `mixes` their own label mix. The others divide the rest."""
+    client_sizes = np.array(size_ratios) / sum(size_ratios) * len(labels)
+    label_counts = np.bincount(labels, minlength=len(label_names))
+    quotas = np.zeros((num_clients, len(label_counts)))  # [client, label] → rows
+    has_no_mix = np.ones(num_clients, bool)
     for client, mix in mixes.items():
-        wanted[client, : len(mix)], is_free[client] = sizes[client] * mix / mix.sum(), False
-    is_short = wanted.sum(0) > 1.02 * held + 1  # shares that are typed cannot add up exactly
-    for label in np.flatnonzero(is_short).tolist():
-        raise FedloomError(
-            f"--label-mix asks for {wanted[:, label].sum():,.0f} rows of {names[label]!r}, and there are "
-            f"{held[label]:,}. Change the mixes, or give those clients smaller ratios."
-        )
-    wanted[is_free] = np.outer(sizes[is_free] / sizes[is_free].sum(), np.maximum(held - wanted.sum(0), 0))
-    owners = np.empty(len(labels), np.int64)
-    for label in np.flatnonzero(held).tolist():
-        shares = wanted[:, label] if wanted[:, label].any() else sizes
-        owners[labels == label] = random.permutation(_in_shares(shares, held[label]))
-    return owners
+        quotas[client, : len(mix)] = client_sizes[client] * mix / mix.sum()
+        has_no_mix[client] = False
+
+    requested = quotas.sum(0)
+    for label, count in enumerate(label_counts):
+        if requested[label] > _LABEL_MIX_TOLERANCE * count + 1:
+            raise FedloomError(
+                f"--label-mix asks for {requested[label]:,.0f} rows of {label_names[label]!r}, and there are "
+                f"{count:,}. Change the mixes, or give those clients smaller ratios."
+            )
+    remaining = np.maximum(label_counts - requested, 0)
+    other_sizes = client_sizes[has_no_mix]
+    quotas[has_no_mix] = np.outer(other_sizes / other_sizes.sum(), remaining)
+
+    client_indices = np.empty(len(labels), np.int64)
+    for label in np.flatnonzero(label_counts).tolist():
+        shares = quotas[:, label] if quotas[:, label].any() else client_sizes
+        client_indices[labels == label] = rng.permutation(_assign_in_shares(shares, label_counts[label]))
+    return client_indices
 
 
-def _by_label(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """The rows in order of label, and at random within one."""
-    return np.lexsort((random.random(len(labels)), labels))
+def _sort_by_label(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return the rows in order of label, and in random order within one label."""
+    return np.lexsort((rng.random(len(labels)), labels))
 
 
-def _in_shares(shares: np.ndarray, rows: int) -> np.ndarray:
-    """That many owners, in runs whose lengths are within a row of their shares."""
-    return np.searchsorted(np.cumsum(shares)[:-1] / shares.sum() * rows, np.arange(rows) + 0.5)
-
-
-@dataclass(frozen=True)
-class Partition:
-    deal: Callable[[np.ndarray, int, np.random.Generator], np.ndarray]
-    reads_labels: bool = False
-    clusters: int | None = None  # it deals by this many clusters, whatever labels there are
-    clients: Callable[[np.ndarray], int] | None = None  # from the labels, where the partition itself decides that
-    usual_clients: int = 10
-    parts: Sequence[float] = ()  # of `ratios`
-
-
-def _per_class(rows: float) -> Partition:
-    """Clients of about that many rows for each class, on average (Agarwal et al. 2023)."""
-    return Partition(evenly, True, clients=lambda labels: math.ceil(len(labels) / (rows * len(np.unique(labels)))))
-
-
-def _whole(word: str, least: int = 1) -> int:
-    if int(word) < least:
-        raise ValueError(word)
-    return int(word)
-
-
-def _positive(word: str) -> float:
-    if not 0 < float(word) < 1e12:
-        raise ValueError(word)
-    return float(word)
-
-
-def _ratios(first: str, *rest: str) -> Partition:
-    parts = [_positive(word) for word in (first, *rest)]
-    return Partition(partial(ratios, parts), clients=lambda labels: len(parts), parts=parts)
-
-
-def _clusters(count: str, how: str | None = None) -> Partition:
-    deal, clients = {None: (apart, _whole(count, 2)), "even": (evenly, 10)}[how]
-    return Partition(deal, clusters=_whole(count, 2), usual_clients=clients)
-
-
-# An example of each, and what makes it from the words after the colon.
-PARTITIONS: dict[str, Callable[..., Partition]] = {
-    "iid": lambda: Partition(iid),
-    "blocks": lambda: Partition(blocks),
-    "dirichlet:0.5": lambda alpha: Partition(partial(dirichlet, _positive(alpha)), True),
-    "shards:20": lambda count: Partition(partial(shards, _whole(count)), True, usual_clients=min(int(count), 10)),
-    "quantity:0.5,10": lambda alpha, least="1": Partition(partial(quantity, _positive(alpha), _whole(least, 0))),
-    "per-class:30": lambda rows: _per_class(_whole(rows)),
-    "ratios:40,20,40": _ratios,
-    "clusters:8,even": _clusters,
-}
-
-
-def parse(spec: str) -> Partition:
-    name, colon, arguments = spec.partition(":")
-    examples = {example.partition(":")[0]: example for example in PARTITIONS}
-    if name not in examples:
-        known = ", ".join([*examples, "file:PATH"])
-        raise FedloomError(f"--partition cannot be {spec!r}: give one of {known}.{suggestion(name, examples)}")
-    try:
-        return PARTITIONS[examples[name]](*map(str.strip, arguments.split(",")) if colon else ())
-    except (ValueError, TypeError, KeyError):
-        numbers = ", with numbers above 0" * (":" in examples[name])
-        raise FedloomError(f"--partition cannot be {spec!r}: write it as in {examples[name]}{numbers}.") from None
+def _assign_in_shares(shares: np.ndarray, num_rows: int) -> np.ndarray:
+    """Return `num_rows` client indices, in runs whose lengths are within a row of the clients' shares."""
+    boundaries = np.cumsum(shares)[:-1] / shares.sum() * num_rows
+    return np.searchsorted(boundaries, np.arange(num_rows) + 0.5)

@@ -1,10 +1,10 @@
-"""What columns are usually called."""
+"""List the usual names of columns, splits and separators, and compare a name with them."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 
-# In each list an earlier set wins over a later one.
+# Each of these two lists has tiers: a name in an earlier set wins over one in a later set.
 TEXT_NAMES = (
     {"text"},
     {"sentence", "review", "content", "body", "message", "comment", "tweet", "utterance", "document", "texts"}
@@ -17,12 +17,12 @@ LABEL_NAMES = (
 )
 TOKEN_NAMES = {"tokens", "words"}
 TAG_NAMES = ("ner_tags", "ner", "tags", "labels", "label", "spans", "entities", "upos", "pos_tags", "pos")
-PEOPLE = {"speaker", "author", "user", "username", "writer", "sender", "character"}
+PERSON_NAMES = {"speaker", "author", "user", "username", "writer", "sender", "character"}
 
 # The names of a source, and of what is written from it. Earlier names and earlier pairs win.
-Pairs = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
-COMPLETIONS: Pairs = ((("prompt", "instruction"), ("completion", "response", "output")),)
-TARGETS: Pairs = (
+NamePairs = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
+COMPLETION_NAMES: NamePairs = ((("prompt", "instruction"), ("completion", "response", "output")),)
+TARGET_NAMES: NamePairs = (
     (("question", "query", "prompt", "instruction"), ("answer", "answers", "response")),
     (
         ("source", "src", "source_text", "input", "input_text", "inputs", "text"),
@@ -34,44 +34,71 @@ TARGETS: Pairs = (
     ),
     (("body",), ("subject",)),
 )
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("val", "dev", "valid", "validation"), "val"
-)
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "val": "val",
+    "dev": "val",
+    "valid": "val",
+    "validation": "val",
+}
+SEPARATOR_NAMES = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+
+_MAX_RANKED_WORDS = 3
+_MAX_NAME_LENGTH = 40
+_MAX_NAME_WORDS = 4
+_SENTENCE_ENDS = tuple(".!?。！？")
 
 
 def name_key(name: str) -> str:
-    """The form under which two spellings are the same column."""
+    """Return the key under which two spellings are the same column name."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def words(name: str) -> list[str]:
-    """The words of a name, be it written `review_text`, `Review Text` or `reviewText`."""
-    return re.findall(r"[^\W_]+", name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+    """Return the words of a name, be it written `review_text`, `Review Text` or `reviewText`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W_]+", name_key(spaced))
 
 
-def rank(name: str, usual: tuple[set[str], ...]) -> int | None:
-    """How usual a name is, from 0. A whole name wins over a last word, such as that of `airline_sentiment`."""
-    parts = words(name)
-    for tier, known in enumerate(usual):
-        if 0 < len(parts) <= 3 and parts[-1] in known:
-            return tier if len(parts) == 1 else len(usual) + tier
+def rank(name: str, tiers: tuple[set[str], ...]) -> int | None:
+    """Return how usual a name is, where 0 is the most usual, or None if it is not usual.
+
+    A whole name wins over a last word, such as that of `airline_sentiment`.
+    """
+    name_words = words(name)
+    if not 0 < len(name_words) <= _MAX_RANKED_WORDS:
+        return None
+    for tier, names in enumerate(tiers):
+        if name_words[-1] in names:
+            return tier if len(name_words) == 1 else len(tiers) + tier
     return None
 
 
-def is_usual(name: str, usual: tuple[set[str], ...]) -> bool:
-    return any(name_key(name) in known for known in usual)
+def is_usual(name: str, tiers: tuple[set[str], ...]) -> bool:
+    """Return whether the whole of a name is in one of the tiers."""
+    return any(name_key(name) in names for names in tiers)
 
 
 def names_a_pair(names: Iterable[str]) -> bool:
-    """Whether these name both a source and what is written from it."""
+    """Return whether these name both a source text and the target that is written from it."""
     keys = set(map(name_key, names))
-    return len(keys) > 1 and any(keys & {*source} and keys & {*target} for source, target in COMPLETIONS + TARGETS)
+    if len(keys) < 2:
+        return False
+    return any(
+        keys.intersection(sources) and keys.intersection(targets)
+        for sources, targets in COMPLETION_NAMES + TARGET_NAMES
+    )
 
 
 def could_be_a_name(cell: str) -> bool:
-    return len(cell) <= 40 and len(cell.split()) <= 4 and not cell.endswith(tuple(".!?。！？")) and not is_number(cell)
+    """Return whether a cell could name a column: it is short, and neither a sentence nor a number."""
+    is_short = len(cell) <= _MAX_NAME_LENGTH and len(cell.split()) <= _MAX_NAME_WORDS
+    return is_short and not cell.endswith(_SENTENCE_ENDS) and not is_number(cell)
 
 
 def is_number(cell: str) -> bool:
-    """Whether a cell is a number, a date or a time."""
+    """Return whether a cell is a number, a date or a time."""
     return re.fullmatch(r"[-+.]?\d[-+\d.,:/ TZ]*([eE][-+]?\d+)?", cell) is not None

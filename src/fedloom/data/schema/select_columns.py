@@ -1,0 +1,123 @@
+"""Select each role's columns: first by the user's flags, then as in the training file, then by inference."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fedloom.config import ReadOptions, TaskName, flag
+from fedloom.corpus import Form
+from fedloom.data.readers.table import Columns
+from fedloom.data.schema.column_content import holds_no_text
+from fedloom.data.schema.columns import quote_columns, recall_job, resolve, resolve_several
+from fedloom.data.schema.infer_task import REQUIRED_ANSWERS, TASKS, infer_roles, missing_answer_error
+from fedloom.data.schema.known_names import name_key
+from fedloom.data.schema.roles import ColumnRoles, GivenColumns
+from fedloom.errors import FedloomError
+
+
+def select_columns(
+    columns: Columns,
+    reading: ReadOptions,
+    task: TaskName | None,
+    form: Form | None,
+    metadata_columns: set[int],
+    prefer: Mapping[str, Any],
+) -> ColumnRoles:
+    """Return the columns of each role, with notes on whatever was inferred.
+
+    `metadata_columns` name clients, groups or splits. `form` and `prefer` are the training file's.
+    """
+    if columns.task:
+        roles = _roles_of_format(columns, task, form)
+        _check_has_text(columns, roles, task)
+        return roles
+
+    named = _columns_from_flags(columns, reading)
+    named_columns = {column for role_columns in named.values() for column in role_columns}
+    for role in named:
+        if not named[role] and prefer.get(role):
+            named[role] = recall_job(columns, role, prefer[role], named_columns)
+            named_columns.update(named[role])
+
+    # A column called "text" or "label" keeps that role even if it also names the clients or the groups.
+    self_evident = {column for column, name in enumerate(columns.names) if name_key(name) in ("text", "label")}
+    taken = (metadata_columns - self_evident) | named_columns
+    given = GivenColumns(named["text"], named["label"], named["target"], taken)
+    roles = infer_roles(columns, given, task, form)
+    _check_has_text(columns, roles, task)
+    if form and TASKS[form] == "lm" and roles.kind != form:
+        raise missing_answer_error(columns, "lm")
+
+    notes = []
+    if task is None and roles.kind != "classes":
+        notes.append(f"Took the task to be {TASKS[roles.kind]}, from the columns. To choose, give --task.")
+    notes += _inferred_column_notes(columns, roles, certain=named_columns | self_evident)
+    pair = named["pair"][0] if named["pair"] else None
+    return replace(roles, pair=pair, notes=notes + roles.notes)
+
+
+def _columns_from_flags(columns: Columns, reading: ReadOptions) -> dict[str, list[int]]:
+    """Return the columns that each role's flag names. Raise if two flags name the same one."""
+    named: dict[str, list[int]] = {"text": [], "pair": [], "label": [], "target": []}
+    named["text"] = list(dict.fromkeys(resolve(columns, name, "--text") for name in reading.text))
+    if reading.pair:
+        named["pair"] = [resolve(columns, reading.pair, "--pair")]
+    if reading.label:
+        named["label"] = resolve_several(columns, reading.label, "--label")
+    if reading.target:
+        named["target"] = [resolve(columns, reading.target, "--target")]
+
+    role_of_column: dict[int, str] = {}
+    for role, role_columns in named.items():
+        for column in role_columns:
+            if column in role_of_column:
+                flags = f"{flag(role_of_column[column])} and {flag(role)}"
+                raise FedloomError(f"{flags} both name column {columns.reference(column)!r}. Change one of them.")
+            role_of_column[column] = role
+    return named
+
+
+def _inferred_column_notes(columns: Columns, roles: ColumnRoles, certain: Collection[int]) -> list[str]:
+    """Return a note that names the columns that were inferred, if any were."""
+    if roles.kind == "chat" or len(columns.names) <= 1:
+        return []
+    answer_role = "target" if roles.kind in ("target", "completion") else "label"
+    choices = []
+    flags = []
+    for role, role_columns in (("text", roles.text), (answer_role, roles.answer)):
+        if any(column not in certain for column in role_columns):
+            choices.append(f"column {quote_columns(columns, role_columns)} as the {role}")
+            flags.append(flag(role))
+    if not choices:
+        return []
+    return [f"Took {' and '.join(choices)}. To choose, give {' and '.join(flags)}."]
+
+
+def _check_has_text(columns: Columns, roles: ColumnRoles, task: TaskName | None) -> None:
+    """Raise if a file that lost its text column would be taken as plain text, unless the user asked for that."""
+    if task is None and roles.kind == "text" and holds_no_text(columns, roles.text[0]):
+        raise FedloomError(
+            f"{columns.source} seems to hold numbers or labels, and no text. Add the texts as a column, "
+            "or give --task lm to learn it as it is."
+        )
+
+
+def _roles_of_format(columns: Columns, task: TaskName | None, form: Form | None) -> ColumnRoles:
+    """Return the roles in a format that has no columns of its own: the text comes first, and then any answer."""
+    file_format = str(columns.reading["format"])
+    if task not in (None, "lm", columns.task) or form in ("chat", "completion"):
+        description = f"plain text, in {file_format}" if columns.task == "lm" else f"in the format {file_format}"
+        raise FedloomError(
+            f"{columns.source} is {description}, but this task needs {REQUIRED_ANSWERS[task or 'lm']} for each text. "
+            f"Give a file that has them, or --task {columns.task}. If it is a table, give --separator."
+        )
+    notes = []
+    if task is None:
+        notes.append(f"Took the task to be {columns.task}, from the format. To choose, give --task.")
+    if "lm" in (task, columns.task):
+        return ColumnRoles("text", [0], notes=notes)
+    if columns.task == "classify":
+        return ColumnRoles("classes", [0], [1])
+    if file_format == "brat":
+        return ColumnRoles("offsets", [0], [1], notes=notes)
+    return ColumnRoles("tokens", [0], [1], notes=notes)
