@@ -12,6 +12,7 @@ import transformers
 import fedloom
 from fedloom import FedloomError
 from fedloom.client.private_client import PrivateClient
+from fedloom.config.faults import DroppedOut
 from fedloom.protocol.messages import PsiStep
 from fedloom.training.canaries import exposure
 
@@ -59,7 +60,7 @@ def absent(monkeypatch, name):
 
     def without_one(self, request):
         if self.name == name and isinstance(request, PsiStep):
-            raise ConnectionError
+            raise DroppedOut
         return answer(self, request)
 
     monkeypatch.setattr(PrivateClient, "answer", without_one)

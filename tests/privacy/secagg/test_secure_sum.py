@@ -11,6 +11,7 @@ from scipy import stats
 
 import fedloom
 from fedloom import FedloomError
+from fedloom.config.faults import DroppedOut
 from fedloom.models.flat_params import zeros
 from fedloom.privacy.channel import Refusal, keyrings
 from fedloom.privacy.secagg import masks
@@ -85,7 +86,7 @@ def test_the_sums_of_the_head_are_the_plain_ones(bench):
 def test_a_whole_run_learns_the_same_and_nothing_to_be_summed_travels_unmasked(bench):
     secure, plain = wired(bench(secure=True, algorithm="fedavg", **UNEQUAL)), bench(algorithm="fedavg", **UNEQUAL)
     assert tiny.relative_error(secure.run() - secure.start, plain.run() - plain.start) < 1e-2
-    kinds = {type(reply).__name__ for reply in secure.federation.clients.runtime.replies}
+    kinds = {reply.kind for reply in secure.federation.clients.runtime.replies}
     assert kinds == {"Shares", "Masked", "Unmasking", "Tally"}
     assert all(own.keys() == {"val"} for record in secure.records for own in record["clients"].values())
 
@@ -176,7 +177,7 @@ def test_a_resume_repeats_a_lost_sum_for_the_same_survivors_or_skips_it(interrup
 
     def without_one(self, request):
         if self._keyring.name == "client-5":
-            raise ConnectionError
+            raise DroppedOut
         return answer(self, request)
 
     monkeypatch.setattr(Masker, "deal", without_one)
