@@ -118,7 +118,7 @@ def test_mauve_against_its_closed_form(monkeypatch):
     assert mauve.area(np.array([1.0, 0]), np.array([0, 1.0])) == pytest.approx(2 * 2 * 1 / math.factorial(4), rel=1e-3)
 
 
-def test_mauve_tells_unlike_clients_from_like_ones(train, tiny_model):
+def test_mauve_tells_non_iid_clients_from_iid_ones(train, tiny_model):
     def pairs(partition):
         run = train(out=partition, clients=3, partition=partition, rounds=0)
         return np.array(run.analyze(mauve=True, mauve_model=tiny_model(), quiet=True)["mauve"]["pairs"])[0, 1:]

@@ -12,7 +12,7 @@ import transformers
 from fedloom import resources
 from fedloom.data.dataset import load_server_dataset
 from fedloom.simulation.simulation import build_simulation
-from fedloom.training.forecast import resources as costs
+from fedloom.training.forecast import resources as forecast_resources
 from fedloom.training.forecast.disk import DiskForecast, forecast_disk
 from fedloom.training.forecast.memory import memory_to_come
 
@@ -36,7 +36,7 @@ def measured(train, tmp_path, monkeypatch):
         train(**options)
         return forecasts[0], max(sizes)
 
-    monkeypatch.setattr(costs, "forecast_disk", noted_forecast)
+    monkeypatch.setattr(forecast_resources, "forecast_disk", noted_forecast)
     monkeypatch.setattr(os, "fsync", measure)
     return run
 
@@ -97,8 +97,11 @@ def test_the_disk_forecast_holds_for_many_labels(measured, tmp_path, labels):
 @pytest.mark.parametrize(("most", "words"), [(1_400_001, "2 MB"), (1_410_000_000, "1.5 GB"), (3_000_000, "3 MB")])
 def test_the_bound_is_rounded_up(bench, tmp_path, monkeypatch, most, words):
     each = bench()
-    monkeypatch.setattr(costs, "forecast_disk", lambda *_: DiskForecast(0, most))
-    assert f"up to {words} of disk" in costs.check_resources(each.config, each.plan, each.simulation, tmp_path)[0]
+    monkeypatch.setattr(forecast_resources, "forecast_disk", lambda *_: DiskForecast(0, most))
+    assert (
+        f"up to {words} of disk"
+        in forecast_resources.check_resources(each.config, each.plan, each.simulation, tmp_path)[0]
+    )
 
 
 def test_the_memory_forecast_counts_the_vectors_of_baselines_and_of_a_server_optimiser(bench):
@@ -113,8 +116,10 @@ def test_the_memory_forecast_counts_the_vectors_of_baselines_and_of_a_server_opt
 
 def test_the_memory_forecast_counts_every_worker(bench):
     each = bench()
-    one, _ = costs.forecast_memory(each.config, each.plan, each.simulation)
-    three, _ = costs.forecast_memory(each.config.model_copy(update={"workers": 3}), each.plan, each.simulation)
+    one, _ = forecast_resources.forecast_memory(each.config, each.plan, each.simulation)
+    three, _ = forecast_resources.forecast_memory(
+        each.config.model_copy(update={"workers": 3}), each.plan, each.simulation
+    )
     assert three == pytest.approx(3 * one, rel=0.05)
 
 
@@ -122,7 +127,7 @@ def test_the_memory_forecast_counts_every_worker(bench):
 def test_a_run_warns_when_its_container_has_too_little_memory(bench, tmp_path, monkeypatch, available, warnings):
     each = bench()
     monkeypatch.setattr(resources, "available_memory", lambda: available)
-    said = " ".join(costs.check_resources(each.config, each.plan, each.simulation, tmp_path))
+    said = " ".join(forecast_resources.check_resources(each.config, each.plan, each.simulation, tmp_path))
     assert re.findall(r"Only (.*) of memory is free", said) == warnings
 
 
@@ -159,4 +164,6 @@ def test_a_server_of_real_sites_counts_nothing_that_the_sites_hold(bench, tmp_pa
     assert (
         0 < memory_to_come(run.config, run.plan, server, sites) < memory_to_come(run.config, run.plan, run.simulation)
     )
-    assert costs.check_resources(run.config, run.plan, server, tmp_path, sites)[0].startswith("Expect about")
+    assert forecast_resources.check_resources(run.config, run.plan, server, tmp_path, sites)[0].startswith(
+        "Expect about"
+    )

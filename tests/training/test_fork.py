@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.server.state import ServerState
 
 PLAIN = {"clients": 3, "limit": 60, "head_init": "random"}
 
@@ -19,11 +20,13 @@ def weights(run, round):
 @pytest.fixture
 def parent(train, monkeypatch):
     """Its best round is 1, and its last is 2."""
-    from fedloom.server import loop
+    with_validation = ServerState.with_validation
 
-    judge = loop._judge
+    def best_until_round_1(state, scores, best_by):
+        return state if state.round == 2 else with_validation(state, None, best_by)
+
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "_judge", lambda at, val, by: at if at.round == 2 else judge(at, None, by))
+        patch.setattr(ServerState, "with_validation", best_until_round_1)
         return train(out="parent", **PLAIN)
 
 

@@ -86,7 +86,7 @@ def test_a_personal_head_needs_no_stack_of_layers(train, tiny_model):
     assert [each["passes"] for each in run.summary()["personal"]["clients"]] == [1, 1]
 
 
-def test_a_halved_base_does_not_round_the_shared_model(train, tmp_path):
+def test_a_bf16_base_does_not_round_the_shared_model(train, tmp_path):
     options = {"tune": "lora", "base_precision": "bf16", "precision": "auto", "limit": 60, "val": 0.3}
     run = train(clients=2, rounds=1, personalize="head", personal_lr=100, personal_epochs=1, **options)
     own = load_file(run.export(tmp_path / "own", client="1") / "model.safetensors")

@@ -93,7 +93,7 @@ def test_an_interrupted_run_shows_predicts_and_exports_its_best_round_so_far(int
 
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedsgd"])
-def test_more_rounds_at_a_constant_rate_equal_a_longer_run(train, algorithm):
+def test_more_rounds_at_a_constant_learning_rate_equal_a_longer_run(train, algorithm):
     options = {"algorithm": algorithm, "schedule": "constant", "epochs": 0.5, "eval_every": 1}
     extended = fedloom.resume(train(rounds=2, **options), rounds=4, quiet=True)
     assert contents(extended.path) == contents(train(out="long", rounds=4, **options).path)
