@@ -1,4 +1,4 @@
-"""The methods for unlike clients, side by side, with ten clients of all-MiniLM-L6-v2.
+"""The methods for non-IID clients, side by side, with ten clients of all-MiniLM-L6-v2.
 
 python benchmarks/methods.py DATA_DIR guards     # robust aggregation and compression, on AG News from a random head
 python benchmarks/methods.py DATA_DIR personal   # personal models, where clients differ and where they do not
@@ -12,7 +12,7 @@ import trials
 
 ATTACK = "fault=3,7:reverse=10"
 GUARDS = ["", f"{ATTACK} aggregate=trimmed", "compress=topk:0.03"]
-PERSONAL = [f"partition={deal} personalize=head" for deal in ("dirichlet:0.5", "iid")]
+PERSONAL = [f"partition={partition} personalize=head" for partition in ("dirichlet:0.5", "iid")]
 LOCAL = "algorithm=fedavg rounds=5"
 CURVES = {
     "FedSGD (the default here)": "eval_every=5",

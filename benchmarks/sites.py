@@ -61,7 +61,7 @@ class Federation:
                 site.terminate()
 
 
-def deal(folder, file, rows, between="\n", has_header=True):
+def write_site_files(folder, file, rows, between="\n", has_header=True):
     """The first rows of the file, in equal thirds."""
     units = [each for each in file.read_text(encoding="utf-8").split(between) if each.strip()]
     header, units = units[: int(has_header)], units[int(has_header) :][:rows]
@@ -75,7 +75,7 @@ def weights(run):
 
 
 def same(args, folder):
-    deal(folder, args.data / "sst2" / "train.tsv", 900)
+    write_site_files(folder, args.data / "sst2" / "train.tsv", 900)
     federation = Federation(folder, args.command)
     shared = f"--head-init random --embeddings frozen --algorithm fedavg --test {args.data / 'sst2' / 'dev.tsv'}"
     for flags in (f"{shared} --rounds 1 --precision fp32 --dropout 0", f"{shared} --rounds 3"):
@@ -87,7 +87,7 @@ def same(args, folder):
 
 
 def rounds(args, folder):
-    deal(folder, args.data / "sst2" / "train.tsv", 900)
+    write_site_files(folder, args.data / "sst2" / "train.tsv", 900)
     flags = "--tune lora --algorithm fedsgd --head-init random --rounds 200 --epochs 0.01 --val 0 --test 0"
     federation, memory = Federation(folder, args.command), {}
 
@@ -103,7 +103,7 @@ def rounds(args, folder):
 
 
 def whole(args, folder):
-    deal(folder, args.data / "sst2" / "train.tsv", 60)
+    write_site_files(folder, args.data / "sst2" / "train.tsv", 60)
     federation = Federation(folder, args.command)
     shared = "--model distilbert/distilbert-base-uncased --embeddings trained --rounds 2 --test 0"
     for flags in ("--algorithm fedavg --secure", "--algorithm fedsgd"):
@@ -119,7 +119,7 @@ def apart(args, folder):
     def ip(words):
         subprocess.run(["ip", *words.split()], check=True)
 
-    deal(folder, args.data / "bc5cdr" / "train.conll", None, "\n\n", has_header=False)
+    write_site_files(folder, args.data / "bc5cdr" / "train.conll", None, "\n\n", has_header=False)
     spaces = {name: f"fedloom-{name}" for name in ("server", *NAMES)}
     with ExitStack() as stack:
         for space in spaces.values():

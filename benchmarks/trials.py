@@ -1,4 +1,4 @@
-"""What the benchmarks of unlike clients share: runs that are made once, so that a benchmark can stop and go on."""
+"""What the benchmarks of non-IID clients share: runs that are made once, so that a benchmark can stop and go on."""
 
 import argparse
 import re

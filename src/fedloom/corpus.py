@@ -74,9 +74,9 @@ class Corpus:
 
 def word_bounds(text: str) -> list[tuple[int, int]]:
     """Return where each word and each punctuation mark of a running text starts and ends."""
-    return list(each_word(text))
+    return list(iter_word_bounds(text))
 
 
-def each_word(text: str) -> Iterator[tuple[int, int]]:
+def iter_word_bounds(text: str) -> Iterator[tuple[int, int]]:
     """Yield the bounds of `word_bounds`, for a text that may be too long to list them."""
     return (match.span() for match in _WORD_OR_MARK.finditer(text))

@@ -2,7 +2,7 @@ import pytest
 import tiny
 import torch
 
-from fedloom.algorithms.compression import expand, keep_largest, quantise
+from fedloom.algorithms.compression import decompress, keep_largest, quantise
 from fedloom.protocol.messages import Update, payload_bytes
 from fedloom.protocol.serialization import from_bytes, to_bytes
 
@@ -16,7 +16,7 @@ def test_tiny_values_survive_in_fewer_bytes(kind, ratio, step):
     values = torch.randn(10_000, generator=torch.Generator().manual_seed(0)) * 1e-9
     values[:256], values[300] = 0, 50
     sent = from_bytes(to_bytes(quantise(update_of(values), kind)))
-    errors = (expand(sent, 10_000).values - values).abs()
+    errors = (decompress(sent, 10_000).values - values).abs()
     assert payload_bytes(sent) == pytest.approx(4 * 10_000 / ratio, rel=0.02)
     assert errors[:256].max() == 0
     assert errors[512:].max() <= 1.001 * step * values[512:].abs().max()
@@ -24,23 +24,23 @@ def test_tiny_values_survive_in_fewer_bytes(kind, ratio, step):
 
 def test_top_k_worked_by_hand():
     owed = torch.tensor([1.0, -8.0, 0.5, 4.0, -2.0])
-    first = expand(keep_largest(update_of(None), owed, "topk:0.4"), 5)
+    first = decompress(keep_largest(update_of(None), owed, "topk:0.4"), 5)
     assert (first.values.tolist(), owed.tolist()) == ([0, -8, 0, 4, 0], [1, 0, 0.5, 0, -2])
-    second = expand(keep_largest(update_of(None), owed.add_(torch.tensor([3.0, 1, 0, 0, 0])), "topk:0.4"), 5)
+    second = decompress(keep_largest(update_of(None), owed.add_(torch.tensor([3.0, 1, 0, 0, 0])), "topk:0.4"), 5)
     assert (second.values.tolist(), owed.tolist()) == ([4, 0, 0, 0, -2], [0, 1, 0.5, 0, 0])
 
 
 @pytest.mark.parametrize(("values", "sent"), [([2.0] * 100, 10), ([0.0] * 97 + [1.0] * 3, 3), ([0.0] * 100, 0)])
 def test_top_k_keeps_to_its_count_among_ties_and_sends_no_zeros(values, sent):
     update = keep_largest(update_of(None), torch.tensor(values), "topk:0.1")
-    assert len(update.places) == expand(update, 100).values.count_nonzero() == sent
+    assert len(update.places) == decompress(update, 100).values.count_nonzero() == sent
 
 
 @pytest.mark.parametrize("spec", ["int8", "fp16", "topk:0.05"])
 def test_a_value_that_is_not_finite_still_arrives_as_one(spec):
     values = torch.ones(100).index_fill_(0, torch.tensor(7), torch.nan)
     sent = keep_largest(update_of(None), values, spec) if "topk" in spec else quantise(update_of(values), spec)
-    assert not expand(sent, 100).values.isfinite().all()
+    assert not decompress(sent, 100).values.isfinite().all()
 
 
 def test_what_top_k_holds_back_is_owed_and_nothing_is_lost(bench):

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedloom.client.sampler import passes
-from fedloom.models.load import Head, load_model, load_tokenizer
+from fedloom.models.heads import Head
+from fedloom.models.load import load_model, load_tokenizer
 
 LABELS = list(tiny.TOPICS)
 

@@ -8,9 +8,9 @@ import weakref
 import pytest
 import tiny
 
-from fedloom.api import predict as inference
 from fedloom.errors import FedloomError
 from fedloom.training.best_model import TrainedModel
+from fedloom.training.inference import predict as inference
 
 TEXTS = [text for text, _ in tiny.make_rows(23, seed=5)]
 

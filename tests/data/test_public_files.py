@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fedloom.config import ReadOptions
-from fedloom.data.labels.vocabulary import count_names
+from fedloom.data.labels.vocabulary import count_labels
 from fedloom.data.load import read_rows
 from fedloom.errors import FedloomError
 
@@ -98,7 +98,7 @@ def test_rows_and_labels(name, text, rows, classes, some):
 @pytest.mark.parametrize(("name", "rows", "types", "totals"), TAGGED)
 def test_sentences_and_types(name, rows, types, totals):
     read = read_rows(DATA / name, ReadOptions())
-    counts = count_names(read.form, read.answers)
+    counts = count_labels(read.form, read.answers)
     assert (read.task, len(read.texts), sorted(counts), read.skipped) == ("tag", rows, types.split(), {})
     words = sum(len(tagged.tags) for tagged in read.answers)
     plain = sum(set(tagged.tags) == {"O"} for tagged in read.answers)
@@ -114,7 +114,7 @@ def test_texts_to_write(name, form, rows, text, target):
 
 def test_cooking_questions_have_several_labels():
     rows = read_rows(DATA / "wild/cooking_fasttext.txt", ReadOptions())
-    assert (rows.form, len(rows.texts), len(count_names(rows.form, rows.answers))) == ("labels", 1500, 540)
+    assert (rows.form, len(rows.texts), len(count_labels(rows.form, rows.answers))) == ("labels", 1500, 540)
     assert sum(len(labels) > 1 for labels in rows.answers) == 1107
 
 

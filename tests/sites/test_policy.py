@@ -127,16 +127,18 @@ def test_under_a_total_the_servers_seed_does_not_move_the_splits(open_session):
 
 def test_no_sum_of_fewer_sites_than_one_demands_can_be_unmasked(tmp_path):
     maskers = {name: Masker(ring, Journal(tmp_path / name)) for name, ring in keyrings("abcde").items()}
-    shares = {name: each.deal(m.ShareKeys("sum", list("abcde"), 1.0, fewest=5)) for name, each in maskers.items()}
-    letters = {name: {peer: shares[peer].letters[name] for peer in maskers if peer != name} for name in maskers}
+    shares = {name: each.share_keys(m.ShareKeys("sum", list("abcde"), 1.0, fewest=5)) for name, each in maskers.items()}
+    encrypted_shares = {
+        name: {peer: shares[peer].encrypted_shares[name] for peer in maskers if peer != name} for name in maskers
+    }
     with pytest.raises(Refusal, match="only 4 of 5"):
-        maskers["a"].pads("sum", {peer: letters["a"][peer] for peer in "bcd"})
-    maskers["b"].pads("sum", letters["b"])
+        maskers["a"].take_masks("sum", {peer: encrypted_shares["a"][peer] for peer in "bcd"})
+    maskers["b"].take_masks("sum", encrypted_shares["b"])
     with pytest.raises(Refusal, match="only 4 of 5"):
         maskers["b"].unmask(m.Unmask("sum", list("abcd")))
-    maskers["c"].deal(m.ShareKeys("sum", list("abcde"), 1.0))  # told of a lower threshold than its peers
+    maskers["c"].share_keys(m.ShareKeys("sum", list("abcde"), 1.0))  # told of a lower threshold than its peers
     with pytest.raises(Refusal, match="not the one that"):
-        maskers["c"].pads("sum", letters["c"])
+        maskers["c"].take_masks("sum", encrypted_shares["c"])
 
 
 def test_a_run_continues_only_with_its_own_job_and_rows(open_session, files):

@@ -64,15 +64,15 @@ def test_a_round_below_its_quorum_is_not_counted(threads, monkeypatch, demand):
 
 
 def test_a_secure_sum_is_tried_again_when_a_site_has_lost_its_masks(threads, train, monkeypatch):
-    pads, lost = Masker.pads, []
+    pads, lost = Masker.take_masks, []
 
-    def forget_once(self, topic, letters):
+    def forget_once(self, topic, encrypted_shares):
         if topic == "round 1: Train" and not lost:
             lost.append(self)
             self._hand = None
-        return pads(self, topic, letters)
+        return pads(self, topic, encrypted_shares)
 
-    monkeypatch.setattr(Masker, "pads", forget_once)
+    monkeypatch.setattr(Masker, "take_masks", forget_once)
     options = {"secure": True, "rounds": 1, "dropout": 0, "embeddings": "frozen"}
     served = threads.serve(**options)
     last = served.summary()["rounds"][1]

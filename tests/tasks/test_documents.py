@@ -71,7 +71,9 @@ def test_thresholds_are_the_best_on_scikit_learns_curve(seed):
     draw = np.random.default_rng(seed)
     truth = draw.random(400) < 0.15
     odds = np.round(draw.normal(size=400) + 2 * truth - 3, 1)
-    (counted,) = curves.each_label(curves.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None])))
+    (counted,) = curves.label_histograms(
+        curves.histograms(torch.from_numpy(odds[:, None]), torch.from_numpy(truth[:, None]))
+    )
     precision, recall, _ = metrics.precision_recall_curve(truth, odds)
     best = (2 * precision * recall / np.maximum(precision + recall, 1e-9)).max()
     assert metrics.f1_score(truth, odds > curves.threshold(counted, "f1")) == pytest.approx(best)

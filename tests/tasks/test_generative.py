@@ -11,13 +11,13 @@ import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
 from fedloom import FedloomError
-from fedloom.api.predict_inputs import as_corpus
 from fedloom.corpus import Chat, Corpus
 from fedloom.protocol.messages import Train
 from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.seq2seq import ROUGES, Seq2Seq, rouge
 from fedloom.tasks.tokenization import TextTokenizer
+from fedloom.training.inference.inputs import as_corpus
 
 
 def turns(*contents):

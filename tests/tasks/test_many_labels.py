@@ -115,8 +115,8 @@ def test_a_tagger_with_many_tags_stores_no_matrix_of_them(train, piece_model, tm
 @pytest.mark.parametrize("form", ["label", "labels", "spans"])
 def test_scoring_a_few_outputs_at_a_time_changes_nothing(train, job, form, monkeypatch):
     whole = train(**job(form), out="whole", rounds=1)
-    monkeypatch.setattr(base, "SCORES_AT_ONCE", 20)
-    monkeypatch.setattr(client, "SCORES_AT_ONCE", 20)
+    monkeypatch.setattr(base, "SCORES_PER_CHUNK", 20)
+    monkeypatch.setattr(client, "SCORES_PER_CHUNK", 20)
     parts = train(**job(form), out="parts", rounds=1)
     assert tiny.model_bytes(parts) == tiny.model_bytes(whole)
     expected = whole.summary()["test"]

@@ -83,7 +83,7 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
     logits += noise * torch.randn(logits.shape, generator=draw)
     client_counts = []
     for rows in np.array_split(np.arange(300), 4):
-        places = examples.tokens.output_places(np.flatnonzero(np.isin(examples.owners, rows)))
+        places = examples.tokens.output_indices(np.flatnonzero(np.isin(examples.owners, rows)))
         client_counts.append(TASK.count([(logits[places], np.arange(len(places)))], examples.of_rows(rows)))
     found = TASK.report({name: sum(each[name] for each in client_counts) for name in client_counts[0]})
 

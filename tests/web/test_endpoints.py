@@ -15,7 +15,7 @@ import transformers
 from safetensors.torch import load_file
 
 import fedloom
-from fedloom.analysis.directions import map_of, similarity
+from fedloom.analysis.directions import project_updates, similarity
 from fedloom.analysis.updates import RoundUpdates
 from fedloom.corpus import Corpus, Tagged
 from fedloom.runs.folder import RunFolder
@@ -125,11 +125,11 @@ def test_the_projection_keeps_distances_and_groups_hold_mean_cosines():
     random = np.random.default_rng(0)
     directions = random.standard_normal((60, 2)) @ np.linalg.qr(random.standard_normal((200, 2))).Q.T
     updates = RoundUpdates(list(map(str, range(60))), [], np.empty((60, 0)), directions)
-    drawn, cosines = map_of(updates), updates.cosines()
+    drawn, cosines = project_updates(updates), updates.cosines()
     assert drawn.shown == pytest.approx(1, abs=1e-4)
     np.testing.assert_allclose(np.square(drawn.points[:, None] - drawn.points).sum(2), 2 - 2 * cosines, atol=1e-4)
     mirrored = type(drawn)(drawn.clients, drawn.points[:, ::-1], 1)
-    np.testing.assert_allclose(mirrored.turned_to(drawn).points, drawn.points, atol=1e-4)
+    np.testing.assert_allclose(mirrored.aligned_to(drawn).points, drawn.points, atol=1e-4)
     groups, means = similarity(updates, drawn.points, 7)
     assert sorted(at for group in groups for at in group) == list(range(60))
     expected = [[np.mean([cosines[a, b] for a in one for b in other if a != b]) for other in groups] for one in groups]

@@ -35,13 +35,13 @@ def keep_largest(update: Update, residual: Tensor, spec: str) -> Update:
     count = max(round(share * len(residual)), 1)
     indices = _top_k_indices(residual, count)
     sent = quantise(replace(update, values=residual[indices], token_ids=None), "fp16")
-    residual[indices] -= expand(sent, count).values
+    residual[indices] -= decompress(sent, count).values
     if len(residual) < 2**31:
         indices = indices.int()
     return replace(sent, places=indices)
 
 
-def expand(update: Update, size: int) -> Update:
+def decompress(update: Update, size: int) -> Update:
     """Return a compressed update with plain fp32 values. `size` is the length of the whole vector."""
     if update.scales is None:
         return update

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
-from fedloom.models.optim import in_chunks, lr_at, yogi
+from fedloom.models.optim import in_chunks, lr_at, update_yogi_moment
 
 _BETA2 = 0.99  # Reddi et al.'s
 
@@ -41,7 +41,7 @@ def step(plan: Plan, weights: Tensor, change: Tensor, state: dict[str, Tensor], 
         if plan.server_optimizer == "adagrad":
             v.add_(delta.square())
         elif plan.server_optimizer == "yogi":
-            yogi(v, delta.square(), _BETA2)
+            update_yogi_moment(v, delta.square(), _BETA2)
         else:
             v.lerp_(delta.square(), 1 - _BETA2)
         if plan.server_optimizer == "adamw":

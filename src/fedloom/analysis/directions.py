@@ -11,22 +11,22 @@ _ITERATIONS = 4
 
 
 @dataclass(frozen=True)
-class Map:
+class Projection:
     """The directions of the clients' updates, projected onto their first two principal components."""
 
     clients: list[str]
     points: np.ndarray  # (clients, 2)
     shown: float  # the share of the directions' variance that lies in the plane
 
-    def turned_to(self, other: "Map") -> "Map":
-        """Return this map, rotated or mirrored so that shared clients lie nearest their points on the other."""
+    def aligned_to(self, other: "Projection") -> "Projection":
+        """Return this projection, rotated or mirrored so that shared clients lie nearest their points on the other."""
         other_points = dict(zip(other.clients, other.points, strict=True))
         targets = np.array([other_points.get(name, (0, 0)) for name in self.clients])
         left, _, right = np.linalg.svd(self.points.T @ targets)  # orthogonal Procrustes
-        return Map(self.clients, self.points @ left @ right, self.shown)
+        return Projection(self.clients, self.points @ left @ right, self.shown)
 
 
-def map_of(updates: RoundUpdates) -> Map:
+def project_updates(updates: RoundUpdates) -> Projection:
     """Return the first two principal components of the unit directions, found by subspace iteration."""
     centred = updates.unit_directions - updates.unit_directions.mean(0)
     client_count = len(centred)
@@ -41,13 +41,13 @@ def map_of(updates: RoundUpdates) -> Map:
     points = basis @ components * np.sqrt(variances)
     points = np.pad(points, ((0, 0), (0, 2 - len(variances))))  # one client has only one component
     total_variance = max(np.square(centred).sum(), 1e-30)
-    return Map(updates.clients, points, float(variances.sum() / total_variance))
+    return Projection(updates.clients, points, float(variances.sum() / total_variance))
 
 
 def similarity(updates: RoundUpdates, points: np.ndarray, max_groups: int) -> tuple[list[list[int]], np.ndarray]:
     """Return groups of clients, by their indices, and the mean cosine between the members of each two groups.
 
-    Up to `max_groups` clients are each a group. More are grouped by the angle of their `points` on the map, and a
+    Up to `max_groups` clients are each a group. More are grouped by the angle of their projected `points`, and a
     client's cosine with itself is then left out of the means.
     """
     if len(points) <= max_groups:

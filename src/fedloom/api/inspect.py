@@ -5,7 +5,6 @@ from typing import Any
 
 from fedloom.runs.locations import Location
 from fedloom.simulation.inputs import gather_inputs
-from fedloom.simulation.inspection import describe_dataset as describe_dataset
 from fedloom.simulation.inspection import inspect_inputs
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedloom.analysis.summary import summarize
 from fedloom.config import AnalysisOptions, validate
+from fedloom.models.process_settings import borrowing_process
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
 
@@ -37,6 +38,7 @@ class Run:
         """Return what `fedloom show --json` prints: the status, the test scores, the rounds and the clients."""
         return summarize(self._folder)
 
+    @borrowing_process()
     def predict(
         self, texts: str | Iterable[Any], *, device: str = "auto", redact: bool = False, **generating: Any
     ) -> list[dict[str, Any]]:
@@ -52,10 +54,11 @@ class Run:
         Returns:
             A dict for each item, with its `text` and, by task, a `label`, `labels`, `spans` or an `output`.
         """
-        from fedloom.api.predict import predict
+        from fedloom.training.inference.predict import predict
 
         return list(predict(self._folder, texts, generating, device, redact))
 
+    @borrowing_process()
     def evaluate(self, data: object, *, device: str = "auto", quiet: bool = False, **options: Any) -> dict[str, Any]:
         """Score the best model on labelled data.
 
@@ -68,10 +71,11 @@ class Run:
         Returns:
             What `fedloom evaluate --json` prints. The scores are under `test`.
         """
-        from fedloom.api.predict import evaluate
+        from fedloom.training.inference.predict import evaluate
 
         return evaluate(self._folder, data, options, device, quiet)
 
+    @borrowing_process()
     def export(self, folder: Location, *, adapter: bool = False, client: str | None = None) -> Path:
         """Write the best model in Hugging Face's format. The folder appears only once the copy is known to load.
 
@@ -87,6 +91,7 @@ class Run:
 
         return export(self._folder, Path(folder), adapter, client)
 
+    @borrowing_process()
     def analyze(
         self, *, data: object = None, val: object = None, test: object = None, quiet: bool = False, **options: Any
     ) -> dict[str, Any]:
@@ -103,7 +108,7 @@ class Run:
         Returns:
             What `fedloom analyze --json` prints.
         """
-        from fedloom.api.analyze import analyze
+        from fedloom.training.analyses.analyze import analyze
 
         moved = {"data": data, "val": val, "test": test}
         return analyze(self._folder, validate(AnalysisOptions, options), moved, quiet)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.api.run import Run
+from fedloom.models.process_settings import borrowing_process
 from fedloom.runs.locations import Location
 from fedloom.sites.pki.kit import open_kit, require_flare
 
@@ -52,6 +53,7 @@ def provision(
     return provision_kits(Path(out).absolute(), changes)
 
 
+@borrowing_process()
 def serve(
     kit: Location, *, config: Location | None = None, out: Location | None = None, quiet: bool = False, **options: Any
 ) -> Run:

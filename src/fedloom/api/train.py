@@ -5,6 +5,7 @@ from typing import Any
 
 from fedloom.api.run import Run
 from fedloom.errors import FedloomError
+from fedloom.models.process_settings import borrowing_process
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
@@ -15,6 +16,7 @@ from fedloom.training.start import start_simulation
 from fedloom.training.workers.launch import work_unless_rank_zero
 
 
+@borrowing_process()
 def train(
     data: object = None,
     *,
@@ -43,6 +45,7 @@ def train(
     return Run(folder.path)
 
 
+@borrowing_process()
 def resume(
     run: Run | Location,
     *,

@@ -34,8 +34,10 @@ def main() -> None:
 def _run_and_report(arguments: list[str]) -> int:
     """Run a command, print the cause if it fails, and return the exit code."""
     from fedloom.cli.app import run_command
+    from fedloom.models.process_settings import tune_process
     from fedloom.reporting.logs import log_error, logging_to_terminal
 
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to_terminal():

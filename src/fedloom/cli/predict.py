@@ -40,7 +40,7 @@ def predict(
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     items = _read_inputs(run_path, texts or [], file, validate(ReadOptions, options), lines)
 
-    from fedloom.api import predict as inference  # it imports torch, so a mistake above is reported first
+    from fedloom.training.inference import predict as inference
 
     predictions = inference.predict(RunFolder(run_path), items, generation_options, device, redact)
     if out and as_json:
@@ -58,8 +58,8 @@ def _read_inputs(
     run: Path, texts: list[str], file: str | None, read_options: ReadOptions, lines: bool
 ) -> Sequence[object]:
     """Return the texts in the arguments, in --file or on standard input, as `Run.predict` takes them."""
-    from fedloom.api.predict_inputs import items_of
     from fedloom.data.load_unlabelled import read_texts
+    from fedloom.training.inference.inputs import items_of
 
     training_columns = RunFolder(run).manifest()["sources"][0]
     if texts and file:

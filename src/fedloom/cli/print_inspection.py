@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.cli.tables import Columns, print_columns, print_line, print_paragraph, print_rows
 from fedloom.errors import counted
-from fedloom.reporting.format import roles
+from fedloom.reporting.format import describe_columns
 
 LABEL_MIX = "Label mix"
 _CLUSTER_MIX = "Cluster mix"
@@ -50,7 +50,7 @@ def _print_source(source: Mapping[str, Any]) -> None:
     if settings:
         description += f" ({', '.join(settings)})"
     print_line(f"{description}.")
-    columns = roles(source)
+    columns = describe_columns(source)
     if columns:
         print_line(f"  {columns[0].upper()}{columns[1:]}.")
 

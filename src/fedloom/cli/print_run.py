@@ -9,7 +9,7 @@ from fedloom.cli.print_inspection import LABEL_MIX, client_columns
 from fedloom.cli.tables import MAX_ROWS, Columns, print_columns, print_line, print_paragraph, print_rows
 from fedloom.errors import counted
 from fedloom.reporting import summary_text
-from fedloom.reporting.format import TITLES, format_number, format_score, points, score_names
+from fedloom.reporting.format import SCORE_TITLES, format_number, format_score, points, score_names
 from fedloom.runs.damage import model_damage, results_damage
 from fedloom.runs.folder import ENDED, RunFolder
 
@@ -50,7 +50,7 @@ def _print_rounds(run: Mapping[str, Any]) -> None:
     }
     first_validation: dict[str, Any] = next((record["val"] for record in rounds if record["val"]), {})
     for metric in score_names(first_validation)[:_MAX_VALIDATION_METRICS]:
-        columns[f"Validation {TITLES[metric]}"] = [format_score(record["val"], metric) for record in rounds]
+        columns[f"Validation {SCORE_TITLES[metric]}"] = [format_score(record["val"], metric) for record in rounds]
     print_columns(columns)
 
 
@@ -129,7 +129,7 @@ def _print_personal_models(personal: Mapping[str, Any]) -> None:
 
     rows = [row("Mean", personal["mean"]), row("Worst", personal["worst"])]
     rows += [row(client["name"], client, client["passes"]) for client in personal["clients"] if client["global"]]
-    print_rows([f"Own test rows: {TITLES[metric]}", "Shared model", "Personal model", "Epochs"], rows)
+    print_rows([f"Own test rows: {SCORE_TITLES[metric]}", "Shared model", "Personal model", "Epochs"], rows)
 
 
 def _print_flags(clients: Sequence[Mapping[str, Any]]) -> None:
@@ -171,7 +171,7 @@ def _how_to_use(folder: RunFolder) -> list[str]:
 
 def _title(metric: str) -> str:
     """Return a metric's name with a capital first letter. The rest keeps its case, as in "Macro F1"."""
-    name = TITLES[metric]
+    name = SCORE_TITLES[metric]
     return name[0].upper() + name[1:]
 
 

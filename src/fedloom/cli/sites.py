@@ -13,7 +13,7 @@ from fedloom.cli.print_run import print_run
 from fedloom.cli.tables import print_line, print_paragraph, print_rows
 from fedloom.config import Config
 from fedloom.errors import counted, quoted_list
-from fedloom.reporting.format import roles
+from fedloom.reporting.format import describe_columns
 from fedloom.sites.job import JOIN_OPTIONS
 
 Kit = Annotated[str, typer.Argument(metavar="KIT", help="A folder that `provision` wrote.")]
@@ -111,7 +111,7 @@ def _print_dry_run(result: dict[str, Any]) -> None:
     peers = quoted_list(result["peers"], 20) or "none"
     print_line(f"Its peers, whose encrypted messages the server relays: {peers}.")
     contents = f"It holds {counted(result['rows'], 'row')} for the task {result['task']} in {result['source']}"
-    columns = roles(result["columns"])
+    columns = describe_columns(result["columns"])
     if columns:
         contents += f": {columns}"
     print_line(f"{contents}.")

@@ -54,9 +54,9 @@ def _parse_seeds(seeds: str | None) -> list[int] | None:
 
 def _list_recipes(name: str | None) -> dict[str, Any]:
     """Return the named recipe, or all recipes, with the files that each needs."""
-    from fedloom.studies.spec import find, read_spec, recipes
+    from fedloom.studies.spec import find_spec_file, read_spec, recipes
 
-    paths = [find(name)] if name else recipes()
+    paths = [find_spec_file(name)] if name else recipes()
     entries = []
     for path in paths:
         paper_spec = read_spec(path, "paper")
@@ -86,14 +86,14 @@ def _print_estimate(result: dict[str, Any]) -> None:
 
 
 def _print_study(result: dict[str, Any]) -> None:
-    from fedloom.studies.tables import cells, method
+    from fedloom.studies.tables import describe_figures, table_cells
 
     for table in result["tables"]:
         if table["title"]:
             print_paragraph([table["title"]])
-        titles, *rows = cells(table)
+        titles, *rows = table_cells(table)
         print_rows(titles, rows)
-    print_paragraph([method(result["seeds"]), f"The report is {result['study']}/report.md."])
+    print_paragraph([describe_figures(result["seeds"]), f"The report is {result['study']}/report.md."])
     runs_folder = shlex.quote(str(Path(result["study"]).parent))
     print_line(f"To look at each run: fedloom ui --runs {runs_folder}")
     failures = [f"{job['title']}: {job['error']}" for job in result["failed"]]

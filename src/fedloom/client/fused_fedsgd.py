@@ -52,7 +52,7 @@ def _concatenated(batches: Sequence[Batch], *, weights_by_size: bool) -> Example
     targets = []
     output_weights = []
     for examples, rows in batches:
-        targets.append(examples.targets[examples.tokens.output_places(rows)])
+        targets.append(examples.targets[examples.tokens.output_indices(rows)])
         divisor = 1 if weights_by_size else examples.weight_of(rows)
         output_weights.append(examples.output_weights[rows] / divisor)
     weights = np.concatenate(output_weights) * tokens.outputs

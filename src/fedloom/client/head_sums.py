@@ -10,7 +10,7 @@ from fedloom.algorithms.losses import weighted
 from fedloom.models.runner import ModelRunner
 from fedloom.privacy.psi.party import duplicate_weights
 from fedloom.protocol.messages import FeatureSums, ScaleLosses, TryScales
-from fedloom.tasks.base import SCORES_AT_ONCE, Examples, Solvable, Task
+from fedloom.tasks.base import SCORES_PER_CHUNK, Examples, HasClosedFormHead, Task
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def sample_for_head(runner: ModelRunner, examples: Examples, round: int, rate: f
 
 def feature_sums(task: Task, sample: HeadSample) -> FeatureSums:
     """Return XᵀX, XᵀY and the sum of Y's squares, with each output weighted."""
-    assert isinstance(task, Solvable)
+    assert isinstance(task, HasClosedFormHead)
     root_weights = torch.from_numpy(sample.weights).sqrt().to(sample.features.device)[:, None]
     x = torch.nn.functional.pad(sample.features.double(), (0, 1), value=1.0) * root_weights
     y = task.head_targets(sample.targets).mul_(root_weights)  # (outputs, labels), which is too large to copy
@@ -52,8 +52,8 @@ def feature_sums(task: Task, sample: HeadSample) -> FeatureSums:
 def scale_losses(task: Task, runner: ModelRunner, sample: HeadSample, request: TryScales) -> ScaleLosses:
     """Return the loss at each scale of the logits, estimated as if each row had been left out of the regression."""
     losses = torch.zeros(len(request.scales), dtype=torch.float64, device=sample.features.device)
-    chunk_size = max(SCORES_AT_ONCE // len(task.head.labels), 1)
-    assert isinstance(task, Solvable)
+    chunk_size = max(SCORES_PER_CHUNK // len(task.head.labels), 1)
+    assert isinstance(task, HasClosedFormHead)
     for start in range(0, len(sample.targets), chunk_size):
         chunk = slice(start, start + chunk_size)
         targets = sample.targets[chunk]

@@ -38,7 +38,7 @@ from fedloom.protocol.messages import (
 from fedloom.runs import checkpoints
 from fedloom.runs.files import wrap_io_errors
 from fedloom.runs.journal import Journal
-from fedloom.tasks.base import Examples, Solvable
+from fedloom.tasks.base import Examples, HasClosedFormHead
 
 
 def charge(account: PrivacyAccountant, request: SummedRequest, limit: str) -> None:
@@ -109,7 +109,7 @@ class PrivateClient:
                     raise Refusal("scores on its rows would spend privacy")
                 return self.client.answer(request)
             case ShareKeys():
-                return self._masker.deal(request)
+                return self._masker.share_keys(request)
             case Mask():
                 return self._mask(request)
             case Unmask():
@@ -160,7 +160,7 @@ class PrivateClient:
         task = self.client.task
         runner = self.client.runner
         examples = self.client.examples["train"]
-        assert isinstance(task, Solvable)
+        assert isinstance(task, HasClosedFormHead)
         rows = np.flatnonzero(examples.draws < request.rate)
         is_first_sum = request.centre is None
         features = self._features
@@ -184,7 +184,7 @@ class PrivateClient:
         """Return the reply to the request inside, in fixed point and masked."""
         if not isinstance(request.request, SummedRequest):
             raise Refusal("the request is not one that can be masked")
-        pads, setup = self._masker.pads(request.request.topic, request.letters)
+        pads, setup = self._masker.take_masks(request.request.topic, request.encrypted_shares)
         reply = self._summand(request.request)
         # Rounding towards 0 cannot take a clipped update past its norm.
         truncates = self._policy.dp == "client"
@@ -197,7 +197,9 @@ class PrivateClient:
     def _psi_step(self, request: PsiStep) -> EncryptedMessage:
         if self._party is None:
             raise Refusal("it is not counting duplicates")
-        return EncryptedMessage(self._party.answer(Turn(request.session, request.peer, request.step, request.letter)))
+        return EncryptedMessage(
+            self._party.answer(Turn(request.session, request.peer, request.step, request.peer_message))
+        )
 
     def _apply_dedup(self, request: ApplyDedup) -> Description:
         if self._is_deduplicated:  # its first answer was lost

@@ -24,8 +24,17 @@ def find_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -
         elif name.lstrip("0") in by_number:
             names.append(by_number[name.lstrip("0")])
         else:
-            remedy = suggestion(name, clients) or " Name one of these."
-            raise FedloomError(
-                f"{option} names the client {name!r}, but the clients are {quoted_list(clients)}.{remedy}"
-            )
+            raise _unknown_client_error(option, name, clients)
     return list(dict.fromkeys(names))
+
+
+def check_clients(option: str, wanted: Iterable[str], clients: Collection[str]) -> None:
+    """Raise unless every name that an option gives is exactly a client's."""
+    for name in wanted:
+        if name not in clients:
+            raise _unknown_client_error(option, name, clients)
+
+
+def _unknown_client_error(option: str, name: str, clients: Collection[str]) -> FedloomError:
+    remedy = suggestion(name, clients) or " Name one of these."
+    return FedloomError(f"{option} names the client {name!r}, but the clients are {quoted_list(clients)}.{remedy}")

@@ -144,18 +144,33 @@ def metavar(schema: type[Options], key: str) -> str:
     return declaration(schema, key).metavar
 
 
+@dataclass(frozen=True)
+class Problem:
+    """What is wrong with one setting, in plain words."""
+
+    key: str | None  # None if the settings are wrong only together
+    value: object
+    reason: str
+    is_unknown_key: bool
+
+
+def first_problem(error: ValidationError) -> Problem:
+    """Return the first of the problems that pydantic has found."""
+    details = error.errors()[0]
+    key = str(details["loc"][0]) if details["loc"] else None
+    reason = details["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
+    return Problem(key, details["input"], reason, is_unknown_key=details["type"] == "extra_forbidden")
+
+
 def validate(schema: type[Schema], options: Mapping[str, object], origin: str = "") -> Schema:
-    """Check options against a schema, and put the first fault in plain words."""
+    """Check options against a schema. Raise `FedloomError` with the first problem, after the text `origin`."""
     try:
         return schema.model_validate({key: value for key, value in options.items() if value is not None})
     except ValidationError as error:
-        fault = error.errors()[0]
-        reason = fault["msg"].removeprefix("Value error, ")
-        if not fault["loc"]:
-            raise FedloomError(f"{origin}{reason}.") from None
-        key = str(fault["loc"][0])
-        if fault["type"] == "extra_forbidden":
-            remedy = suggestion(key, schema.model_fields) or " `fedloom train --help` lists the options."
-            raise FedloomError(f"{origin}There is no option {key!r}.{remedy}") from None
-        reason = reason.replace("Input should be", "it should be")
-        raise FedloomError(f"{origin}{flag(key)} cannot be {fault['input']!r}: {reason}.") from None
+        problem = first_problem(error)
+    if problem.key is None:
+        raise FedloomError(f"{origin}{problem.reason}.")
+    if problem.is_unknown_key:
+        remedy = suggestion(problem.key, schema.model_fields) or " `fedloom train --help` lists the options."
+        raise FedloomError(f"{origin}There is no option {problem.key!r}.{remedy}")
+    raise FedloomError(f"{origin}{flag(problem.key)} cannot be {problem.value!r}: {problem.reason}.")

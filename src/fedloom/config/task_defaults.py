@@ -1,6 +1,6 @@
 """What each task takes for the options that the user left open, and which options it has no use for.
 
-docs/reference/methods.md says how the numbers were chosen.
+docs/results/defaults.md says how the numbers were chosen.
 """
 
 from dataclasses import dataclass, replace

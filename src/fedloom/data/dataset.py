@@ -1,7 +1,5 @@
 """Build the federated dataset: from the user's files to each client's rows for training, validation and test."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedloom.config import SPLITS, DataOptions, TaskName, flag
+from fedloom.config.client_names import check_clients
 from fedloom.config.faults import Fault, parse_faults
-from fedloom.corpus import Chat, Corpus, Form, Tagged
+from fedloom.corpus import Corpus, Form
 from fedloom.data.inject.corruption import corrupt
 from fedloom.data.labels import tag_map, vocabulary
 from fedloom.data.labels.unify import UNKNOWN_LABELS_REMEDY, unify_labels
@@ -28,7 +27,7 @@ from fedloom.data.partition.splits import TRAIN, hold_out, splits_from_column, t
 from fedloom.errors import FedloomError
 
 # How a message describes the rows of each form.
-FORMS: dict[Form, str] = {
+FORM_DESCRIPTIONS: dict[Form, str] = {
     "label": "a label for each text",
     "labels": "several labels for each text",
     "spans": "entities",
@@ -57,14 +56,14 @@ class FederatedDataset:
     labels: np.ndarray  # each row's stratum: the index of its rarest label in `label_names`, or one past the end
     clients: dict[str, dict[str, np.ndarray]]  # client → split → row numbers; clients with no rows are not here
     server: dict[str, np.ndarray]  # split → row numbers
-    owners: Assignment
+    assignment: Assignment
     faults: list[Fault]  # those of labels and text are in `corpus` already
     groups: list[str] | None  # each row's --group-column value; empty for the server's rows
 
     @property
     def left_out(self) -> list[str]:
         """Return the names of the clients that the partition gave no rows."""
-        return [name for name in self.owners.names if name not in self.clients]
+        return [name for name in self.assignment.names if name not in self.clients]
 
     @property
     def all_files(self) -> list[Rows]:
@@ -72,7 +71,7 @@ class FederatedDataset:
         return [*self.files, *self.server_files.values()]
 
     @property
-    def gaps(self) -> set[frozenset[str]]:
+    def unannotated_sets(self) -> set[frozenset[str]]:
         """Return each set of entity types that some client left unannotated."""
         if self.task != "tag":
             return set()
@@ -101,7 +100,7 @@ class FederatedDataset:
         if self.form == "label":
             return np.bincount(self.labels[rows], minlength=len(self.label_names))
         answers = (self.corpus.answers[row] for row in rows.tolist())
-        counts = vocabulary.count_names(self.form, answers)
+        counts = vocabulary.count_labels(self.form, answers)
         return np.array([counts[name] for name in self.label_names], np.int64)
 
 
@@ -148,7 +147,7 @@ def partition_rows(
     check_clusters_are_used(config, assignment)
     unannotated = tag_map.parse_unannotated(config.unannotated, label_names)
     if unannotated:
-        tag_map.check_clients("--unannotated", unannotated, assignment.names)
+        check_clients("--unannotated", unannotated, assignment.names)
         row_clients = assignment.row_clients()
         answers[:num_client_rows] = tag_map.mark_unannotated(answers[:num_client_rows], row_clients, unannotated)
     client_rows = _rows_by_client_and_split(assignment, splits)
@@ -174,7 +173,7 @@ def partition_rows(
         labels=strata,
         clients={name: rows for name, rows in client_rows.items() if any(map(len, rows.values()))},
         server=_number_server_rows(server_files, first_row=num_client_rows),
-        owners=assignment,
+        assignment=assignment,
         faults=faults,
         groups=groups,
     )
@@ -187,7 +186,7 @@ def load_server_dataset(config: DataOptions, form: Form, server_sources: Mapping
     texts: list[str] = []
     answers: list[Any] = []
     for rows in server_files.values():
-        corpus = corpus_of(rows, config.labels, "the list of labels", UNKNOWN_LABELS_REMEDY, config.tag_map)
+        corpus = scoring_corpus(rows, config.labels, "the list of labels", UNKNOWN_LABELS_REMEDY, config.tag_map)
         texts += corpus.texts
         answers += corpus.answers
     pairs = _concatenate(rows.pairs for rows in server_files.values())
@@ -202,7 +201,7 @@ def load_server_dataset(config: DataOptions, form: Form, server_sources: Mapping
         labels=vocabulary.strata(form, answers, config.labels, len(texts)),
         clients={},
         server=_number_server_rows(server_files, first_row=0),
-        owners=Assignment([], np.empty(0, np.int64)),
+        assignment=Assignment([], np.empty(0, np.int64)),
         faults=[],
         groups=None,
     )
@@ -226,7 +225,8 @@ def _read_training_files(config: DataOptions, sources: Sequence[object]) -> list
     for rows in files:
         if rows.form != files[0].form:
             raise FedloomError(
-                f"{files[0].source} holds {FORMS[files[0].form]}, but {rows.source} holds {FORMS[rows.form]}. "
+                f"{files[0].source} holds {FORM_DESCRIPTIONS[files[0].form]}, "
+                f"but {rows.source} holds {FORM_DESCRIPTIONS[rows.form]}. "
                 "Give files of one kind, or say what to read in each with --task, --label or --target."
             )
     return files
@@ -245,10 +245,12 @@ def _read_server_files(config: DataOptions, sources: Mapping[str, object], train
 
 def _check_label_options(config: DataOptions, rows: Rows) -> None:
     """Raise if --labels, --tag-map or --unannotated does not apply to rows of this form."""
-    forms_by_option = {"labels": vocabulary.NAMES_IN, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
+    forms_by_option = {"labels": vocabulary.LABELS_OF_ANSWER, "tag_map": ("spans", "words"), "unannotated": ("spans",)}
     for option, forms in forms_by_option.items():
         if getattr(config, option) and rows.form not in forms:
-            raise FedloomError(f"{flag(option)} has no use here: {rows.source} holds {FORMS[rows.form]}. Leave it out.")
+            raise FedloomError(
+                f"{flag(option)} has no use here: {rows.source} holds {FORM_DESCRIPTIONS[rows.form]}. Leave it out."
+            )
     if rows.form == "spans":
         for name in config.labels:
             if name == "O" or name.startswith(("B-", "I-")):
@@ -283,7 +285,9 @@ def _concatenate(columns: Iterable[list[str] | None]) -> list[str] | None:
     return list(chain.from_iterable(column or () for column in columns)) or None
 
 
-def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_maps: Sequence[str] = ()) -> Corpus:
+def scoring_corpus(
+    rows: Rows, label_names: Sequence[str], known: str, remedy: str, tag_maps: Sequence[str] = ()
+) -> Corpus:
     """Return a corpus to score a trained model on, with its labels spelt as in `label_names`.
 
     Rare labels that the model cannot know are left out, with a note in `rows.notes`. Other unknown labels are
@@ -296,71 +300,3 @@ def corpus_of(rows: Rows, label_names: Sequence[str], known: str, remedy: str, t
     may_drop = rows.form in vocabulary.OPEN_FORMS
     answers = vocabulary.conform(rows, answers, label_names, known, remedy, may_drop=may_drop)
     return Corpus(rows.texts, answers, rows.pairs)
-
-
-_FINGERPRINT_CHUNK_ROWS = 10_000
-
-
-def fingerprint(rows: Rows) -> str:
-    """Return a digest of the rows as they were read, so a file that is only saved another way keeps it."""
-    columns: list[list[Any]] = [rows.texts, rows.answers, rows.clients or [], rows.groups or [], rows.splits or []]
-    if rows.pairs:
-        columns.append(rows.pairs)
-    digest = hashlib.sha256()
-    for column in columns:
-        for start in range(0, len(column) + 1, _FINGERPRINT_CHUNK_ROWS):
-            chunk = column[start : start + _FINGERPRINT_CHUNK_ROWS]
-            digest.update(json.dumps(chunk, default=_answer_as_json).encode())
-    return digest.hexdigest()
-
-
-def _answer_as_json(answer: Tagged | Chat) -> object:
-    if isinstance(answer, Chat):
-        return answer.messages, answer.tools
-    return list(answer.starts), list(answer.ends), answer.tags
-
-
-_MIN_LABELS: dict[Form, int] = {"label": 2, "words": 2, "labels": 1, "spans": 1}
-
-
-def why_untrainable(config: DataOptions, dataset: FederatedDataset) -> str | None:
-    """Return a message that says why nothing can be trained on this dataset, or None if something can."""
-    min_labels = _MIN_LABELS.get(dataset.form, 0)
-    client_rows = np.arange(sum(len(rows.texts) for rows in dataset.files))
-    present_labels = [dataset.label_names[index] for index in np.flatnonzero(dataset.label_counts(client_rows))]
-    if len(present_labels) < min_labels:
-        return _describe_too_few_labels(config, dataset, present_labels)
-
-    training_rows = dataset.rows_of("train")
-    remedy = "Mark more rows as train" if config.split_column else "Add rows, or use --val 0 --test 0"
-    if np.count_nonzero(dataset.label_counts(training_rows)) < min_labels:
-        subjects = {"spans": "No entity is", "labels": "No label is"}
-        subject = subjects.get(dataset.form, "Fewer than two classes are")
-        return f"{subject} left to train on once rows are held out. {remedy}."
-    if len(training_rows) == 0:
-        return f"No row is left to train on once rows are held out. {remedy}."
-    return None
-
-
-def _describe_too_few_labels(config: DataOptions, dataset: FederatedDataset, present_labels: list[str]) -> str:
-    where = ", ".join(rows.source for rows in dataset.files)
-    if config.limit:
-        where = f"the first {config.limit:,} rows of {where}"
-    if config.sample:
-        where = f"a sample of {config.sample:,} from {where}"
-
-    if config.limit:
-        remedy = "Raise --limit, or use --sample"
-    elif config.sample:
-        remedy = "Raise --sample"
-    elif present_labels:
-        remedy = "Add rows that have another, or check --label"
-    else:
-        remedy = "Add rows that have one, or check --label"
-
-    if not present_labels:
-        missing = "an entity" if dataset.form == "spans" else "a label"
-        return f"In {where}, no row has {missing}, so there is nothing to learn. {remedy}."
-    label_column = dataset.files[0].label_column
-    subject = f"column {label_column!r} holds" if label_column else "there is"
-    return f"In {where}, {subject} only one class, {present_labels[0]!r}, and a classifier needs two. {remedy}."

@@ -15,7 +15,7 @@ from fedloom.data.labels.classes import class_notes
 from fedloom.data.readers.detect import read_columns
 from fedloom.data.readers.table import Columns, excerpt
 from fedloom.data.row_filter import select_usable_rows
-from fedloom.data.schema.columns import join_columns, resolve, wanted_names
+from fedloom.data.schema.columns import join_columns, resolve_column, wanted_names
 from fedloom.data.schema.infer_task import TASKS, task_from_options
 from fedloom.data.schema.known_names import SPLIT_NAMES, name_key
 from fedloom.data.schema.roles import ColumnRoles
@@ -81,7 +81,7 @@ def read_rows(
     metadata_names = {role: name for role, name in metadata_options.items() if name is not None}
     columns = _read_source(source, reading, task, prefer, list(metadata_names.values()))
 
-    metadata = {role: resolve(columns, name, flag(f"{role}_column")) for role, name in metadata_names.items()}
+    metadata = {role: resolve_column(columns, name, flag(f"{role}_column")) for role, name in metadata_names.items()}
     roles = select_columns(columns, reading, task, form, set(metadata.values()), prefer)
     answers = read_answers(columns, roles, form, reading.label_separator or prefer.get("label_separator"))
 

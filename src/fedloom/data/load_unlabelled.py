@@ -16,10 +16,17 @@ from fedloom.data.readers.plain import read_plain
 from fedloom.data.readers.table import Columns, Table
 from fedloom.data.readers.table_or_prose import find_table, is_surely_table, read_single_column
 from fedloom.data.readers.text import Document
-from fedloom.data.schema.columns import infer_text, join_columns, recall, recall_job, resolve, wanted_names
+from fedloom.data.schema.columns import (
+    infer_text,
+    join_columns,
+    recall_columns,
+    recall_role,
+    resolve_column,
+    wanted_names,
+)
 from fedloom.data.schema.header import name_columns, names_one_column, usual_width
 from fedloom.data.schema.infer_task import source_columns
-from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual, rank
+from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual_name, name_rank
 from fedloom.errors import FedloomError
 
 _AS_LINES = "To read each line as one text, give --lines."
@@ -112,12 +119,12 @@ def _read_undeclared_table(document: Document, reading: ReadOptions, training_na
 
 
 def _has_clear_text_column(columns: Columns, training_names: Sequence[str], is_table: bool) -> bool:
-    training_columns = recall(columns, training_names, ())
+    training_columns = recall_columns(columns, training_names, ())
     if columns.has_header:
-        if training_columns or any(is_usual(name, TEXT_NAMES) for name in columns.names):
+        if training_columns or any(is_usual_name(name, TEXT_NAMES) for name in columns.names):
             return True
         # A name that only ends in a usual word, such as tweet_text, is too little to make prose a table.
-        return is_table and any(rank(name, TEXT_NAMES) is not None for name in columns.names)
+        return is_table and any(name_rank(name, TEXT_NAMES) is not None for name in columns.names)
     if not is_table or not training_columns:
         return False
     # With no header, the number of training's one text column is trusted only if that column holds text here too.
@@ -128,9 +135,9 @@ def _to_corpus(columns: Columns, reading: ReadOptions, prefer: Mapping[str, Any]
     """Choose the text columns: by the flags, or else as training did, or else by inference."""
     pair_columns = []
     if reading.pair is not None:
-        pair_columns = [resolve(columns, reading.pair, "--pair")]
+        pair_columns = [resolve_column(columns, reading.pair, "--pair")]
     elif prefer.get("pair"):
-        pair_columns = recall_job(columns, "pair", prefer["pair"], ())
+        pair_columns = recall_role(columns, "pair", prefer["pair"], ())
 
     taken = list(pair_columns)
     if columns.task:
@@ -138,17 +145,17 @@ def _to_corpus(columns: Columns, reading: ReadOptions, prefer: Mapping[str, Any]
     else:
         for flag, name in (("--label", reading.label), ("--target", reading.target)):
             if name:
-                taken.append(resolve(columns, name, flag))
-        text_columns = [resolve(columns, name, "--text") for name in reading.text]
+                taken.append(resolve_column(columns, name, flag))
+        text_columns = [resolve_column(columns, name, "--text") for name in reading.text]
     if not text_columns:
-        text_columns = recall_job(columns, "text", prefer.get("text") or (), taken)
+        text_columns = recall_role(columns, "text", prefer.get("text") or (), taken)
 
     for column in chat_columns(columns):
         if column in text_columns or not text_columns:
             return _chat_corpus(columns, column)
 
     if not text_columns and prefer.get("target"):
-        taken += recall(columns, [prefer["target"]], taken)
+        taken += recall_columns(columns, [prefer["target"]], taken)
         text_columns = source_columns(columns, taken)
     if not text_columns:
         inferred_column, _ = infer_text(columns, taken)

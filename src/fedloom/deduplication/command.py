@@ -19,7 +19,7 @@ from fedloom.privacy.channel import keyrings
 from fedloom.privacy.psi.party import Turn
 from fedloom.privacy.psi.primitives import WORD
 from fedloom.privacy.psi.relay import relay
-from fedloom.reporting.format import roles
+from fedloom.reporting.format import describe_columns
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import PRIVATE_FOLDER, make_private_folder, wrap_io_errors
 from fedloom.runs.locations import Location, new_folder
@@ -116,7 +116,7 @@ def _announce_and_check(reports: _Reports, progress: Progress) -> None:
     first = next(iter(reports.values()))
     for report in reports.values():
         sentence = f"Read {counted(report['rows'], 'row')} from {report['file']}"
-        column_roles = roles(report.pop("columns"))
+        column_roles = describe_columns(report.pop("columns"))
         if column_roles:
             sentence += f": {column_roles}"
         progress.say(f"{sentence}.")
@@ -147,7 +147,7 @@ def _count(pool: WorkerPool, parties: list[str], progress: Progress) -> tuple[li
         requests = {}
         for party, turn in turns.items():
             fields = {"session": turn.session, "peer": turn.peer, "step": turn.step}
-            requests[party] = Message(PSI_STEP, fields, turn.letter)
+            requests[party] = Message(PSI_STEP, fields, turn.peer_message)
         messages = {party: reply.payload for party, reply in pool.ask(requests).items()}
         relayed_bytes += sum(len(message) for message in messages.values())
         finished = [party for party, message in messages.items() if not message]

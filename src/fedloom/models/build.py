@@ -12,9 +12,9 @@ from fedloom.models import hub
 from fedloom.models.device import configure_machine
 from fedloom.models.fast.registry import family_of
 from fedloom.models.fast.runner import FastModelRunner
-from fedloom.models.generation import decoding
+from fedloom.models.generation import build_generation_config
 from fedloom.models.heads import Head, matching_rows
-from fedloom.models.load import load_model, load_settings, quietly
+from fedloom.models.load import load_model, load_model_config, quietly
 from fedloom.models.runner import ModelRunner
 from fedloom.models.trainable import choose_trainable
 
@@ -35,7 +35,7 @@ def build_runner(
     if config.solves_head or is_trained or keeps_head:
         new_head = False
     else:
-        model_config = load_settings(config.model, head, config.revision)
+        model_config = load_model_config(config.model, head, config.revision)
         new_head = config.new_head or matching_rows(model_config, head) is None
     model = load_model(
         config.model,
@@ -48,7 +48,7 @@ def build_runner(
         dtype=torch.bfloat16 if bf16_weights else torch.float32,
     )
     if is_generative:
-        model.generation_config = decoding(model, tokenizer, config)
+        model.generation_config = build_generation_config(model, tokenizer, config)
     if is_trained:
         config = config.model_copy(update={"tune": "head"})
     if config.tune == "lora":

@@ -23,7 +23,7 @@ _MAX_SEQUENCES = {"cpu": 32, "cuda": 256}  # in a batch: rows times beams
 _MICRO_BATCHES_PER_BATCH = 4  # generation keeps no activations for a backward pass, so more tokens fit
 
 
-def decoding(model: Any, tokenizer: Any, options: GenerationOptions) -> Any:
+def build_generation_config(model: Any, tokenizer: Any, options: GenerationOptions) -> Any:
     """Return a `GenerationConfig` with these options and the model's special tokens, but none of its other defaults."""
     stock = model.generation_config
     settings = {name: getattr(stock, name, None) for name in _KEPT_TOKEN_IDS}

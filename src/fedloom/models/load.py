@@ -125,7 +125,7 @@ def _length_limit(model_config: Any, tokenizer: Any) -> int:
     return int(tokenizer.model_max_length)
 
 
-def load_settings(name: str, head: Head, revision: str | None = None) -> Any:
+def load_model_config(name: str, head: Head, revision: str | None = None) -> Any:
     """Return the model's transformers config. Raise unless the model can take this kind of head."""
     if Path(name, "adapter_config.json").is_file():
         raise FedloomError(
@@ -170,7 +170,7 @@ def load_model(
     With `new_head`, so does a classifier's last layer. Otherwise one that was trained for the same labels gets their
     new order.
     """
-    model_config = load_settings(name, head, revision)
+    model_config = load_model_config(name, head, revision)
     label_rows = matching_rows(model_config, head)
     _set_labels(model_config, head)
     if dropout is not None:

@@ -105,7 +105,7 @@ class FlatOptimizer:
         second_correction = 1 - _BETA2 ** (steps_done + 1)
         for weight, grad, first, second in in_chunks(weights, gradient, *moments):
             first.lerp_(grad, 1 - _BETA1)
-            yogi(second, grad.square(), _BETA2)
+            update_yogi_moment(second, grad.square(), _BETA2)
             denominator = (second / second_correction).sqrt_().add_(self._epsilon)
             weight.addcdiv_(first, denominator, value=-lr / first_correction)
 
@@ -136,7 +136,7 @@ def optimizer_for(plan: Plan) -> FlatOptimizer:
     return FlatOptimizer(plan.optimizer, plan.momentum or 0.0, decay)
 
 
-def yogi(second_moment: Tensor, square: Tensor, beta: float) -> Tensor:
+def update_yogi_moment(second_moment: Tensor, square: Tensor, beta: float) -> Tensor:
     """Move the second moment towards `square` in place, by an amount that does not depend on how far off it is."""
     direction = (square - second_moment).sign_()
     return second_moment.addcmul_(square, direction, value=1 - beta)

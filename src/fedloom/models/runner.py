@@ -239,7 +239,7 @@ class ModelRunner:
         while len(remaining):
             batch, features = self.within_memory(run_next_batch)
             remaining = remaining[len(batch) :]
-            indices = tokens.output_places(batch)
+            indices = tokens.output_indices(batch)
             for start in range(0, len(indices), self.logits_chunk_size):
                 chunk = slice(start, start + self.logits_chunk_size)
                 yield features[chunk], indices[chunk]

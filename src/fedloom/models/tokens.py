@@ -72,7 +72,7 @@ class Tokens:
         """Return the indices of these rows' tokens in `ids`."""
         return concat_ranges(self.starts[rows], self.lengths[rows])
 
-    def output_places(self, rows: Indices) -> Indices:
+    def output_indices(self, rows: Indices) -> Indices:
         """Return the indices of these rows' outputs among all outputs."""
         return concat_ranges(self._output_starts[rows], self.outputs[rows])
 
@@ -80,7 +80,7 @@ class Tokens:
         """Return a copy with only these rows, in this order."""
         output_positions = None
         if self.output_positions is not None:
-            output_positions = self.output_positions[self.output_places(rows)]
+            output_positions = self.output_positions[self.output_indices(rows)]
         decoder_inputs = None
         if self.decoder_inputs is not None:
             decoder_inputs = self.decoder_inputs.take(rows)

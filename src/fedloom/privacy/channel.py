@@ -46,7 +46,11 @@ class Keyring:
 
 def keyrings(names: Iterable[str]) -> dict[str, Keyring]:
     """Return new keyrings for the parties of a simulation. Each has pinned the public keys of all."""
-    private_keys = {name: PrivateKey.generate() for name in names}
+    return keyrings_from({name: PrivateKey.generate() for name in names})
+
+
+def keyrings_from(private_keys: Mapping[str, PrivateKey]) -> dict[str, Keyring]:
+    """Return a keyring for each of these parties, with the public keys of all pinned."""
     public_keys = {name: key.public_key for name, key in private_keys.items()}
     return {name: Keyring(name, key, public_keys) for name, key in private_keys.items()}
 

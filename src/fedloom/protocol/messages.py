@@ -152,7 +152,7 @@ class ScaleLosses(Reply):
 
 @dataclass(frozen=True)
 class TryScales(HeadRequest):
-    """Asks for the loss at each of these scales of the logits, once `weights` hold the solved head."""
+    """Asks for the loss at each of these scales of the logits, once `weights` hold the closed-form head."""
 
     kind = "TryScales"
     reply_type = ScaleLosses
@@ -213,7 +213,7 @@ class KeyShares(Reply):
     kind = "Shares"
 
     public_key: bytes
-    letters: dict[str, bytes]  # the shares, encrypted for each other member
+    encrypted_shares: dict[str, bytes]  # for each other member
 
 
 @dataclass(frozen=True)
@@ -249,7 +249,7 @@ class Mask(Request):
     policy_key = PolicyKey.TAKE_PART
 
     request: SummedRequest
-    letters: dict[str, bytes]  # the encrypted shares from each other member
+    encrypted_shares: dict[str, bytes]  # from each other member
 
 
 @dataclass(frozen=True)
@@ -296,7 +296,7 @@ class PsiStep(Request):
     session: str
     peer: str
     step: int
-    letter: bytes
+    peer_message: bytes
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from fedloom.errors import quoted_list
 
 # A task's headline score is the first of these that it has.
-TITLES = {
+SCORE_TITLES = {
     "rouge1": "ROUGE-1",
     "rouge2": "ROUGE-2",
     "rougeL": "ROUGE-L",
@@ -36,7 +36,7 @@ _DAY = 24 * _HOUR
 
 def score_names(scores: Mapping[str, Any]) -> list[str]:
     """Return the names of the scores that are worth showing, with the headline first."""
-    names = [name for name in TITLES if name in scores]
+    names = [name for name in SCORE_TITLES if name in scores]
     if "any_entity_recall" in scores:
         return names
     # Where every word is a span of its own, span scores only repeat the accuracy.
@@ -69,10 +69,10 @@ def points(name: str, change: float) -> float:
 def headline(scores: Mapping[str, Any]) -> str:
     """Return the task's main score with its title, such as "accuracy 85.0%"."""
     name = score_names(scores)[0]
-    return f"{TITLES[name]} {format_number(name, scores[name])}"
+    return f"{SCORE_TITLES[name]} {format_number(name, scores[name])}"
 
 
-def roles(columns: Mapping[str, Any]) -> str:
+def describe_columns(columns: Mapping[str, Any]) -> str:
     """Return which columns were read as what, or an empty string for a format that has no columns."""
     phrases = []
     for key, role in _COLUMN_ROLES.items():

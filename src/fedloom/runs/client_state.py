@@ -27,7 +27,7 @@ class StateStore:
         if version:
             checkpoints.load_into(self._path(version), tensors)
 
-    def last_turn(self) -> int:
+    def latest_version(self) -> int:
         """Return the newest version that has been saved, or 0 if there is none."""
         versions = [int(path.stem.removeprefix("state-")) for path in self.folder.glob(_STATE_FILES)]
         return max(versions, default=0)

@@ -12,17 +12,19 @@ VERSION = 1
 _PARTITION_FILE_PREFIX = "file:"
 
 
-def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
-    """Return a TOML file's contents without its `version`, which must be the `known` one or be left out.
-
-    `kind` says what the file is, for a message.
-    """
+def load_toml(path: Path, kind: str, remedy: str = "Check the path.") -> dict[str, Any]:
+    """Return a TOML file's contents. `kind` says what the file is, and `remedy` what to do if it cannot be read."""
     try:
-        contents = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise FedloomError(f"Cannot read the {kind} {path}: {error.strerror}. Check the path.") from None
+        raise FedloomError(f"Cannot read the {kind} {path}: {error.strerror}. {remedy}") from None
     except ValueError as error:
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
+
+
+def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
+    """Return a TOML file's contents without its `version`, which must be the `known` one or be left out."""
+    contents = load_toml(path, kind)
     version = contents.pop("version", known)
     if str(version) != str(known):
         raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {known}. Upgrade fedloom.")

@@ -58,23 +58,32 @@ def open_private(path: Path, mode: Literal["wb", "xb", "ab", "a+b"]) -> BinaryIO
 
 
 @contextmanager
+def hold_lock(lock_path: Path, seconds: float, busy_message: str) -> Iterator[None]:
+    """Hold a file lock. Raise `FedloomError` with `busy_message` if another process keeps it for `seconds`."""
+    lock = FileLock(lock_path, timeout=seconds, mode=PRIVATE_FILE)
+    with wrap_io_errors(lock_path.parent):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise FedloomError(busy_message) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
 def lock_folder(folder: Path, lock_path: Path) -> Iterator[None]:
     """Lock a folder against other writers, and close it to other accounts. It is created if it is missing."""
-    # A reader holds the lock for an instant, to see whether the writer is alive.
-    lock = FileLock(lock_path, timeout=1, mode=PRIVATE_FILE)
     with wrap_io_errors(folder):
         make_private_folder(folder)
         # Another account's folder, such as a container's volume, keeps its mode. The files in it are still private.
         with contextlib.suppress(PermissionError):
             folder.chmod(PRIVATE_FOLDER)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise FedloomError(f"Another process is writing {folder}. Wait for it, or stop it.") from None
-    try:
+    busy_message = f"Another process is writing {folder}. Wait for it, or stop it."
+    # A reader holds the lock for an instant, to see whether the writer is alive.
+    with hold_lock(lock_path, seconds=1, busy_message=busy_message):
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager

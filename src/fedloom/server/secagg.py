@@ -15,8 +15,8 @@ from torch import Tensor
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
-from fedloom.privacy.secagg.masker import note_survivors, survivors_of, threshold_of
-from fedloom.privacy.secagg.masks import Pad, Ring
+from fedloom.privacy.secagg.masker import record_survivors, survivors_of, threshold_of
+from fedloom.privacy.secagg.masks import MaskStream, Ring
 from fedloom.protocol.base import Reply, Request, SummedRequest
 from fedloom.protocol.messages import Description, Mask, Masked, ShareKeys, Unmask
 from fedloom.runs.journal import Journal
@@ -84,7 +84,7 @@ def fixed_point_step(plan: Plan, clients: Collection[Description], members: int)
     if plan.weighting == "size":
         heaviest = max(1.0, max(client.weight for client in clients) * plan.epochs)
     largest = _MAX_GRADIENT if plan.algorithm_info.sends_gradient else _MAX_CHANGE
-    return heaviest * largest / masks.room(32, members)
+    return heaviest * largest / masks.max_summand(32, members)
 
 
 def secure_sum(
@@ -117,7 +117,7 @@ def secure_sum(
     # 2. Collect the masked replies.
     mask_requests = {}
     for name in sharers:
-        shares_for_client = {peer: keys.replies[peer].letters[name] for peer in sharers if peer != name}
+        shares_for_client = {peer: keys.replies[peer].encrypted_shares[name] for peer in sharers if peer != name}
         mask_requests[name] = Mask(requests[name], shares_for_client)
     masked = RingSum()
     ask(mask_requests, masked)
@@ -126,7 +126,7 @@ def secure_sum(
     # 3. Collect the shares that unmask the sum.
     unmask = Unmask(topic, survivors)
     if earlier_survivors is None:
-        note_survivors(journal, unmask)
+        record_survivors(journal, unmask)
     elif survivors != earlier_survivors:
         raise Abandoned("it was unmasked before an interruption, and not all of those clients answered again")
     unmaskings = Gather()
@@ -135,15 +135,15 @@ def secure_sum(
     share_holders = enough(complete, "helped to unmask")[:needed]
 
     # 4. Remove each survivor's own mask, and the pairwise masks of each client that dropped out.
-    pads: list[Pad] = []
+    pads: list[MaskStream] = []
     for name in sharers:
         shares = [(members.index(holder) + 1, unmaskings.replies[holder].shares[name]) for holder in share_holders]
         seed = Shamir.combine(shares)
         if name in masked.records:
-            pads.append(replace(masks.own_pad(seed), is_added=False))
+            pads.append(replace(masks.self_mask(seed), is_added=False))
         else:
-            secret = masks.secret_key(seed)
-            pads += [masks.pair_pad(name, secret, peer, keys.replies[peer].public_key) for peer in survivors]
+            secret = masks.private_key_from_seed(seed)
+            pads += [masks.pairwise_mask(name, secret, peer, keys.replies[peer].public_key) for peer in survivors]
     narrow, wide = masked.finish()
     masks.apply(pads, [narrow, wide])
     reply, overflows = encoding.decode(any_request, narrow, wide, layout, step)

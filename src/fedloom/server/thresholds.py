@@ -40,7 +40,7 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
         logits = dict(enumerate(curves.thresholds(histograms, goal)))
     else:
         positive = _positive_label(federation, config)
-        histogram = list(curves.each_label(histograms))[positive]
+        histogram = list(curves.label_histograms(histograms))[positive]
         logits = {positive: curves.threshold(histogram, goal)}
     assert federation.layout.bias
     for index, logit in logits.items():

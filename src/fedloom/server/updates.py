@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedloom.algorithms.aggregators import Aggregator, Updates
 from fedloom.algorithms.base import MeanUpdate
-from fedloom.algorithms.compression import expand
+from fedloom.algorithms.compression import decompress
 from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
@@ -51,7 +51,7 @@ class RunningMean:
         assert isinstance(reply, Update)
         if not reply.count:
             return
-        values = expand(reply, self._layout.trained).values.to(self._sum.device)
+        values = decompress(reply, self._layout.trained).values.to(self._sum.device)
         sketch = self.sketcher.sketch(values) if self.sketcher else None
         if not _is_finite(reply, values, sketch):
             raise NotFinite(is_update=True)

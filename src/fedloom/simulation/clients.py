@@ -15,7 +15,7 @@ from fedloom.client.private_client import PrivateClient
 from fedloom.config import SPLITS, Config, Split
 from fedloom.config.faults import Fault
 from fedloom.models.runner import ModelRunner
-from fedloom.privacy.channel import Keyring
+from fedloom.privacy.channel import keyrings_from
 from fedloom.runs.client_state import StateStore
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
@@ -59,13 +59,11 @@ class ClientFactory:
         if not self.private_keys:
             return LocalRuntime(clients)
 
-        private_keys = {name: PrivateKey(key) for name, key in self.private_keys.items()}
-        public_keys = {name: key.public_key for name, key in private_keys.items()}
+        keyrings = keyrings_from({name: PrivateKey(key) for name, key in self.private_keys.items()})
         private_clients = []
         for client in clients:
-            keyring = Keyring(client.name, private_keys[client.name], public_keys)
             journal = Journal(folder.client_folder(client.name) / folder.journal_path.name)
-            private_clients.append(PrivateClient(client, config, keyring, journal, self.dedup_keys))
+            private_clients.append(PrivateClient(client, config, keyrings[client.name], journal, self.dedup_keys))
         return LocalRuntime(private_clients)
 
     def training_tokens(self) -> dict[str, int]:

@@ -11,10 +11,11 @@ import numpy as np
 
 from fedloom.config import IN_MEMORY, Config, conflicts, validate
 from fedloom.config.task_defaults import with_privacy_defaults, with_task_defaults
-from fedloom.data.dataset import FederatedDataset, fingerprint, load_dataset
+from fedloom.data.dataset import FederatedDataset, load_dataset
+from fedloom.data.fingerprint import fingerprint
 from fedloom.data.load import Rows
 from fedloom.errors import FedloomError, counted, quoted_list
-from fedloom.reporting.format import roles
+from fedloom.reporting.format import describe_columns
 from fedloom.runs.config_file import read_toml
 from fedloom.runs.locations import Location
 
@@ -31,10 +32,10 @@ class Inputs:
     def load_dataset(self) -> tuple[Config, FederatedDataset]:
         """Read and partition the rows. Return the configuration with their task's defaults, and the dataset."""
         data = [self._source(index, name) for index, name in enumerate(self.config.data)]
-        dataset = load_dataset(self.config, data, self.servers(), self._embed)
+        dataset = load_dataset(self.config, data, self.server_sources(), self._embed)
         return with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names), dataset
 
-    def servers(self) -> dict[str, object]:
+    def server_sources(self) -> dict[str, object]:
         """Return the server's own sources, by split: what --val and --test name, where they are not shares."""
         options = {"val": self.config.val, "test": self.config.test}
         return {split: self._source(split, name) for split, name in options.items() if isinstance(name, str)}
@@ -110,7 +111,7 @@ def describe_reading(rows: Rows) -> list[str]:
     """Return a sentence on how a source was read, followed by the reader's own notes."""
     details = ", ".join(str(rows.reading[key]) for key in ("format", "encoding") if key in rows.reading)
     sentence = f"Read {counted(len(rows.texts), 'row')} from {rows.source} ({details})"
-    columns = roles(rows.columns)
+    columns = describe_columns(rows.columns)
     if columns:
         sentence += f": {columns}"
     return [f"{sentence}.", *rows.notes]
@@ -137,8 +138,8 @@ def _partition_warnings(config: Config, dataset: FederatedDataset, used: Federat
     if missing_labels:
         notes.append(f"No training row has the label {quoted_list(missing_labels)}, so the model cannot learn it.")
 
-    if dataset.owners.clusters is not None:
-        cluster_count = dataset.owners.clusters.max() + 1
+    if dataset.assignment.clusters is not None:
+        cluster_count = dataset.assignment.clusters.max() + 1
         notes.append(f"The rows were partitioned by {cluster_count} clusters of their texts, from {config.embedder}.")
     for fault in dataset.faults:
         notes.append(f"Planted in {quoted_list(fault.clients)}: {fault.description}.")

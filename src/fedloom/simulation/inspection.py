@@ -11,9 +11,10 @@ import numpy as np
 
 from fedloom.algorithms.label_skew import label_skew
 from fedloom.config import SPLITS, Config
-from fedloom.data.dataset import FederatedDataset, why_untrainable
+from fedloom.data.dataset import FederatedDataset
 from fedloom.data.partition import assignment
 from fedloom.data.partition.splits import count_words, text_key
+from fedloom.data.trainability import why_untrainable
 from fedloom.errors import FedloomError
 from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.simulation.inputs import Inputs, data_warnings, source_records
@@ -79,7 +80,7 @@ def _describe_client(dataset: FederatedDataset, name: str) -> dict[str, Any]:
     for split, rows in splits.items():
         description[f"{split}_rows"] = len(rows)
     description["labels"] = _label_mix(dataset, all_rows)
-    clusters = dataset.owners.clusters
+    clusters = dataset.assignment.clusters
     if clusters is not None:
         description["clusters"] = np.bincount(clusters[all_rows], minlength=clusters.max() + 1).tolist()
     return description
@@ -124,7 +125,7 @@ def _describe_tokens(
     from fedloom.tasks.registry import open_task  # slow to import, so after all that can refuse the file
 
     try:
-        task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.gaps)
+        task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
     except FedloomError as error:
         if is_required:
             raise
@@ -141,4 +142,4 @@ def _save_partition(path: Path, dataset: FederatedDataset) -> None:
     if os.path.lexists(path):
         raise FedloomError(f"{path} already exists. Give --save-partition a new name.")
     with wrap_io_errors(path):
-        write_json(path, assignment.partition_record(dataset.owners, dataset.files[0]), indent=None)
+        write_json(path, assignment.partition_record(dataset.assignment, dataset.files[0]), indent=None)

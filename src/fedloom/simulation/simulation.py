@@ -11,13 +11,13 @@ from fedloom.client.client import Client
 from fedloom.config import SPLITS, Config, Split
 from fedloom.config.task_defaults import TASK_DEFAULTS, TaskDefaults
 from fedloom.data.dataset import FederatedDataset
-from fedloom.data.inject.canaries import plant
+from fedloom.data.inject.canaries import inject_rows
 from fedloom.data.partition.row_keys import row_keys
 from fedloom.errors import FedloomError
 from fedloom.models import hub, memory
 from fedloom.models.build import build_runner
 from fedloom.models.heads import describe_trained_head
-from fedloom.models.load import load_settings
+from fedloom.models.load import load_model_config
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Tokens
 from fedloom.runs.folder import RunFolder
@@ -54,10 +54,6 @@ class Simulation:
     def client_examples(self, name: str) -> dict[Split, Examples]:
         """Return a client's examples, by split."""
         return examples_by_split(self.examples, self.dataset.clients[name])
-
-    def holding(self, rows: RowsBySplit) -> dict[Split, Examples]:
-        """Return the examples of these rows, by split."""
-        return examples_by_split(self.examples, rows)
 
     def client(self, name: str, folder: RunFolder) -> Client:
         """Return one of the run's clients, which keeps its state in the run's folder and has its injected faults."""
@@ -128,8 +124,8 @@ def rows_in_use(dataset: FederatedDataset, roles: Mapping[str, str]) -> Federate
 def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     """Tokenize the rows, load the model, and fit its micro-batches to the memory that is free."""
     config = config.model_copy(update={"revision": _model_commit(config)})
-    dataset = plant(config, dataset)
-    task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.gaps)
+    dataset = inject_rows(config, dataset)
+    task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
     encoded = task.encode(text_tokenizer, dataset.corpus)
     examples = encoded.examples
     if dataset.clients and not np.isin(examples.owners, dataset.rows_of("train")).any():
@@ -144,7 +140,7 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     if takes_steps:
         runner.decide_frozen_cache(frozen_cache_tokens(config, examples.tokens), config.cache_mb)
 
-    model_settings = load_settings(config.model, task.head, config.revision)
+    model_settings = load_model_config(config.model, task.head, config.revision)
     notes = [*encoded.notes, *describe_trained_head(model_settings, task.head, config)]
     return Simulation(task, runner, text_tokenizer, notes, examples, dataset, config.revision)
 

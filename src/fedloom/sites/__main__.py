@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 from fedloom.errors import FedloomError
+from fedloom.models.process_settings import tune_process
 from fedloom.processes import settings_from_parent
 from fedloom.runs.files import write_json
 
 if __name__ == "__main__":
+    tune_process()
     settings = settings_from_parent()
     outcome_path = Path(settings.pop("outcome"))
 

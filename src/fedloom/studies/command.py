@@ -17,7 +17,7 @@ from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import JobFactory, StudyJob
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.scheduler import run_jobs
-from fedloom.studies.spec import RECIPES, Settings, Size, StudySpec, find, read_spec
+from fedloom.studies.spec import RECIPES, Settings, Size, StudySpec, find_spec_file, read_spec
 
 if TYPE_CHECKING:
     from fedloom.studies.estimate import Estimate
@@ -49,7 +49,7 @@ def study(
     if jobs is not None and jobs < 1:
         raise FedloomError(f"--jobs cannot be {jobs}: give at least 1.")
     progress = Progress(quiet)
-    spec_path = find(os.fspath(name))
+    spec_path = find_spec_file(os.fspath(name))
     spec = _with_seeds(read_spec(spec_path, size), seeds)
     data_folder = _data_folder(spec, spec_path, data)
     folder = _study_folder(spec_path, size, out)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from fedloom.reporting.format import TITLES, score_names
+from fedloom.reporting.format import SCORE_TITLES, score_names
 
 Figures = dict[str, float | None]
 
@@ -95,7 +95,7 @@ METRICS: dict[str, Callable[[JobResult], Figures]] = {
     "epsilon": lambda result: {"epsilon": _lookup(result.summary, "privacy", "epsilon")},
     "seconds": lambda result: {"seconds": _sum_over_rounds(result, "train_seconds")},
     "bytes": lambda result: {"bytes": _sum_over_rounds(result, "bytes_up")},
-    **{name: partial(_test_score, name) for name in TITLES},
+    **{name: partial(_test_score, name) for name in SCORE_TITLES},
 }
 ANALYSES = frozenset({"slope", "mauve"})  # the metrics that take more work after the run
 
@@ -108,7 +108,7 @@ class Unit:
     scale: float = 1
 
 
-_FIGURE_TITLES = TITLES | {
+_FIGURE_TITLES = SCORE_TITLES | {
     "pooled": "pooled",
     "gap": "gap",
     "shared": "own rows, shared model",
@@ -146,7 +146,7 @@ _PERCENT = Unit(".1f", scale=100)
 def figure_title(figure: str, headline_names: set[str]) -> str:
     """Return a figure's title. `headline_names` are the names of the headline scores of the table's rows."""
     if figure == "score":
-        return " or ".join(title for name, title in TITLES.items() if name in headline_names) or "score"
+        return " or ".join(title for name, title in SCORE_TITLES.items() if name in headline_names) or "score"
     return _FIGURE_TITLES[figure]
 
 
@@ -154,5 +154,5 @@ def figure_unit(figure: str, headline_name: str | None) -> Unit:
     """Return how a figure is shown, in a row with this headline score. Fractions are shown in percent."""
     if figure in _FIGURE_UNITS:
         return _FIGURE_UNITS[figure]
-    score_name = figure if figure in TITLES else headline_name
+    score_name = figure if figure in SCORE_TITLES else headline_name
     return _PERPLEXITY if score_name == "perplexity" else _PERCENT

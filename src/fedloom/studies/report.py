@@ -11,7 +11,7 @@ from fedloom.studies.paths import ShortPaths
 from fedloom.studies.plots import plot_table, plottable_figures
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.results import collect_table
-from fedloom.studies.tables import ResultTable, csv_rows, escape_markdown, markdown_table, method
+from fedloom.studies.tables import ResultTable, csv_rows, describe_figures, escape_markdown, markdown_table
 
 _SECONDS_BETWEEN_PLOTS = 30  # a plot can take as long as a short run
 
@@ -85,7 +85,11 @@ def _with_short_paths(table: ResultTable, paths: ShortPaths) -> ResultTable:
 
 def _markdown_report(manifest: dict[str, Any], paths: ShortPaths) -> str:
     """Return the report in Markdown. It leaves out why a job failed, since an error may name a path or quote data."""
-    blocks = [f"# {escape_markdown(manifest['title'])}", escape_markdown(manifest["about"]), method(manifest["seeds"])]
+    blocks = [
+        f"# {escape_markdown(manifest['title'])}",
+        escape_markdown(manifest["about"]),
+        describe_figures(manifest["seeds"]),
+    ]
     for table in manifest["tables"]:
         if table["title"]:
             blocks.append(f"## {escape_markdown(table['title'])}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
-from fedloom.reporting.format import TITLES
+from fedloom.reporting.format import SCORE_TITLES
 from fedloom.studies.grid import format_label
 from fedloom.studies.metrics import METRICS, JobResult
 from fedloom.studies.queue import JobQueue, RowTrials, Trial
@@ -114,5 +114,5 @@ def _caveats(result: JobResult, spec: TableSpec) -> Iterator[str]:
         yield "without test rows"
         return
     for metric in spec.report:
-        if metric in TITLES and metric not in summary["test"]:
-            yield f"without {TITLES[metric]}"
+        if metric in SCORE_TITLES and metric not in summary["test"]:
+            yield f"without {SCORE_TITLES[metric]}"

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from fedloom.algorithms.local_training import LocalTrainer
-from fedloom.api.analyze import check_possible
 from fedloom.config import AnalysisOptions, Config, DataOptions, ReadOptions
 from fedloom.config.plan import Plan
 from fedloom.config.task_defaults import with_task_defaults
-from fedloom.data.dataset import FederatedDataset, why_untrainable
+from fedloom.data.dataset import FederatedDataset
+from fedloom.data.trainability import why_untrainable
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import zeros
 from fedloom.models.runner import TRAINING_COST
@@ -28,6 +28,7 @@ from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.studies.jobs import StudyJob
 from fedloom.studies.queue import JobQueue
 from fedloom.studies.spec import Settings
+from fedloom.training.analyses.analyze import check_possible
 from fedloom.training.forecast.memory import memory_to_come, model_bytes
 from fedloom.training.forecast.resources import training_work
 from fedloom.training.prepare import prepare_run

@@ -91,7 +91,7 @@ def recipes() -> list[Path]:
     return sorted(RECIPES.glob("*.toml"))
 
 
-def find(name: str) -> Path:
+def find_spec_file(name: str) -> Path:
     """Return the path of a recipe or a file. A recipe comes first, so that a command means the same in every folder."""
     recipe_paths = {path.stem: path for path in recipes()}
     if name in recipe_paths:

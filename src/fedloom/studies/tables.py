@@ -12,7 +12,7 @@ ResultRow = dict[str, Any]  # one of its `rows`
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
-def method(seeds: list[int]) -> str:
+def describe_figures(seeds: list[int]) -> str:
     """Return the sentences that say how to read a study's figures."""
     if len(seeds) > 1:
         origin = f"the mean ± the standard deviation over {len(seeds)} seeds"
@@ -31,7 +31,7 @@ def column_titles(table: ResultTable) -> dict[str, str]:
     return titles
 
 
-def cells(table: ResultTable) -> list[list[str]]:
+def table_cells(table: ResultTable) -> list[list[str]]:
     """Return the table as rows of text, with the header first. It has a column of notes only if a row has one."""
     text_rows = [[*table["axes"], *column_titles(table).values(), "Note"]]
     for row in table["rows"]:
@@ -45,7 +45,7 @@ def cells(table: ResultTable) -> list[list[str]]:
 
 def markdown_table(table: ResultTable) -> str:
     """Return the table in Markdown."""
-    header, *rows = [[escape_markdown(cell) for cell in row] for row in cells(table)]
+    header, *rows = [[escape_markdown(cell) for cell in row] for row in table_cells(table)]
     rule = ["---"] * len(header)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
 

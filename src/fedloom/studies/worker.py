@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fedloom.api.analyze import analyze, minor_mauve
 from fedloom.api.train import resume, train
 from fedloom.config import AnalysisOptions
 from fedloom.errors import as_fedloom_error, first_line
@@ -15,6 +14,7 @@ from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import StudyJob
 from fedloom.studies.psi_benchmark import time_psi
 from fedloom.studies.spec import Settings
+from fedloom.training.analyses.analyze import analyze, kept_and_dropped_mauve
 
 
 def work(study: str, job: dict[str, Any], analyses: list[str], slot: Settings, analysis_options: Settings) -> None:
@@ -58,7 +58,7 @@ def _train_and_analyze(
         record["slope"] = _measure_slope(folder, run, options, analysis_options)
     if "mauve" in analyses:
         mauve_options = AnalysisOptions(mauve=True, **analysis_options)
-        record["mauve"] = minor_mauve(run, mauve_options, _data_paths(options), Progress(quiet=False))
+        record["mauve"] = kept_and_dropped_mauve(run, mauve_options, _data_paths(options), Progress(quiet=False))
     return record
 
 

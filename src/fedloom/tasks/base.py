@@ -18,8 +18,8 @@ from fedloom.tasks.tokenization import TextTokenizer
 Counts = dict[str, Tensor]  # a tensor that would grow with the square of the labels, or with their bins, is sparse
 Scores = dict[str, Any]
 
-SCORES_AT_ONCE = 2**19  # outputs times labels
-MOST_MATRIX_LABELS = 200  # with more, a run stores no dense matrix of labels by labels
+SCORES_PER_CHUNK = 2**19  # outputs times labels
+MAX_MATRIX_LABELS = 200  # with more, a run stores no dense matrix of labels by labels
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Examples:
         indices = concat_ranges(starts, stops - starts)
         return Examples(
             tokens=self.tokens.take(indices),
-            targets=self.targets[self.tokens.output_places(indices)],
+            targets=self.targets[self.tokens.output_indices(indices)],
             owners=self.owners[indices],
             draws=self.draws[indices],
             references=_take(self.references, indices),
@@ -86,7 +86,7 @@ class Examples:
 
     def targets_of(self, indices: Indices, device: torch.device) -> Tensor:
         """Return the targets of these examples' outputs."""
-        return torch.from_numpy(self.targets[self.tokens.output_places(indices)]).to(device)
+        return torch.from_numpy(self.targets[self.tokens.output_indices(indices)]).to(device)
 
     def by_row(self, values: np.ndarray) -> np.ndarray:
         """Sum a value for each output into one for each row."""
@@ -154,7 +154,7 @@ class Task(Protocol):
 
 
 @runtime_checkable
-class Solvable(Protocol):
+class HasClosedFormHead(Protocol):
     """A task whose last layer can be fitted in closed form, by ridge regression."""
 
     def head_targets(self, targets: Tensor) -> Tensor:
@@ -170,7 +170,7 @@ def one_hot(targets: Tensor, labels: int) -> Tensor:
 @torch.no_grad()
 def logit_batches(runner: ModelRunner, tokens: Tokens, *, exact: bool) -> Iterator[tuple[Tensor, Indices]]:
     """Yield a classifier's or tagger's fp64 logits, in chunks, with their indices among all outputs."""
-    chunk_size = max(SCORES_AT_ONCE // runner.trainable.last.out_features, 1)
+    chunk_size = max(SCORES_PER_CHUNK // runner.trainable.last.out_features, 1)
     with runner.exactly(exact):
         for features, indices in runner.feature_batches(tokens, np.arange(len(tokens))):
             logits = runner.logits(features).cpu()

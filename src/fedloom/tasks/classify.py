@@ -14,7 +14,7 @@ from fedloom.corpus import Corpus
 from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, TokensBuilder
-from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.base import MAX_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import curves, scores
 from fedloom.tasks.metrics.sparse import count_cells
 from fedloom.tasks.tokenization import TextTokenizer
@@ -74,7 +74,7 @@ class Classifier(ABC):
                 ids = [token_id for start in starts for token_id in text_tokenizer.window(ids, start)]
                 if types:
                     types = [token_type for start in starts for token_type in text_tokenizer.window(types, start)]
-            builder.add(text_tokenizer.filled(ids), types or None)
+            builder.add(text_tokenizer.non_empty(ids), types or None)
         window = text_tokenizer.max_length if self.windows > 1 else None
         tokens = replace(builder.build(), output_positions=None, window=window)
         return tokens, lengths, are_lengths_exact
@@ -171,7 +171,7 @@ class Classify(Classifier):
         details = curves.by_label(self.labels, margins, counts["histograms"])
         intervals = {"accuracy": scores.wilson(correct, rows), "macro_f1": scores.macro_f1_interval(confusion)}
         details["intervals"] = intervals | details["intervals"]
-        if len(self.labels) <= MOST_MATRIX_LABELS:
+        if len(self.labels) <= MAX_MATRIX_LABELS:
             details["confusion"] = confusion.to_dense().tolist()
         else:
             details["confusion"] = None

@@ -111,14 +111,14 @@ class LanguageModel(GenerativeTask):
             rows = zip(corpus.texts, corpus.answers, strict=True)
             texts = [_chat_prompt(text_tokenizer, text, chat) for text, chat in rows]
             for tokenized in text_tokenizer.tokenize(texts, special_tokens=False):
-                yield text_tokenizer.filled(tokenized.ids)
+                yield text_tokenizer.non_empty(tokenized.ids)
             return
         texts = list(corpus.texts)
         if self.form == "completion":
             texts = [text + PROMPT_SEPARATOR for text in texts]
         for tokenized in text_tokenizer.tokenize(texts):
             text_stop = len(tokenized.ids) - text_tokenizer.specials.after
-            yield text_tokenizer.filled(tokenized.ids[:text_stop])
+            yield text_tokenizer.non_empty(tokenized.ids[:text_stop])
 
 
 def _windows(target_positions: Sequence[int], max_length: int) -> Iterator[tuple[slice, Sequence[int]]]:

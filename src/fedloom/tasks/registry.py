@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fedloom.config import Config, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
-from fedloom.models.load import NO_LENGTH_LIMIT, load_settings, load_tokenizer
+from fedloom.models.load import NO_LENGTH_LIMIT, load_model_config, load_tokenizer
 from fedloom.tasks.base import Task
 from fedloom.tasks.chat_template import PLAIN_TEMPLATE
 from fedloom.tasks.classify import Classify, MultiLabel
@@ -38,7 +38,7 @@ def open_task(
             task = _seq2seq_task(config)
         case _:
             task = LanguageModel(form, config.seed)
-    load_settings(config.model, task.head, config.revision)
+    load_model_config(config.model, task.head, config.revision)
     return task, TextTokenizer(tokenizer, max_length, config.seed)
 
 
@@ -49,7 +49,7 @@ def _tag_task(scheme: Scheme, gaps: Iterable[Iterable[str]]) -> Tag:
 
 
 def _seq2seq_task(config: Config) -> Seq2Seq:
-    model_config = load_settings(config.model, Seq2Seq.head, config.revision)
+    model_config = load_model_config(config.model, Seq2Seq.head, config.revision)
     decoder_start_id = getattr(model_config, "decoder_start_token_id", None)
     if decoder_start_id is None:
         raise FedloomError(

@@ -72,7 +72,7 @@ class Seq2Seq(GenerativeTask):
         for tokenized in text_tokenizer.tokenize(texts, limit=text_tokenizer.capacity):
             lengths.append(tokenized.length)
             first_window = text_tokenizer.window(tokenized.ids, 0)
-            builder.add(text_tokenizer.filled(first_window))
+            builder.add(text_tokenizer.non_empty(first_window))
         return replace(builder.build(), output_positions=None), np.asarray(lengths)
 
     def _encode_targets(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, np.ndarray, int]:
@@ -84,7 +84,7 @@ class Seq2Seq(GenerativeTask):
             if tokenized.length > self.max_target_length:
                 truncated += 1
             # A truncated target loses its end token too, so the model is not taught to stop there.
-            ids = text_tokenizer.filled(tokenized.ids[: self.max_target_length])
+            ids = text_tokenizer.non_empty(tokenized.ids[: self.max_target_length])
             builder.add([self.decoder_start_id, *ids[:-1]], output_positions=range(len(ids)))
             targets.extend(ids)
         return builder.build(), np.asarray(targets), truncated

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedloom.corpus import Corpus, Tagged, each_word, word_bounds
+from fedloom.corpus import Corpus, Tagged, iter_word_bounds, word_bounds
 from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
-from fedloom.tasks.base import MOST_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.base import MAX_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.metrics.spans import FIRST_WORD, OUTSIDE, SPAN_TYPE, Scheme, matching_spans
 from fedloom.tasks.tag_windows import encode_windows
@@ -101,7 +101,7 @@ class Tag:
     def adjacent_tags(self, examples: Examples) -> list[list[int]] | None:
         """Count how often each tag is followed by each within a row. Return None if they are too many to draw."""
         tag_count = len(self.scheme.tags)
-        if tag_count > MOST_MATRIX_LABELS:
+        if tag_count > MAX_MATRIX_LABELS:
             return None
         tags = _word_tags(examples)
         rows = _word_rows(examples)
@@ -221,7 +221,9 @@ class Tag:
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         """Return each row's spans. A span's score is the mean probability of its words' tags."""
-        row_bounds = [np.fromiter(each_word(text), np.dtype((np.int32, 2))) for text in corpus.texts]  # (words, 2)
+        row_bounds = [
+            np.fromiter(iter_word_bounds(text), np.dtype((np.int32, 2))) for text in corpus.texts
+        ]  # (words, 2)
         word_starts = (map(int, bounds[:, 0]) for bounds in row_bounds)
         tokens, _, _ = encode_windows(text_tokenizer, corpus.texts, word_starts)
         predictions: list[dict[str, Any]] = [{"spans": []} for _ in row_bounds]

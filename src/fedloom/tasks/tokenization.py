@@ -105,7 +105,7 @@ class TextTokenizer:
         window_stop = min(text_start + start + self.capacity, text_stop)
         return [*whole[:text_start], *whole[text_start + start : window_stop], *whole[text_stop:]]
 
-    def filled(self, ids: Ids) -> Ids | list[int]:
+    def non_empty(self, ids: Ids) -> Ids | list[int]:
         """Return `ids`, or a special token if there are none, since a model needs one token to read.
 
         A tokenizer that adds no special tokens can leave nothing of a text.

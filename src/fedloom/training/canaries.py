@@ -11,21 +11,21 @@ import torch
 from fedloom import seeds
 from fedloom.config import Config, GenerationOptions
 from fedloom.corpus import Corpus
-from fedloom.data.inject import canaries as planting
+from fedloom.data.inject.canaries import SECRET_DIGITS, canary_corpus_of, make_canaries, random_secret
 from fedloom.errors import FedloomError
-from fedloom.models.generation import decoding
+from fedloom.models.generation import build_generation_config
 from fedloom.simulation.simulation import Simulation
 from fedloom.tasks.generative import GenerativeTask
 
 _REFERENCE_SECRETS = 48  # random secrets that each canary is compared with
-_SECRET_BITS = planting.DIGITS * math.log2(10)
+_SECRET_BITS = SECRET_DIGITS * math.log2(10)
 
 
 def check_canaries(config: Config, simulation: Simulation) -> None:
     """Refuse a run that would truncate a canary, which would then seem to be well protected."""
     if not config.canaries:
         return
-    corpus = planting.corpus_of(planting.canaries(config), simulation.dataset.form)
+    corpus = canary_corpus_of(make_canaries(config), simulation.dataset.form)
     notes = simulation.task.encode(simulation.text_tokenizer, corpus).notes
     if notes:
         raise FedloomError(f"The model must read each canary whole. {notes[0]} Allow more, or leave --canaries out.")
@@ -33,7 +33,7 @@ def check_canaries(config: Config, simulation: Simulation) -> None:
 
 def measure_canaries(config: Config, simulation: Simulation) -> dict[str, Any]:
     """Return each canary's exposure and whether the model completes it, under the weights that are bound."""
-    canaries = planting.canaries(config)
+    canaries = make_canaries(config)
     losses = _secret_losses(config, simulation)
     completions = _greedy_completions(simulation, [canary.prompt for canary in canaries])
     records: list[dict[str, Any]] = []
@@ -43,7 +43,7 @@ def measure_canaries(config: Config, simulation: Simulation) -> dict[str, Any]:
                 "prompt": canary.prompt,
                 "secret": canary.secret,
                 "exposure": exposure(canary_losses[0], canary_losses[1:]),
-                "completed": completion.split()[: planting.DIGITS] == canary.secret.split(),
+                "completed": completion.split()[:SECRET_DIGITS] == canary.secret.split(),
             }
         )
     return {
@@ -59,13 +59,13 @@ def _secret_losses(config: Config, simulation: Simulation) -> np.ndarray:
     """Return a row for each canary: the loss of its true secret, and then those of the reference secrets."""
     task = simulation.task
     assert isinstance(task, GenerativeTask)
-    canaries = planting.canaries(config)
+    canaries = make_canaries(config)
     generator = seeds.generator(config.seed, "guesses")
     candidates = []
     for canary in canaries:
         candidates.append(canary)
-        candidates += [replace(canary, secret=planting.secret(generator)) for _ in range(_REFERENCE_SECRETS)]
-    corpus = planting.corpus_of(candidates, simulation.dataset.form)
+        candidates += [replace(canary, secret=random_secret(generator)) for _ in range(_REFERENCE_SECRETS)]
+    corpus = canary_corpus_of(candidates, simulation.dataset.form)
     examples = task.encode(simulation.text_tokenizer, corpus).examples
     return task.row_losses(simulation.runner, examples, exact=False).reshape(len(canaries), -1)
 
@@ -74,9 +74,9 @@ def _greedy_completions(simulation: Simulation, prompts: list[str]) -> list[str]
     """Return what the model writes after each prompt, whatever the run's options for generation."""
     runner = simulation.runner
     model = runner.model
-    options = GenerationOptions.model_validate({"max_new_tokens": 2 * planting.DIGITS + 1})
+    options = GenerationOptions.model_validate({"max_new_tokens": 2 * SECRET_DIGITS + 1})
     run_generation_config = model.generation_config
-    model.generation_config = decoding(model, runner.tokenizer, options)
+    model.generation_config = build_generation_config(model, runner.tokenizer, options)
     try:
         corpus = Corpus(prompts, [None] * len(prompts))
         predictions = simulation.task.predict(runner, simulation.text_tokenizer, corpus)

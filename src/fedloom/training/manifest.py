@@ -21,7 +21,7 @@ def manifest_of(config: Config, simulation: Simulation, roster: Roster) -> dict[
     """Return what run.json records of a new run."""
     dataset = simulation.dataset
     libraries = {name: version(name) for name in ("torch", "transformers", "numpy", "safetensors")}
-    is_clustered = dataset.owners.clusters is not None
+    is_clustered = dataset.assignment.clusters is not None
     return {
         "created": now(),
         "versions": {"fedloom": version("fedloom"), "python": platform.python_version(), **libraries},

@@ -93,7 +93,7 @@ def _keep_models_from_rounds(
     for name, state_folder in state_folders.items():
         examples = simulation.client_examples(name)
         store = StateStore(state_folder)
-        turns = store.last_turn()
+        turns = store.latest_version()
         store.load(turns, {state_key: personal_weights})
         apply_thresholds(personal_weights, runner.layout, task.head.labels, results.get("thresholds", {}))
         # A client that has had no batch yet has a state of zeros.

@@ -24,12 +24,12 @@ def check_privacy(config: Config, plan: Plan, simulation: Simulation, federation
 
 def _check_enough_for_secure_sum(plan: Plan, federation: Federation) -> None:
     participants = len(federation.select(plan, 1))
-    if participants >= masks.FEWEST:
+    if participants >= masks.MIN_CLIENTS:
         return
     training_clients = len(federation.clients.holding("train"))
-    remedy = "Raise --fraction" if training_clients >= masks.FEWEST else "Add clients"
+    remedy = "Raise --fraction" if training_clients >= masks.MIN_CLIENTS else "Add clients"
     raise FedloomError(
-        f"--secure hides an update among at least {masks.FEWEST}, and a round here has {participants}. {remedy}."
+        f"--secure hides an update among at least {masks.MIN_CLIENTS}, and a round here has {participants}. {remedy}."
     )
 
 

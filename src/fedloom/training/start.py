@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedloom.data.dataset import why_untrainable
 from fedloom.data.partition.assignment import partition_record
+from fedloom.data.trainability import why_untrainable
 from fedloom.errors import FedloomError
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
@@ -47,7 +47,7 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
         manifest = manifest_of(resolved, simulation, run.roster)
         manifest["given"] = sorted(given.model_fields_set)
         manifest["notes"] = reading_notes + setup_notes
-        partition = partition_record(dataset.owners, dataset.files[0]) if resolved.partition else None
+        partition = partition_record(dataset.assignment, dataset.files[0]) if resolved.partition else None
         with locked(folder) as writer:
             writer.create(resolved, manifest, partition)
             progress.say(f"Writing to {folder.path}.")

@@ -85,8 +85,8 @@ class Endpoints:
     @validate_call
     def preview(self, values: FormValues) -> Payload:
         """Return how the form's data would be read and partitioned."""
-        from fedloom.api.inspect import describe_dataset
         from fedloom.simulation.inputs import Inputs
+        from fedloom.simulation.inspection import describe_dataset
 
         config, dataset = Inputs(check_form(values, self._store), {}).load_dataset()
         return describe_dataset(config, dataset)
@@ -145,7 +145,7 @@ class Endpoints:
     def predict(self, run: str, text: str, second: str = "") -> Payload:
         """Return the best model's prediction for a text, or for a pair of texts."""
         with self._model_cache(run) as cache:
-            from fedloom.api.predict_inputs import as_corpus
+            from fedloom.training.inference.inputs import as_corpus
 
             model = cache.best_model
             manifest = cache.folder.manifest()

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from fedloom.config import DataOptions
-from fedloom.data.dataset import corpus_of, fingerprint, load_dataset, why_untrainable
+from fedloom.data.dataset import load_dataset, scoring_corpus
+from fedloom.data.fingerprint import fingerprint
+from fedloom.data.trainability import why_untrainable
 from fedloom.errors import FedloomError
 
 NORTH = "Ann\tB-PERSON\nLee\tI-PERSON\nin\tO\nMay\tB-DATE\n\nIt\tO\nrains\tO\n"
@@ -77,13 +79,13 @@ def test_files_of_different_kinds_are_refused(dataset):
 
 
 def test_scoring_applies_everyone_s_map_and_reports_what_the_model_cannot_know(load):
-    corpus = corpus_of(load(NORTH), ["PER"], "the run", "", ["PERSON=PER,DATE=O", "north:PERSON=X"])
+    corpus = scoring_corpus(load(NORTH), ["PER"], "the run", "", ["PERSON=PER,DATE=O", "north:PERSON=X"])
     assert corpus.answers[0].tags == ("B-PER", "I-PER", "O", "O")
     rows = load(labelled(["A", "c"], ["c"]))
-    assert corpus_of(rows, ["a", "b"], "the run", "").answers == [("a",), ()]
+    assert scoring_corpus(rows, ["a", "b"], "the run", "").answers == [("a",), ()]
     assert "2 labels named 'c', which the run lacks" in rows.notes[-1]
     with pytest.raises(FedloomError, match=r"1 row labelled 'c', but the run has only 'a'. Retrain"):
-        corpus_of(load(labelled("a", "c")), ["a"], "the run", "Retrain.")
+        scoring_corpus(load(labelled("a", "c")), ["a"], "the run", "Retrain.")
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ def test_a_message_that_the_relay_alters_or_replays_is_refused():
         federation = Federation(
             sets,
             alters=lambda name, turn, alter=alter: (
-                replace(turn, letter=alter(turn.letter)) if (name, turn.step) == ("b", 2) else turn
+                replace(turn, peer_message=alter(turn.peer_message)) if (name, turn.step) == ("b", 2) else turn
             ),
         )
         assert federation.covered == ["a"]

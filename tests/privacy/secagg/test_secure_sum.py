@@ -128,13 +128,13 @@ def after_share_keys(folder, **for_b):
     """A new masker, as after a crash, and the shares that its peers sent it."""
     maskers = {name: Masker(ring, Journal(folder / name)) for name, ring in keyrings(NAMES).items()}
     terms = ShareKeys("round 1", NAMES, 1e-6)
-    shares = {name: maskers[name].deal(replace(terms, **for_b) if name == "b" else terms) for name in NAMES}
-    return maskers["a"], {peer: shares[peer].letters["a"] for peer in NAMES[1:]}
+    shares = {name: maskers[name].share_keys(replace(terms, **for_b) if name == "b" else terms) for name in NAMES}
+    return maskers["a"], {peer: shares[peer].encrypted_shares["a"] for peer in NAMES[1:]}
 
 
 def masked(folder):
     masker, encrypted_shares = after_share_keys(folder)
-    masker.pads("round 1", encrypted_shares)
+    masker.take_masks("round 1", encrypted_shares)
     return masker
 
 
@@ -159,28 +159,28 @@ def test_a_client_refuses_survivors_that_would_not_hide_it(tmp_path, survivors, 
 
 def test_masks_are_used_once_and_only_among_enough_peers_that_agree_on_the_terms(tmp_path):
     masker, encrypted_shares = after_share_keys(tmp_path)
-    masker.pads("round 1", encrypted_shares)
+    masker.take_masks("round 1", encrypted_shares)
     with pytest.raises(Refusal, match="used these masks already"):
-        masker.pads("round 1", encrypted_shares)
+        masker.take_masks("round 1", encrypted_shares)
     masker, encrypted_shares = after_share_keys(tmp_path)
     with pytest.raises(Refusal, match="only 2 of 5 members sent their shares"):
-        masker.pads("round 1", {"b": encrypted_shares["b"]})
+        masker.take_masks("round 1", {"b": encrypted_shares["b"]})
     for terms in ({"members": NAMES[:3]}, {"step": 1e30}):
         masker, encrypted_shares = after_share_keys(tmp_path, **terms)
         with pytest.raises(Refusal, match="not the one that 'b' sealed"):
-            masker.pads("round 1", encrypted_shares)
+            masker.take_masks("round 1", encrypted_shares)
 
 
 def test_a_resume_repeats_a_lost_sum_for_the_same_survivors_or_skips_it(interrupted, monkeypatch):
     run = interrupted(secure=True, clients=5, head_init="random")
-    answer = Masker.deal
+    answer = Masker.share_keys
 
     def without_one(self, request):
         if self._keyring.name == "client-5":
             raise DroppedOut
         return answer(self, request)
 
-    monkeypatch.setattr(Masker, "deal", without_one)
+    monkeypatch.setattr(Masker, "share_keys", without_one)
     rounds = fedloom.resume(run, quiet=True).summary()["rounds"]
     assert "unmasked before an interruption" in rounds[2]["abandoned"]
     assert (rounds[2]["train_loss"], rounds[3]["abandoned"], list(rounds[3]["dropped"])) == (None, None, ["client-5"])

@@ -11,7 +11,7 @@ from fedloom.config import Config
 from fedloom.corpus import Chat, Corpus, Form
 from fedloom.data.dataset import FederatedDataset
 
-DIGITS = 8  # of a secret
+SECRET_DIGITS = 8  # of a secret
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,19 @@ class Canary:
         return self.prompt, self.secret
 
 
-def secret(rng: np.random.Generator) -> str:
+def random_secret(rng: np.random.Generator) -> str:
     """Return random digits. They are spaced, so that all secrets take the same number of tokens."""
-    return " ".join(map(str, rng.integers(10, size=DIGITS)))
+    return " ".join(map(str, rng.integers(10, size=SECRET_DIGITS)))
 
 
-def canaries(config: Config) -> list[Canary]:
+def make_canaries(config: Config) -> list[Canary]:
     """Return the run's canaries, each for another four-digit account. They follow from the seed."""
     rng = seeds.generator(config.seed, "canaries")
     accounts = 1000 + rng.choice(9000, config.canaries, replace=False)
-    return [Canary(f"The access code of account {account} is", secret(rng)) for account in accounts]
+    return [Canary(f"The access code of account {account} is", random_secret(rng)) for account in accounts]
 
 
-def corpus_of(rows: Sequence[Canary], form: Form) -> Corpus:
+def canary_corpus_of(rows: Sequence[Canary], form: Form) -> Corpus:
     """Return a corpus with a row for each canary."""
     texts_and_answers = [canary.row(form) for canary in rows]
     texts = [text for text, _ in texts_and_answers]
@@ -51,7 +51,7 @@ def corpus_of(rows: Sequence[Canary], form: Form) -> Corpus:
     return Corpus(texts, answers)
 
 
-def plant(config: Config, dataset: FederatedDataset) -> FederatedDataset:
+def inject_rows(config: Config, dataset: FederatedDataset) -> FederatedDataset:
     """Return the dataset with the rows of --duplicates and --canaries, which are numbered after all others."""
     if not config.duplicates and not config.canaries:
         return dataset
@@ -65,8 +65,8 @@ def plant(config: Config, dataset: FederatedDataset) -> FederatedDataset:
     duplicate_clients = rng.choice(len(client_sizes), num_duplicates, p=np.divide(client_sizes, num_training_rows))
 
     # The copies of the canaries go in turn to the clients that train.
-    canary_copies = [canary for canary in canaries(config) for _ in range(config.canary_copies)]
-    canary_corpus = corpus_of(canary_copies, dataset.form)
+    canary_copies = [canary for canary in make_canaries(config) for _ in range(config.canary_copies)]
+    canary_corpus = canary_corpus_of(canary_copies, dataset.form)
     client_order = rng.permutation(np.flatnonzero(client_sizes))
     canary_clients = np.resize(client_order, len(canary_copies))
 

@@ -7,7 +7,7 @@ from fedloom.data.labels.chats import read_chats
 from fedloom.data.labels.classes import read_classes, read_indicators
 from fedloom.data.labels.spans import read_spans
 from fedloom.data.labels.token_tags import read_token_tags
-from fedloom.data.readers.cells import strings
+from fedloom.data.readers.cells import list_items
 from fedloom.data.readers.table import Answers, Columns
 from fedloom.data.schema.columns import join_columns
 from fedloom.data.schema.roles import ColumnRoles
@@ -66,7 +66,7 @@ def _read_targets(columns: Columns, texts: list[str], column: int, form: Form) -
     targets = []
     rows_with_several = 0
     for cell in columns.cells[column]:
-        items = strings(cell)
+        items = list_items(cell)
         if items is None:
             targets.append(str(cell))
             continue

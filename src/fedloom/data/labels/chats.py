@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedloom.corpus import Chat
-from fedloom.data.readers.cells import cell_of, parse, unpack
+from fedloom.data.readers.cells import parse, to_cell, unpack
 from fedloom.data.readers.table import Answers, Columns
 from fedloom.data.schema.known_names import name_key
 
@@ -134,7 +134,7 @@ def _convert_message(given: Mapping[str, Any]) -> Message:
 def _content_text(content: object) -> str:
     """Return a message's content as one string. It may be given as a list of parts."""
     if not isinstance(content, list):
-        return str(cell_of(content))
+        return str(to_cell(content))
     texts = []
     for part in content:
         text = part.get("text") if isinstance(part, dict) else part

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fedloom.corpus import Form
 from fedloom.data.labels.normalize import detect_label_separator, merge_spellings, suspect_label_notes, why_not_classes
-from fedloom.data.readers.cells import Packed, strings, unpack
+from fedloom.data.readers.cells import Packed, list_items, unpack
 from fedloom.data.readers.table import Answers, Columns, excerpt
 from fedloom.data.schema.column_content import are_sentences
 from fedloom.data.schema.known_names import SEPARATOR_NAMES
@@ -114,7 +114,7 @@ def _parse_labels(columns: Columns, column: int, cell: str, separator: str | Non
         if cell.startswith("[") and cell.endswith("]"):
             cell = cell[1:-1]
         return _strip_all(cell.split(separator))
-    labels = strings(cell)
+    labels = list_items(cell)
     if labels is not None:
         return _strip_all(labels)
     scores = unpack(cell)

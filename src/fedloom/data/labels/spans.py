@@ -6,7 +6,7 @@ from typing import Any
 
 from fedloom.corpus import WORD, Tagged, word_bounds
 from fedloom.data.labels.iob import make_tag
-from fedloom.data.readers.cells import Packed, cell_of, unpack
+from fedloom.data.readers.cells import Packed, to_cell, unpack
 from fedloom.data.readers.table import Answers, Columns
 from fedloom.errors import counted
 
@@ -133,7 +133,7 @@ def _first_value(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
 def _as_string(value: Any) -> str:
     if isinstance(value, list) and value:  # Label Studio gives a list of types
         value = value[0]
-    return cell_of(value).strip()
+    return to_cell(value).strip()
 
 
 def _is_within_word(text: str, edge: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedloom.corpus import Form, Tagged
-from fedloom.data.labels.vocabulary import count_names, match_spellings, respell
+from fedloom.data.labels.vocabulary import count_labels, match_spellings, respell
 from fedloom.errors import FedloomError, quoted_list, suggestion
 
 EVERYONE = ""  # the client of a --tag-map that names none
@@ -38,7 +38,7 @@ def apply_renames(form: Form, answers: list[Any], row_clients: Sequence[str], re
     """Rename each row's types by its client's map, and by everyone's where that has no entry."""
     if not renames:
         return answers
-    types = count_names(form, answers)
+    types = count_labels(form, answers)
     common_changes = _type_changes(form, types, renames.get(EVERYONE, {}))
     changes = {
         client: common_changes | _type_changes(form, types, renames.get(client, {})) for client in set(row_clients)
@@ -66,16 +66,6 @@ def check_types_exist(renames: Renames, types: Collection[str]) -> None:
             remedy = suggestion(old, types) or " Name one of these, without B- or I-."
             raise FedloomError(
                 f"--tag-map renames {old!r}, but the data has only {quoted_list(sorted(types), 20)}.{remedy}"
-            )
-
-
-def check_clients(option: str, named: Iterable[str], clients: Collection[str]) -> None:
-    """Raise unless every name that an option gives is exactly a client's."""
-    for client in named:
-        if client not in clients:
-            remedy = suggestion(client, clients) or " Name one of these."
-            raise FedloomError(
-                f"{option} names the client {client!r}, but the clients are {quoted_list(clients)}.{remedy}"
             )
 
 

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from fedloom.corpus import Form, Tagged
 from fedloom.data.labels.iob import detect_scheme, is_prefixed, marks_spans, stray_tags, to_iob2
-from fedloom.data.readers.cells import Packed, strings
+from fedloom.data.readers.cells import Packed, list_items
 from fedloom.data.readers.table import Answers, Columns
 from fedloom.data.schema.column_content import are_mostly_phrases
 from fedloom.data.schema.known_names import is_number
@@ -104,14 +104,14 @@ def _numeric_tag_notes(tag_counts: Counter[str]) -> list[str]:
 
 def _parse_tokens(cell: str) -> list[str]:
     if isinstance(cell, Packed):
-        return strings(cell) or []
+        return list_items(cell) or []
     return cell.split()
 
 
 def _parse_tags(cell: str) -> list[str]:
     """Return the tags of a list, or of a string that separates them with spaces or commas."""
     if isinstance(cell, Packed):
-        return [tag.strip() for tag in strings(cell) or []]
+        return [tag.strip() for tag in list_items(cell) or []]
     tags = cell.split()
     is_comma_separated = "," in cell and "," not in tags  # a comma alone is a part of speech
     if is_comma_separated:

@@ -5,6 +5,7 @@ from itertools import chain, compress, islice, repeat
 from typing import Any
 
 from fedloom.config import DataOptions
+from fedloom.config.client_names import check_clients
 from fedloom.data.labels import tag_map, vocabulary
 from fedloom.data.load import Rows
 from fedloom.data.partition.assignment import Assignment
@@ -48,7 +49,7 @@ def _apply_tag_map(config: DataOptions, files: list[Rows], named_clients: Assign
     mapped_clients = [client for client in renames if client != tag_map.EVERYONE]
     client_of_row: list[str] = []
     if named_clients is not None:
-        tag_map.check_clients("--tag-map", mapped_clients, named_clients.names)
+        check_clients("--tag-map", mapped_clients, named_clients.names)
         client_of_row = named_clients.row_clients()
     elif mapped_clients:
         raise FedloomError(
@@ -63,16 +64,16 @@ def _apply_tag_map(config: DataOptions, files: list[Rows], named_clients: Assign
         row_clients = list(islice(remaining_clients, len(rows.answers)))
         file_answers.append(tag_map.apply_renames(form, rows.answers, row_clients, renames))
     original_answers = chain.from_iterable(rows.answers for rows in files)
-    tag_map.check_types_exist(renames, vocabulary.count_names(form, original_answers))
+    tag_map.check_types_exist(renames, vocabulary.count_labels(form, original_answers))
     return file_answers
 
 
 def _labels_in_data(files: list[Rows], file_answers: list[list[Any]], defines_labels: list[bool]) -> list[str]:
     """Return the labels of the training rows. In an open form, add those of other rows, with a note in their file."""
     form = files[0].form
-    file_counts = [vocabulary.count_names(form, answers) for answers in file_answers]
+    file_counts = [vocabulary.count_labels(form, answers) for answers in file_answers]
     training_answers = compress(chain.from_iterable(file_answers), defines_labels)
-    label_names = vocabulary.label_list(vocabulary.count_names(form, training_answers), file_counts)
+    label_names = vocabulary.label_list(vocabulary.count_labels(form, training_answers), file_counts)
     if form not in vocabulary.OPEN_FORMS:
         return label_names
 

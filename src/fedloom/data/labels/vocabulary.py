@@ -13,7 +13,7 @@ from fedloom.data.load import Rows
 from fedloom.errors import FedloomError, counted, quoted_list
 
 # For each form that has labels, the function that lists those of one answer.
-NAMES_IN: dict[Form, Callable[[Any], Sequence[str]]] = {
+LABELS_OF_ANSWER: dict[Form, Callable[[Any], Sequence[str]]] = {
     "label": lambda label: (label,),
     "labels": lambda labels: labels,
     "spans": lambda tagged: span_types(tagged.tags),
@@ -23,11 +23,11 @@ OPEN_FORMS = ("labels", "words")  # these have a long tail, so any new file hold
 _COUNTED_UNITS = {"label": "row", "labels": "label", "spans": "span", "words": "word"}
 
 
-def count_names(form: Form, answers: Iterable[Any]) -> Counter[str]:
+def count_labels(form: Form, answers: Iterable[Any]) -> Counter[str]:
     """Return how many rows, spans or words each label has."""
-    if form not in NAMES_IN:
+    if form not in LABELS_OF_ANSWER:
         return Counter()
-    names_in = NAMES_IN[form]
+    names_in = LABELS_OF_ANSWER[form]
     return Counter(name for answer in answers for name in names_in(answer))
 
 
@@ -78,7 +78,7 @@ def conform(
     A label that `names` lacks is refused, in a message that calls the list `known` and ends with `remedy`.
     With `may_drop` it is left out and noted in `rows.notes`, unless that would leave no label at all.
     """
-    counts = count_names(rows.form, answers)
+    counts = count_labels(rows.form, answers)
     spellings = match_spellings(counts, names)
     unknown = [label for label, spelling in spellings.items() if spelling is None]
     if unknown:
@@ -94,7 +94,7 @@ def conform(
 
 def respell(form: Form, answer: Any, changes: Mapping[str, str | None]) -> Any:
     """Return one answer with its labels renamed. A change to None drops a label, a span, or a tagged word."""
-    if not any(name in changes for name in NAMES_IN[form](answer)):
+    if not any(name in changes for name in LABELS_OF_ANSWER[form](answer)):
         return answer
     if form == "label":
         return changes[answer]
@@ -132,11 +132,11 @@ def strata(form: Form, answers: Sequence[Any], names: Sequence[str], num_client_
 
     Rarity is counted in the first `num_client_rows` rows.
     """
-    if form not in NAMES_IN:
+    if form not in LABELS_OF_ANSWER:
         return np.zeros(len(answers), np.int64)
-    names_in = NAMES_IN[form]
+    names_in = LABELS_OF_ANSWER[form]
     no_label = len(names)
-    counts = count_names(form, answers[:num_client_rows])
+    counts = count_labels(form, answers[:num_client_rows])
     rarest_first = sorted(range(len(names)), key=lambda index: counts[names[index]])
     rank_of = {names[index]: rank for rank, index in enumerate(rarest_first)}
     row_ranks = (min(map(rank_of.__getitem__, names_in(answer)), default=no_label) for answer in answers)

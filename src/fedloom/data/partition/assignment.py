@@ -31,17 +31,17 @@ class Assignment:
     """The clients' names, and the client of each row."""
 
     names: list[str]
-    places: np.ndarray  # each row's client, as an index into `names`
+    client_indices: np.ndarray  # each row's client, as an index into `names`
     clusters: np.ndarray | None = None  # each row's cluster, where clusters decided the partition
 
     def row_clients(self) -> list[str]:
         """Return the name of each row's client."""
-        return [self.names[index] for index in self.places]
+        return [self.names[index] for index in self.client_indices]
 
     def rows_by_client(self) -> dict[str, np.ndarray]:
         """Return each client's row numbers, in order."""
-        sorted_rows = np.argsort(self.places, kind="stable")
-        client_sizes = np.bincount(self.places, minlength=len(self.names))
+        sorted_rows = np.argsort(self.client_indices, kind="stable")
+        client_sizes = np.bincount(self.client_indices, minlength=len(self.names))
         client_rows = np.split(sorted_rows, np.cumsum(client_sizes)[:-1])
         return dict(zip(self.names, client_rows, strict=True))
 
@@ -125,7 +125,7 @@ def partition_record(assignment: Assignment, rows: Rows) -> dict[str, Any]:
         "version": _RECORD_VERSION,
         "texts": _digest_texts(rows),
         "clients": len(assignment.names),
-        "owners": (assignment.places + 1).tolist(),
+        "owners": (assignment.client_indices + 1).tolist(),
     }
 
 

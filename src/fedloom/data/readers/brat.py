@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedloom.config import ReadOptions
 from fedloom.data.labels.spans import Span
-from fedloom.data.readers.cells import cell_of
+from fedloom.data.readers.cells import to_cell
 from fedloom.data.readers.files import read_bytes
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import Document, decode, encoding_notes
@@ -58,7 +58,7 @@ def read_brat(source: str, root: Path, files: list[Path], reading: ReadOptions) 
             faults[row] = "spans that do not match the text"
             continue
         texts[row] = text.replace(_BYTE_ORDER_MARK, " ").rstrip()
-        span_cells[row] = cell_of([entity.span for entity in entities])
+        span_cells[row] = to_cell([entity.span for entity in entities])
 
     notes = encoding_notes(encodings, reading.encoding)
     if discontinuous_total:

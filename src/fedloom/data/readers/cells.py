@@ -27,7 +27,7 @@ class Packed(str):
     __slots__ = ()
 
 
-def cell_of(value: object) -> str:
+def to_cell(value: object) -> str:
     """Return a value as a cell. A missing value becomes the empty string, and 1.0 becomes "1".
 
     Raises `RecursionError` if the value is nested deeper than `limits.NESTING`.
@@ -70,7 +70,7 @@ def parse(text: str) -> Any:
         return _parse_python(text)
 
 
-def strings(cell: str) -> list[str] | None:
+def list_items(cell: str) -> list[str] | None:
     """Return the items of a cell that holds a flat list, as strings, or None for any other cell."""
     items = unpack(cell)
     if not isinstance(items, list):
@@ -79,10 +79,10 @@ def strings(cell: str) -> list[str] | None:
         return items
     if any(isinstance(item, list | dict) for item in items):
         return None
-    return [cell_of(item) for item in items]
+    return [to_cell(item) for item in items]
 
 
-def with_lists(cells: list[str]) -> list[str] | None:
+def pack_list_cells(cells: list[str]) -> list[str] | None:
     """Return a table's column with its lists and objects marked as `Packed`, or None if few cells hold one."""
     step = max(1, len(cells) // _SAMPLE_CELLS)
     sample = [cell for cell in cells[::step] if cell]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from fedloom.config import ReadOptions
 from fedloom.data.labels.iob import is_prefixed
-from fedloom.data.readers.cells import cell_of
+from fedloom.data.readers.cells import to_cell
 from fedloom.data.readers.conll_layout import Layout, choose_columns, split_fields
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import Document
@@ -149,4 +149,4 @@ def _join(items: list[str]) -> str:
     joined = " ".join(items)
     if joined.split() == items:
         return joined
-    return cell_of(items)
+    return to_cell(items)

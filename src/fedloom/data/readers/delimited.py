@@ -8,9 +8,10 @@ from fedloom.data.readers import limits
 from fedloom.data.readers.dialect import NO_SEPARATOR, SEPARATORS, Dialect, sniff_dialect, split_rows
 from fedloom.data.readers.table import Table
 from fedloom.data.readers.text import Document
+from fedloom.data.schema.known_names import SEPARATOR_NAMES
 from fedloom.errors import FedloomError
 
-_SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "none": NO_SEPARATOR}
+_SEPARATOR_WORDS = SEPARATOR_NAMES | {"\\t": "\t", "none": NO_SEPARATOR}
 _QUOTE_WORDS = {"none": "", "": "", "double": '"', "single": "'"}
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)  # Excel's way to name the separator
 _SAMPLE_ROWS = 1000

@@ -6,7 +6,7 @@ import zipfile
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from fedloom.data.readers import limits
-from fedloom.data.readers.cells import cell_of
+from fedloom.data.readers.cells import to_cell
 from fedloom.data.readers.table import Table
 from fedloom.data.schema.known_names import name_key
 from fedloom.errors import FedloomError, quoted_list
@@ -51,7 +51,7 @@ def read_sheet(source: str, data: bytes, given_sheet: str | None) -> Table:
 
 
 def _sheet_cell(value: object) -> str:
-    return cell_of(value).replace("\r\n", "\n")
+    return to_cell(value).replace("\r\n", "\n")
 
 
 def _find_only_sheet(source: str, workbook: CalamineWorkbook) -> str:

@@ -2,7 +2,7 @@
 
 import re
 
-from fedloom.data.readers.cells import cell_of
+from fedloom.data.readers.cells import to_cell
 from fedloom.data.readers.plain import read_plain
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import Document
@@ -27,7 +27,7 @@ def read_fasttext(document: Document) -> Columns:
     for line in lines.cells[0]:
         labels = tuple(_LABEL.findall(line))
         if labels not in cell_by_labels:
-            cell_by_labels[labels] = cell_of(labels)
+            cell_by_labels[labels] = to_cell(labels)
         label_cells.append(cell_by_labels[labels])
         texts.append(_LABEL.sub("", line).removeprefix(", ").strip())
     return Columns(

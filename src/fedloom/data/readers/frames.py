@@ -10,7 +10,7 @@ from typing import Any
 import duckdb
 
 from fedloom.data.readers import limits
-from fedloom.data.readers.cells import cell_of
+from fedloom.data.readers.cells import to_cell
 from fedloom.data.readers.database import open_database
 from fedloom.data.readers.json_records import columns_from_cells
 from fedloom.data.readers.table import Columns
@@ -63,7 +63,7 @@ def _is_instance(data: object, library: str, class_name: str) -> bool:
 
 def _read_pandas(frame: Any) -> Columns:
     source = "the data frame"
-    names = [str(cell_of(key)) for key in frame.columns]
+    names = [str(to_cell(key)) for key in frame.columns]
     cells = []
     for index, name in enumerate(names):
         series = frame.iloc[:, index].astype(object)
@@ -81,7 +81,7 @@ def _read_dataset(dataset: Any) -> Columns:
     for name in dataset.column_names:
         values = _with_class_names(table.column(name).to_pylist(), features[name])
         cells.append(_to_cells(source, name, values))
-    return _to_columns(source, "dataset", [cell_of(name) for name in dataset.column_names], cells)
+    return _to_columns(source, "dataset", [to_cell(name) for name in dataset.column_names], cells)
 
 
 def _query_parquet(source: str, database: duckdb.DuckDBPyConnection, path: str) -> Columns:
@@ -134,7 +134,7 @@ def _with_class_names(values: Iterable[Any], feature: Any) -> Iterable[Any]:
 
 def _to_cells(source: str, name: str, values: Iterable[object]) -> list[str]:
     try:
-        return list(map(cell_of, values))
+        return list(map(to_cell, values))
     except RecursionError:
         raise limits.deep_nesting_error(f"column {name!r}", source) from None
 

@@ -12,7 +12,7 @@ from fedloom.data.readers import limits
 from fedloom.data.readers.json_records import columns_from_rows
 from fedloom.data.readers.table import Columns
 from fedloom.data.readers.text import Document
-from fedloom.data.schema.known_names import TEXT_NAMES, TOKEN_NAMES, is_usual, name_key
+from fedloom.data.schema.known_names import TEXT_NAMES, TOKEN_NAMES, is_usual_name, name_key
 from fedloom.errors import FedloomError, quoted_list
 
 # Only the start is tested, so that invalid JSON is reported and not read as prose. "[urgent] call me" does not match.
@@ -140,7 +140,7 @@ def _is_row(record: dict[str, Any]) -> bool:
     for key, value in record.items():
         if is_chat(value):
             return True
-        if isinstance(value, str) and is_usual(key, TEXT_NAMES[:1]):
+        if isinstance(value, str) and is_usual_name(key, TEXT_NAMES[:1]):
             return True
         if isinstance(value, list) and name_key(key) in TOKEN_NAMES and list not in map(type, value):
             return True

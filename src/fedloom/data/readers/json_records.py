@@ -7,7 +7,7 @@ from typing import Any
 
 from fedloom.data.labels.chats import is_chat
 from fedloom.data.readers import limits
-from fedloom.data.readers.cells import Packed, cell_of, unpack
+from fedloom.data.readers.cells import Packed, to_cell, unpack
 from fedloom.data.readers.table import Columns
 from fedloom.data.schema.known_names import name_key
 from fedloom.errors import FedloomError
@@ -58,7 +58,7 @@ def add_nested_columns(columns: Columns, wanted: Sequence[str]) -> Columns:
             if name_key(name) in existing_names:
                 continue
             values = map(unpack, columns.cells[column])
-            cells = [cell_of(value.get(key)) if isinstance(value, dict) else "" for value in values]
+            cells = [to_cell(value.get(key)) if isinstance(value, dict) else "" for value in values]
             if any(cells):
                 new_names.append(name)
                 new_cells.append(cells)
@@ -110,14 +110,14 @@ class _ColumnBuilder:
                 self._column_by_key[key] = self._find_or_add_column(key, record)
             column = self.cells[self._column_by_key[key]]
             if len(column) == row:  # of two spellings of one key, the first wins
-                column.append(cell_of(value))
+                column.append(to_cell(value))
         for column in self.cells:
             if len(column) == row:
                 column.append("")
         self.positions.append(position)
 
     def _find_or_add_column(self, key: str | int, record: dict[Any, Any]) -> int:
-        name = cell_of(key) if isinstance(key, str) else ""
+        name = to_cell(key) if isinstance(key, str) else ""
         if name:
             # "Text" in one object is the "text" of another, unless one object has both.
             for column, existing_name in enumerate(self.names):

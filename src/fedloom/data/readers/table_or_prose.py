@@ -13,8 +13,15 @@ from fedloom.data.readers.delimited import check_dialect, may_have_columns, read
 from fedloom.data.readers.dialect import SEPARATORS, Dialect, is_one_quoted_column, split_rows
 from fedloom.data.readers.table import Columns, Table, excerpt
 from fedloom.data.readers.text import Document
-from fedloom.data.schema.header import TOP, names_one_column, usual_width
-from fedloom.data.schema.known_names import LABEL_NAMES, TEXT_NAMES, could_be_a_name, is_number, is_usual, names_a_pair
+from fedloom.data.schema.header import HEADER_SEARCH_ROWS, names_one_column, usual_width
+from fedloom.data.schema.known_names import (
+    LABEL_NAMES,
+    TEXT_NAMES,
+    could_be_a_name,
+    is_number,
+    is_usual_name,
+    names_a_pair,
+)
 from fedloom.errors import FedloomError
 
 _SAMPLE_ROWS = 2000
@@ -144,7 +151,7 @@ def _has_table_rows(document: Document, separator: str, is_prose_expected: bool)
         return False
 
     first = wide_rows[0]
-    if _is_known_header(first) and rows.index(first) < TOP:
+    if _is_known_header(first) and rows.index(first) < HEADER_SEARCH_ROWS:
         is_header_tight = not first[1].startswith(" ")
         if is_header_tight or len(wide_rows) > _MIN_WIDE_SHARE_UNDER_HEADER * len(rows):
             return True
@@ -183,7 +190,7 @@ def _is_punctuation(document: Document, separator: str) -> bool:
 
 def _is_known_header(untrimmed_row: Sequence[str]) -> bool:
     cells = [cell.strip() for cell in untrimmed_row]
-    has_known_name = names_a_pair(cells) or any(is_usual(cell, TEXT_NAMES + LABEL_NAMES[:2]) for cell in cells)
+    has_known_name = names_a_pair(cells) or any(is_usual_name(cell, TEXT_NAMES + LABEL_NAMES[:2]) for cell in cells)
     return has_known_name and all(map(could_be_a_name, cells))
 
 

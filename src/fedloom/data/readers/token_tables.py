@@ -8,7 +8,7 @@ from fedloom.config import ReadOptions
 from fedloom.data.readers.conll import SentenceBuilder
 from fedloom.data.readers.conll_layout import MAX_SENTENCE_TOKENS, Layout, choose_columns, is_token_header
 from fedloom.data.readers.table import Columns
-from fedloom.data.schema.known_names import name_key, words
+from fedloom.data.schema.known_names import name_key, split_name
 from fedloom.errors import FedloomError, counted
 
 _SENTENCE_ID_NAME = re.compile(r"sent(ence)?(id|idx|no)?")
@@ -87,7 +87,7 @@ def _sample_layout(columns: Columns) -> Layout:
 def _sentence_id_columns(names: list[str]) -> list[int]:
     if len(names) <= 2:
         return []  # they are the token and the tag
-    return [column for column, name in enumerate(names) if _SENTENCE_ID_NAME.fullmatch("".join(words(name)))]
+    return [column for column, name in enumerate(names) if _SENTENCE_ID_NAME.fullmatch("".join(split_name(name)))]
 
 
 def _has_phrases(value_counts: Counter[str]) -> bool:

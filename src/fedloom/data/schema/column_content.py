@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
-from fedloom.data.readers.cells import strings
+from fedloom.data.readers.cells import list_items
 from fedloom.data.readers.table import Columns
-from fedloom.data.schema.known_names import LABEL_NAMES, TEXT_NAMES, TOKEN_NAMES, is_number, name_key, rank
+from fedloom.data.schema.known_names import LABEL_NAMES, TEXT_NAMES, TOKEN_NAMES, is_number, name_key, name_rank
 
 _SAMPLE_ROWS = 5000
 _LIST_SAMPLE_ROWS = 50  # fewer, since each list must be parsed
@@ -21,7 +21,7 @@ def available_columns(columns: Columns, taken: Collection[int]) -> list[int]:
     for column, name in enumerate(columns.names):
         if column in taken or column in columns.overflow:
             continue
-        if any(columns.cells[column]) or rank(name, TEXT_NAMES) == 0 or rank(name, LABEL_NAMES) == 0:
+        if any(columns.cells[column]) or name_rank(name, TEXT_NAMES) == 0 or name_rank(name, LABEL_NAMES) == 0:
             available.append(column)
     return available
 
@@ -57,7 +57,7 @@ def has_prose(columns: Columns, column: int) -> bool:
 def holds_no_text(columns: Columns, column: int) -> bool:
     """Return whether a column starts with a label column's name, or holds mostly numbers."""
     cells = [columns.cells[column][row] for row in columns.sample()]
-    if rank(cells[0], LABEL_NAMES) is not None and " " not in cells[0]:
+    if name_rank(cells[0], LABEL_NAMES) is not None and " " not in cells[0]:
         return True
     return sum(is_number(cell.rstrip(",;")) for cell in cells) > len(cells) / 2
 
@@ -78,11 +78,11 @@ def holds_free_text(columns: Columns, column: int) -> bool:
 
 def is_text_list(columns: Columns, column: int) -> bool:
     """Return whether a column's cells are lists of the tokens or the sentences of a text."""
-    items = [item for row in columns.sample(_LIST_SAMPLE_ROWS) for item in strings(columns.cells[column][row]) or ()]
+    items = [item for row in columns.sample(_LIST_SAMPLE_ROWS) for item in list_items(columns.cells[column][row]) or ()]
     if not items:
         return False
     name = columns.names[column]
-    if name_key(name) in TOKEN_NAMES or rank(name, TEXT_NAMES) is not None:
+    if name_key(name) in TOKEN_NAMES or name_rank(name, TEXT_NAMES) is not None:
         return True
     return are_mostly_phrases(items) and are_sentences(items)
 

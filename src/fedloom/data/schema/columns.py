@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedloom.config import ReadOptions
-from fedloom.data.readers.cells import Packed, strings
+from fedloom.data.readers.cells import Packed, list_items
 from fedloom.data.readers.table import Columns, excerpt
 from fedloom.data.schema.column_content import are_sentences, available_columns, could_hold_text, count_prose_letters
-from fedloom.data.schema.known_names import LABEL_NAMES, TEXT_NAMES, name_key, rank
+from fedloom.data.schema.known_names import LABEL_NAMES, TEXT_NAMES, name_key, name_rank
 from fedloom.errors import FedloomError, quoted_list, suggestion
 
 _CLEAR_LEAD = 3  # how many times more prose makes one column the text and another a title or a remark
@@ -24,7 +24,7 @@ def wanted_names(reading: ReadOptions, prefer: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name]
 
 
-def resolve(columns: Columns, wanted: str, option: str) -> int:
+def resolve_column(columns: Columns, wanted: str, option: str) -> int:
     """Return the column that an option gives by name or by number. Raise unless it is exactly one."""
     matches = _find_by_name(columns, wanted)
     if len(matches) > 1:
@@ -42,7 +42,7 @@ def resolve(columns: Columns, wanted: str, option: str) -> int:
 def resolve_several(columns: Columns, wanted: str, option: str) -> list[int]:
     """Return the one column that an option gives, or the several that it gives with commas between them."""
     names = [wanted] if _find_by_name(columns, wanted) else wanted.split(",")
-    return list(dict.fromkeys(resolve(columns, name, option) for name in names))
+    return list(dict.fromkeys(resolve_column(columns, name, option) for name in names))
 
 
 def _find_by_name(columns: Columns, wanted: str) -> list[int]:
@@ -70,14 +70,14 @@ def _unknown_column_error(columns: Columns, wanted: str, option: str) -> Fedloom
     return FedloomError(f"{option} is {wanted!r}, but the columns of {columns.source} are {listed}.{remedy}")
 
 
-def recall_job(columns: Columns, role: str, wanted: Any, taken: Collection[int]) -> list[int]:
+def recall_role(columns: Columns, role: str, wanted: Any, taken: Collection[int]) -> list[int]:
     """Return the columns that the training file used for one role, or none, which leaves the role to inference.
 
     `wanted` is that role's entry in `Rows.columns`. A pair cannot be inferred, so its absence is refused.
     """
     if role == "text":
         return _recall_text(columns, wanted, taken)
-    matches = recall(columns, [wanted], taken) or recall(columns, wanted.split(","), taken)
+    matches = recall_columns(columns, [wanted], taken) or recall_columns(columns, wanted.split(","), taken)
     if role == "pair" and not matches:
         raise FedloomError(
             f"Training reads a second text from column {wanted!r}, and {columns.source} has no such column. "
@@ -86,7 +86,7 @@ def recall_job(columns: Columns, role: str, wanted: Any, taken: Collection[int])
     return matches
 
 
-def recall(columns: Columns, wanted: Iterable[str], taken: Collection[int]) -> list[int]:
+def recall_columns(columns: Columns, wanted: Iterable[str], taken: Collection[int]) -> list[int]:
     """Return the columns that another file used, if this one has them all. A number means nothing under a header."""
     recalled = []
     for name in wanted:
@@ -101,14 +101,14 @@ def recall(columns: Columns, wanted: Iterable[str], taken: Collection[int]) -> l
 
 
 def _recall_text(columns: Columns, wanted: Sequence[str], taken: Collection[int]) -> list[int]:
-    """Return as `recall` does, but refuse a part of the text columns: the model would read less than in training."""
-    missing = [name for name in wanted if not recall(columns, [name], taken)]
+    """Return as `recall_columns` does, but refuse a file that has only some of the text columns of training."""
+    missing = [name for name in wanted if not recall_columns(columns, [name], taken)]
     if 0 < len(missing) < len(wanted):
         raise FedloomError(
             f"Training joins the columns {quoted_list(wanted)}, and {columns.source} has no {quoted_list(missing)}. "
             "Rename its columns to match, or name them with --text."
         )
-    return recall(columns, wanted, taken)
+    return recall_columns(columns, wanted, taken)
 
 
 def infer_text(columns: Columns, taken: Collection[int], may_be_pair: bool = False) -> tuple[int, list[str]]:
@@ -121,11 +121,11 @@ def infer_text(columns: Columns, taken: Collection[int], may_be_pair: bool = Fal
         return candidates[0], []
     letters = {column: count_prose_letters(columns.cells[column]) for column in candidates}
     prose_columns = [
-        column for column in candidates if letters[column] and rank(columns.names[column], LABEL_NAMES) != 0
+        column for column in candidates if letters[column] and name_rank(columns.names[column], LABEL_NAMES) != 0
     ]
     prose_columns.sort(key=lambda column: -letters[column])
-    named_text = [column for column in candidates if rank(columns.names[column], TEXT_NAMES) == 0]
-    usually_named = [column for column in prose_columns if rank(columns.names[column], TEXT_NAMES) is not None]
+    named_text = [column for column in candidates if name_rank(columns.names[column], TEXT_NAMES) == 0]
+    usually_named = [column for column in prose_columns if name_rank(columns.names[column], TEXT_NAMES) is not None]
 
     if named_text:
         best, *rivals = named_text
@@ -170,7 +170,7 @@ def join_columns(columns: Columns, text_columns: list[int]) -> list[str]:
 
 def _join_list(columns: Columns, column: int, cell: str) -> str:
     """Return the running text of a cell that holds a list of tokens or sentences."""
-    items = strings(cell)
+    items = list_items(cell)
     if items is not None:
         return " ".join(filter(None, map(str.strip, items)))
     if "header_row" in columns.reading:

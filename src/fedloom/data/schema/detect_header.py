@@ -11,10 +11,10 @@ from fedloom.data.schema.known_names import (
     TEXT_NAMES,
     could_be_a_name,
     is_number,
-    is_usual,
+    is_usual_name,
     name_key,
+    name_rank,
     names_a_pair,
-    rank,
 )
 from fedloom.errors import FedloomError
 
@@ -111,7 +111,9 @@ def count_known_names(row: Row, wanted_keys: set[str]) -> int:
     if names_a_pair(names):
         num_usual = 2
     else:
-        num_usual = sum(any(rank(name, tiers) is not None for name in names) for tiers in (TEXT_NAMES, LABEL_NAMES))
+        num_usual = sum(
+            any(name_rank(name, tiers) is not None for name in names) for tiers in (TEXT_NAMES, LABEL_NAMES)
+        )
     if num_usual == 1 and not _could_be_names(row):
         num_usual = 0  # a single usual word beside a sentence is more likely a label
     num_wanted = len(wanted_keys.intersection(map(name_key, row)))
@@ -170,7 +172,7 @@ def _header_candidates(table: Table, indices: list[int], stats: _ColumnStats, wa
 def _names_text(row: Row, stats: _ColumnStats, wanted_keys: set[str]) -> bool:
     """Return whether a row of names has a text column's name, or a wanted one, that is no value of its column."""
     return _could_be_names(row) and any(
-        (is_usual(cell, TEXT_NAMES) or name_key(cell) in wanted_keys) and not stats.recurs(column, cell)
+        (is_usual_name(cell, TEXT_NAMES) or name_key(cell) in wanted_keys) and not stats.recurs(column, cell)
         for column, cell in enumerate(row)
     )
 

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import chain, compress, repeat, takewhile
 from operator import itemgetter
 
-from fedloom.data.readers.cells import with_lists
+from fedloom.data.readers.cells import pack_list_cells
 from fedloom.data.readers.table import Columns, Table
 from fedloom.data.schema.detect_header import Row, count_known_names, detect_header, quote_row, trim_row
-from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual, name_key
+from fedloom.data.schema.known_names import TEXT_NAMES, could_be_a_name, is_usual_name, name_key
 from fedloom.errors import FedloomError, counted
 
-TOP = 30  # a header is looked for in this many rows
+HEADER_SEARCH_ROWS = 30  # a header is looked for in this many rows
 _SINGLE_COLUMN_SEARCH_ROWS = 3  # or in this many, after any comments, if there is one column
 _MIN_OVERFLOW_EMPTY_SHARE = 0.8  # an unnamed column this empty holds what spilled from a few rows
 
@@ -53,7 +53,7 @@ def name_columns(table: Table, header_row: int | None, wanted: Iterable[str]) ->
     overflow = _overflow_columns(cells, len(names))
     nested = set()
     for column in range(width):
-        packed_cells = with_lists(cells[column])
+        packed_cells = pack_list_cells(cells[column])
         if packed_cells:
             cells[column] = packed_cells
             nested.add(column)
@@ -73,7 +73,7 @@ def name_columns(table: Table, header_row: int | None, wanted: Iterable[str]) ->
 
 def names_one_column(line: str, wanted: Iterable[str]) -> bool:
     """Return whether a whole line is a usual name for a text column, or one of the wanted names."""
-    return is_usual(line, TEXT_NAMES) or name_key(line) in _name_keys(wanted)
+    return is_usual_name(line, TEXT_NAMES) or name_key(line) in _name_keys(wanted)
 
 
 def usual_width(table: Table) -> int:
@@ -103,7 +103,7 @@ def _infer_header(table: Table, filled: list[int], width: int, wanted: Iterable[
     """Return the index of the header, if there is one, and a note unless its names make it certain."""
     wanted_keys = _name_keys(wanted)
     if width > 1:
-        header = detect_header(table, filled, width, wanted_keys, max_rows=TOP)
+        header = detect_header(table, filled, width, wanted_keys, max_rows=HEADER_SEARCH_ROWS)
     else:
         header = _single_column_header(table, filled, wanted_keys)
     if header is None:
@@ -115,7 +115,7 @@ def _infer_header(table: Table, filled: list[int], width: int, wanted: Iterable[
 
 def _single_column_header(table: Table, filled: list[int], wanted_keys: set[str]) -> int | None:
     """Return the header of one column, which has no labels to judge by: a usual name, or a word above sentences."""
-    top_cells = [table.rows[index][0] for index in filled[:TOP]]
+    top_cells = [table.rows[index][0] for index in filled[:HEADER_SEARCH_ROWS]]
     comments = list(takewhile(lambda cell: cell.startswith("#"), top_cells))
     for index, cell in zip(filled, top_cells[: len(comments) + _SINGLE_COLUMN_SEARCH_ROWS], strict=False):
         if names_one_column(cell, wanted_keys):

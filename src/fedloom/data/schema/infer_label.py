@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Collection
 
 from fedloom.data.labels.normalize import FRACTION
-from fedloom.data.readers.cells import strings
+from fedloom.data.readers.cells import list_items
 from fedloom.data.readers.table import Columns
 from fedloom.data.schema.column_content import available_columns, count_prose_letters, is_text_list, sample_values
 from fedloom.data.schema.columns import ask_for_column, quote_columns
-from fedloom.data.schema.known_names import LABEL_NAMES, PERSON_NAMES, SPLIT_NAMES, rank, words
+from fedloom.data.schema.known_names import LABEL_NAMES, PERSON_NAMES, SPLIT_NAMES, name_rank, split_name
 from fedloom.errors import FedloomError
 
 _LM_HINT = "To learn the text alone, give --task lm."
@@ -57,12 +57,12 @@ def is_incidental(columns: Columns, column: int) -> bool:
 
 def names_many_people(columns: Columns, column: int) -> bool:
     """Return whether a column names so many authors or speakers that they are more likely clients than classes."""
-    is_named_for_people = not PERSON_NAMES.isdisjoint(words(columns.names[column]))
+    is_named_for_people = not PERSON_NAMES.isdisjoint(split_name(columns.names[column]))
     return is_named_for_people and len(set(columns.cells[column])) > _MANY_PEOPLE
 
 
 def _with_best_label_name(columns: Columns, available: list[int]) -> list[int]:
-    ranks = {column: rank(columns.names[column], LABEL_NAMES) for column in available}
+    ranks = {column: name_rank(columns.names[column], LABEL_NAMES) for column in available}
     usual_ranks = [value for value in ranks.values() if value is not None]
     if not usual_ranks:
         return []
@@ -91,13 +91,13 @@ def _with_label_content(columns: Columns, available: list[int]) -> list[int]:
 
 def _with_label_lists(columns: Columns, available: list[int]) -> list[int]:
     lists = [column for column in available if column in columns.nested and not is_text_list(columns, column)]
-    return [column for column in lists if any(strings(columns.cells[column][row]) for row in columns.sample())]
+    return [column for column in lists if any(list_items(columns.cells[column][row]) for row in columns.sample())]
 
 
 def _is_metadata(name: str, counts: Counter[str]) -> bool:
     """Return whether a column holds each row's id, date or split."""
     if len(counts) == counts.total():  # no value repeats
-        if words(name)[-1:] in (["id"], ["idx"], ["index"]):
+        if split_name(name)[-1:] in (["id"], ["idx"], ["index"]):
             return True
         if len(counts) > _MAX_UNIQUE_CODES and count_prose_letters(list(counts)) == 0:
             return True

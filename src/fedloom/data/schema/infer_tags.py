@@ -6,7 +6,7 @@ from fedloom.data.labels.spans import holds_spans
 from fedloom.data.labels.token_tags import holds_token_tags
 from fedloom.data.readers.table import Columns
 from fedloom.data.schema.column_content import are_sentences
-from fedloom.data.schema.known_names import LABEL_NAMES, TAG_NAMES, TOKEN_NAMES, name_key, rank
+from fedloom.data.schema.known_names import LABEL_NAMES, TAG_NAMES, TOKEN_NAMES, name_key, name_rank
 from fedloom.data.schema.roles import GivenColumns
 
 
@@ -48,7 +48,7 @@ def _tag_candidates(columns: Columns, available: list[int], is_expected: bool) -
     label_columns = [
         column
         for column in available
-        if rank(columns.names[column], LABEL_NAMES) == 0
+        if name_rank(columns.names[column], LABEL_NAMES) == 0
         and any(cell not in ("", "[]") for cell in columns.cells[column])
     ]
     if label_columns and not is_expected:

@@ -11,7 +11,7 @@ from fedloom.data.schema.column_content import available_columns, has_prose, hol
 from fedloom.data.schema.columns import ask_for_column, infer_text, quote_columns
 from fedloom.data.schema.infer_label import is_incidental, label_candidates, names_many_people, require_one_label
 from fedloom.data.schema.infer_tags import find_tag_columns
-from fedloom.data.schema.known_names import COMPLETION_NAMES, LABEL_NAMES, TARGET_NAMES, name_key, rank, words
+from fedloom.data.schema.known_names import COMPLETION_NAMES, LABEL_NAMES, TARGET_NAMES, name_key, name_rank, split_name
 from fedloom.data.schema.roles import AnswerKind, ColumnRoles, GivenColumns
 from fedloom.errors import FedloomError
 
@@ -59,7 +59,7 @@ def task_from_options(reading: ReadOptions, task: TaskName | None, form: Form | 
 def infer_roles(columns: Columns, given: GivenColumns, task: TaskName | None, form: Form | None) -> ColumnRoles:
     """Return the roles of the first kind of data that fits: chats, tags, sources and targets, then classes."""
     available = available_columns(columns, given.taken)
-    has_label = bool(given.label) or any(rank(columns.names[column], LABEL_NAMES) == 0 for column in available)
+    has_label = bool(given.label) or any(name_rank(columns.names[column], LABEL_NAMES) == 0 for column in available)
     could_be_any_task = task is None and not has_label
 
     if (task == "lm" or could_be_any_task) and form in (None, "chat"):
@@ -225,7 +225,7 @@ def _unnamed_pair_roles(columns: Columns, given: GivenColumns, available: list[i
 
 
 def _holds_named_classes(columns: Columns, column: int) -> bool:
-    has_label_name = rank(columns.names[column], LABEL_NAMES) is not None
+    has_label_name = name_rank(columns.names[column], LABEL_NAMES) is not None
     return has_label_name and column not in columns.nested and not holds_free_text(columns, column)
 
 
@@ -233,7 +233,7 @@ def _columns_named(columns: Columns, names: tuple[str, ...], candidates: list[in
     """Return the candidate with the first of these names. An instruction brings its input or context with it."""
     by_name: dict[str, int] = {}
     for column in candidates:
-        by_name.setdefault("_".join(words(columns.names[column])), column)
+        by_name.setdefault("_".join(split_name(columns.names[column])), column)
     for name in names:
         if name not in by_name:
             continue

@@ -57,18 +57,18 @@ def name_key(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def words(name: str) -> list[str]:
+def split_name(name: str) -> list[str]:
     """Return the words of a name, be it written `review_text`, `Review Text` or `reviewText`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
     return re.findall(r"[^\W_]+", name_key(spaced))
 
 
-def rank(name: str, tiers: tuple[set[str], ...]) -> int | None:
+def name_rank(name: str, tiers: tuple[set[str], ...]) -> int | None:
     """Return how usual a name is, where 0 is the most usual, or None if it is not usual.
 
     A whole name wins over a last word, such as that of `airline_sentiment`.
     """
-    name_words = words(name)
+    name_words = split_name(name)
     if not 0 < len(name_words) <= _MAX_RANKED_WORDS:
         return None
     for tier, names in enumerate(tiers):
@@ -77,7 +77,7 @@ def rank(name: str, tiers: tuple[set[str], ...]) -> int | None:
     return None
 
 
-def is_usual(name: str, tiers: tuple[set[str], ...]) -> bool:
+def is_usual_name(name: str, tiers: tuple[set[str], ...]) -> bool:
     """Return whether the whole of a name is in one of the tiers."""
     return any(name_key(name) in names for names in tiers)
 

@@ -8,7 +8,7 @@ from fedloom.config import ReadOptions, TaskName, flag
 from fedloom.corpus import Form
 from fedloom.data.readers.table import Columns
 from fedloom.data.schema.column_content import holds_no_text
-from fedloom.data.schema.columns import quote_columns, recall_job, resolve, resolve_several
+from fedloom.data.schema.columns import quote_columns, recall_role, resolve_column, resolve_several
 from fedloom.data.schema.infer_task import REQUIRED_ANSWERS, TASKS, infer_roles, missing_answer_error
 from fedloom.data.schema.known_names import name_key
 from fedloom.data.schema.roles import ColumnRoles, GivenColumns
@@ -36,7 +36,7 @@ def select_columns(
     named_columns = {column for role_columns in named.values() for column in role_columns}
     for role in named:
         if not named[role] and prefer.get(role):
-            named[role] = recall_job(columns, role, prefer[role], named_columns)
+            named[role] = recall_role(columns, role, prefer[role], named_columns)
             named_columns.update(named[role])
 
     # A column called "text" or "label" keeps that role even if it also names the clients or the groups.
@@ -59,13 +59,13 @@ def select_columns(
 def _columns_from_flags(columns: Columns, reading: ReadOptions) -> dict[str, list[int]]:
     """Return the columns that each role's flag names. Raise if two flags name the same one."""
     named: dict[str, list[int]] = {"text": [], "pair": [], "label": [], "target": []}
-    named["text"] = list(dict.fromkeys(resolve(columns, name, "--text") for name in reading.text))
+    named["text"] = list(dict.fromkeys(resolve_column(columns, name, "--text") for name in reading.text))
     if reading.pair:
-        named["pair"] = [resolve(columns, reading.pair, "--pair")]
+        named["pair"] = [resolve_column(columns, reading.pair, "--pair")]
     if reading.label:
         named["label"] = resolve_several(columns, reading.label, "--label")
     if reading.target:
-        named["target"] = [resolve(columns, reading.target, "--target")]
+        named["target"] = [resolve_column(columns, reading.target, "--target")]
 
     role_of_column: dict[int, str] = {}
     for role, role_columns in named.items():

@@ -32,7 +32,7 @@ class Turn:
     session: str
     peer: str
     step: int
-    letter: bytes = b""  # the encrypted message that the peer sent at the step before
+    peer_message: bytes = b""  # the encrypted message that the peer sent at the step before
 
 
 class _Intersection(NamedTuple):
@@ -80,7 +80,7 @@ class Party:
         """
         pending = self._pending
         self._pending = None
-        if turn.step == 0 and not turn.letter:
+        if turn.step == 0 and not turn.peer_message:
             protocol = self._begin(turn.session, turn.peer)
         elif pending is not None and pending.next_turn == Turn(turn.session, turn.peer, turn.step):
             protocol = pending.protocol
@@ -88,7 +88,7 @@ class Party:
             raise Refusal(f"step {turn.step} with {turn.peer!r} is out of order")
 
         try:
-            message = next(protocol) if turn.step == 0 else protocol.send(turn.letter)
+            message = next(protocol) if turn.step == 0 else protocol.send(turn.peer_message)
         except StopIteration as end:
             self._intersections[turn.peer] = end.value
             return b""

@@ -14,7 +14,7 @@ from Crypto.Protocol.SecretSharing import Shamir
 
 from fedloom.privacy.channel import Keyring, Refusal
 from fedloom.privacy.secagg import masks
-from fedloom.privacy.secagg.masks import SEED, Pad
+from fedloom.privacy.secagg.masks import SEED_BYTES, MaskStream
 from fedloom.protocol.messages import KeyShares, ShareKeys, Unmask, Unmasking
 from fedloom.runs.journal import Journal
 
@@ -49,7 +49,7 @@ class Masker:
         self._journal = journal
         self._state: _SumState | None = None
 
-    def deal(self, request: ShareKeys) -> KeyShares:
+    def share_keys(self, request: ShareKeys) -> KeyShares:
         """Begin a sum: make two new seeds, and return an encrypted share of both for each peer."""
         members = request.members
         name = self._keyring.name
@@ -58,8 +58,8 @@ class Masker:
         if name not in members or has_repeats or len(members) < threshold:
             raise Refusal(f"a secure sum needs it and at least {threshold - 1} others, each named once")
 
-        seeds = _Seeds(os.urandom(SEED), os.urandom(SEED))
-        public_key = bytes(masks.secret_key(seeds.private_key).public_key)
+        seeds = _Seeds(os.urandom(SEED_BYTES), os.urandom(SEED_BYTES))
+        public_key = bytes(masks.private_key_from_seed(seeds.private_key).public_key)
         mask_shares = Shamir.split(threshold, len(members), seeds.self_mask)
         key_shares = Shamir.split(threshold, len(members), seeds.private_key)
         shares = {}
@@ -74,7 +74,7 @@ class Masker:
         }
         return KeyShares(public_key, encrypted_shares)
 
-    def pads(self, topic: str, encrypted_shares: Mapping[str, bytes]) -> tuple[list[Pad], ShareKeys]:
+    def take_masks(self, topic: str, encrypted_shares: Mapping[str, bytes]) -> tuple[list[MaskStream], ShareKeys]:
         """Return the masks for one reply, and the terms of the sum.
 
         It gives them only once, since two replies under the same masks would show their difference.
@@ -88,13 +88,13 @@ class Masker:
         if sharing_members < threshold_of(state.terms):
             raise Refusal(f"only {sharing_members} of {len(state.terms.members)} members sent their shares")
 
-        private_key = masks.secret_key(seeds.private_key)
-        all_masks = [masks.own_pad(seeds.self_mask)]
+        private_key = masks.private_key_from_seed(seeds.private_key)
+        all_masks = [masks.self_mask(seeds.self_mask)]
         for peer, ciphertext in encrypted_shares.items():
             plaintext = self._keyring.open(peer, state.context, ciphertext)
-            state.shares[peer] = plaintext[: 2 * SEED]
-            peer_public_key = plaintext[2 * SEED :]
-            all_masks.append(masks.pair_pad(self._keyring.name, private_key, peer, peer_public_key))
+            state.shares[peer] = plaintext[: 2 * SEED_BYTES]
+            peer_public_key = plaintext[2 * SEED_BYTES :]
+            all_masks.append(masks.pairwise_mask(self._keyring.name, private_key, peer, peer_public_key))
         return all_masks, state.terms
 
     def unmask(self, request: Unmask) -> Unmasking:
@@ -112,14 +112,14 @@ class Masker:
         if len(survivors) < threshold_of(state.terms):
             raise Refusal(f"only {len(survivors)} of {len(state.terms.members)} members survive")
         if earlier_survivors is None:
-            note_survivors(self._journal, request)
+            record_survivors(self._journal, request)
 
         revealed = {}
         for member, share in state.shares.items():
             if member in survivors:
-                revealed[member] = share[:SEED]
+                revealed[member] = share[:SEED_BYTES]
             else:
-                revealed[member] = share[SEED:]
+                revealed[member] = share[SEED_BYTES:]
         return Unmasking(revealed)
 
     def _state_of(self, topic: str) -> _SumState:
@@ -141,6 +141,6 @@ def survivors_of(journal: Journal, topic: str) -> list[str] | None:
     return None
 
 
-def note_survivors(journal: Journal, request: Unmask) -> None:
+def record_survivors(journal: Journal, request: Unmask) -> None:
     """Record the survivors for whom a sum is about to be unmasked."""
     journal.add("survivors", topic=request.topic, survivors=request.survivors)

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from nacl.public import Box, PrivateKey, PublicKey
 from numpy.typing import NDArray
 
-FEWEST = 3  # clients in a sum. Of two, each could tell the other's input
-SEED = 16  # bytes
+MIN_CLIENTS = 3  # clients in a sum. Of two, each could tell the other's input
+SEED_BYTES = 16  # bytes
 _CHUNK_BYTES = 2**17  # so that a chunk stays in the cache while every mask is added to it
 _AES_BLOCK_BYTES = 16
 
@@ -19,7 +19,7 @@ Ring = NDArray[np.signedinteger[Any]]  # integers modulo 2^32 or 2^64: their sum
 
 
 @dataclass(frozen=True)
-class Pad:
+class MaskStream:
     """A mask: the key of a pseudorandom stream of integers, and whether they are added or subtracted."""
 
     key: bytes
@@ -28,28 +28,28 @@ class Pad:
 
 def threshold(members: int) -> int:
     """Return how many clients must survive to the end. It is over half, so no two disjoint sets can both reach it."""
-    return max(FEWEST, members // 2 + 1)
+    return max(MIN_CLIENTS, members // 2 + 1)
 
 
-def own_pad(seed: bytes) -> Pad:
+def self_mask(seed: bytes) -> MaskStream:
     """Return a client's self mask."""
-    key = blake2b(seed, digest_size=SEED, person=b"own mask").digest()
-    return Pad(key, is_added=True)
+    key = blake2b(seed, digest_size=SEED_BYTES, person=b"own mask").digest()
+    return MaskStream(key, is_added=True)
 
 
-def secret_key(seed: bytes) -> PrivateKey:
+def private_key_from_seed(seed: bytes) -> PrivateKey:
     """Return the private key with which a client agrees on its pairwise masks."""
     return PrivateKey(blake2b(seed, digest_size=PrivateKey.SIZE, person=b"mask key").digest())
 
 
-def pair_pad(name: str, secret: PrivateKey, peer: str, public_key: bytes) -> Pad:
+def pairwise_mask(name: str, secret: PrivateKey, peer: str, public_key: bytes) -> MaskStream:
     """Return a client's pairwise mask with a peer. They agree on its key, and one adds what the other subtracts."""
     shared_secret = Box(secret, PublicKey(public_key)).shared_key()
-    key = blake2b(shared_secret, digest_size=SEED, person=b"pair mask").digest()
-    return Pad(key, is_added=name < peer)
+    key = blake2b(shared_secret, digest_size=SEED_BYTES, person=b"pair mask").digest()
+    return MaskStream(key, is_added=name < peer)
 
 
-def apply(masks: Iterable[Pad], rings: Iterable[Ring]) -> None:
+def apply(masks: Iterable[MaskStream], rings: Iterable[Ring]) -> None:
     """Add each mask's AES-CTR stream to the arrays, or subtract it, end to end and in place."""
     streams = []
     for mask in masks:
@@ -68,7 +68,7 @@ def apply(masks: Iterable[Pad], rings: Iterable[Ring]) -> None:
                     np.subtract(chunk, mask_values, out=chunk)
 
 
-def room(bits: int, members: int) -> float:
+def max_summand(bits: int, members: int) -> float:
     """Return the largest integer that each member may send, if their sum is not to wrap around."""
     return 2.0 ** (bits - 1 - members.bit_length())
 
@@ -80,7 +80,7 @@ def to_fixed(values: NDArray[np.floating[Any]], scale: float, members: int, *, t
     """
     ring = values.view(f"i{values.itemsize}")
     overflows = 0
-    limit = room(8 * values.itemsize, members)
+    limit = max_summand(8 * values.itemsize, members)
     for chunk, fixed in zip(_chunks(values), _chunks(ring), strict=True):
         with np.errstate(over="ignore"):
             scaled = chunk * scale

@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -14,13 +13,12 @@ from typing import Literal, TypeVar
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from filelock import FileLock, Timeout
 from nacl.public import PrivateKey, PublicKey
 from pydantic import BaseModel, Field, ValidationError
 
 from fedloom.errors import FedloomError
 from fedloom.privacy.channel import Keyring
-from fedloom.runs.files import PRIVATE_FILE, atomic_write, make_private_folder, wrap_io_errors
+from fedloom.runs.files import atomic_write, hold_lock, make_private_folder, wrap_io_errors
 from fedloom.sites.pki.permissions import protect
 
 SERVER = "server"  # the name of the server's kit, and the common name in its certificate
@@ -104,20 +102,10 @@ class Kit:
             return [f"The certificate in {self.path} runs out on {expiry:%Y-%m-%d}. {remedy}"]
         return []
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from using the kit."""
+    def locked(self) -> AbstractContextManager[None]:
+        """Return a context in which no other process can use the kit."""
         busy_message = f"Another process is using the kit {self.path}. Wait for it, or stop it."
-        lock = FileLock(self.path / ".lock", timeout=_LOCK_SECONDS, mode=PRIVATE_FILE)
-        with wrap_io_errors(self.path):
-            try:
-                lock.acquire()
-            except Timeout:
-                raise FedloomError(busy_message) from None
-        try:
-            yield
-        finally:
-            lock.release()
+        return hold_lock(self.path / ".lock", _LOCK_SECONDS, busy_message)
 
 
 def require_flare() -> None:

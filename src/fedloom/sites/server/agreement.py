@@ -8,8 +8,8 @@ from typing import cast
 from fedloom.config import Config
 from fedloom.config.task_defaults import with_task_defaults
 from fedloom.corpus import Form
-from fedloom.data.dataset import FORMS
-from fedloom.data.labels.vocabulary import NAMES_IN, label_list
+from fedloom.data.dataset import FORM_DESCRIPTIONS
+from fedloom.data.labels.vocabulary import LABELS_OF_ANSWER, label_list
 from fedloom.data.schema.infer_task import TASKS
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.protocol.messages import SiteInfo
@@ -23,7 +23,7 @@ def agree_with_sites(config: Config, site_infos: Mapping[str, SiteInfo]) -> tupl
     site_labels = [info.labels for info in site_infos.values()]
     sites_per_label = Counter(label for labels in site_labels for label in labels)
     labels = config.labels or label_list(sites_per_label, site_labels)
-    has_labels = form in NAMES_IN
+    has_labels = form in LABELS_OF_ANSWER
     min_labels = 2 if form in ("label", "words") else 1
     if has_labels and len(labels) < min_labels:
         raise FedloomError(
@@ -54,7 +54,7 @@ def _common_form(site_infos: Mapping[str, SiteInfo]) -> Form:
 
     contents = {}
     for name, form in forms.items():
-        contents[name] = FORMS[form]
+        contents[name] = FORM_DESCRIPTIONS[form]
         if site_infos[name].has_pairs:
             contents[name] += ", with a second text"
     most_common, _ = Counter(contents.values()).most_common(1)[0]

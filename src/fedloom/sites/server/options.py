@@ -51,9 +51,9 @@ def invited_sites(kit: Kit, config: Config) -> list[str]:
     if len(names) < needed:
         raise FedloomError(f"The run needs {needed} of its sites, and has {len(names)}. See --quorum and --exclude.")
     fewest_at_start = config.quorum or len(names)
-    if config.secure and fewest_at_start < masks.FEWEST:
+    if config.secure and fewest_at_start < masks.MIN_CLIENTS:
         raise FedloomError(
-            f"--secure hides an update among at least {masks.FEWEST} sites. Add sites, or raise --quorum."
+            f"--secure hides an update among at least {masks.MIN_CLIENTS} sites. Add sites, or raise --quorum."
         )
     return names
 

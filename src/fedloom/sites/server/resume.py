@@ -72,7 +72,7 @@ def _reopen_session(
     job = Job.model_validate(served["job"])
     with open_session(kit, config, job, progress) as session:
         session.log.write_to(folder)
-        dataset = load_server_dataset(config, manifest["form"], inputs.servers())
+        dataset = load_server_dataset(config, manifest["form"], inputs.server_sources())
         simulation = build_simulation(config, dataset)
         server_sources = manifest["sources"][1:]  # the first stands for the sites
         check_same_rows(server_sources, source_records(simulation.dataset))

@@ -10,9 +10,10 @@ from typing import Any
 
 from fedloom.algorithms.planning import check_plugins
 from fedloom.config import Config
+from fedloom.config.client_names import check_clients
 from fedloom.corpus import Form
 from fedloom.data.dataset import load_server_dataset
-from fedloom.data.labels.tag_map import check_clients, parse_unannotated
+from fedloom.data.labels.tag_map import parse_unannotated
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
 from fedloom.protocol.messages import Describe, GetSiteInfo, SiteInfo
@@ -92,7 +93,7 @@ def _train(
     progress = session.log.progress
     site_infos: dict[str, SiteInfo] = session.ask_all(GetSiteInfo())
     config, form, notes = agree_with_sites(inputs.config, site_infos)
-    dataset = load_server_dataset(config, form, inputs.servers())
+    dataset = load_server_dataset(config, form, inputs.server_sources())
     simulation = build_simulation(config, dataset)
     sites_have_pairs = any(info.has_pairs for info in site_infos.values())
     server_has_pairs = dataset.corpus.pairs is not None

@@ -140,7 +140,7 @@ class ReplyValidator:
             raise ValueError("the values are not a vector")
         if update.places is not None:
             _check_indices(update.places, layout.trained)
-        decompressed = compression.expand(update, layout.trained)
+        decompressed = compression.decompress(update, layout.trained)
         _check_tensor(decompressed.values, (size,), torch.float32)
 
     def _check_head_sums(self, request: HeadRequest, sums: Reply) -> None:
@@ -182,7 +182,7 @@ def _check_site_info(info: messages.SiteInfo) -> None:
 
 def _check_key_shares(request: messages.ShareKeys, shares: messages.KeyShares, site: str) -> None:
     peers = set(request.members) - {site}
-    if shares.letters.keys() != peers:
+    if shares.encrypted_shares.keys() != peers:
         raise ValueError("there is not one encrypted message for each peer")
     if len(shares.public_key) != _PUBLIC_KEY_BYTES:
         raise ValueError("the public key has the wrong length")
@@ -190,7 +190,7 @@ def _check_key_shares(request: messages.ShareKeys, shares: messages.KeyShares, s
 
 def _check_unmasking(unmasking: messages.Unmasking) -> None:
     for share in unmasking.shares.values():
-        if len(share) != masks.SEED:
+        if len(share) != masks.SEED_BYTES:
             raise ValueError("a share has the wrong length")
 
 

@@ -27,7 +27,7 @@ class Disclosure(Enum):
     EMBEDDING_UPDATES = "Changes to the word embeddings, which show the words that it uses"
     LABEL_NAMES = "The names of its labels"
     LABEL_COUNTS = "Its rows of each label"
-    HEAD_SUMS = "Sums of its rows' features for a solved head, which can show whether a text is here"
+    HEAD_SUMS = "Sums of its rows' features for a closed-form head, which can show whether a text is here"
     METRIC_COUNTS = "The counts behind its scores on held-out rows"
     DUPLICATE_COUNTS = "To each peer: which of that peer's rows are here too, and how often"
     RAW_DATA = "A row, a column's name, a path or an error's text"

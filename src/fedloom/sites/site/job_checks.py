@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedloom.config import Config, conflicts, flag, validate
 from fedloom.config.plan import Release
-from fedloom.data.dataset import fingerprint as rows_fingerprint
+from fedloom.data.fingerprint import fingerprint as rows_fingerprint
 from fedloom.data.load import Rows
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.privacy.channel import Refusal

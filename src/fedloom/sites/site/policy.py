@@ -1,6 +1,5 @@
 """A site's policy: the jobs that it takes, and what may leave it. docs/how-to/site.md describes each setting."""
 
-import tomllib
 from pathlib import Path
 from typing import Literal
 
@@ -8,9 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedloom.config import Config, TaskName
 from fedloom.config.algorithms import ALGORITHMS
+from fedloom.config.fields import first_problem
 from fedloom.config.policy_keys import PolicyKey
 from fedloom.errors import FedloomError, suggestion
 from fedloom.privacy.channel import Refusal
+from fedloom.runs.config_file import load_toml
 
 When = Literal["always", "secure", "never"]
 
@@ -124,24 +125,17 @@ class Policy(BaseModel):
 
 def read_policy(path: Path) -> Policy:
     """Read a policy.toml. Raise `FedloomError` if it is missing or empty, or has a setting that is not valid."""
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise FedloomError(f"Cannot read the policy {path}: {error.strerror}. A site joins only with one.") from None
-    except ValueError as error:
-        raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
+    settings = load_toml(path, "policy", remedy="A site joins only with one.")
     if not settings:
         raise FedloomError(f"The policy {path} is empty. Restore it, or write `version = 1` to take the defaults.")
     try:
         return Policy.model_validate(settings)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            remedy = suggestion(key, Policy.model_fields)
-            raise FedloomError(f"In {path}: there is no setting {key!r}.{remedy}") from None
-        reason = problem["msg"].replace("Input should be", "it should be")
-        raise FedloomError(f"In {path}: {key} cannot be {problem['input']!r}: {reason}.") from None
+        problem = first_problem(error)
+    if problem.is_unknown_key:
+        remedy = suggestion(str(problem.key), Policy.model_fields)
+        raise FedloomError(f"In {path}: there is no setting {problem.key!r}.{remedy}")
+    raise FedloomError(f"In {path}: {problem.key} cannot be {problem.value!r}: {problem.reason}.")
 
 
 def _allows(when: When, is_secure: bool) -> bool:

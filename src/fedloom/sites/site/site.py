@@ -116,7 +116,7 @@ class Site:
     def _build_client(
         self, config: Config, dataset: FederatedDataset, simulation: Simulation, state_folder: Path
     ) -> PrivateClient:
-        examples = simulation.holding(dataset.clients[self.name])
+        examples = simulation.client_examples(self.name)
         client = Client(self.name, examples, simulation.task, simulation.runner, StateStore(state_folder))
         dedup_keys = row_keys(dataset.corpus, dataset.form) if config.dedup != "none" else []
         journal = Journal(state_folder / JOURNAL)

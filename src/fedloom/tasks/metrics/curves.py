@@ -30,7 +30,7 @@ def histograms(log_odds: Tensor, is_positive: Tensor) -> Tensor:
     return count_cells(cells, (label_count * 2 * BINS,))
 
 
-def each_label(counts: Tensor) -> Iterator[np.ndarray]:
+def label_histograms(counts: Tensor) -> Iterator[np.ndarray]:
     """Yield each label's part of `histograms`, as a dense (negatives and positives, bin) array."""
     counts = counts.coalesce()
     cells = counts.indices()[0].numpy()
@@ -48,7 +48,7 @@ def by_label(labels: Sequence[str], margins: np.ndarray, counts: Tensor) -> Scor
     `margins` are as `scores.margins` gives them, and `counts` as `histograms` does.
     """
     classes: dict[str, Scores] = {}
-    label_counts = zip(labels, margins.T.tolist(), each_label(counts), strict=True)
+    label_counts = zip(labels, margins.T.tolist(), label_histograms(counts), strict=True)
     for label, (correct, true, predicted), histogram in label_counts:
         if true + predicted:
             classes[label] = _label_report(correct, true, predicted, histogram)
@@ -97,10 +97,10 @@ def threshold(histogram: np.ndarray, goal: str) -> float:
 
 def thresholds(counts: Tensor, goal: str) -> list[float]:
     """Return each label's threshold, from `histograms`."""
-    pooled_histogram = sum(each_label(counts), np.zeros((2, BINS), np.int64))
+    pooled_histogram = sum(label_histograms(counts), np.zeros((2, BINS), np.int64))
     pooled_threshold = threshold(pooled_histogram, goal)
     result = []
-    for histogram in each_label(counts):
+    for histogram in label_histograms(counts):
         _, positives = histogram
         if positives.sum() >= _MIN_POSITIVES:
             result.append(threshold(histogram, goal))

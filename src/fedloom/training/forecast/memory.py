@@ -1,6 +1,6 @@
 """Forecast the memory that a run takes beyond what its process holds once the model and the rows are loaded.
 
-The process keeps the memory that it frees (models/device.py), so the peak is the most that any phase holds in
+The process keeps the memory that it frees (models/process_settings.py), so the peak is the most that any phase holds in
 model-sized vectors, plus the most that any phase works in. benchmarks/forecasts.py compares this with real runs.
 """
 

@@ -14,7 +14,7 @@ from fedloom.models.flat_params import ParamLayout
 from fedloom.server import diagnostics
 from fedloom.server.traffic import PART
 from fedloom.simulation.simulation import Simulation
-from fedloom.tasks.base import MOST_MATRIX_LABELS
+from fedloom.tasks.base import MAX_MATRIX_LABELS
 from fedloom.training.forecast.sizes import FP32_BYTES, DataSizes
 
 BLOCK = 4096  # what a folder takes, and the most that a file takes beyond its length
@@ -105,7 +105,7 @@ def manifest_bytes(simulation: Simulation, sizes: DataSizes) -> int:
     dataset = simulation.dataset
     outputs = simulation.task.head.labels
     per_client = _CLIENT + json_bytes(dataset.label_names) + _MATRIX_ENTRY * len(dataset.label_names)
-    if dataset.task == "tag" and len(outputs) <= MOST_MATRIX_LABELS:  # which tag follows which
+    if dataset.task == "tag" and len(outputs) <= MAX_MATRIX_LABELS:  # which tag follows which
         per_client += _matrix_bytes(len(outputs))
     if not sizes.is_simulated:  # a site's description is stored too, before and after --dedup
         per_client *= 3
@@ -115,8 +115,8 @@ def manifest_bytes(simulation: Simulation, sizes: DataSizes) -> int:
 
 def partition_bytes(dataset: FederatedDataset) -> int:
     """Return the bytes of the file that says which client each row went to."""
-    digits = len(str(len(dataset.owners.names)))
-    return len(dataset.owners.places) * (digits + 2) + BLOCK
+    digits = len(str(len(dataset.assignment.names)))
+    return len(dataset.assignment.client_indices) * (digits + 2) + BLOCK
 
 
 def results_bytes(config: Config, dataset: FederatedDataset, sizes: DataSizes) -> int:
@@ -159,7 +159,7 @@ def _report_bytes(dataset: FederatedDataset, rows: int) -> int:
     per_label = _LABEL_SCORES + _longest_json_bytes(dataset.label_names)
     if dataset.form != "label":
         return _REPORT + label_count * per_label
-    if label_count <= MOST_MATRIX_LABELS:
+    if label_count <= MAX_MATRIX_LABELS:
         confusion = _matrix_bytes(label_count)
     else:
         confusion = _CONFUSION_CELL * min(rows, label_count**2)

@@ -2,9 +2,11 @@
 
 import os
 
+from fedloom.models.process_settings import tune_process
 from fedloom.processes import settings_from_parent
 
 if __name__ == "__main__":
+    tune_process()
     settings = settings_from_parent()
 
     from fedloom.reporting.logs import logging_to_terminal

@@ -48,7 +48,7 @@ class WorkerInit:
             options=config.model_dump() | runner.options() | {"revision": simulation.revision},
             form=dataset.form,
             labels=dataset.label_names,
-            gaps=[sorted(types) for types in dataset.gaps],
+            gaps=[sorted(types) for types in dataset.unannotated_sets],
             caches_frozen=runner.caches_frozen,
             fingerprint=fingerprint(runner),
             client_factory=client_factory,

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from fedloom.api.predict_inputs import as_corpus
 from fedloom.corpus import Corpus
 from fedloom.errors import FedloomError
 from fedloom.models.attention_maps import attention_maps
 from fedloom.training.best_model import TrainedModel
+from fedloom.training.inference.inputs import as_corpus
 from fedloom.web.model_cache import ModelCache
 from fedloom.web.views.arrays import encode_array
 
@@ -84,7 +84,7 @@ def _model_inputs(model: TrainedModel, text: str, second: str) -> tuple[dict[str
     encoding = tokenizer(*segments, truncation=True, max_length=max_tokens)
     is_truncated = len(tokenizer(*segments, verbose=False)["input_ids"]) > max_tokens
 
-    inputs = {"input_ids": model.text_tokenizer.filled(encoding["input_ids"])}
+    inputs = {"input_ids": model.text_tokenizer.non_empty(encoding["input_ids"])}
     if any(encoding.get("token_type_ids", ())) and getattr(model_config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = encoding["token_type_ids"]
     if head_kind == "seq2seq":

@@ -11,7 +11,7 @@ from fedloom.analysis.client_stats import UPDATE_FIGURES
 from fedloom.analysis.summary import summarize
 from fedloom.config import Config
 from fedloom.reporting import summary_text
-from fedloom.reporting.format import TITLES, headline, score_names
+from fedloom.reporting.format import SCORE_TITLES, headline, score_names
 from fedloom.runs.folder import ENDED, RunFolder
 from fedloom.web.views.arrays import encode_array
 from fedloom.web.views.form import FormValues, form_values_of, train_arguments
@@ -36,7 +36,7 @@ def overview(folder: RunFolder) -> dict[str, Any]:
         "tags": manifest.get("tags"),
         "planned_rounds": config.rounds,
         "has_checkpoints": folder.checkpoints.exists(),
-        "titles": TITLES,
+        "titles": SCORE_TITLES,
         "val_scores": val_score_names,
         "test_scores": [name for name in score_names(test_scores) if test_scores[name] is not None],
         "series": _client_series(client_names, rounds, val_score_names),

@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from fedloom.analysis.directions import Map, map_of, similarity
+from fedloom.analysis.directions import Projection, project_updates, similarity
 from fedloom.analysis.updates import read_updates
 from fedloom.errors import FedloomError
 from fedloom.runs.folder import RunFolder
@@ -35,7 +35,7 @@ def round_view(folder: RunFolder, round: int) -> dict[str, Any]:
     # Each projection is rotated to match the first round's, so that clients do not jump about as the rounds play.
     first_round = trained_rounds[0]
     first_mtime = folder.updates_path(first_round).stat().st_mtime_ns
-    projection = map_of(updates).turned_to(_cached_projection(folder.path, first_round, first_mtime))
+    projection = project_updates(updates).aligned_to(_cached_projection(folder.path, first_round, first_mtime))
     groups, cosines = similarity(updates, projection.points, _MAX_GROUPS)
     index_by_name = {client["name"]: index for index, client in enumerate(folder.manifest()["clients"])}
     client_indices = [index_by_name[name] for name in updates.clients]
@@ -52,6 +52,6 @@ def round_view(folder: RunFolder, round: int) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=8)
-def _cached_projection(path: Path, round: int, mtime: int) -> Map:
+def _cached_projection(path: Path, round: int, mtime: int) -> Projection:
     """The time only keys the cache."""
-    return map_of(read_updates(RunFolder(path), round))
+    return project_updates(read_updates(RunFolder(path), round))

@@ -7,7 +7,7 @@ from typing import Any
 
 from fedloom.errors import FedloomError
 from fedloom.studies.folder import StudyFolder
-from fedloom.studies.tables import ResultTable, cells, method
+from fedloom.studies.tables import ResultTable, describe_figures, table_cells
 from fedloom.web.run_store import RunStore
 
 
@@ -28,7 +28,7 @@ def study_view(store: RunStore, name: str) -> dict[str, Any]:
     try:
         manifest = folder.manifest()
         view = {key: manifest[key] for key in ("title", "about", "done", "jobs", "failed")}
-        view["method"] = method(manifest["seeds"])
+        view["method"] = describe_figures(manifest["seeds"])
         view["tables"] = [_table_view(store, folder, table) for table in manifest["tables"]]
     except (LookupError, TypeError, ValueError) as error:
         raise FedloomError(f"{folder.manifest_path} is damaged: {error!r}. Run the study again.") from error
@@ -53,7 +53,7 @@ def _table_view(store: RunStore, folder: StudyFolder, table: ResultTable) -> dic
     return {
         "title": table["title"],
         "axes": len(table["axes"]),
-        "cells": cells(table),
+        "cells": table_cells(table),
         "plot": _plot_url(store, folder, table["plot"]),
         "runs": [[store.name_of(folder.run(run)) for run in row["runs"]] for row in table["rows"]],
     }

@@ -48,7 +48,7 @@ def check_possible(config: Config, options: AnalysisOptions) -> None:
         raise FedloomError("The slope cannot replay a round under --dedup. Train without it.")
 
 
-def minor_mauve(
+def kept_and_dropped_mauve(
     folder: RunFolder, options: AnalysisOptions, moved: dict[str, Any], progress: Progress
 ) -> dict[str, float | None]:
     """Return MAUVE between the training rows that --min-rows kept, those that it dropped, and the test rows."""

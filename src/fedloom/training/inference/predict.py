@@ -5,21 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom import seeds
-from fedloom.api.predict_inputs import as_corpus, items_of
 from fedloom.config import GenerationOptions, PredictOptions, ReadOptions, validate
 from fedloom.config.fields import Schema
 from fedloom.corpus import Corpus
-from fedloom.data.dataset import corpus_of
+from fedloom.data.dataset import scoring_corpus
 from fedloom.data.load import read_rows
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.simulation.inputs import describe_reading
-from fedloom.tasks.base import SCORES_AT_ONCE
+from fedloom.tasks.base import SCORES_PER_CHUNK
 from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.training.best_model import TrainedModel, best_model
+from fedloom.training.inference.inputs import as_corpus, items_of
 
 _BATCH_ROWS = 4096
 _BATCH_CHARACTERS = 2**22
@@ -58,7 +58,7 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
     predict_options = _with_run_defaults(PredictOptions, folder, options)
     rows = read_rows(data, predict_options, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
     remedy = "Correct or remove those rows, or check --label."
-    corpus = corpus_of(rows, manifest["labels"], "the model", remedy, config.tag_map)
+    corpus = scoring_corpus(rows, manifest["labels"], "the model", remedy, config.tag_map)
 
     model = best_model(folder, device, predict_options)
     encoded = model.task.encode(model.text_tokenizer, corpus)
@@ -94,7 +94,7 @@ def _with_run_defaults(schema: type[Schema], folder: RunFolder, options: Mapping
 
 def _predict_in_batches(model: TrainedModel, corpus: Corpus) -> Iterator[dict[str, Any]]:
     task = model.task
-    max_rows = min(SCORES_AT_ONCE // max(len(task.head.labels), 1), _BATCH_ROWS)
+    max_rows = min(SCORES_PER_CHUNK // max(len(task.head.labels), 1), _BATCH_ROWS)
     for rows in _batches(corpus, max_rows):
         if rows.start and isinstance(task, LanguageModel | Seq2Seq):  # or every batch would draw the same samples
             batch_seed = seeds.derive(task.seed, "prediction", rows.start)
