@@ -51,22 +51,22 @@ def measure(options):
     out = Path(options["out"])
     found = {"disk": 0, "workers": 0}
     fsync = os.fsync
-    run = Trainer.run
+    unmeasured_run = Trainer.run
 
     def measured_fsync(descriptor):
         """Every file is synced before it replaces another, so the folder is largest at one of these calls."""
         found["disk"] = max(found["disk"], folder_bytes(out))
         fsync(descriptor)
 
-    def measured_run(execution):
-        run = (execution.config, execution.plan, execution.simulation)
-        found["memory_forecast"] = resources.forecast_memory(*run)[0]
-        found["disk_forecast"] = disk.forecast_disk(*run).most
-        run(execution)
+    def measured_run(trainer):
+        arguments = (trainer.config, trainer.plan, trainer.simulation)
+        found["memory_forecast"] = resources.forecast_memory(*arguments)[0]
+        found["disk_forecast"] = disk.forecast_disk(*arguments).most
+        unmeasured_run(trainer)
         # A worker keeps the memory that it frees, so its size at the end is its peak.
         found["workers"] = sum(child.memory_info().rss for child in psutil.Process().children())
 
-    with patch.object(os, "fsync", measured_fsync), patch.object(Trainer, "carry_out", measured_run):
+    with patch.object(os, "fsync", measured_fsync), patch.object(Trainer, "run", measured_run):
         run = fedloom.train(quiet=True, **options)
     return found | {"memory": run.summary()["peak_memory_mb"] * 1e6 + found["workers"]}
 

@@ -7,7 +7,7 @@ import torch
 from sklearn import metrics
 
 import fedloom
-from fedloom.client import client
+from fedloom.client import head_sums
 from fedloom.protocol import serialization
 from fedloom.protocol.base import Malformed
 from fedloom.protocol.messages import Evaluate, MetricCounts, ScaleLosses, TryScales, payload_bytes
@@ -116,7 +116,7 @@ def test_a_tagger_with_many_tags_stores_no_matrix_of_them(train, piece_model, tm
 def test_scoring_a_few_outputs_at_a_time_changes_nothing(train, job, form, monkeypatch):
     whole = train(**job(form), out="whole", rounds=1)
     monkeypatch.setattr(base, "SCORES_PER_CHUNK", 20)
-    monkeypatch.setattr(client, "SCORES_PER_CHUNK", 20)
+    monkeypatch.setattr(head_sums, "SCORES_PER_CHUNK", 20)
     parts = train(**job(form), out="parts", rounds=1)
     assert tiny.model_bytes(parts) == tiny.model_bytes(whole)
     expected = whole.summary()["test"]

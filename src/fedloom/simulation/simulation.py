@@ -44,6 +44,7 @@ class Simulation:
     notes: list[str]  # on how the rows were encoded, and on the model's head
     examples: Examples  # every row, numbered as in `dataset`
     dataset: FederatedDataset  # with the duplicates and canaries that were planted
+    dataset_as_read: FederatedDataset  # without them
     revision: str | None  # the commit hash of a model from the hub
 
     @property
@@ -124,6 +125,7 @@ def rows_in_use(dataset: FederatedDataset, roles: Mapping[str, str]) -> Federate
 def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     """Tokenize the rows, load the model, and fit its micro-batches to the memory that is free."""
     config = config.model_copy(update={"revision": _model_commit(config)})
+    dataset_as_read = dataset
     dataset = inject_rows(config, dataset)
     task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
     encoded = task.encode(text_tokenizer, dataset.corpus)
@@ -142,7 +144,7 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
 
     model_settings = load_model_config(config.model, task.head, config.revision)
     notes = [*encoded.notes, *describe_trained_head(model_settings, task.head, config)]
-    return Simulation(task, runner, text_tokenizer, notes, examples, dataset, config.revision)
+    return Simulation(task, runner, text_tokenizer, notes, examples, dataset, dataset_as_read, config.revision)
 
 
 def frozen_cache_tokens(config: Config, tokens: Tokens) -> list[Tokens]:

@@ -125,8 +125,11 @@ def _fine_tune(
     personal_config = plan_personal(personal_config, simulation.task_defaults, runner.trainable.shape)
     memory.fit_to_memory(runner, personal_config, simulation.examples.tokens)
     # Training would undo the thresholds that moved the biases, so they are taken out while a client trains.
-    thresholds = results.get("thresholds", {}) if runner.layout.bias else {}
-    shared_weights = _without_thresholds(runner, task.head.labels, thresholds)
+    shifts = _threshold_logits(task.head.labels, results.get("thresholds", {})).to(runner.device)
+    bias = runner.layout.bias
+    shared_weights = runner.weights.clone()
+    if bias:
+        bias.of(shared_weights).add_(shifts)
 
     records = {}
     for name in names:
@@ -135,7 +138,8 @@ def _fine_tune(
         runner.decide_frozen_cache([split.tokens for split in examples.values()], personal_config.cache_mb)
         runner.weights.copy_(shared_weights)
         epochs = personalize(runner, task, name, examples, personal_config)
-        apply_thresholds(runner.weights, runner.layout, task.head.labels, thresholds)
+        if bias:
+            bias.of(runner.weights).sub_(shifts)
 
         test_scores = results["clients"].get(name)
         if epochs:  # otherwise the shared model was best, and the client keeps that
@@ -146,8 +150,9 @@ def _fine_tune(
     return records
 
 
-def _without_thresholds(runner: ModelRunner, labels: Sequence[str], thresholds: Mapping[str, float]) -> Tensor:
-    """Return a copy of the runner's weights, with the biases as they were before the thresholds moved them."""
-    shift = torch.zeros_like(runner.weights)
-    apply_thresholds(shift, runner.layout, labels, thresholds)
-    return torch.sub(runner.weights, shift, out=shift)
+def _threshold_logits(labels: Sequence[str], thresholds: Mapping[str, float]) -> Tensor:
+    """Return how far each label's threshold has moved its bias.
+
+    The probabilities are rounded to fp32 first, unlike in `apply_thresholds`. Stored personal models were made so.
+    """
+    return torch.tensor([thresholds.get(label, 0.5) for label in labels]).double().logit()

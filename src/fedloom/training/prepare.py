@@ -49,7 +49,7 @@ class PreparedRun:
 
     def notes(self) -> list[str]:
         """Return what a new run says about its set-up."""
-        dataset = self.simulation.dataset
+        dataset = self.simulation.dataset_as_read
         notes = describe_setup(
             self.config, self.simulation, self.federation, self.roster, self.plan, self.algorithm_reason
         )
