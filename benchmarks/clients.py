@@ -16,6 +16,7 @@ import trials
 
 import fedloom
 from fedloom.config.task_defaults import TASK_DEFAULTS
+from fedloom.models.process_settings import tune_process
 from fedloom.runs.writer import RunWriter
 from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.updates import RunningMean
@@ -61,7 +62,7 @@ def diagnostics(data, scratch):
 
         return patch.object(owner, name, call)
 
-    with timed(UpdateSketcher, "read"), timed(RunningMean, "figures"), timed(RunWriter, "write_tensors"):
+    with timed(UpdateSketcher, "sketch"), timed(RunningMean, "diagnostics"), timed(RunWriter, "write_tensors"):
         options = {"algorithm": "fedavg", "rounds": 1, "head_init": "random", "val": 0, "test": 0, "quiet": True}
         run = fedloom.train(data / "sst2" / "train.tsv", out=scratch / "run", **options)
     whole = run.summary()["rounds"][1]["train_seconds"]
@@ -69,6 +70,7 @@ def diagnostics(data, scratch):
 
 
 if __name__ == "__main__":
+    tune_process()  # as the command does
     parser = trials.parser(__doc__)
     parser.add_argument("--methods", nargs="*", default=METHODS, help="the flags of each")
     args = parser.parse_args()

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import fedloom
+from fedloom.models.process_settings import tune_process
 from fedloom.reporting.format import headline
 
 DATASETS = {
@@ -51,4 +52,5 @@ def main():
 
 
 if __name__ == "__main__":
+    tune_process()  # as the command does
     main()

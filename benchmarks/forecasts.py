@@ -17,6 +17,7 @@ import psutil
 from clients import tiny_model
 
 import fedloom
+from fedloom.models.process_settings import tune_process
 from fedloom.training.forecast import disk, resources
 from fedloom.training.trainer import Trainer
 
@@ -86,6 +87,7 @@ def compare(data, case, scratch):
 
 
 if __name__ == "__main__":
+    tune_process()  # as the command does
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with a folder for each dataset")
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")

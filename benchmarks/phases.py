@@ -95,4 +95,7 @@ def main():
 
 
 if __name__ == "__main__":
+    from fedloom.models.process_settings import tune_process
+
+    tune_process()  # as the command does
     main()

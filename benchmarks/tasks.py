@@ -20,6 +20,7 @@ import torch
 from fedloom.algorithms.planning import plan_rounds
 from fedloom.client.sampler import passes
 from fedloom.models.load import load_model
+from fedloom.models.process_settings import tune_process
 from fedloom.runs.folder import RunFolder
 from fedloom.server.loop import RoundLoop
 from fedloom.server.state import ServerState
@@ -114,4 +115,5 @@ def main():
 
 
 if __name__ == "__main__":
+    tune_process()  # as the command does
     main()

@@ -87,7 +87,7 @@ def test_the_servers_control_is_the_mean_of_all_clients_own(train, weighting):
 
 
 def test_logit_adjustment_worked_by_hand():
-    loss = losses.adjusted(lambda logits, _: logits, own=[7, 0], shares=[0.25, 0.75], power=1)
+    loss = losses.adjusted(lambda logits, _: logits, client_counts=[7, 0], global_shares=[0.25, 0.75], power=1)
     # With one row of the overall mix the client holds 7.25 and 0.75 of 8.
     assert loss(torch.zeros(1, 2), None).exp().tolist() == [pytest.approx([7.25 / 8 / 0.25, 0.75 / 8 / 0.75])]
 

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import fedloom
 from fedloom.client import sampler
+from fedloom.server.state import ServerState
 
 OPTIONS = {"clients": 2, "limit": 80, "rounds": 3, "batch_size": 16, "optimizer": "sgd", "momentum": 0, "lr": 0.05}
 PLAIN = {"dropout": 0, "head_init": "random", "val": 0, "test": 0}
@@ -61,7 +62,7 @@ def test_ditto_equals_a_plain_pytorch_loop(bench, train, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"tune": "lora", "compress": "topk:0.1"}])
 def test_ditto_resumes_and_its_global_model_is_fedavgs(train, interrupted, tmp_path, options):
-    options = options | {"clients": 3, "partition": "dirichlet:0.3", "test": 0.3, "val": 0}
+    options = options | {"clients": 3, "partition": "dirichlet:0.3", "test": 0.3, "val": 0, "head_init": "random"}
     run = fedloom.resume(interrupted(algorithm="ditto", **options), quiet=True)
     assert tiny.contents(run.path) == tiny.contents(train(out="whole", algorithm="ditto", rounds=3, **options).path)
     assert tiny.model_bytes(run) == tiny.model_bytes(train(out="fedavg", algorithm="fedavg", rounds=3, **options))
@@ -71,3 +72,21 @@ def test_ditto_resumes_and_its_global_model_is_fedavgs(train, interrupted, tmp_p
     assert all(each["personal"]["loss"] != each["global"]["loss"] for each in personal["clients"])
     exported = run.export(tmp_path / "personal", client="client-1")
     assert transformers.pipeline("text-classification", str(exported))("fruit1")[0]["label"] in tiny.TOPICS
+
+
+def test_by_default_personal_models_are_sound_on_iid_clients_and_gain_on_skewed_ones(train):
+    options = {"algorithm": "ditto", "clients": 3, "rounds": 3, "batch_size": 8, "lr": None, "val": 0, "test": 0.3}
+    iid = train(out="iid", **options).summary()["personal"]["mean"]
+    skewed = train(out="skewed", partition="shards:3", **options).summary()["personal"]["mean"]
+    assert iid["personal"]["loss"] < 1.5 * iid["global"]["loss"]
+    assert skewed["personal"]["loss"] < 0.8 * skewed["global"]["loss"]
+    with pytest.raises(fedloom.FedloomError, match="fits the global model alone"):
+        train(head_init="solved", **options)
+
+
+def test_more_rounds_update_the_personal_models_even_if_the_best_round_stays(train, monkeypatch):
+    monkeypatch.setattr(ServerState, "with_validation", lambda state, *_: state)
+    options = {"algorithm": "ditto", "clients": 2, "val": 0}
+    extended = fedloom.resume(train(rounds=1, **options), rounds=2, quiet=True)
+    assert extended.summary()["best_round"] == 0
+    assert extended.summary()["personal"] == train(out="whole", rounds=2, **options).summary()["personal"]

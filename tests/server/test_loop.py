@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedloom import FedloomError
+from fedloom.algorithms.fedavg import FedAvg
 from fedloom.client.client import Client
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import messages
@@ -269,3 +270,14 @@ def test_a_bad_client_that_is_the_only_one_chosen_does_not_end_the_run(train, mo
 def test_a_broken_model_is_noticed_with_one_client_a_round(train):
     summary = train(fraction=0.1, rounds=30, algorithm="fedavg", lr=1e30, val=0, head_init="random").summary()
     assert (summary["status"], summary["best_round"]) == ("diverged", 0)
+
+
+def test_an_algorithm_is_told_the_size_of_the_clients_that_answered(bench, monkeypatch):
+    federation = bench(algorithm="fedavg", rounds=1, fault="2:drop=1")
+    rows = {name: len(client.examples["train"]) for name, client in federation.clients.items()}
+    sizes = []
+    monkeypatch.setattr(
+        FedAvg, "server_update", lambda _, server: sizes.append((server.trained_size, server.total_size))
+    )
+    federation.run()
+    assert sizes == [(rows["client-1"] + rows["client-3"], sum(rows.values()))]

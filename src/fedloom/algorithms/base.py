@@ -32,7 +32,7 @@ class ClientRound:
     round: int
     trainer: LocalTrainer  # its runner is bound to the global weights
     batches: list[Indices]
-    size: int  # the client's weight among all clients: its rows, or 1 under --weighting uniform
+    size: int  # its training rows, or 1 under --weighting uniform. Its weight in the mean is set apart from this
     state: Tensor | None  # the vector that it keeps between rounds, to change in place; zeros until it is first changed
     control: Tensor | None  # the server's control variate
 
@@ -46,6 +46,7 @@ class ServerRound:
     mean: MeanUpdate
     state: dict[str, Tensor]  # what checkpoints keep, to change in place
     total_size: int = 1  # the sum of all clients' `ClientRound.size`
+    trained_size: int = 1  # the same sum over the clients whose updates are in `mean`
 
 
 class Algorithm(ABC):

@@ -27,7 +27,6 @@ class Ditto(FedAvg):
         personal_weights = client.state
         if not personal_weights.any():  # the client's first steps
             personal_weights.copy_(global_weights)
-        personal_weights[trained:] = global_weights[trained:]  # a closed-form head, which takes no steps
 
         def pull_towards_global(gradient: Tensor, weights: Tensor, start: Tensor) -> None:
             gradient.add_(weights - global_weights[:trained], alpha=self.plan.mu or 0.0)

@@ -1,6 +1,6 @@
 """FedSGD (McMahan et al. 2017): each client sends one gradient, and the server takes one step on their mean.
 
-That is pooled training with a large batch, so the result does not depend on how the rows are partitioned.
+That is pooled training with a large batch, so in expectation the result does not depend on the partition.
 """
 
 import numpy as np

@@ -14,7 +14,7 @@ def ui(
     runs: Annotated[str, typer.Option(metavar="DIR", help="The folder that holds the runs.")] = "runs",
     port: Annotated[int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any that is free.")] = 8765,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
-    token: Annotated[bool, typer.Option("--token", help="No effect: the token is always needed.")] = False,
+    token: Annotated[bool, typer.Option("--token", hidden=True)] = False,
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
 ) -> None:
     """Serve the dashboard until Ctrl-C."""

@@ -42,7 +42,7 @@ def _flag_parameter(schema: type[Options], key: str, type_hint: object) -> inspe
         value_type = list[str]
     option = typer.Option(
         names,
-        metavar=metavar(schema, key) or None,
+        metavar=metavar(schema, key) or " ",
         help=explanation(schema, key),
         rich_help_panel=section_of(schema, key),
         show_default=False,

@@ -64,7 +64,7 @@ class PrivateClient:
     def __init__(
         self,
         client: Client,
-        policy: Config,
+        config: Config,
         keyring: Keyring,
         journal: Journal,
         keys: Sequence[str],
@@ -73,11 +73,11 @@ class PrivateClient:
         """Under --dedup, `keys` are what the rows match by, and a site stores their counts in the file `counted`."""
         self.name = client.name
         self.client = client
-        self._policy = policy
+        self._config = config
         self._masker = Masker(keyring, journal)
         self._account: PrivacyAccountant | None = None
-        if policy.dp == "sample" and policy.epsilon:
-            self._account = PrivacyAccountant(journal, policy.epsilon, policy.delta or DEFAULT_DELTA)
+        if config.dp == "sample" and config.epsilon:
+            self._account = PrivacyAccountant(journal, config.epsilon, config.delta or DEFAULT_DELTA)
         self._features: Tensor | None = None  # kept between the two sums of a noised head
 
         training = client.examples["train"]
@@ -85,9 +85,9 @@ class PrivateClient:
         self._party: Party | None = None
         self._counts_path = counted
         self._is_deduplicated = False
-        if policy.dedup != "none":
+        if config.dedup != "none":
             self._party = Party(keyring, [keys[row] for row in rows])
-        if policy.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
+        if config.dedup == "reweight":  # should it drop out of the count, its update is still on the others' scale
             self._train_on(replace(training, weights=duplicate_weights(np.ones(len(training)))))
         if counted and counted.exists():
             counts = torch.empty(len(rows), dtype=torch.int64)
@@ -105,7 +105,7 @@ class PrivateClient:
             case Describe():
                 return self._describe()
             case Evaluate():
-                if self._policy.dp != "none":
+                if self._config.dp != "none":
                     raise Refusal("scores on its rows would spend privacy")
                 return self.client.answer(request)
             case ShareKeys():
@@ -119,7 +119,7 @@ class PrivateClient:
             case ApplyDedup():
                 return self._apply_dedup(request)
             case SummedRequest():
-                if self._policy.secure:
+                if self._config.secure:
                     raise Refusal("it sends nothing to be summed without masks")
                 return self._summand(request)
         raise Refusal("the request is not one for a client")
@@ -127,9 +127,9 @@ class PrivateClient:
     def _describe(self) -> Description:
         """Return the client's description. Under DP, only the numbers of rows and of groups are taken as public."""
         full = self.client.describe()
-        if self._policy.dp == "none":
+        if self._config.dp == "none":
             return full
-        units = 1 if self._policy.dp == "client" else count_units(self.client.examples["train"])
+        units = 1 if self._config.dp == "client" else count_units(self.client.examples["train"])
         return Description(
             rows=full.rows,
             tokens=dict.fromkeys(full.tokens, 0),
@@ -140,11 +140,11 @@ class PrivateClient:
 
     def _summand(self, request: SummedRequest) -> Reply:
         """Return the client's part of a sum. Under sample-level DP, its cost is charged before anything is computed."""
-        dp = self._policy.dp
+        dp = self._config.dp
         if isinstance(request, Train):
             is_for_this_dp = request.plan.dp == dp
         elif dp == "none":
-            is_for_this_dp = request.privacy_cost is None
+            is_for_this_dp = not isinstance(request, SumDirections)
         else:
             is_for_this_dp = request.privacy_cost is not None
         if not is_for_this_dp:
@@ -170,7 +170,7 @@ class PrivateClient:
         self._features = features if is_first_sum else None
 
         units = examples.units[rows]
-        if self._policy.dp != "sample":  # the whole client is one unit
+        if self._config.dp != "sample":  # the whole client is one unit
             units = np.zeros_like(units)
         share_of_unit = torch.from_numpy(1 / np.bincount(units)[units]).to(runner.device)
         targets = task.head_targets(examples.targets_of(rows, runner.device))
@@ -187,7 +187,7 @@ class PrivateClient:
         pads, setup = self._masker.take_masks(request.request.topic, request.encrypted_shares)
         reply = self._summand(request.request)
         # Rounding towards 0 cannot take a clipped update past its norm.
-        truncates = self._policy.dp == "client"
+        truncates = self._config.dp == "client"
         narrow, wide = encoding.encode(
             reply, self.client.runner.layout, setup.step, len(setup.members), truncates=truncates
         )
@@ -206,7 +206,7 @@ class PrivateClient:
             return self._describe()
         if self._party is None:
             raise Refusal("it is not counting duplicates")
-        if self._policy.dedup == "drop":
+        if self._config.dedup == "drop":
             counts = self._party.keeps(request.covered).astype(np.int64)
         else:
             counts = self._party.counts(request.covered).astype(np.int64)
@@ -222,7 +222,7 @@ class PrivateClient:
         self._is_deduplicated = True
         examples = self.client.examples["train"]
         rows, row_of_example = np.unique(examples.owners, return_inverse=True)
-        if self._policy.dedup == "drop":
+        if self._config.dedup == "drop":
             self._train_on(examples.of_rows(rows[counts > 0]))
         else:
             self._train_on(replace(examples, weights=duplicate_weights(counts)[row_of_example]))

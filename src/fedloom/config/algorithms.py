@@ -14,16 +14,19 @@ class AlgorithmInfo:
     title: str
     implementation: str  # the subclass of `Algorithm`, as module.Class under fedloom.algorithms
     sends_gradient: bool = False  # a client sends one gradient, and not the change after local steps
+    can_be_fused: bool = False  # that gradient is the plain one, so a simulation may compute all clients' at once
     corrects_gradient: bool = False  # local steps change the gradient, so they can move any weight
     default_mu: float | None = None  # None if it has no proximal term
-    client_state: str | None = None  # the name of a model-sized vector that a client keeps between rounds
+    # The name of a model-sized vector that a client keeps between rounds. Do not use "kept" for a new one: stored runs
+    # have that name for both SCAFFOLD's and top-k's state, which cannot be used together.
+    client_state: str | None = None
     is_personal: bool = False  # the client's state is its personal model
     has_control_variates: bool = False  # the server keeps one, and it goes both ways beside the weights
 
 
 ALGORITHMS = {
     "fedavg": AlgorithmInfo("FedAvg", "fedavg.FedAvg"),
-    "fedsgd": AlgorithmInfo("FedSGD", "fedsgd.FedSGD", sends_gradient=True),
+    "fedsgd": AlgorithmInfo("FedSGD", "fedsgd.FedSGD", sends_gradient=True, can_be_fused=True),
     "fedprox": AlgorithmInfo("FedProx", "fedprox.FedProx", corrects_gradient=True, default_mu=0.01),
     "scaffold": AlgorithmInfo(
         "SCAFFOLD", "scaffold.Scaffold", corrects_gradient=True, client_state="kept", has_control_variates=True

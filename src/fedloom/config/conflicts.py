@@ -25,6 +25,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     f"--head-init solved needs pretrained features, and --scratch has none. {_ONE}": lambda c: (
         c.scratch and c.head_init == "solved"
     ),
+    f"--new-head trains the last layer, which --head-init solved does not. {_ONE}": lambda c: (
+        c.new_head and c.head_init == "solved"
+    ),
     "--head-init solved needs every word's tag, and --unannotated leaves some open. Leave it out.": lambda c: (
         c.unannotated and c.head_init == "solved"
     ),
@@ -100,6 +103,9 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
     ),
     f"This --algorithm trains personal models in the rounds, and --personalize would make others. {_ONE}": lambda c: (
         c.algorithm_info.is_personal and c.personalize != "none"
+    ),
+    f"--head-init solved fits the global model alone, and this --algorithm trains personal ones. {_ONE}": lambda c: (
+        c.algorithm_info.is_personal and c.head_init == "solved"
     ),
     "--personal-epochs and --personal-lr are for personal models. Add --personalize.": lambda c: (
         c.personalize == "none" and (c.personal_epochs or c.personal_lr)

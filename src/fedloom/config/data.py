@@ -136,13 +136,13 @@ class ClientOptions(Options):
     val: Holdout | None = option(
         None,
         "FILE|SHARE",
-        "Validation data: a file, or the share held out in each client; 0 for none. Default: 0.1.",
+        "Validation data: a file, or about this share of each client's rows; 0 for none. Default: 0.1.",
         Scope.SHARED,
     )
     test: Holdout | None = option(
         None,
         "FILE|SHARE",
-        "Test data: a file, or the share held out in each client; 0 for none. Default: 0.1.",
+        "Test data: a file, or about this share of each client's rows; 0 for none. Default: 0.1.",
         Scope.SHARED,
     )
     seed: int = option(0, "N", "The source of every random choice.", Scope.SHARED, ge=0, lt=2**63)

@@ -67,7 +67,7 @@ class Plan:
     @property
     def needs_only_the_sum(self) -> bool:
         """Whether all clients compute at the same weights, and nothing reads or changes one's own gradient."""
-        if not self.algorithm_info.sends_gradient or not self.skip_diagnostics:
+        if not self.algorithm_info.can_be_fused or not self.skip_diagnostics:
             return False
         is_private = self.secure or self.dp != "none"
         return self.aggregate == "mean" and self.compress == "none" and not is_private and not self.logit_adjust

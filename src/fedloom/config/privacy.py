@@ -48,8 +48,8 @@ class PrivacyOptions(Options):
     dp_noise: float | None = option(
         None,
         "MULTIPLIER",
-        "The noise multiplier: the noise's standard deviation divided by --dp-clip. Default: the least that the "
-        "budget allows.",
+        "The rounds' noise multiplier: the noise's standard deviation divided by --dp-clip. Default: the least that "
+        "the budget allows. The closed-form head has its own.",
         Scope.SHARED,
         ge=0.3,
     )

@@ -15,9 +15,7 @@ class TaskDefaults:
     """The defaults for one form of rows."""
 
     model: str
-    selection_metrics: tuple[
-        str, ...
-    ]  # the validation scores that may choose the best round; the first does by default
+    selection_metrics: tuple[str, ...]  # that may choose the best round on validation; the first does by default
     learning_rates: dict[str, float]  # by algorithm, for 6 layers of width 384
     gradient_rows: int  # the batch size that a FedSGD round aims at, over all clients
     head_init: str = "random"
@@ -95,7 +93,9 @@ def with_task_defaults(config: Config, task: TaskName, form: Form, labels: list[
 
 
 def _default_head_init(config: Config, form: Form) -> str:
-    if config.scratch or config.unannotated or config.is_robust or not _can_solve_head_privately(config, form):
+    if config.scratch or config.new_head or config.unannotated or config.is_robust:
+        return "random"
+    if config.algorithm_info.is_personal or not _can_solve_head_privately(config, form):
         return "random"
     if config.tune == "head":
         return "solved"

@@ -1,7 +1,7 @@
 """What every message declares about itself.
 
 Serialisation, masking, the validation of replies, a site's policy, its ledger and its dry run all read these
-declarations. None of them has a list of message types.
+declarations.
 """
 
 from dataclasses import dataclass, fields

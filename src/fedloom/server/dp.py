@@ -87,7 +87,8 @@ class DPServer:
         if not senders:
             raise unsolved_head_error(federation)
         total = sums.finish()["values"]
-        noise_std = release.noise * lda_head.sensitivity(centre is not None)
+        noise_multiplier = release.noise
+        noise_std = noise_multiplier * lda_head.sensitivity(centre is not None)
         if self._plan.dp == "client":
             add_noise(total, noise_std)
             return total, noise_std

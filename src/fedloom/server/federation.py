@@ -183,11 +183,11 @@ class Federation:
         indices = generator.choice(len(names), count, replace=False, p=sizes / sizes.sum())
         return [names[index] for index in sorted(indices)]
 
-    def total_size(self, plan: Plan) -> int:
-        """Return all clients' training rows or, under --weighting uniform, the number of clients that have any."""
+    def total_size(self, plan: Plan, names: Collection[str]) -> int:
+        """Return these clients' training rows or, under --weighting uniform, their number."""
         if plan.weighting == "size":
-            return sum(client.rows["train"] for client in self.clients.described.values())
-        return len(self.clients.holding("train"))
+            return sum(self.clients.described[name].rows["train"] for name in names)
+        return len(names)
 
     def label_counts(self) -> np.ndarray:
         """Return how often each label occurs in all clients' training rows."""

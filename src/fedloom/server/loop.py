@@ -75,10 +75,7 @@ class RoundLoop:
                 mean, sum(record.count for record in updates.records.values()), self.weights
             )
         if mean:
-            total_size = self.federation.total_size(self.plan)
-            self._algorithm.server_update(
-                ServerRound(round, self._trained_weights, mean, self.algorithm_state, total_size)
-            )
+            self._algorithm.server_update(self._server_round(round, mean, trained))
         update_stats, sketches = self._diagnose(updates)
         head, head_losses = self._solve_head(round)
         check_divergence(self.federation, self.weights, mean, head, state.first_fit)
@@ -129,6 +126,11 @@ class RoundLoop:
         failing_if_all_fail = len({*state.failing, *selected})
         has_others = failing_if_all_fail < min(len(self.federation.clients.holding("train")), _MOST_FAILING)
         return self.federation.sum_replies(self.plan, requests, updates, has_others=has_others)
+
+    def _server_round(self, round: int, mean: MeanUpdate, trained: list[str]) -> ServerRound:
+        total_size = self.federation.total_size(self.plan, self.federation.clients.holding("train"))
+        trained_size = self.federation.total_size(self.plan, trained)
+        return ServerRound(round, self._trained_weights, mean, self.algorithm_state, total_size, trained_size)
 
     def _diagnose(self, updates: RunningMean) -> tuple[ScoresByClient, dict[str, Tensor]]:
         """Return the statistics and the sketch of each client's update, unless the plan hides them."""

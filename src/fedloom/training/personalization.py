@@ -62,19 +62,25 @@ def train_personal_models(
     state_folders: Mapping[str, Path],
     writer: RunWriter,
     progress: Progress,
+    turns: Mapping[str, int] | None = None,
 ) -> None:
-    """Make, store and score a personal model for each client in `state_folders`, unless the run has them already."""
-    if writer.folder.results().get("personal"):
-        return
-    if config.algorithm_info.is_personal:
-        records = _keep_models_from_rounds(config, simulation, state_folders, writer)
-    else:
-        records = _fine_tune(config, simulation, state_folders, writer, progress)
-    writer.add_results(personal=records)
+    """Make, store and score a personal model for each client in `state_folders`.
+
+    `turns` are the rounds that count for each client. A real site does not know them, and takes its newest state.
+    """
+    if config.algorithm_info.is_personal:  # more rounds change these, even if the best round stays the same
+        records = _keep_models_from_rounds(config, simulation, state_folders, turns, writer)
+        writer.add_results(personal=records)
+    elif not writer.folder.results().get("personal"):
+        writer.add_results(personal=_fine_tune(config, simulation, state_folders, writer, progress))
 
 
 def _keep_models_from_rounds(
-    config: Config, simulation: Simulation, state_folders: Mapping[str, Path], writer: RunWriter
+    config: Config,
+    simulation: Simulation,
+    state_folders: Mapping[str, Path],
+    turns_by_client: Mapping[str, int] | None,
+    writer: RunWriter,
 ) -> dict[str, Any]:
     """Take each client's state as its personal model, unless the global model does better on its validation rows."""
     state_key = config.algorithm_info.client_state
@@ -93,7 +99,7 @@ def _keep_models_from_rounds(
     for name, state_folder in state_folders.items():
         examples = simulation.client_examples(name)
         store = StateStore(state_folder)
-        turns = store.latest_version()
+        turns = store.latest_version() if turns_by_client is None else turns_by_client.get(name, 0)
         store.load(turns, {state_key: personal_weights})
         apply_thresholds(personal_weights, runner.layout, task.head.labels, results.get("thresholds", {}))
         # A client that has had no batch yet has a state of zeros.

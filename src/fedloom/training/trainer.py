@@ -97,7 +97,7 @@ class Trainer:
             self._save_model()
             final_bytes_down = self._final_download_bytes(recorder.state, result.best_round)
             result = self._test(result)
-            self._train_personal_models(result.best_round)
+            self._train_personal_models(result.best_round, recorder.state.turns)
             self._train_baselines(baselines, initial_weights)
         self._record_end(result, final_bytes_down)
 
@@ -201,11 +201,11 @@ class Trainer:
         )
         return result
 
-    def _train_personal_models(self, best_round: int) -> None:
+    def _train_personal_models(self, best_round: int, turns: dict[str, int]) -> None:
         is_simulated = self.deliver is None
         if self.config.has_personal_models and is_simulated and self._is_tested(best_round):
             state_folders = {name: self.folder.client_folder(name) for name in self._client_names()}
-            train_personal_models(self.config, self.simulation, state_folders, self.writer, self.progress)
+            train_personal_models(self.config, self.simulation, state_folders, self.writer, self.progress, turns)
 
     def _train_baselines(self, baselines: list[Baseline], initial_weights: Tensor) -> None:
         """Train the baselines, and score a generative model as it was before any training. This empties the list."""

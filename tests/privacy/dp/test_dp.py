@@ -158,7 +158,7 @@ def test_under_client_level_privacy_an_update_is_clipped_and_says_nothing_of_its
 
 def test_a_round_that_draws_no_client_is_noised_all_the_same(bench):
     each = bench(dp="client", epsilon=3, dp_noise=4, dp_clip=0.01, fraction=0.5, head_init="random", tune="full")
-    mean = DPServer(each.federation, each.plan).noised(None, 0, each.start)
+    mean = DPServer(each.federation, each.plan).add_central_noise(None, 0, each.start)
     assert float(mean.values.std()) == pytest.approx(4 * 0.01 / 1.5, rel=0.03)
 
 
@@ -200,7 +200,7 @@ def test_clients_are_poisson_sampled_at_the_rate_that_is_charged(bench, monkeypa
     each = bench(dp="client", epsilon=3, dp_noise=4, clients=10, fraction=0.3, head_init="random")
     monkeypatch.setattr(PrivacyAccountant, "charge", lambda _, release: None)
     dp_server = DPServer(each.federation, each.plan)
-    sizes = np.array([len(dp_server.begin(1)) for _ in range(3000)])
+    sizes = np.array([len(dp_server.begin_round(1)) for _ in range(3000)])
     assert (dp_server.release.rate, sizes.mean(), sizes.var()) == pytest.approx((0.3, 3, 2.1), rel=0.15)
 
 
