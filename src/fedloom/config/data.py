@@ -2,11 +2,12 @@
 
 import math
 import re
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import field_validator, model_validator
 
 from fedloom.config.fields import Holdout, Location, Locations, Names, Options, Repeated, Scope, flag, option
+from fedloom.config.releases import CURRENT_RELEASE, RELEASES, ReleaseDefaults, ReleaseName
 
 Split = Literal["train", "val", "test"]
 TaskName = Literal["classify", "tag", "seq2seq", "lm"]
@@ -146,6 +147,12 @@ class ClientOptions(Options):
         Scope.SHARED,
     )
     seed: int = option(0, "N", "The source of every random choice.", Scope.SHARED, ge=0, lt=2**63)
+    defaults: ReleaseName = option(
+        CURRENT_RELEASE,
+        "RELEASE",
+        "The release whose defaults apply, such as 0.1. A stored run, configuration or study keeps its own.",
+        Scope.SHARED,
+    )
     model: Location = option(
         "", "NAME|DIR", "A Hugging Face model, by name or folder. Default: by task.", Scope.SHARED, site_may_set=True
     )
@@ -171,6 +178,26 @@ class ClientOptions(Options):
     prefix: str = option(
         "", "TEXT", "In seq2seq, words to put before each text, such as T5's 'summarize:'.", Scope.SHARED
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_release_options(cls, given: dict[str, Any]) -> dict[str, Any]:
+        name = str(given.get("defaults", CURRENT_RELEASE))  # in TOML, 0.1 without quotes is a number
+        for known_name, release in RELEASES.items():
+            if name == known_name and "defaults" in given:
+                fixed = {key: value for key, value in release.options.items() if key in cls.model_fields}
+                return fixed | given | {"defaults": name}
+        return given
+
+    @property
+    def release(self) -> ReleaseDefaults:
+        """The defaults of the release that --defaults names."""
+        return RELEASES[self.defaults]
+
+    def is_default(self, key: str) -> bool:
+        if key in self.release.options:
+            return bool(getattr(self, key) == self.release.options[key])
+        return super().is_default(key)
 
     @field_validator("val", "test")
     @classmethod

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.config import IN_MEMORY, Config, option_name, validate
+from fedloom.config.releases import FIRST_RELEASE
 from fedloom.errors import FedloomError
 
-VERSION = 1
+VERSION = 2  # version 1 is the same, but has no `defaults`
 _PARTITION_FILE_PREFIX = "file:"
 
 
@@ -22,19 +23,21 @@ def load_toml(path: Path, kind: str, remedy: str = "Check the path.") -> dict[st
         raise FedloomError(f"{path} is not valid TOML in UTF-8: {error}. Correct the file.") from None
 
 
-def read_versioned(path: Path, known: int, kind: str) -> dict[str, Any]:
-    """Return a TOML file's contents without its `version`, which must be the `known` one or be left out."""
+def read_versioned(path: Path, latest: int, kind: str) -> tuple[int, dict[str, Any]]:
+    """Return a TOML file's `version`, which is the `latest` if it is left out, and the rest of its contents."""
     contents = load_toml(path, kind)
-    version = contents.pop("version", known)
-    if str(version) != str(known):
-        raise FedloomError(f"{path} has version {version!r}, and this fedloom reads {known}. Upgrade fedloom.")
-    return contents
+    version = contents.pop("version", latest)
+    if str(version) not in [str(known) for known in range(1, latest + 1)]:
+        raise FedloomError(f"{path} has version {version!r}, and this fedloom reads up to {latest}. Upgrade fedloom.")
+    return int(version), contents
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Return the options that a TOML file sets. Its relative paths start from its own folder."""
-    contents = read_versioned(path, VERSION, "configuration")
+    version, contents = read_versioned(path, VERSION, "configuration")
     options = {option_name(key): value for key, value in contents.items()}
+    if version == 1:
+        options.setdefault("defaults", FIRST_RELEASE)
     config = validate(Config, options, f"In {path}: ")
     return with_absolute_paths(config, path.parent).model_dump(include=config.model_fields_set)
 

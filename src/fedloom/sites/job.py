@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from fedloom.config import Config, DataOptions
 from fedloom.config.fields import Scope, declaration, options_in
+from fedloom.config.releases import FIRST_RELEASE
 from fedloom.corpus import Form
 
 SIMULATION_OPTIONS = options_in(Config, Scope.SIMULATION)
@@ -27,6 +28,11 @@ class Job(BaseModel):
     form: Form | None = None
     fingerprint: str | None = None  # of the server's copy of the model
     fewest: int = 0  # the largest `min_sites` in any site's policy
+
+    @property
+    def options_with_release(self) -> dict[str, Any]:
+        """The options, with the release whose defaults apply. A run that fedloom 0.1 began names none."""
+        return {"defaults": FIRST_RELEASE} | self.options
 
 
 def shared_options(config: Config) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def study(
     folder = _study_folder(spec_path, size, out)
     folder.check()
     overrides = _validate_overrides(options)
-    job_factory = JobFactory(data_folder, ignored_options=_MACHINE_OPTIONS.intersection(overrides))
+    job_factory = JobFactory(data_folder, folder.release(), ignored_options=_MACHINE_OPTIONS.intersection(overrides))
     queue = JobQueue(spec, overrides, job_factory, folder)
 
     # These import torch and matplotlib, which a mistake in the study's file should not have to wait for.

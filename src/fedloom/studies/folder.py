@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from fedloom.config.releases import CURRENT_RELEASE, FIRST_RELEASE
 from fedloom.errors import FedloomError
 from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.folder import RunFolder
@@ -33,6 +34,12 @@ class StudyFolder:
                 f"{self.manifest_path} has format {stored_format!r}, and this fedloom reads {FORMAT}. Upgrade it."
             )
         return manifest
+
+    def release(self) -> str:
+        """Return the release whose defaults the study's runs take: the one that began the study."""
+        if not self.manifest_path.exists():
+            return CURRENT_RELEASE
+        return str(self.manifest().get("defaults", FIRST_RELEASE))
 
     def check(self) -> None:
         """Raise unless the folder is new, is empty, or holds a study to resume."""

@@ -15,6 +15,7 @@ from fedloom.config import Config, GenerationOptions, ReadOptions, conflicts, fl
 from fedloom.config.algorithms import LOCAL_STEPS
 from fedloom.config.fields import is_plugin
 from fedloom.config.plugins import Plugin
+from fedloom.config.releases import CURRENT_RELEASE
 from fedloom.config.task_defaults import with_privacy_defaults
 from fedloom.errors import FedloomError
 from fedloom.runs.config_file import with_absolute_paths
@@ -29,7 +30,7 @@ _SHARED_WITH_BASELINE = {
     *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
     *("best_by", "threshold", "positive"),
     *("device", "threads", "precision", "base_precision", "kernel", "micro_batch", "checkpointing", "cache_mb"),
-    "reference",
+    *("reference", "defaults"),
 }
 _LORA_OPTIONS = {"lora_rank", "lora_alpha", "lora_targets"}
 _BASELINE_DEFAULTS = {"clients": 1, "algorithm": LOCAL_STEPS, "schedule": "linear"}
@@ -50,17 +51,22 @@ class StudyJob:
 class JobFactory:
     """Validates the settings of a run, and makes its job.
 
-    Relative paths start from `data_folder`. The `ignored_options` are no part of a job's name.
+    Relative paths start from `data_folder`. Runs take the defaults of `release` unless their settings name another.
+    The `ignored_options` are no part of a job's name.
     """
 
-    def __init__(self, data_folder: Path, ignored_options: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, data_folder: Path, release: str = CURRENT_RELEASE, ignored_options: frozenset[str] = frozenset()
+    ) -> None:
         self._data_folder = data_folder
+        self._release = release
         self._ignored_options = ignored_options
         self._digests: dict[str, str] = {}  # by path
 
     def training_job(self, title: str, settings: Settings) -> StudyJob:
         """Return the job that trains a run with these settings."""
         options = {key: value for key, value in settings.items() if key != "pooled"}
+        options.setdefault("defaults", self._release)
         config = with_absolute_paths(validate(Config, options, f"For {title}: "), self._data_folder)
         try:
             identity = self._identity(config)
@@ -88,7 +94,10 @@ class JobFactory:
         """
         with_defaults = with_privacy_defaults(config)
         conflicts.check(with_defaults)
-        identity = with_defaults.model_dump(exclude_defaults=True, exclude=set(self._ignored_options))
+        unset_options = {key for key in Config.model_fields if with_defaults.is_default(key)}
+        identity = with_defaults.model_dump(exclude=unset_options | self._ignored_options | {"defaults"})
+        if config.defaults != self._release:
+            identity["defaults"] = config.defaults
         for key in ("val", "test"):
             if isinstance(identity.get(key), str):  # a file, and not a fraction
                 identity[key] = self._digest(identity[key])

@@ -48,7 +48,7 @@ class ReportWriter:
             manifest["tables"] = [self._write_table(index, with_plots) for index in range(len(queue.tables))]
             if is_last:
                 self._delete_stale_tables(manifest["tables"])
-            write_json(folder.manifest_path, {"format": FORMAT} | manifest)
+            write_json(folder.manifest_path, {"format": FORMAT, "defaults": folder.release()} | manifest)
             with atomic_write(folder.report_path) as temporary:
                 temporary.write_text(_markdown_report(manifest, self._paths), encoding="utf-8")
         return manifest

@@ -105,7 +105,7 @@ def find_spec_file(name: str) -> Path:
 
 def read_spec(path: Path, size: Size) -> StudySpec:
     """Read a study's file at this size, and raise an error that names the first mistake in it."""
-    document = read_versioned(path, _VERSION, "study")
+    _, document = read_versioned(path, _VERSION, "study")
     try:
         return StudySpec.model_validate(_select_size(document, size) | _select_size_in_choices(document, size))
     except ValidationError as error:

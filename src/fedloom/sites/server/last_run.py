@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fedloom.config import flag
+from fedloom.config import Config, flag
 from fedloom.errors import FedloomError
 from fedloom.runs.files import wrap_io_errors, write_json
 from fedloom.runs.folder import ENDED, RunFolder
@@ -46,7 +46,7 @@ def find_run_to_resume(kit: Kit, out: Location | None, given: dict[str, Any]) ->
     if not served or served["federation"] != kit.info.federation:
         return None
 
-    changed = _changed_options(given, served["asked"])
+    changed = _changed_options(given, served["asked"], folder.config())
     if out is None and (manifest["status"] in ENDED or changed):
         return None
     has_training_options = any(key not in _WAITING_OPTIONS for key in given)
@@ -66,6 +66,11 @@ def update_run_to_resume(folder: RunFolder, kit: Kit, given: dict[str, Any]) -> 
         writer.write_config(folder.config().model_copy(update=waiting_options))
 
 
-def _changed_options(given: dict[str, Any], original: dict[str, Any]) -> list[str]:
-    compared = [key for key in given | original if key not in _WAITING_OPTIONS]
-    return [key for key in compared if given.get(key) != original.get(key)]
+def _changed_options(given: dict[str, Any], original: dict[str, Any], stored: Config) -> list[str]:
+    """Return the options that differ from those that the run was given. One that states its default does not."""
+    changed = []
+    for key in given | original:
+        earlier = original[key] if key in original else getattr(stored, key)
+        if key not in _WAITING_OPTIONS and given.get(key) != earlier:
+            changed.append(key)
+    return changed

@@ -55,7 +55,7 @@ def parse_job_options(job: Job, site_options: Mapping[str, Any], progress: Progr
     if not job.options.keys() <= set(SHARED_OPTIONS):
         raise Refusal("the job holds something other than the options that a server may set")
     with refuse_on_error("the job's options are not valid", progress):
-        job_config = validate(Config, job.options)
+        job_config = validate(Config, job.options_with_release)
     if isinstance(job_config.val, str) or isinstance(job_config.test, str):
         raise Refusal("the job names a file")
     for key in ("group_column", "split_column"):

@@ -148,7 +148,7 @@ class Site:
             entries = job_config.unannotated
             overrides["unannotated"] = [entry for entry in entries if entry.rpartition(":")[0].strip() == self.name]
         with refuse_on_error("the job's options do not go with its own", self.progress):
-            return validate(Config, job.options | overrides)
+            return validate(Config, job.options_with_release | overrides)
 
     def _rows_for(self, config: Config, job_form: Form | None) -> Rows:
         """Return the rows for a job, which may ask for fewer rows or for their text alone, but for no other column."""

@@ -1,0 +1,28 @@
+"""The defaults that differ between releases. A stored run, configuration or study keeps those of its release.
+
+To change a default, give its old value a line under each earlier release. If no option sets it, add a field.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+ReleaseName = Literal["0.1", "0.2"]
+FIRST_RELEASE: ReleaseName = "0.1"  # its files do not name their release
+CURRENT_RELEASE: ReleaseName = "0.2"
+
+
+@dataclass(frozen=True)
+class ReleaseDefaults:
+    """What one release does where the user has not chosen. The fields' own defaults are the current release's."""
+
+    # The fixed values of options that the current release chooses from the task, the model or the data.
+    options: Mapping[str, object] = field(default_factory=dict)
+
+
+RELEASES: dict[ReleaseName, ReleaseDefaults] = {
+    "0.1": ReleaseDefaults(
+        options={},
+    ),
+    "0.2": ReleaseDefaults(),
+}
