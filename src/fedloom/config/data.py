@@ -175,8 +175,19 @@ class ClientOptions(Options):
     max_target_length: int = option(
         128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3
     )
-    prefix: str = option(
-        "", "TEXT", "In seq2seq, words to put before each text, such as T5's 'summarize:'.", Scope.SHARED
+    prefix: str | None = option(
+        None,
+        "TEXT",
+        "In classify and seq2seq, words to put before each text, such as E5's 'query:'; '' for none. Default: the "
+        "model's own.",
+        Scope.SHARED,
+    )
+    pooling: Literal["auto", "mean", "first"] = option(
+        "auto",
+        "auto|mean|first",
+        "What a classifier reads: the mean of a text's states, or its first token's through the model's stock head. "
+        "auto is what the model declares, or else first.",
+        Scope.SHARED,
     )
 
     @model_validator(mode="before")

@@ -18,11 +18,15 @@ class ReleaseDefaults:
 
     # The fixed values of options that the current release chooses from the task, the model or the data.
     options: Mapping[str, object] = field(default_factory=dict)
+    follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
 
 
 RELEASES: dict[ReleaseName, ReleaseDefaults] = {
     "0.1": ReleaseDefaults(
-        options={},
+        options={
+            "prefix": "",
+        },
+        follows_model_usage=False,
     ),
     "0.2": ReleaseDefaults(),
 }

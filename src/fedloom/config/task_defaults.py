@@ -51,9 +51,10 @@ TASK_DEFAULTS: dict[Form, TaskDefaults] = {
     "chat": replace(_LM, model="HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
-    **dict.fromkeys(("windows", "threshold", "positive"), ("classify",)),
+    **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
     "new_head": ("classify", "tag"),
-    **dict.fromkeys(("prefix", "max_target_length"), ("seq2seq",)),
+    "prefix": ("classify", "seq2seq"),
+    "max_target_length": ("seq2seq",),
     **dict.fromkeys((*GenerationOptions.model_fields, "canaries"), ("seq2seq", "lm")),
 }
 _NOISED_HEAD_ROWS = 50_000  # the noise is the same however many rows share it

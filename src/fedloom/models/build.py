@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from fedloom.config import Config
-from fedloom.models import hub
+from fedloom.models import hub, pooling
 from fedloom.models.device import configure_machine
 from fedloom.models.fast.registry import family_of
 from fedloom.models.fast.runner import FastModelRunner
 from fedloom.models.generation import build_generation_config
-from fedloom.models.heads import Head, matching_rows
+from fedloom.models.heads import Head, can_keep_head
 from fedloom.models.load import load_model, load_model_config, quietly
 from fedloom.models.runner import ModelRunner
 from fedloom.models.trainable import choose_trainable
@@ -36,7 +36,7 @@ def build_runner(
         new_head = False
     else:
         model_config = load_model_config(config.model, head, config.revision)
-        new_head = config.new_head or matching_rows(model_config, head) is None
+        new_head = config.new_head or not can_keep_head(model_config, head, config.pooling)
     model = load_model(
         config.model,
         head,
@@ -45,6 +45,7 @@ def build_runner(
         scratch=config.scratch and not is_trained,
         dropout=config.dropout,
         new_head=new_head,
+        pooling_name=config.pooling,
         dtype=torch.bfloat16 if bf16_weights else torch.float32,
     )
     if is_generative:
@@ -127,10 +128,12 @@ def _saved_dtype(runner: ModelRunner) -> torch.dtype:
 def _save_weights(runner: ModelRunner, state: dict[str, torch.Tensor] | None, folder: Path) -> None:
     """Write `state`, or else the model's own weights, with the config and any generation settings."""
     model = runner.model
+    if runner.trainable.pools_mean:
+        state = dict(state or model.state_dict()) | pooling.export_weights(model)
     with quietly():
         model.save_pretrained(folder, state_dict=state)
         model.config.dtype = _saved_dtype(runner)
-        model.config.save_pretrained(folder)
+        pooling.export_config(model).save_pretrained(folder)
 
 
 def _save_tokenizer(runner: ModelRunner, config: Config, folder: Path) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from fedloom.config import Config
 from fedloom.errors import quoted_list
+from fedloom.models import pooling
 
 _CLASSIFIER_SUFFIXES = ("ForSequenceClassification", "ForTokenClassification")
 
@@ -43,6 +44,15 @@ def matching_rows(model_config: Any, head: Head) -> list[int] | None:
     return None
 
 
+def can_keep_head(model_config: Any, head: Head, pooling_name: str) -> bool:
+    """Return whether the model has a head that was trained for the task's labels, on the features that it will get."""
+    if matching_rows(model_config, head) is None:
+        return False
+    if pooling.is_mean_export(model_config):  # its first token holds the mean
+        return True
+    return pooling_name in ("auto", pooling.stock_pooling(model_config))
+
+
 def _normalised(label: str) -> str:
     return label.casefold().removeprefix("label_")
 
@@ -54,6 +64,8 @@ def describe_trained_head(model_config: Any, head: Head, config: Config) -> list
         return []
     if matching_rows(model_config, head) is None:
         return [f"The model's trained head is for other labels, {quoted_list(old_labels)}, so the run makes a new one."]
+    if not can_keep_head(model_config, head, config.pooling):
+        return ["The model's trained head is for another pooling, so the run makes a new one."]
     if config.solves_head:
         return [
             "The model's trained head is replaced by one that is solved from these rows. "

@@ -13,12 +13,12 @@ import transformers
 
 from fedloom import seeds
 from fedloom.errors import FedloomError
-from fedloom.models import hub
+from fedloom.models import hub, pooling
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.trainable import last_layer
 
 NO_LENGTH_LIMIT = 2**31
-_DEFAULT_MAX_LENGTH = 256
+DEFAULT_MAX_LENGTH = 256
 _DEFAULT_INITIALIZER_RANGE = 0.02
 # In these model types, position ids start after the padding token's id.
 _POSITIONS_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer")
@@ -107,7 +107,7 @@ def load_tokenizer(
     tokenizer = hub.fetch(hub.Source(name, revision, option), load, _OPTIONAL_TOKENIZER_FILES)
     limit = _length_limit(model_config, tokenizer)
     if not max_length:
-        return tokenizer, min(_DEFAULT_MAX_LENGTH, limit, tokenizer.model_max_length)
+        return tokenizer, min(DEFAULT_MAX_LENGTH, limit, tokenizer.model_max_length)
     if max_length > limit:
         raise FedloomError(f"--max-length is {max_length}, but {name} reads at most {limit} tokens. Lower it.")
     return tokenizer, max_length
@@ -163,23 +163,31 @@ def load_model(
     scratch: bool = False,
     dropout: float | None = None,
     new_head: bool = False,
+    pooling_name: str = "auto",
     dtype: torch.dtype = torch.float32,
 ) -> Any:
     """Return the model under its stock head, on the CPU. Weights that it lacks come from the seed.
 
     With `new_head`, so does a classifier's last layer. Otherwise one that was trained for the same labels gets their
-    new order.
+    new order. `pooling_name` is a classifier's --pooling, where `auto` leaves the stock head as it is.
     """
     model_config = load_model_config(name, head, revision)
     label_rows = matching_rows(model_config, head)
     _set_labels(model_config, head)
     if dropout is not None:
         _set_dropout(model_config, dropout)
+    pools_mean = head.kind == "sequence" and pooling.configure(model_config, pooling_name)
+    is_mean_export = pooling.is_mean_export(model_config)
+    if is_mean_export:
+        pooling.unmark_export(model_config, drop_layer=pools_mean or head.kind != "sequence")
     auto_class = _auto_class(head)
     weights_seed = seeds.derive(seed, "weights")
     if scratch:
         with _BUILD_LOCK, seeded(torch.device("cpu"), weights_seed):
-            return auto_class.from_config(model_config, dtype=dtype, trust_remote_code=False).eval()
+            model = auto_class.from_config(model_config, dtype=dtype, trust_remote_code=False).eval()
+        if pools_mean:
+            pooling.use_mean(model, is_export=False)
+        return model
 
     def load(**location: Any) -> tuple[Any, dict[str, Any]]:
         with _BUILD_LOCK, seeded(torch.device("cpu"), weights_seed):
@@ -192,6 +200,8 @@ def load_model(
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
+            if pools_mean:
+                pooling.use_mean(model, is_export=is_mean_export)
             if head.labels:
                 _init_last_layer(model, label_rows, new_head)
         return model, loading_info

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from fedloom import seeds
 from fedloom.config import Config
 from fedloom.errors import FedloomError, quoted_list, suggestion
+from fedloom.models import pooling
 from fedloom.models.heads import Head
 from fedloom.models.load import seeded
 from fedloom.models.trainable import head_parts, is_linear
@@ -101,6 +102,11 @@ def save_adapter(model: Any, base: str, revision: str | None, head: Head, folder
             if module_state:
                 modules_to_save.append(name)
                 state |= module_state
+        for name in pooling.export_modules(model):
+            is_in_saved_module = any(f"{name}.".startswith(f"{saved}.") for saved in modules_to_save)
+            if not is_in_saved_module:
+                modules_to_save.append(name)
+        state |= pooling.export_weights(model)
 
     lora_config = replace(
         model.peft_config[_ADAPTER_NAME],

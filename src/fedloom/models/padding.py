@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.models.pooling import mean_features
 from fedloom.models.tokens import Tokens, index_tensor
 from fedloom.models.trainable import TrainableParams
 
@@ -40,6 +41,9 @@ def padded_forward(
     features: Tensor
     if trainable.is_generative:  # a stock model may do more to its logits than multiply
         features = model(**inputs, use_cache=False).logits
+    elif trainable.pools_mean:
+        states = model.base_model(**inputs).last_hidden_state
+        features = mean_features(states[inputs["attention_mask"].bool()], sequences.lengths)
     else:
         last_layer_inputs: list[Tensor] = []
         with trainable.last.register_forward_pre_hook(lambda _, args: last_layer_inputs.append(args[0])):

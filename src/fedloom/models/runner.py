@@ -209,12 +209,20 @@ class ModelRunner:
         if tokens.window:
             windows, window_counts = tokens.take(rows).by_window()
             window_features = self._forward(tokens, rows, windows).float()
-            features = torch.stack([group.mean(0) for group in window_features.split(window_counts.tolist())])
+            features = self._mean_of_windows(window_features, windows.lengths, window_counts)
         else:
             features = self._forward(tokens, rows, tokens.take(rows)).float()
         passes = TRAINING_COST if torch.is_grad_enabled() else 1
         self.on_work(int(tokens.sizes[rows].sum()) * passes)
         return features
+
+    def _mean_of_windows(self, features: Tensor, lengths: Indices, window_counts: Indices) -> Tensor:
+        """Return the mean of each row's windows. Under mean pooling, each counts by its number of tokens."""
+        if self.trainable.pools_mean:
+            row_lengths = np.add.reduceat(lengths, starts_of(window_counts))
+            weights = lengths / np.repeat(row_lengths / window_counts, window_counts)
+            features = features * torch.from_numpy(weights).to(features)[:, None]
+        return torch.stack([group.mean(0) for group in features.split(window_counts.tolist())])
 
     def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
         """Return the features of `sequences`, which are those rows of `tokens` with a row for each window."""

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.models.flat_params import ParamLayout, build_layout
+from fedloom.models.pooling import pools_mean
 
 # Without rotary positions, a key's bias adds the same to all of a query's scores, and softmax ignores it. Its gradient
 # is rounding alone, which Adam would scale up to full steps. So in these model types it does not train.
@@ -35,6 +36,7 @@ class TrainableParams:
     is_generative: bool  # whether those are over the vocabulary, and not over a classifier's labels
     frozen_layers: int | None  # how many layers above the frozen embeddings are frozen too; None when all trains
     train_mode_modules: list[nn.Module]  # those whose dropout is on during a step
+    pools_mean: bool = False  # whether the features are those of `pooling.mean_features`, and not the stock head's
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,8 @@ def choose_trainable(model: Any, config: Config, is_generative: bool) -> Trainab
         module for root in train_mode_roots for module in root.modules() if not hasattr(module, "running_mean")
     ]
     shape = ModelShape(getattr(model.config, "hidden_size", last.in_features), _depth(model))
-    return TrainableParams(shape, layout, last, is_generative, selection.frozen_layers, train_mode_modules)
+    frozen_layers = selection.frozen_layers
+    return TrainableParams(shape, layout, last, is_generative, frozen_layers, train_mode_modules, pools_mean(model))
 
 
 def _unfreeze_head(head: dict[str, nn.Module], has_closed_form_head: bool) -> None:

@@ -20,6 +20,7 @@ from fedloom.models.heads import describe_trained_head
 from fedloom.models.load import load_model_config
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Tokens
+from fedloom.models.usage import with_model_usage
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.local import LocalRuntime
 from fedloom.server.accumulators import Runtime
@@ -45,7 +46,7 @@ class Simulation:
     examples: Examples  # every row, numbered as in `dataset`
     dataset: FederatedDataset  # with the duplicates and canaries that were planted
     dataset_as_read: FederatedDataset  # without them
-    revision: str | None  # the commit hash of a model from the hub
+    model_options: dict[str, object]  # what was chosen for the model: its commit on the hub, its pooling and so on
 
     @property
     def task_defaults(self) -> TaskDefaults:
@@ -125,6 +126,7 @@ def rows_in_use(dataset: FederatedDataset, roles: Mapping[str, str]) -> Federate
 def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     """Tokenize the rows, load the model, and fit its micro-batches to the memory that is free."""
     config = config.model_copy(update={"revision": _model_commit(config)})
+    config = with_model_usage(config)
     dataset_as_read = dataset
     dataset = inject_rows(config, dataset)
     task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
@@ -144,7 +146,9 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
 
     model_settings = load_model_config(config.model, task.head, config.revision)
     notes = [*encoded.notes, *describe_trained_head(model_settings, task.head, config)]
-    return Simulation(task, runner, text_tokenizer, notes, examples, dataset, dataset_as_read, config.revision)
+    model_options = config.model_dump(include={"revision", "pooling", "prefix"})
+    model_options["max_length"] = text_tokenizer.max_length
+    return Simulation(task, runner, text_tokenizer, notes, examples, dataset, dataset_as_read, model_options)
 
 
 def frozen_cache_tokens(config: Config, tokens: Tokens) -> list[Tokens]:

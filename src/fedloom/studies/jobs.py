@@ -27,6 +27,7 @@ _SHARED_WITH_BASELINE = {
     *GenerationOptions.model_fields,
     *("data", "task", "limit", "sample", "labels", "tag_map", "group_column", "split_column", "val", "test", "seed"),
     *("model", "revision", "scratch", "new_head", "max_length", "windows", "max_target_length", "prefix"),
+    "pooling",
     *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
     *("best_by", "threshold", "positive"),
     *("device", "threads", "precision", "base_precision", "kernel", "micro_batch", "checkpointing", "cache_mb"),

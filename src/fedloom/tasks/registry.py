@@ -6,6 +6,8 @@ from fedloom.config import Config, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
 from fedloom.models.load import NO_LENGTH_LIMIT, load_model_config, load_tokenizer
+from fedloom.models.prefix import prefix_of, with_prefix
+from fedloom.models.usage import with_model_usage
 from fedloom.tasks.base import Task
 from fedloom.tasks.chat_template import PLAIN_TEMPLATE
 from fedloom.tasks.classify import Classify, MultiLabel
@@ -23,7 +25,12 @@ def open_task(
 
     `gaps` are each set of types that some client of a tagger left unannotated.
     """
+    config = with_model_usage(config)
     tokenizer, max_length = load_tokenizer(config.model, config.max_length, revision=config.revision)
+    if form in ("label", "labels"):
+        tokenizer = with_prefix(tokenizer, config.prefix or "")
+    elif prefix_of(tokenizer):  # the model is an exported classifier
+        tokenizer = with_prefix(tokenizer, "")
     if form == "chat" and not tokenizer.chat_template:
         tokenizer.chat_template = PLAIN_TEMPLATE
     task: Task
@@ -60,4 +67,4 @@ def _seq2seq_task(config: Config) -> Seq2Seq:
         value = getattr(config, key)
         if value > limit:
             raise FedloomError(f"{flag(key)} is {value}, but {config.model} writes at most {limit} tokens. Lower it.")
-    return Seq2Seq(decoder_start_id, config.max_target_length, config.prefix, config.seed)
+    return Seq2Seq(decoder_start_id, config.max_target_length, config.prefix or "", config.seed)

@@ -97,10 +97,8 @@ def prepare_run(
 def resolve_config(config: Config, simulation: Simulation, plan: Plan) -> Config:
     """Return the configuration with every default and inference written out, and with absolute paths."""
     dataset = simulation.dataset
-    chosen = asdict(plan) | simulation.runner.options()
-    chosen["max_length"] = simulation.text_tokenizer.max_length
+    chosen = asdict(plan) | simulation.runner.options() | simulation.model_options
     chosen["labels"] = dataset.label_names
-    chosen["revision"] = simulation.revision
     # To name a column of several labels would make each combination a class.
     if dataset.files and dataset.form != "labels":
         columns = dataset.files[0].columns

@@ -26,7 +26,7 @@ def describe_setup(
     """Return what a run says of itself before it starts."""
     runner = simulation.runner
     notes = [_describe_task(simulation, federation)]
-    notes += _describe_model(config, runner)
+    notes += _describe_model(config.model_copy(update=simulation.model_options), runner)
     notes += simulation.notes
     notes += _describe_roles(config, roster)
     if config.is_robust and not runner.trainable.is_generative:
@@ -51,6 +51,10 @@ def _describe_task(simulation: Simulation, federation: Federation) -> str:
 
 def _describe_model(config: Config, runner: ModelRunner) -> list[str]:
     notes = [f"Model: {config.model}, on {runner.device} in {runner.machine.precision}."]
+    if config.pooling == "mean":
+        notes.append("The classifier reads the mean of each text's states (mean pooling).")
+    if config.prefix:
+        notes.append(f"Each text is read after the prefix {config.prefix!r}.")
     if config.reference:
         notes.append("Taking the reference path, as asked.")
     elif not runner.is_fast:

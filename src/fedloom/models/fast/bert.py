@@ -11,6 +11,7 @@ from torch import Tensor
 from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
 from fedloom.models.fast.cpu_kernels import dropout, dropout_p
+from fedloom.models.pooling import mean_features, pools_mean
 from fedloom.models.tokens import Indices, Tokens
 
 
@@ -74,6 +75,7 @@ class Bert:
         self.heads = model.config.num_attention_heads
         self.is_roberta = is_roberta
         self.is_distilbert = model.config.model_type == "distilbert"
+        self.pools_mean = pools_mean(model)
         self.layers: Sequence[Block]
         if self.is_distilbert:
             self.layers = [_distilbert_block(layer) for layer in model.base_model.transformer.layer]
@@ -99,7 +101,7 @@ class Bert:
         keys = batch.linear(layer.k_proj, hidden)
         values = batch.linear(layer.v_proj, hidden)
         q_pack = batch.pack
-        if is_last and not is_tagging:  # only each sequence's first token needs a query
+        if is_last and not is_tagging and not self.pools_mean:  # only each sequence's first token needs a query
             hidden = hidden[batch.output_tokens]
             q_pack = batch.first_token_pack
         queries = batch.linear(layer.q_proj, hidden)
@@ -113,12 +115,16 @@ class Bert:
         intermediate = layer.activation(batch.linear(layer.up_proj, hidden))
         mlp_output = dropout(batch.linear(layer.down_proj, intermediate), dropout_p(layer.mlp_dropout))
         outputs: Tensor = layer.mlp_norm(hidden + mlp_output)
+        if is_last and self.pools_mean:
+            return mean_features(outputs, batch.tokens.lengths)
         return outputs
 
     def finish(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Run the stock head up to its last layer. That is in fp32, since a closed-form head magnifies rounding."""
         model = self.model
         hidden = hidden.float()
+        if self.pools_mean:
+            return hidden
         with torch.autocast(batch.device.type, enabled=False):
             if batch.tokens.output_positions is not None:
                 features = model.dropout(hidden)

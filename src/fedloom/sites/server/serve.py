@@ -99,7 +99,7 @@ def _train(
     server_has_pairs = dataset.corpus.pairs is not None
     if dataset.server_files and sites_have_pairs != server_has_pairs:
         raise FedloomError("Only the sites' rows or the server's have a second text. Give --pair to all, or to none.")
-    config = config.model_copy(update={"revision": simulation.revision})
+    config = config.model_copy(update=simulation.model_options)
     check_clients("--unannotated", parse_unannotated(config.unannotated, config.labels), site_infos)
 
     min_sites = max(info.min_sites for info in site_infos.values())

@@ -45,7 +45,7 @@ class WorkerInit:
         runner = simulation.runner
         dataset = simulation.dataset
         return WorkerInit(
-            options=config.model_dump() | runner.options() | {"revision": simulation.revision},
+            options=config.model_dump() | runner.options() | simulation.model_options,
             form=dataset.form,
             labels=dataset.label_names,
             gaps=[sorted(types) for types in dataset.unannotated_sets],

@@ -80,7 +80,8 @@ def _model_inputs(model: TrainedModel, text: str, second: str) -> tuple[dict[str
     if head_kind == "causal":
         segments = ["\n".join(segments)]
     elif head_kind == "seq2seq":
-        segments = [f"{model.config.prefix.rstrip()} {text}".lstrip()]
+        prefix = model.config.prefix or ""
+        segments = [f"{prefix.rstrip()} {text}".lstrip()]
     encoding = tokenizer(*segments, truncation=True, max_length=max_tokens)
     is_truncated = len(tokenizer(*segments, verbose=False)["input_ids"]) > max_tokens
 
