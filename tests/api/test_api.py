@@ -169,7 +169,7 @@ def test_inspect_counts_without_any_weights(tiny_model, tmp_path):
         ("d", "", "s"),
     ]
     data = tiny.write_csv(tmp_path / "few.csv", rows, ("text", "label", "site"))
-    found = fedloom.inspect(data, model=folder, max_length=5, client_column="site", val=0, test=0)
+    found = fedloom.inspect(data, model=folder, max_length=5, windows=1, client_column="site", val=0, test=0)
     assert (found["task"], found["rows"], found["labels"]) == ("classify", 4, {"x": 2, "y": 2})
     assert found["skipped"] == {"no text": 1, "no label": 1}
     assert found["tokens"] == {"min": 3, "median": 4, "p95": 8, "max": 8, "max_length": 5, "truncated_rows": 1}

@@ -110,7 +110,7 @@ def test_weights_that_do_not_fit_the_config_are_not_silently_made_up(train, tiny
 def test_texts_are_truncated_at_the_models_limit(train, tiny_model, tmp_path, kind, limit):
     assert load_tokenizer(str(tiny_model(kind)), None)[1] == limit
     data = tiny.write_csv(tmp_path / "long.csv", [*tiny.make_rows(20), ("fruit1 " * 500, "fruit")])
-    summary = train(data, model=tiny_model(kind), clients=2, val=0, test=0).summary()
+    summary = train(data, model=tiny_model(kind), clients=2, val=0, test=0, windows=1).summary()
     assert not any(record["dropped"] for record in summary["rounds"])
     assert f"1 text is cut at {limit} tokens; --windows {-(-500 // (limit - 2))} would cut none." in summary["notes"]
 

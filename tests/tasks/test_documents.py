@@ -28,9 +28,14 @@ def test_windows_find_what_truncation_cuts_off_and_pool_by_the_mean_logit(train,
     rows = [(f"{' '.join(tiny.FILLER[:20])} {text}", label) for text, label in tiny.make_rows(200)]
     options = {"data": tiny.write_csv(tmp_path / "notes.csv", rows), "max_length": 12, "clients": 2, "test": 0.3}
     options |= {"algorithm": "fedsgd", "rounds": 30, "dropout": 0, "head_init": "random", "lr": 5e-3, "epochs": 0.3}
-    cut, whole = train(out="cut", **options), train(**options, windows=7)
+    cut, whole = train(out="cut", **options, windows=1), train(**options)
     assert "200 texts are cut at 12 tokens; --windows 7 would cut none." in cut.summary()["notes"]
-    assert "Texts that would be cut at 12 tokens, and are read in windows: 200." in whole.summary()["notes"]
+    (note,) = [note for note in whole.summary()["notes"] if " windows" in note]
+    assert note.startswith("Texts of over 12 tokens, which are read in up to 8 windows: 200.")
+    text_lengths = np.array([len(text.split()) for text, _ in rows])
+    tokens_read = text_lengths + 2 * np.ceil(text_lengths / 10)
+    assert note.endswith(f"Expect {tokens_read.mean() / 12:.1f} times the work of --windows 1.")
+    assert "windows = 8" in (whole.path / "config.toml").read_text()
     assert cut.summary()["test"]["accuracy"] < 0.55 < 0.75 < whole.summary()["test"]["accuracy"]
 
     (model, tokenizer), words = stock(whole), rows[0][0].split()

@@ -51,7 +51,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.base_precision == "bf16" and c.precision == "fp32"
     ),
     "--windows reads one long text, and --pair gives two. Join them with --text, or leave one out.": lambda c: (
-        c.windows > 1 and c.pair
+        (c.windows or 1) > 1 and c.pair
     ),
     f"--threshold is set on validation data. {_NO_VAL}": lambda c: c.threshold not in (None, "none") and c.val == 0,
     f"--patience watches the validation score. {_NO_VAL}": lambda c: c.patience and c.val == 0,

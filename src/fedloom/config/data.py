@@ -169,8 +169,12 @@ class ClientOptions(Options):
         Scope.SHARED,
         ge=4,
     )
-    windows: int = option(
-        1, "N", "Classify a long text from up to N windows of --max-length, pooled.", Scope.SHARED, ge=1
+    windows: int | None = option(
+        None,
+        "N",
+        "Classify a long text from up to N windows of --max-length, pooled. Default: 8, or 1 for pairs.",
+        Scope.SHARED,
+        ge=1,
     )
     max_target_length: int = option(
         128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3

@@ -25,6 +25,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
     "0.1": ReleaseDefaults(
         options={
             "prefix": "",
+            "windows": 1,
         },
         follows_model_usage=False,
     ),

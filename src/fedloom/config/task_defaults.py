@@ -57,6 +57,7 @@ _USED_BY: dict[str, tuple[TaskName, ...]] = {
     "max_target_length": ("seq2seq",),
     **dict.fromkeys((*GenerationOptions.model_fields, "canaries"), ("seq2seq", "lm")),
 }
+_WINDOWS = 8  # of 256 tokens, they fill one micro-batch on a CPU, so a long text takes no more memory than short ones
 _NOISED_HEAD_ROWS = 50_000  # the noise is the same however many rows share it
 
 
@@ -72,7 +73,9 @@ def with_privacy_defaults(config: Config) -> Config:
     return config.model_copy(update={key: defaults[key] for key in defaults.keys() - config.model_fields_set})
 
 
-def with_task_defaults(config: Config, task: TaskName, form: Form, labels: list[str]) -> Config:
+def with_task_defaults(
+    config: Config, task: TaskName, form: Form, labels: list[str], *, has_pairs: bool = False
+) -> Config:
     """Return the configuration with this task's defaults. An option that cannot apply is refused, and never ignored."""
     task_defaults = TASK_DEFAULTS[form]
     _check_options_apply(config, task, form)
@@ -86,6 +89,8 @@ def with_task_defaults(config: Config, task: TaskName, form: Form, labels: list[
         "head_init": _default_head_init(config, form),
         "head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS,
     }
+    if task == "classify":
+        defaults["windows"] = 1 if has_pairs or config.pair else _WINDOWS
     if form == "labels" and config.val != 0:
         defaults["threshold"] = "f1"
     config = config.model_copy(update={key: getattr(config, key) or value for key, value in defaults.items()})

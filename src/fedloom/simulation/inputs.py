@@ -33,7 +33,9 @@ class Inputs:
         """Read and partition the rows. Return the configuration with their task's defaults, and the dataset."""
         data = [self._source(index, name) for index, name in enumerate(self.config.data)]
         dataset = load_dataset(self.config, data, self.server_sources(), self._embed)
-        return with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names), dataset
+        has_pairs = dataset.corpus.pairs is not None
+        config = with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names, has_pairs=has_pairs)
+        return config, dataset
 
     def server_sources(self) -> dict[str, object]:
         """Return the server's own sources, by split: what --val and --test name, where they are not shares."""

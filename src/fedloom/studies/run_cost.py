@@ -104,7 +104,8 @@ class RunEstimator:
         if dataset_key not in self._datasets:
             _, self._datasets[dataset_key] = _InputsWithoutEmbedder(given, {}).load_dataset()
         dataset = self._datasets[dataset_key]
-        config = with_task_defaults(given, dataset.task, dataset.form, dataset.label_names)
+        has_pairs = dataset.corpus.pairs is not None
+        config = with_task_defaults(given, dataset.task, dataset.form, dataset.label_names, has_pairs=has_pairs)
         self._check(job, config, dataset)
 
         if self._model is None or self._model.key != model_key(job):

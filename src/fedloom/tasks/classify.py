@@ -31,16 +31,19 @@ class Classifier(ABC):
         """Return one example for each row, with notes on the texts that are too long for one window."""
         tokens, lengths, are_lengths_exact = self._tokenize(text_tokenizer, corpus)
         examples = Examples(tokens, self._targets(corpus), np.arange(len(tokens)), text_tokenizer.draws(corpus.texts))
-        text_lengths = lengths - text_tokenizer.specials.total
-        windows_needed = -(-text_lengths // text_tokenizer.capacity)
+        windows_needed = _windows_needed(text_tokenizer, lengths)
         truncated = int((windows_needed > self.windows).sum())
 
         notes = []
         limit = f"{text_tokenizer.max_length} tokens"
-        if self.windows > 1:
+        if tokens.window:
             long_count = int((windows_needed > 1).sum())
-            notes.append(f"Texts that would be cut at {limit}, and are read in windows: {long_count:,}.")
-            limit = f"{self.windows} windows"
+            cost = tokens.lengths.sum() / np.minimum(tokens.lengths, tokens.window).sum()
+            notes.append(
+                f"Texts of over {limit}, which are read in up to {self.windows} windows: {long_count:,}. "
+                f"Expect {cost:.1f} times the work of --windows 1."
+            )
+            limit = f"{self.windows} windows of {limit}"
         if truncated:
             if corpus.pairs:
                 remedy = "--max-length sets that"
@@ -75,8 +78,9 @@ class Classifier(ABC):
                 if types:
                     types = [token_type for start in starts for token_type in text_tokenizer.window(types, start)]
             builder.add(text_tokenizer.non_empty(ids), types or None)
-        window = text_tokenizer.max_length if self.windows > 1 else None
-        tokens = replace(builder.build(), output_positions=None, window=window)
+        tokens = replace(builder.build(), output_positions=None)
+        if tokens.lengths.max(initial=0) > text_tokenizer.max_length:
+            tokens = replace(tokens, window=text_tokenizer.max_length)
         return tokens, lengths, are_lengths_exact
 
     def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
@@ -111,6 +115,12 @@ class Classifier(ABC):
     @abstractmethod
     def _prediction(self, logits: Tensor) -> dict[str, Any]:
         """Return the prediction for one row's logits."""
+
+
+def _windows_needed(text_tokenizer: TextTokenizer, lengths: Indices) -> Indices:
+    """Return how many windows hold each row whole, given the rows' lengths with their special tokens."""
+    text_lengths = lengths - text_tokenizer.specials.total
+    return -(-text_lengths // text_tokenizer.capacity)
 
 
 class Classify(Classifier):

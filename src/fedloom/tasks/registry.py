@@ -36,9 +36,9 @@ def open_task(
     task: Task
     match form:
         case "label":
-            task = Classify(tuple(labels), config.windows)
+            task = Classify(tuple(labels), config.windows or 1)
         case "labels":
-            task = MultiLabel(tuple(labels), config.windows)
+            task = MultiLabel(tuple(labels), config.windows or 1)
         case "spans" | "words":
             task = _tag_task(Scheme(tuple(labels), has_spans=form == "spans"), gaps)
         case "target":

@@ -42,7 +42,8 @@ def agree_with_sites(config: Config, site_infos: Mapping[str, SiteInfo]) -> tupl
         )
 
     notes += _version_notes(site_infos)
-    config = with_task_defaults(config, TASKS[form], form, labels)
+    has_pairs = any(info.has_pairs for info in site_infos.values())
+    config = with_task_defaults(config, TASKS[form], form, labels, has_pairs=has_pairs)
     return config.model_copy(update={"labels": labels}), form, notes
 
 
