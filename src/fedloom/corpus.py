@@ -18,8 +18,8 @@ Form = Literal[
     "chat",  # lm: `Chat`
 ]
 
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-WORD = regex.compile(rf"(?V1){_UNSPACED}\p{{M}}*|[\w--{_UNSPACED}]+")  # a character, in scripts with no spaces
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+WORD = regex.compile(rf"(?V1){UNSPACED}\p{{M}}*|[\w--{UNSPACED}]+")  # a character, in scripts with no spaces
 _WORD_OR_MARK = regex.compile(rf"{WORD.pattern}|[^\s\p{{C}}]")
 
 

@@ -74,6 +74,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "next_steps": next_steps(manifest, config, rounds, flags),
         "skipped": _skipped_rows(manifest),
         "left_out": manifest["left_out"],
+        "near_copies": manifest.get("near_copies"),
         "final_bytes_down": manifest.get("final_bytes_down", 0),
         "peak_memory_mb": manifest.get("peak_memory_mb"),
         "notes": manifest["notes"] + _test_notes(best_results),

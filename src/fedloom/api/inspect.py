@@ -14,7 +14,8 @@ def inspect(
     """Read and partition data as `train` would, and describe the result. No model's weights are loaded.
 
     Args:
-        data: A path, a pandas frame, a Hugging Face dataset, or a list of them with one client each.
+        data: A path, a pandas frame, a Hugging Face dataset, or a list of them with one client each. A dict of
+            them names its clients.
         config: A TOML file of options.
         save_partition: A new file to write each row's client to. `partition="file:PATH"` reads it.
         **options: Those of `train`. They override the ones in `config`.

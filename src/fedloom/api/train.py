@@ -28,7 +28,8 @@ def train(
     """Fine-tune a model across simulated clients.
 
     Args:
-        data: A path, a pandas frame, a Hugging Face dataset, or a list of them with one client each.
+        data: A path, a pandas frame, a Hugging Face dataset, or a list of them with one client each. A dict of
+            them names its clients.
         config: A TOML file of options, such as an earlier run's config.toml.
         out: A new folder for the run. By default fedloom names one after the data.
         quiet: Print no progress.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar, get_type_hints
 
 import typer
 
-from fedloom.config import Options, Repeated, flag
-from fedloom.config.fields import explanation, metavar, section_of
+from fedloom.config import Options, flag
+from fedloom.config.fields import REPEATABLE, explanation, metavar, section_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -38,7 +38,7 @@ def _flag_parameter(schema: type[Options], key: str, type_hint: object) -> inspe
     if schema.model_fields[key].annotation is bool:
         value_type = bool
         names = f"{flag(key)}/{flag('no_' + key)}"
-    elif type_hint == Repeated:
+    elif type_hint in REPEATABLE:
         value_type = list[str]
     option = typer.Option(
         names,

@@ -4,7 +4,7 @@ from fedloom.config.analysis import AnalysisOptions
 from fedloom.config.data import IN_MEMORY, SPLITS, DataOptions, ReadOptions, Split, TaskName
 from fedloom.config.fields import Options, Repeated, flag, option_name, validate
 from fedloom.config.schema import Config
-from fedloom.config.training import GenerationOptions, PredictOptions
+from fedloom.config.training import EvaluateOptions, GenerationOptions, PredictOptions
 
 __all__ = [
     "IN_MEMORY",
@@ -12,6 +12,7 @@ __all__ = [
     "AnalysisOptions",
     "Config",
     "DataOptions",
+    "EvaluateOptions",
     "GenerationOptions",
     "Options",
     "PredictOptions",

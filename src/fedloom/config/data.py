@@ -2,11 +2,24 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, Self, get_args
 
 from pydantic import field_validator, model_validator
 
-from fedloom.config.fields import Holdout, Location, Locations, Names, Options, Repeated, Scope, flag, option
+from fedloom.config.fields import (
+    ColumnList,
+    ColumnPerFile,
+    Holdout,
+    Location,
+    Locations,
+    Names,
+    Options,
+    Repeated,
+    Scope,
+    flag,
+    option,
+)
 from fedloom.config.releases import CURRENT_RELEASE, RELEASES, ReleaseDefaults, ReleaseName
 
 Split = Literal["train", "val", "test"]
@@ -60,6 +73,12 @@ class ClientOptions(Options):
     """Clients and hold-outs"""
 
     data: Locations = option([], "DATA", "The training file. Several files are one client each.", Scope.SIMULATION)
+    client_name: Repeated = option(
+        [],
+        "NAME",
+        "The client of each training file, in their order. Repeat it for each. Default: the files' names.",
+        Scope.SIMULATION,
+    )
     task: TaskName | None = option(
         None, "TASK", "What to learn: classify, tag, seq2seq or lm. Default: inferred.", Scope.SHARED, site_may_set=True
     )
@@ -78,6 +97,9 @@ class ClientOptions(Options):
         "A,B,...",
         "The labels or entity types, in the model's order. Default: those of the training data, sorted.",
         Scope.SHARED,
+    )
+    label_map: Repeated = option(
+        [], "[CLIENT:]OLD=NEW,...", "Rename a client's labels, or everyone's. May be repeated.", Scope.SITE
     )
     tag_map: Repeated = option(
         [],
@@ -146,6 +168,12 @@ class ClientOptions(Options):
         "Test data: a file, or about this share of each client's rows; 0 for none. Default: 0.1.",
         Scope.SHARED,
     )
+    split_key: Literal["letters", "text"] = option(
+        "letters",
+        "NAME",
+        "Which texts stay in one split: those with the same letters, whatever their punctuation; or the same text.",
+        Scope.SHARED,
+    )
     seed: int = option(0, "N", "The source of every random choice.", Scope.SHARED, ge=0, lt=2**63)
     defaults: ReleaseName = option(
         CURRENT_RELEASE,
@@ -204,6 +232,19 @@ class ClientOptions(Options):
                 return fixed | given | {"defaults": name}
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_names_of_data(cls, given: dict[str, Any]) -> dict[str, Any]:
+        data = given.get("data")
+        if isinstance(data, Mapping):
+            return given | {"data": list(data.values()), "client_name": list(data)}
+        return given
+
+    @property
+    def has_named_clients(self) -> bool:
+        """Whether the data says who holds each row, so that there is nothing to partition."""
+        return bool(self.client_column or self.client_name or len(self.data) > 1)
+
     @property
     def release(self) -> ReleaseDefaults:
         """The defaults of the release that --defaults names."""
@@ -229,19 +270,24 @@ class ClientOptions(Options):
             raise ValueError("give a branch, a tag or a commit hash")
         return value
 
-    @field_validator("labels")
+    @field_validator("labels", "client_name")
     @classmethod
-    def _labels_are_distinct(cls, names: list[str]) -> list[str]:
+    def _names_are_distinct(cls, names: list[str]) -> list[str]:
         if "" in names or len(set(names)) < len(names):
-            raise ValueError("name each label once, and leave none empty")
+            raise ValueError("give each name once, and leave none empty")
         return names
 
     @model_validator(mode="after")
     def _clients_come_from_one_place(self) -> Self:
-        has_named_clients = self.client_column or len(self.data) > 1
+        if self.client_name and self.client_column:
+            raise ValueError("the files have clients' names, and --client-column names other clients. Leave one out")
         for key in ("clients", "partition", "label_mix"):
-            if getattr(self, key) and has_named_clients:
-                why = "--client-column names the clients" if self.client_column else "several files are one client each"
+            if getattr(self, key) and self.has_named_clients:
+                why = "several files are one client each"
+                if self.client_column:
+                    why = "--client-column names the clients"
+                elif self.client_name:
+                    why = "each named file is one client"
                 raise ValueError(f"{flag(key)} is for partitioning one file, but {why}. Leave {flag(key)} out")
         shares = [share for share in (self.val, self.test) if isinstance(share, float)]
         if self.split_column and any(shares):
@@ -258,5 +304,17 @@ class ClientOptions(Options):
         return value if isinstance(value, float) else 0.0
 
 
+def _column_per_file(key: str) -> Any:
+    """Declare a column option of `ReadOptions` again, for a run that may have several files."""
+    field = ReadOptions.model_fields[key]
+    return option(field.default, "[CLIENT:]COLUMN", str(field.description), Scope.SITE)
+
+
 class DataOptions(ClientOptions, ReadOptions):
     """All that decides the clients' rows. These are the options of `inspect`."""
+
+    # Here each file may have columns of its own. `data/sources.py` makes the `ReadOptions` of one file from them.
+    text: ColumnList = _column_per_file("text")
+    pair: ColumnPerFile = _column_per_file("pair")  # type: ignore[assignment]
+    label: ColumnPerFile = _column_per_file("label")  # type: ignore[assignment]
+    target: ColumnPerFile = _column_per_file("target")  # type: ignore[assignment]

@@ -17,6 +17,26 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | int | os.PathLike) else value
 
 
+def _as_columns(value: object) -> object:
+    """Return a list of columns. A dict gives each client's column, or its list of them."""
+    if not isinstance(value, Mapping):
+        return _as_list(value)
+    entries = []
+    for client, columns in value.items():
+        if not isinstance(columns, list | tuple):
+            columns = [columns]
+        entries += [f"{client}:{column}" for column in columns]
+    return entries
+
+
+def _as_column_per_file(value: object) -> object:
+    """Return one column as itself, which is how fedloom 0.1 stored it, and several as a list."""
+    columns = _as_columns(value)
+    if isinstance(columns, list | tuple) and len(columns) <= 1:
+        return next(iter(columns), None)
+    return columns
+
+
 def _as_names(value: object) -> object:
     if isinstance(value, str | int | float):
         return [name.strip() for name in str(value).split(",")]
@@ -45,6 +65,9 @@ def _as_plugin(value: Any) -> object:
 
 Location = Annotated[str, BeforeValidator(_as_text)]
 Repeated = Annotated[list[str], BeforeValidator(_as_list)]  # its flag may be given several times
+ColumnList = Annotated[list[str], BeforeValidator(_as_columns)]
+ColumnPerFile = Annotated[str | list[str] | None, BeforeValidator(_as_column_per_file)]
+REPEATABLE = (Repeated, ColumnList, ColumnPerFile)
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Names = Annotated[list[str], BeforeValidator(_as_names)]
 Plugin = Annotated[str, BeforeValidator(_as_plugin)]  # one of fedloom's own, or module:Name

@@ -18,6 +18,7 @@ class ReleaseDefaults:
 
     # The fixed values of options that the current release chooses from the task, the model or the data.
     options: Mapping[str, object] = field(default_factory=dict)
+    compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
 
 
@@ -25,8 +26,10 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
     "0.1": ReleaseDefaults(
         options={
             "prefix": "",
+            "split_key": "text",
             "windows": 1,
         },
+        compares_label_names=False,
         follows_model_usage=False,
     ),
     "0.2": ReleaseDefaults(),

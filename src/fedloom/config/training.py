@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from fedloom.config.algorithms import ALGORITHMS, AlgorithmInfo, algorithm_info
 from fedloom.config.data import ReadOptions
-from fedloom.config.fields import Location, Names, Options, Plugin, Scope, is_plugin, option
+from fedloom.config.fields import Location, Names, Options, Plugin, Repeated, Scope, is_plugin, option
 
 
 class GenerationOptions(Options):
@@ -28,7 +28,18 @@ class GenerationOptions(Options):
 
 
 class PredictOptions(GenerationOptions, ReadOptions):
-    """The options of `evaluate` and `predict`."""
+    """The options of `predict`."""
+
+
+class _RenameOptions(Options):
+    """Renaming labels"""
+
+    label_map: Repeated = option([], "OLD=NEW,...", "Rename the file's labels to the model's. May be repeated.")
+    tag_map: Repeated = option([], "OLD=NEW,...", "Rename the file's entity types; OLD=O drops one. May be repeated.")
+
+
+class EvaluateOptions(_RenameOptions, PredictOptions):
+    """The options of `evaluate`."""
 
 
 class TrainingOptions(Options):

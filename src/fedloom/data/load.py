@@ -107,7 +107,7 @@ def read_rows(
     is_labelled = TASKS[answers.form] in ("classify", "tag")
     return Rows(
         source=columns.source,
-        name=_source_name(source),
+        name=source_name(source),
         task=TASKS[answers.form],
         form=answers.form,
         texts=[answers.texts[row] for row in kept],
@@ -157,7 +157,7 @@ def _column_references(columns: Columns, roles: ColumnRoles, reading: ReadOption
     return [], None
 
 
-def _source_name(source: object) -> str:
+def source_name(source: object) -> str:
     """Return a folder's name, or a file's name without its suffixes."""
     if not isinstance(source, str | os.PathLike):
         return "data"

@@ -5,12 +5,15 @@ import numpy as np
 from fedloom.config import DataOptions
 from fedloom.corpus import Form
 from fedloom.data.dataset import FederatedDataset
+from fedloom.data.labels.mismatch import describe_mismatches
 
 _MIN_LABELS: dict[Form, int] = {"label": 2, "words": 2, "labels": 1, "spans": 1}
 
 
 def why_untrainable(config: DataOptions, dataset: FederatedDataset) -> str | None:
     """Return a message that says why nothing can be trained on this dataset, or None if something can."""
+    if dataset.mismatches:
+        return describe_mismatches(dataset.form, dataset.mismatches, dataset.label_names, at_sites=False)
     min_labels = _MIN_LABELS.get(dataset.form, 0)
     client_rows = np.arange(sum(len(rows.texts) for rows in dataset.files))
     present_labels = [dataset.label_names[index] for index in np.flatnonzero(dataset.label_counts(client_rows))]

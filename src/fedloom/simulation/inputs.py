@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from fedloom.config.task_defaults import with_privacy_defaults, with_task_defaul
 from fedloom.data.dataset import FederatedDataset, load_dataset
 from fedloom.data.fingerprint import fingerprint
 from fedloom.data.load import Rows
+from fedloom.data.partition.assignment import saved_split_key
 from fedloom.errors import FedloomError, counted, quoted_list
 from fedloom.reporting.format import describe_columns
 from fedloom.runs.config_file import read_toml
+from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
 
 SourceKey = str | int  # "val", "test", or an index into `data`
@@ -28,11 +30,12 @@ class Inputs:
 
     config: Config
     objects: Mapping[SourceKey, object]
+    may_add_labels: bool = False  # in a fork whose labels are those of its parent's configuration
 
     def load_dataset(self) -> tuple[Config, FederatedDataset]:
         """Read and partition the rows. Return the configuration with their task's defaults, and the dataset."""
         data = [self._source(index, name) for index, name in enumerate(self.config.data)]
-        dataset = load_dataset(self.config, data, self.server_sources(), self._embed)
+        dataset = load_dataset(self.config, data, self.server_sources(), self._embed, self.may_add_labels)
         has_pairs = dataset.corpus.pairs is not None
         config = with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names, has_pairs=has_pairs)
         return config, dataset
@@ -66,21 +69,67 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         objects[key] = source
         return IN_MEMORY
 
+    stored = read_toml(Path(file)) if file else {}
+    if _is_dict_of_sources(data):
+        named_sources = _in_stored_order(data, stored.get("client_name", []))
+        given["client_name"] = list(named_sources)
+        data = list(named_sources.values())
     sources = _as_list(data)
     if sources:
+        if len(sources) != len(stored.get("client_name", sources)):
+            del stored["client_name"]  # they are the names of other data
         given["data"] = [as_option(index, source) for index, source in enumerate(sources)]
     for split in ("val", "test"):
         if split in given:
             given[split] = as_option(split, given[split])
 
-    stored = read_toml(Path(file)) if file else {}
     if "model" in given and stored.get("model") not in (None, given["model"]):
         stored.pop("revision", None)  # a revision belongs to the file's model
     config = with_privacy_defaults(validate(Config, stored | given))
     if "revision" in given and config.model and Path(config.model).is_dir():
         raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
-    return Inputs(config, objects)
+
+    may_add_labels = False
+    if "fork" in given and "labels" not in given:
+        parent_config = _parent_config(config)
+        may_add_labels = parent_config is not None and config.labels == parent_config.labels
+    return Inputs(_with_inherited_split_key(config), objects, may_add_labels)
+
+
+def _parent_config(config: Config) -> Config | None:
+    if not config.fork:
+        return None
+    parent = RunFolder(Path(config.fork).expanduser())
+    if not parent.config_path.exists():  # `resolve_fork` says what is wrong
+        return None
+    return parent.config()
+
+
+def _with_inherited_split_key(config: Config) -> Config:
+    """Return the configuration with the --split-key of its parent or its saved partition, unless it gives one.
+
+    Under another key, most of a fork's test rows would be rows that its parent has trained on.
+    """
+    if "split_key" in config.model_fields_set:
+        return config
+    parent_config = _parent_config(config)
+    key = parent_config.split_key if parent_config else saved_split_key(config)
+    if key in (None, config.split_key):
+        return config
+    return config.model_copy(update={"split_key": key})
+
+
+def _is_dict_of_sources(data: object) -> TypeGuard[Mapping[object, object]]:
+    return isinstance(data, Mapping) and not hasattr(data, "column_names")  # as a `DatasetDict` has, of its splits
+
+
+def _in_stored_order(data: Mapping[object, object], stored_names: list[str]) -> dict[str, object]:
+    """Return the sources by name. Clients that a stored configuration names keep its order."""
+    sources = {str(name): source for name, source in data.items()}
+    if sources.keys() == set(stored_names):
+        return {name: sources[name] for name in stored_names}
+    return sources
 
 
 def _as_list(data: object) -> list[object]:
@@ -127,6 +176,21 @@ def data_warnings(config: Config, dataset: FederatedDataset, used: FederatedData
     return _partition_warnings(config, dataset, used) + _split_warnings(config, used)
 
 
+def near_copies_in(config: Config, dataset: FederatedDataset) -> int | None:
+    """Return how many test rows have a near copy in training. It is None under --dp, whose ε would not cover it."""
+    if config.dp != "none" or not dataset.clients:  # a server of real sites has no training rows
+        return None
+    return dataset.near_copies()
+
+
+def near_copy_warnings(count: int | None, dataset: FederatedDataset) -> list[str]:
+    """Return a sentence on the count of `near_copies_in`, if there are any."""
+    if not count:
+        return []
+    rows = counted(len(dataset.rows_of("test")), "test row")
+    return [f"Near copies: {count:,} of {rows} are almost the text of a training row, which can flatter the scores."]
+
+
 def _partition_warnings(config: Config, dataset: FederatedDataset, used: FederatedDataset) -> list[str]:
     notes = []
     if dataset.left_out:
@@ -159,7 +223,7 @@ def _split_warnings(config: Config, dataset: FederatedDataset) -> list[str]:
         if not len(dataset.rows_of(split)) and getattr(config, split) != 0:
             notes.append(f"No row fell into the {split} split, so there will be no {split} scores.")
     can_leak = dataset.server or config.group_column or config.split_column  # a split by the text's hash cannot
-    if can_leak:
+    if can_leak and config.dp == "none":  # ε would not cover the counts
         for split, other in (("val", "train"), ("test", "train"), ("test", "val")):
             leaked = dataset.overlap(split, other)
             if leaked:

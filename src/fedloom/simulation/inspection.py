@@ -17,7 +17,7 @@ from fedloom.data.partition.splits import count_words, text_key
 from fedloom.data.trainability import why_untrainable
 from fedloom.errors import FedloomError
 from fedloom.runs.files import wrap_io_errors, write_json
-from fedloom.simulation.inputs import Inputs, data_warnings, source_records
+from fedloom.simulation.inputs import Inputs, data_warnings, near_copies_in, near_copy_warnings, source_records
 
 _QUANTILES = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
 
@@ -26,7 +26,7 @@ def inspect_inputs(inputs: Inputs, partition_path: Path | None) -> dict[str, Any
     """Read the data, and return its description with its lengths in tokens. Save the partition if a path is given."""
     config, dataset = inputs.load_dataset()
     if partition_path is not None:
-        _save_partition(partition_path, dataset)
+        _save_partition(partition_path, config, dataset)
     description = describe_dataset(config, dataset)
     needs_tokens = bool(inputs.config.model or config.max_length)
     description["tokens"], token_notes = _describe_tokens(config, dataset, needs_tokens)
@@ -39,6 +39,8 @@ def describe_dataset(config: Config, dataset: FederatedDataset) -> dict[str, Any
     row_count = _client_row_count(dataset)
     notes = [note for rows in dataset.all_files for note in rows.notes]
     notes += data_warnings(config, dataset, dataset)
+    near_copies = near_copies_in(config, dataset)
+    notes += near_copy_warnings(near_copies, dataset)
     problem = why_untrainable(config, dataset)
     if problem:
         notes.append(problem)
@@ -57,6 +59,7 @@ def describe_dataset(config: Config, dataset: FederatedDataset) -> dict[str, Any
         "splits": {split: len(dataset.rows_of(split)) for split in SPLITS},
         "words": _quantiles(word_counts),
         "repeats": _count_repeats(dataset),
+        "near_copies": near_copies,
         "clients": [_describe_client(dataset, name) for name in dataset.clients],
         "label_skew": label_skew(training_labels),
         "left_out": dataset.left_out,
@@ -136,10 +139,11 @@ def _describe_tokens(
     return _quantiles(encoded.lengths) | truncation, list(encoded.notes)
 
 
-def _save_partition(path: Path, dataset: FederatedDataset) -> None:
-    if assignment.assign_by_name(dataset.files):
+def _save_partition(path: Path, config: Config, dataset: FederatedDataset) -> None:
+    if config.has_named_clients:
         raise FedloomError("--save-partition is for one file that is partitioned, and here the data names its clients.")
     if os.path.lexists(path):
         raise FedloomError(f"{path} already exists. Give --save-partition a new name.")
+    record = assignment.partition_record(dataset.assignment, dataset.files[0], config.split_key)
     with wrap_io_errors(path):
-        write_json(path, assignment.partition_record(dataset.assignment, dataset.files[0]), indent=None)
+        write_json(path, record, indent=None)

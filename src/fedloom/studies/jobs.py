@@ -26,6 +26,7 @@ _SHARED_WITH_BASELINE = {
     *ReadOptions.model_fields,
     *GenerationOptions.model_fields,
     *("data", "task", "limit", "sample", "labels", "tag_map", "group_column", "split_column", "val", "test", "seed"),
+    *("label_map", "split_key"),
     *("model", "revision", "scratch", "new_head", "max_length", "windows", "max_target_length", "prefix"),
     "pooling",
     *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
@@ -36,7 +37,7 @@ _SHARED_WITH_BASELINE = {
 _LORA_OPTIONS = {"lora_rank", "lora_alpha", "lora_targets"}
 _BASELINE_DEFAULTS = {"clients": 1, "algorithm": LOCAL_STEPS, "schedule": "linear"}
 # With any of these, a separate run of one client would have other rows or other starting weights.
-_UNPOOLABLE_OPTIONS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries")
+_UNPOOLABLE_OPTIONS = ("client_column", "exclude", "unseen", "fork", "fault", "duplicates", "canaries", "client_name")
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def psi_benchmark_job(title: str, size: Settings) -> StudyJob:
 def can_pool_separately(settings: Settings) -> bool:
     """Return whether the pooled baseline can be a run of its own. If not, --baselines trains it within the run."""
     data = settings.get("data")
-    if isinstance(data, list) and len(data) > 1:
+    if isinstance(data, dict) or (isinstance(data, list) and len(data) > 1):
         return False
     return not any(settings.get(key) for key in _UNPOOLABLE_OPTIONS)
 

@@ -46,6 +46,7 @@ _TIMED_BATCH_TOKENS = 600
 _MODEL_OPTIONS = {
     *ReadOptions.model_fields,
     *("data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val", "test", "client_column"),
+    *("label_map", "client_name"),
     *("model", "max_length", "windows", "max_target_length", "prefix"),
     *("tune", "lora_rank", "lora_targets", "device", "precision", "base_precision", "reference"),
 }

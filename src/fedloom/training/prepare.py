@@ -6,6 +6,7 @@ clients.
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from fedloom.runs.config_file import with_absolute_paths
 from fedloom.server.dp_budget import calibrate_noise
 from fedloom.server.federation import Federation
 from fedloom.server.roles import Roster
-from fedloom.simulation.inputs import data_warnings
+from fedloom.simulation.inputs import data_warnings, near_copies_in, near_copy_warnings
 from fedloom.simulation.simulation import Simulation, rows_in_use
 from fedloom.training.canaries import check_canaries
 from fedloom.training.fork import resolve_fork
@@ -47,6 +48,11 @@ class PreparedRun:
         """Return the configuration that the run stores."""
         return resolve_config(self.config, self.simulation, self.plan)
 
+    @cached_property
+    def near_copies(self) -> int | None:
+        """How many test rows have a near copy in training, or None where they are not counted."""
+        return near_copies_in(self.config, rows_in_use(self.simulation.dataset_as_read, self.roster.roles))
+
     def notes(self) -> list[str]:
         """Return what a new run says about its set-up."""
         dataset = self.simulation.dataset_as_read
@@ -56,7 +62,9 @@ class PreparedRun:
         notes += self.fork_notes
         notes += describe_privacy(self.config, self.plan, self.simulation, self.federation, self.roster)
         if dataset.clients:  # a server of real sites sees none of their rows
-            notes += data_warnings(self.config, dataset, rows_in_use(dataset, self.roster.roles))
+            used = rows_in_use(dataset, self.roster.roles)
+            notes += data_warnings(self.config, dataset, used)
+            notes += near_copy_warnings(self.near_copies, used)
         return notes + self.federation.head_warnings(self.plan, dataset.label_names)
 
 
@@ -104,7 +112,7 @@ def resolve_config(config: Config, simulation: Simulation, plan: Plan) -> Config
         columns = dataset.files[0].columns
         if all(rows.columns == columns for rows in dataset.all_files):
             chosen |= columns
-    if len(dataset.files) == 1 and not config.client_column:
+    if len(dataset.files) == 1 and not config.has_named_clients:
         chosen["clients"] = len(dataset.clients) + len(dataset.left_out)
         chosen["partition"] = config.partition or "iid"
     if not config.split_column:

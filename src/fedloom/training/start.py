@@ -45,9 +45,12 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
 
         resolved = run.resolved_config()
         manifest = manifest_of(resolved, simulation, run.roster)
+        manifest["near_copies"] = run.near_copies
         manifest["given"] = sorted(given.model_fields_set)
         manifest["notes"] = reading_notes + setup_notes
-        partition = partition_record(dataset.assignment, dataset.files[0]) if resolved.partition else None
+        partition = None
+        if resolved.partition:
+            partition = partition_record(dataset.assignment, dataset.files[0], resolved.split_key)
         with locked(folder) as writer:
             writer.create(resolved, manifest, partition)
             progress.say(f"Writing to {folder.path}.")

@@ -28,6 +28,7 @@ _MANIFEST_KEYS = (
     "clients",
     "left_out",
     "counted",
+    "near_copies",
     "best_round",
     "last_round",
     "peak_memory_mb",
@@ -40,6 +41,7 @@ _PATH_OPTIONS = frozenset({"data", "val", "test", "fork", "model", "embedder"})
 _NAME_OPTIONS = frozenset(
     {"algorithm", "aggregate", "compress", "tune", "lora_targets", "device", "best_by", "threshold", "partition"}
     | {"labels", "positive", "tag_map", "unannotated", "label_mix", "fault", "exclude", "unseen"}
+    | {"label_map", "client_name"}
     | {"encoding", "separator", "quote", "label_separator"}
 )
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -46,16 +45,16 @@ class Assignment:
         return dict(zip(self.names, client_rows, strict=True))
 
 
-def assign_by_name(files: list[Rows]) -> Assignment | None:
+def assign_by_name(config: DataOptions, files: list[Rows], file_names: list[str]) -> Assignment | None:
     """Return the clients that the data names, by a column or as one file each. Return None if it names none."""
     row_clients = list(chain.from_iterable(rows.clients or () for rows in files))
     if row_clients:
         names = sorted(set(row_clients))
         index_of = {name: index for index, name in enumerate(names)}
         return Assignment(names, np.fromiter((index_of[name] for name in row_clients), np.int64))
-    if len(files) > 1:
+    if len(files) > 1 or config.client_name:
         file_sizes = [len(rows.texts) for rows in files]
-        return Assignment(_client_names_of_files(files), np.repeat(np.arange(len(files)), file_sizes))
+        return Assignment(file_names, np.repeat(np.arange(len(files)), file_sizes))
     return None
 
 
@@ -119,14 +118,27 @@ def check_clusters_are_used(config: DataOptions, assignment: Assignment) -> None
         )
 
 
-def partition_record(assignment: Assignment, rows: Rows) -> dict[str, Any]:
+def partition_record(assignment: Assignment, rows: Rows, split_key: str) -> dict[str, Any]:
     """Return the JSON record that `--partition file:PATH` reads. In it, clients are numbered from 1."""
     return {
         "version": _RECORD_VERSION,
         "texts": _digest_texts(rows),
         "clients": len(assignment.names),
         "owners": (assignment.client_indices + 1).tolist(),
+        "split_key": split_key,
     }
+
+
+def saved_split_key(config: DataOptions) -> str | None:
+    """Return the --split-key that the file of `--partition file:PATH` was saved under, or None if there is none."""
+    if not config.partition or not config.partition.startswith(_FILE_PREFIX):
+        return None
+    try:
+        record = json.loads(Path(config.partition.removeprefix(_FILE_PREFIX)).expanduser().read_bytes())
+        key = record.get("split_key", "text")  # fedloom 0.1 had no other
+        return DataOptions.model_validate({"split_key": key}).split_key
+    except (OSError, ValueError, AttributeError):
+        return None  # `_load_partition` names the fault
 
 
 def _load_partition(path: Path, config: DataOptions, rows: Rows) -> Assignment:
@@ -224,21 +236,3 @@ def _parse_label_mix(entry: str, client_names: list[str], label_names: list[str]
         mix[label_names.index(label)] = parts[given]
     [client_name] = find_clients("--label-mix", [client.strip()], client_names)
     return client_names.index(client_name), mix
-
-
-def _client_names_of_files(files: list[Rows]) -> list[str]:
-    """Return the files' stems, or as much of their paths as it takes to tell them apart."""
-    stems = [rows.name for rows in files]
-    if len(set(stems)) == len(stems):
-        return stems
-    paths = [Path(rows.source) for rows in files]
-    if not all(path.exists() for path in paths):  # data frames and datasets
-        return [f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
-    for path, count in Counter(path.resolve() for path in paths).items():
-        if count > 1:
-            raise FedloomError(f"{path} is named {count} times. Name each client's file once.")
-    path_parts = [path.absolute().parts for path in paths]
-    depth = 1
-    while len({parts[-depth:] for parts in path_parts}) < len(paths):
-        depth += 1
-    return ["/".join(parts[-depth:]) for parts in path_parts]

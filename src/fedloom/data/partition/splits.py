@@ -4,7 +4,6 @@ Rows are held out by a seeded hash, so that duplicates never straddle a split, a
 """
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from fedloom import seeds
 from fedloom.config import SPLITS, DataOptions
+from fedloom.data.characters import fold, letters_of
 from fedloom.errors import FedloomError
 
 TRAIN, VAL, TEST = range(3)
@@ -22,13 +22,15 @@ _CHUNK = re.compile(rf"(?s).{{1,{_CHUNK_CHARACTERS}}}\S*")  # it ends at a word'
 
 
 def hold_out(
-    texts: Sequence[str], groups: Sequence[str] | None, seed: int, val: float, test: float
+    texts: Sequence[str], groups: Sequence[str] | None, seed: int, val: float, test: float, key: str = "letters"
 ) -> NDArray[np.int8]:
     """Return TRAIN, VAL or TEST for each row, by the hash of its group, or else of its text.
 
     `val` and `test` are shares. They take opposite ends of the hash's range, so one's share does not move the other.
+    `key` is the value of --split-key.
     """
-    keys = map(text_key, texts) if groups is None else groups
+    text_to_key = {"letters": letters_key, "text": text_key}[key]
+    keys = map(text_to_key, texts) if groups is None else groups
     draws = seeds.draws(seed, "split", keys)
     return np.select([draws < test, draws >= 1 - val], [TEST, VAL], TRAIN).astype(np.int8)
 
@@ -55,9 +57,20 @@ def splits_from_column(
     return np.array([numbers[split] for split in split_names], np.int8)
 
 
+def letters_key(text: str) -> str:
+    """Return the key under which two texts stay in one split: as `text_key`, but nor do punctuation and spaces matter.
+
+    A text of nothing but punctuation keeps it, or all such texts would be one.
+    """
+    letters = letters_of(text)
+    if letters.strip("\0"):  # which stands between the texts of a pair
+        return letters
+    return "".join(fold(text).split())
+
+
 def text_key(text: str) -> str:
     """Return the key under which two texts are duplicates: case, spacing and Unicode forms do not matter."""
-    folded = unicodedata.normalize("NFKC", text).casefold()
+    folded = fold(text)
     if len(folded) <= _CHUNK_CHARACTERS:
         return " ".join(folded.split())
     return " ".join(" ".join(words) for words in _word_batches(folded) if words)

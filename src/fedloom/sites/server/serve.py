@@ -13,7 +13,8 @@ from fedloom.config import Config
 from fedloom.config.client_names import check_clients
 from fedloom.corpus import Form
 from fedloom.data.dataset import load_server_dataset
-from fedloom.data.labels.tag_map import parse_unannotated
+from fedloom.data.labels.unannotated import parse_unannotated
+from fedloom.data.sources import columns_without, common_reading
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
 from fedloom.protocol.messages import Describe, GetSiteInfo, SiteInfo
@@ -28,7 +29,7 @@ from fedloom.simulation.inputs import Inputs, describe_reading, gather_inputs
 from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.sites.job import SIMULATION_OPTIONS, Job, shared_options
 from fedloom.sites.pki.kit import Kit
-from fedloom.sites.server.agreement import agree_with_sites
+from fedloom.sites.server.agreement import agree_with_sites, check_label_counts
 from fedloom.sites.server.last_run import find_run_to_resume, record_last_run, update_run_to_resume
 from fedloom.sites.server.options import adapt_to_sites, invited_sites
 from fedloom.sites.server.resume import resume_served
@@ -46,6 +47,7 @@ def serve_run(kit: Kit, file: Location | None, out: Location | None, quiet: bool
     progress = Progress(quiet)
     config = with_absolute_paths(inputs.config, Path.cwd())
     config, notes = adapt_to_sites(config, demands_closed_form_head=options.get("head_init") == "solved")
+    config = config.model_copy(update=columns_without(config, kit.info.sites))  # as a simulation may have had
     given = config.model_dump(include=inputs.config.model_fields_set - set(SIMULATION_OPTIONS))
 
     unfinished = find_run_to_resume(kit, out, given)
@@ -105,6 +107,7 @@ def _train(
     min_sites = max(info.min_sites for info in site_infos.values())
     connect = partial(_connect, session=session, simulation=simulation, form=form, min_sites=min_sites, folder=folder)
     run = prepare_run(config, simulation, connect)
+    check_label_counts(config, form, site_infos, run.roster.described)
     notes += [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
     notes += run.notes()
     forecast = check_resources(run.config, run.plan, simulation, folder.path, sites=run.roster.described)
@@ -156,8 +159,9 @@ def _sites_source(config: Config, row_count: int, has_pairs: bool) -> dict[str, 
         "skipped": {},
         "fingerprint": "",
     }
-    source |= config.model_dump(include={"text", "label", "target"})
-    source["pair"] = (config.pair or "pair") if has_pairs else None
+    reading = common_reading(config)
+    source |= reading.model_dump(include={"text", "label", "target"})
+    source["pair"] = (reading.pair or "pair") if has_pairs else None
     return source
 
 

@@ -42,7 +42,7 @@ def dry_run(kit_folder: str, data: Location, options: Mapping[str, Any]) -> dict
     name = kit.info.name
     config = validate(Config, site_options(data, options))
     policy = read_policy(kit.path / POLICY)
-    rows = read_site_rows(config)
+    rows = read_site_rows(config, name)
     dataset = split_site_rows(config, rows, name)
     label_counts = dataset.label_counts(np.arange(len(rows.texts))).tolist()
     epsilon_spent = Journal(kit.path / JOURNAL).spent(())

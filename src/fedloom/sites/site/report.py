@@ -11,7 +11,7 @@ from fedloom.runs.files import atomic_write, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import locked
 from fedloom.server.roles import TRAINS, Roster
-from fedloom.simulation.inputs import describe_reading
+from fedloom.simulation.inputs import describe_reading, near_copies_in, near_copy_warnings
 from fedloom.sites.pki.kit import JOURNAL
 from fedloom.sites.site.site import Site, SiteSession
 from fedloom.training import personalization
@@ -41,6 +41,11 @@ def write_report(site: Site, session: SiteSession, delivery: DeliverModel, folde
         splits = splits | {"test": splits["val"]}
         simulation = replace(simulation, dataset=replace(simulation.dataset, clients={name: splits}))
 
+    near_copies = near_copies_in(session.config, simulation.dataset)  # among its own rows, for its own report
+    for note in near_copy_warnings(near_copies, simulation.dataset):
+        progress.say(note)
+        notes = [*notes, note]
+
     config = resolve_config(session.config, simulation, delivery.plan)
     config = config.model_copy(update={"clients": None, "partition": None})
     manifest = manifest_of(config, simulation, roster)
@@ -52,6 +57,7 @@ def write_report(site: Site, session: SiteSession, delivery: DeliverModel, folde
     }
     manifest["given"] = sorted(site.options)
     manifest["notes"] = notes
+    manifest["near_copies"] = near_copies
     manifest["best_round"] = delivery.round
 
     with locked(folder) as writer:

@@ -67,7 +67,7 @@ class Site:
     @cached_property
     def rows(self) -> Rows:
         """The rows as the site's own options read them, which is what its dry run showed."""
-        return read_site_rows(validate(Config, self.options))
+        return read_site_rows(validate(Config, self.options), self.name)
 
     def info_for(self, job: Job) -> SiteInfo:
         """Return what the server needs to complete the job. Raise `Refusal` if the site will not take it."""
@@ -167,7 +167,7 @@ class Site:
             return joined_rows
 
         with refuse_on_error("it could not read its rows as the job asks", self.progress):
-            rows = read_site_rows(config.model_copy(update={"task": task}), form)
+            rows = read_site_rows(config.model_copy(update={"task": task}), self.name, form)
         for role in ("text", "pair", "label", "target"):
             if rows.columns[role] not in (None, joined_rows.columns[role]):
                 raise Refusal("the job would read other columns than it has joined with")
@@ -175,11 +175,13 @@ class Site:
 
     def _split(self, config: Config, rows: Rows) -> FederatedDataset:
         split_config = config
+        if rows.task != self.rows.task:  # the job reads the text alone, so there is no label to rename
+            split_config = config.model_copy(update={"label_map": [], "tag_map": []})
         if self.policy.epsilon:
             # The sizes of the splits are sent exactly. Under seeds of its own choice, a server could test a guessed
             # text, so the seed comes from the site's private key.
             secret_seed = seeds.derive(0, "split", bytes(self.kit.keyring().secret).hex())
-            split_config = config.model_copy(update={"seed": secret_seed})
+            split_config = split_config.model_copy(update={"seed": secret_seed})
         with refuse_on_error("its labels or splits do not fit the job's", self.progress):
             dataset = split_site_rows(split_config, rows, self.name)
             check_separator(config, dataset)
