@@ -20,6 +20,8 @@ class ReleaseDefaults:
     options: Mapping[str, object] = field(default_factory=dict)
     compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
+    generic_model_types: tuple[str, ...] | None = None  # those that may take the generic fast path; None for any
+    infers_case: bool = True  # a cased vocabulary is not lower-cased for lack of a tokenizer_config.json
 
 
 RELEASES: dict[ReleaseName, ReleaseDefaults] = {
@@ -31,6 +33,8 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         },
         compares_label_names=False,
         follows_model_usage=False,
+        generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
+        infers_case=False,
     ),
     "0.2": ReleaseDefaults(),
 }
