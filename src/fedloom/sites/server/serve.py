@@ -110,6 +110,7 @@ def _train(
     check_label_counts(config, form, site_infos, run.roster.described)
     notes += [sentence for rows in dataset.all_files for sentence in describe_reading(rows)]
     notes += run.notes()
+    notes += _describe_truncation(config)
     forecast = check_resources(run.config, run.plan, simulation, folder.path, sites=run.roster.described)
     for sentence in [*notes, *forecast]:
         progress.say(sentence)
@@ -127,6 +128,16 @@ def _train(
         session.log.write_to(folder)
         progress.say(f"Writing to {folder.path}.")
         Trainer(run, writer, progress, session.deliver).run()
+
+
+def _describe_truncation(config: Config) -> list[str]:
+    """Say how much of a text the sites read, if the task cuts texts. The server is not told how many they cut."""
+    if config.task not in ("classify", "seq2seq"):
+        return []
+    limit = f"{config.max_length} tokens"
+    if config.windows and config.windows > 1:
+        limit = f"{config.windows} windows of {limit}"
+    return [f"A site reads up to {limit} of each text, and tells its own operator how many texts that cuts."]
 
 
 def _connect(

@@ -108,6 +108,8 @@ class Site:
             simulation = build_simulation(config, dataset)
         if fingerprint(simulation.runner) != job.fingerprint:
             raise Refusal("its copy of the model is not the server's")
+        for note in simulation.notes:  # such as how many texts are cut, which the server is not told
+            self.progress.say(note)
 
         client = self._build_client(config, dataset, simulation, state_folder)
         enforcer = PolicyEnforcer(client, self.policy, Journal(self.kit.path / JOURNAL))
