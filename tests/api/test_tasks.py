@@ -172,7 +172,7 @@ def test_a_bf16_base_exports_what_it_scored(train, job, form, dtype):
         ("target", "gpt2", {}, "Give --model an encoder with a decoder"),
         ("text", None, {"tune": "head"}, "--tune head is for classify and tag"),
         ("target", None, {"head_init": "solved"}, "--head-init solved is for classify and tag"),
-        ("target", None, {"best_by": "rouge1"}, "give loss"),
+        ("target", None, {"best_by": "accuracy"}, "give rouge1 or rouge2 or rougeL or loss"),
         ("target", "bart", {"max_target_length": 200}, "writes at most 130 tokens"),
         ("spans", None, {"beams": 2}, "--beams is for seq2seq and lm"),
         ("spans", None, {"windows": 2}, "--windows is for classify"),

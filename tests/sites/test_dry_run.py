@@ -15,7 +15,7 @@ NOISED = "always, with noise"
 
 
 def listed():
-    return [row["what"] for row in list_disclosures(Policy(), has_labels=True)]
+    return [row["what"] for row in list_disclosures(Policy(), has_labels=True, has_targets=True)]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
     }
     if summary["test"] and results.get("baselines"):
         summary["baselines"] = compare_baselines(results, summary["test"], clients)
-    for key in ("thresholds", "unseen", "canaries"):
+    for key in ("thresholds", "decoding", "unseen", "canaries"):
         if key in best_results:
             summary[key] = best_results[key]
     if config.is_private:

@@ -19,6 +19,7 @@ from fedloom.client.head_sums import HeadSample, feature_sums, sample_for_head, 
 from fedloom.client.transforms import Transform, update_transforms
 from fedloom.config import Split
 from fedloom.config.plan import Plan
+from fedloom.models.generation import decoding_with
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
@@ -37,6 +38,7 @@ from fedloom.protocol.messages import (
 )
 from fedloom.runs.client_state import StateStore
 from fedloom.tasks.base import Examples, Task
+from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.tasks.tag import Tag
 
 _RESIDUAL = "kept"  # the key of what top-k has not yet sent, in a client's stored state
@@ -68,12 +70,14 @@ class Client:
             case TryScales():
                 return self._try_scales(request)
             case Evaluate():
-                counts = self.task.metric_counts(self.runner, self.examples[request.split], full=request.full)
-                return MetricCounts(counts)
+                return self._evaluate(request)
 
     def describe(self) -> Description:
         """Return how much data the client holds."""
         training = self.examples["train"]
+        target_counts = None
+        if isinstance(self.task, Seq2Seq):
+            target_counts = self.task.target_counts(training, self.runner.tokenizer)
         return Description(
             rows={split: examples.rows for split, examples in self.examples.items()},
             tokens={split: int(examples.tokens.sizes.sum()) for split, examples in self.examples.items()},
@@ -81,7 +85,19 @@ class Client:
             examples=len(training),
             adjacent_tags=self.task.adjacent_tags(training) if isinstance(self.task, Tag) else None,
             weight=math.ceil(training.weight_of(np.arange(len(training)))),
+            target_counts=target_counts,
         )
+
+    def _evaluate(self, request: Evaluate) -> MetricCounts:
+        examples = self.examples[request.split]
+        if not isinstance(self.task, Seq2Seq):
+            return MetricCounts(self.task.metric_counts(self.runner, examples, full=request.full))
+        with decoding_with(self.runner, request.decoding):
+            counts = self.task.metric_counts(self.runner, examples, full=request.full)
+            if request.rouge_rate:
+                sample = examples.of_rows(examples.owners[examples.draws < request.rouge_rate])
+                counts |= self.task.rouge_counts(self.runner, sample)
+        return MetricCounts(counts)
 
     def _train(self, request: Train) -> Update:
         """Train for one round: load the state, run the algorithm, transform its update, and save the state."""

@@ -66,7 +66,10 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.fork and c.baselines
     ),
     "--length-penalty ranks beams, and there is one. Add --beams, or leave it out.": lambda c: (
-        c.length_penalty != 1 and c.beams == 1
+        c.length_penalty != 1 and c.beams in (None, 1)
+    ),
+    "--defaults 0.1 reads targets in the language of the texts. Leave it out, to give the languages.": lambda c: (
+        (c.source_language or c.target_language) and not c.release.tokenizes_targets
     ),
     "--momentum is SGD's. Add --optimizer sgd, or leave it out.": lambda c: (
         c.momentum is not None and c.optimizer != "sgd"

@@ -207,11 +207,23 @@ class ClientOptions(Options):
     max_target_length: int = option(
         128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3
     )
+    source_language: str | None = option(
+        None,
+        "CODE",
+        "For NLLB, mBART or M2M100, the texts' language, such as eng_Latn. Default: the model's own.",
+        Scope.SHARED,
+    )
+    target_language: str | None = option(
+        None,
+        "CODE",
+        "For those models, the targets' language. Default: the model's own, or else that of the texts.",
+        Scope.SHARED,
+    )
     prefix: str | None = option(
         None,
         "TEXT",
         "In classify and seq2seq, words to put before each text, such as E5's 'query:'; '' for none. Default: the "
-        "model's own.",
+        "model's own in classify, and none in seq2seq.",
         Scope.SHARED,
     )
     pooling: Literal["auto", "mean", "first"] = option(

@@ -22,6 +22,8 @@ class ReleaseDefaults:
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
     generic_model_types: tuple[str, ...] | None = None  # those that may take the generic fast path; None for any
     infers_case: bool = True  # a cased vocabulary is not lower-cased for lack of a tokenizer_config.json
+    tokenizes_targets: bool = True  # a seq2seq model's targets get their own pieces and language
+    chooses_decoding: bool = True  # a seq2seq run bans blank texts, and chooses its round and settings by ROUGE
 
 
 RELEASES: dict[ReleaseName, ReleaseDefaults] = {
@@ -30,11 +32,16 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
             "prefix": "",
             "split_key": "text",
             "windows": 1,
+            "beams": 1,
+            "min_new_tokens": 0,
+            "no_repeat": 0,
         },
         compares_label_names=False,
         follows_model_usage=False,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
         infers_case=False,
+        tokenizes_targets=False,
+        chooses_decoding=False,
     ),
     "0.2": ReleaseDefaults(),
 }

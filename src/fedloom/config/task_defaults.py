@@ -6,6 +6,8 @@ docs/results/defaults.md says how the numbers were chosen.
 from dataclasses import dataclass, replace
 
 from fedloom.config import Config, GenerationOptions, TaskName, conflicts, flag
+from fedloom.config.decoding import ROUGES
+from fedloom.config.releases import FIRST_RELEASE, RELEASES
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError, suggestion
 
@@ -37,7 +39,9 @@ _TAG = TaskDefaults(
     head_init="solved",
     head_rows=1000,
 )
-_SEQ2SEQ = TaskDefaults("google-t5/t5-small", ("loss",), {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4}, 128)
+_SEQ2SEQ = TaskDefaults(
+    "google-t5/t5-small", (*ROUGES, "loss"), {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4}, 128
+)
 _LM = TaskDefaults("distilbert/distilgpt2", ("loss",), {"fedavg": 3e-4, "fedsgd": 6e-4, "pooled": 3e-4}, 128)
 TASK_DEFAULTS: dict[Form, TaskDefaults] = {
     "label": _CLASSIFY,
@@ -54,7 +58,7 @@ _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
     "new_head": ("classify", "tag"),
     "prefix": ("classify", "seq2seq"),
-    "max_target_length": ("seq2seq",),
+    **dict.fromkeys(("max_target_length", "source_language", "target_language"), ("seq2seq",)),
     **dict.fromkeys((*GenerationOptions.model_fields, "canaries"), ("seq2seq", "lm")),
 }
 _WINDOWS = 8  # of 256 tokens, they fill one micro-batch on a CPU, so a long text takes no more memory than short ones
@@ -91,6 +95,8 @@ def with_task_defaults(
     }
     if task == "classify":
         defaults["windows"] = 1 if has_pairs or config.pair else _WINDOWS
+    if task == "seq2seq" and not config.release.chooses_decoding:
+        defaults["best_by"] = "loss"
     if form == "labels" and config.val != 0:
         defaults["threshold"] = "f1"
     config = config.model_copy(update={key: getattr(config, key) or value for key, value in defaults.items()})
@@ -115,8 +121,9 @@ def _can_solve_head_privately(config: Config, form: Form) -> bool:
 def _check_options_apply(config: Config, task: TaskName, form: Form) -> None:
     """Refuse an option that this task, or this form of rows, has no use for."""
     given = [key for key in sorted(Config.model_fields) if not config.is_default(key)]
+    neutral_values = RELEASES[FIRST_RELEASE].options  # such as one beam, which every task has always accepted
     for key in given:
-        if key in _USED_BY and task not in _USED_BY[key]:
+        if key in _USED_BY and task not in _USED_BY[key] and getattr(config, key) != neutral_values.get(key):
             users = " and ".join(_USED_BY[key])
             raise FedloomError(f"{flag(key)} is for {users}, and the task is {task}. Leave it out.")
         if key.startswith("lora_") and config.tune != "lora" and config.personalize != "adapter":

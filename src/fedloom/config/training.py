@@ -9,20 +9,43 @@ from fedloom.config.algorithms import ALGORITHMS, AlgorithmInfo, algorithm_info
 from fedloom.config.data import ReadOptions
 from fedloom.config.fields import Location, Names, Options, Plugin, Repeated, Scope, is_plugin, option
 
+MAX_BEAMS = 64
+
 
 class GenerationOptions(Options):
     """Generating text"""
 
-    beams: int = option(1, "N", "The width of the beam search; 1 is greedy.", Scope.SHARED, ge=1, le=64)
+    beams: int | None = option(
+        None,
+        "N",
+        "The width of the beam search; 1 is greedy. Default: 1, or in seq2seq chosen by validation ROUGE.",
+        Scope.SHARED,
+        ge=1,
+        le=MAX_BEAMS,
+    )
     max_new_tokens: int = option(128, "TOKENS", "The most tokens that the model may generate.", Scope.SHARED, ge=1)
-    min_new_tokens: int = option(0, "TOKENS", "The fewest tokens that the model must generate.", Scope.SHARED, ge=0)
+    min_new_tokens: int | None = option(
+        None,
+        "TOKENS",
+        "The fewest tokens that the model must generate. In seq2seq, only 0 allows a blank text. Default: 0, or in "
+        "seq2seq chosen by validation ROUGE, from 1 up.",
+        Scope.SHARED,
+        ge=0,
+    )
     length_penalty: float = option(1.0, "POWER", "With several beams, more than 1 favours long texts.", Scope.SHARED)
-    no_repeat: int = option(0, "N", "Never generate the same N-gram twice; 0 allows it.", Scope.SHARED, ge=0)
+    no_repeat: int | None = option(
+        None,
+        "N",
+        "Never generate the same N-gram of tokens twice; 0 allows it. Default: 0, or in seq2seq 3 unless the targets "
+        "repeat themselves.",
+        Scope.SHARED,
+        ge=0,
+    )
     temperature: float = option(0.0, "T", "Above 0, tokens are sampled at this temperature.", Scope.SHARED, ge=0)
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
-        if self.min_new_tokens > self.max_new_tokens:
+        if (self.min_new_tokens or 0) > self.max_new_tokens:
             raise ValueError(f"--min-new-tokens is more than --max-new-tokens, {self.max_new_tokens}. Change one")
         return self
 
@@ -142,7 +165,7 @@ class TrainingOptions(Options):
     best_by: str | None = option(
         None,
         "SCORE",
-        "The validation score that chooses the best round, such as macro_f1 or loss. Default: by task.",
+        "The validation score that chooses the best round, such as macro_f1, rougeL or loss. Default: by task.",
         Scope.SHARED,
     )
     threshold: str | None = option(

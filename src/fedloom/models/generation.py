@@ -1,17 +1,23 @@
 """Generate text with transformers' own decoding."""
 
-from collections.abc import Container
+import copy
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from fedloom.config import GenerationOptions
+from fedloom.config import Config
+from fedloom.config.decoding import FIXED_DECODING, GREEDY, Decoding, with_given
+from fedloom.models.blank_tokens import no_blank_settings
 from fedloom.models.load import quietly, seeded
 from fedloom.models.runner import ModelRunner
+from fedloom.models.targets import decoder_start_id, leading_token_id
 from fedloom.models.tokens import Tokens, longest_first
 
+GENERATION_COST = 3  # of generating for a row with one beam, in forward passes over it
 _KEPT_TOKEN_IDS = (
     "bos_token_id",
     "pad_token_id",
@@ -23,7 +29,7 @@ _MAX_SEQUENCES = {"cpu": 32, "cuda": 256}  # in a batch: rows times beams
 _MICRO_BATCHES_PER_BATCH = 4  # generation keeps no activations for a backward pass, so more tokens fit
 
 
-def build_generation_config(model: Any, tokenizer: Any, options: GenerationOptions) -> Any:
+def build_generation_config(model: Any, tokenizer: Any, config: Config) -> Any:
     """Return a `GenerationConfig` with these options and the model's special tokens, but none of its other defaults."""
     stock = model.generation_config
     settings = {name: getattr(stock, name, None) for name in _KEPT_TOKEN_IDS}
@@ -31,20 +37,62 @@ def build_generation_config(model: Any, tokenizer: Any, options: GenerationOptio
     stop_ids = sorted(token_id for token_id in candidates if token_id is not None)
     if settings["pad_token_id"] is None and stop_ids:
         settings["pad_token_id"] = stop_ids[0]
-    if options.beams > 1:
-        settings["length_penalty"] = options.length_penalty
-    if options.temperature:
-        settings["temperature"] = options.temperature
+    if model.config.is_encoder_decoder and config.release.tokenizes_targets:
+        settings |= _target_start(model, tokenizer, settings)
+    avoids_blanks = model.config.is_encoder_decoder and config.release.chooses_decoding
+    decoding = with_given(FIXED_DECODING if avoids_blanks else GREEDY, config)
+    settings |= _decoding_settings(model, tokenizer, decoding, avoids_blanks=avoids_blanks)
+    if decoding.beams > 1:
+        settings["length_penalty"] = config.length_penalty
+    if config.temperature:
+        settings["temperature"] = config.temperature
         settings["top_k"] = 0
     return transformers.GenerationConfig(
         **settings,
         eos_token_id=stop_ids or None,
-        num_beams=options.beams,
-        do_sample=options.temperature > 0,
-        max_new_tokens=options.max_new_tokens,
-        min_new_tokens=options.min_new_tokens or None,
-        no_repeat_ngram_size=options.no_repeat or None,
+        do_sample=config.temperature > 0,
+        max_new_tokens=config.max_new_tokens,
     )
+
+
+def _target_start(model: Any, tokenizer: Any, stock: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings under which a generated text starts as every target does in training."""
+    start_id = decoder_start_id(tokenizer, model.config)
+    leading_id = leading_token_id(tokenizer)
+    return {
+        "decoder_start_token_id": stock["decoder_start_token_id"] if start_id is None else start_id,
+        "forced_bos_token_id": stock["forced_bos_token_id"] if leading_id is None else leading_id,
+    }
+
+
+def _decoding_settings(model: Any, tokenizer: Any, decoding: Decoding, *, avoids_blanks: bool) -> dict[str, Any]:
+    settings = {
+        "num_beams": decoding.beams,
+        "min_new_tokens": decoding.min_new_tokens or None,
+        "no_repeat_ngram_size": decoding.no_repeat or None,
+        "begin_suppress_tokens": None,
+        "bad_words_ids": None,
+    }
+    if avoids_blanks and decoding.min_new_tokens:
+        settings |= no_blank_settings(tokenizer, len(model.get_output_embeddings().weight))
+    return settings
+
+
+@contextmanager
+def decoding_with(runner: ModelRunner, decoding: Decoding | None) -> Iterator[None]:
+    """Make a seq2seq model generate with these settings for a while. With None, it keeps its own."""
+    if decoding is None:
+        yield
+        return
+    model = runner.model
+    own = model.generation_config
+    model.generation_config = copy.copy(own)
+    try:
+        for name, value in _decoding_settings(model, runner.tokenizer, decoding, avoids_blanks=True).items():
+            setattr(model.generation_config, name, value)
+        yield
+    finally:
+        model.generation_config = own
 
 
 def _end_of_turn_id(tokenizer: Any) -> int | None:
@@ -81,7 +129,7 @@ def _generate(runner: ModelRunner, tokens: Tokens, seed: int) -> list[str]:
             generated = model.generate(**inputs)[:, prefix_length:]
             for row, ids in zip(rows, generated.tolist(), strict=True):
                 texts[row] = runner.tokenizer.decode(_before_stop(ids, stop_ids), skip_special_tokens=True)
-            runner.on_work(int(tokens.lengths[rows].sum()))
+            runner.on_work(GENERATION_COST * model.generation_config.num_beams * int(tokens.sizes[rows].sum()))
     return texts
 
 

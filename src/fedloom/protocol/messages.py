@@ -9,6 +9,7 @@ from typing import Literal
 from torch import Tensor
 
 from fedloom.config import Split
+from fedloom.config.decoding import Decoding
 from fedloom.config.plan import Plan, Release
 from fedloom.config.policy_keys import PolicyKey
 from fedloom.protocol.base import HeadRequest, Reply, Request, SummedRequest
@@ -28,6 +29,7 @@ class Description(Reply):
     examples: int  # training rows, with each window of a tagged or modelled text counted
     adjacent_tags: list[list[int]] | None = None  # how often each tag is followed by each, in the training rows
     weight: int = 0  # of an update that covers those rows once: their outputs, or the units that DP protects
+    target_counts: dict[str, int] | None = None  # in seq2seq, each of `TARGET_COUNTS` in the training rows
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Evaluate(Request):
     split: Split
     weights: Tensor
     full: bool = False  # all that a test report needs, computed as the exported model would
+    decoding: Decoding | None = None  # how a seq2seq model generates, if not by the run's options alone
+    rouge_rate: float = 0.0  # the share of the rows that is sampled for ROUGE, when it is not `full`
 
 
 # The closed-form head
@@ -355,6 +359,7 @@ class DeliverModel(Request):
     round: int
     plan: Plan
     thresholds: dict[str, float]
+    decoding: Decoding | None = None
 
 
 @dataclass(frozen=True)

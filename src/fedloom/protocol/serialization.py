@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedloom.config.decoding import Decoding
 from fedloom.config.plan import Plan, Release
 from fedloom.protocol import messages  # noqa: F401 - importing them fills MESSAGE_TYPES
 from fedloom.protocol.base import MESSAGE_TYPES, Message
@@ -52,7 +53,7 @@ def pack(value: object) -> tuple[str, dict[str, Tensor]]:
 
 def unpack(header: str | bytes, tensors: Mapping[str, Tensor], kinds: Iterable[type] = ()) -> Any:
     """Return the value that `pack` was given. `kinds` are the dataclasses that it may hold, beside messages."""
-    types = {_kind_of(each): each for each in (*MESSAGE_TYPES.values(), Plan, Release, *kinds)}
+    types = {_kind_of(each): each for each in (*MESSAGE_TYPES.values(), Plan, Release, Decoding, *kinds)}
 
     def decode(part: dict[str, Any]) -> object:
         match part.pop(_KIND, None):

@@ -6,6 +6,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedloom.config import flag
 from fedloom.errors import counted, quoted_list
 from fedloom.reporting.format import format_bytes, format_duration, format_score, headline, points, score_names
 from fedloom.runs.folder import ENDED
@@ -72,6 +73,9 @@ def quality(run: Summary) -> Iterator[str]:
         yield f"Its bias is moved so that it says {label!r} from a probability of {threshold:.3g}, as validation chose."
     elif thresholds:
         yield "Its biases are moved by a threshold for each label, as validation chose."
+    if "decoding" in run:
+        flags = " ".join(f"{flag(key)} {value}" for key, value in run["decoding"].items())
+        yield f"It generates with {flags}."
 
 
 def _test_sentence(test: Mapping[str, Any] | None) -> str:

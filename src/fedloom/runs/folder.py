@@ -99,6 +99,10 @@ class RunFolder:
         except DamagedFileError as damage:
             raise damage.with_remedy(self.rebuild_remedy()) from None
 
+    def decoding(self) -> dict[str, int]:
+        """Return the options for generating text that a seq2seq run settled on when its rounds were over."""
+        return dict(self.manifest().get("decoding", {}))
+
     def analysis(self) -> dict[str, Any]:
         """Return the contents of analysis.json, which are empty until it is written."""
         if not self.analysis_path.exists():

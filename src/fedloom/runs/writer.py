@@ -9,6 +9,7 @@ import tomli_w
 from torch import Tensor
 
 from fedloom.config import Config
+from fedloom.config.decoding import ROUGES
 from fedloom.errors import DamagedFileError, FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
@@ -62,6 +63,7 @@ class RunWriter:
         self.folder = folder
         self._event_count = 0  # the lines of events.jsonl
         self._best_rounds: list[int] = []  # the best round as it stood after each of the last two rounds
+        self._keeps_round_0 = False
 
     def create(self, config: Config, manifest: Mapping[str, Any], partition: Mapping[str, Any] | None) -> None:
         """Write a new run's first files. The run exists once run.json does, so that comes last."""
@@ -139,6 +141,7 @@ class RunWriter:
             given = sorted({*given, "rounds"})
         self.update(status="running", given=given, **dict.fromkeys(_ENDING_KEYS))
         self.write_config(config)
+        self._keeps_round_0 = config.best_by in ROUGES  # it is a candidate again, under the final decoding settings
 
         if point is None:
             last_round = -1
@@ -174,6 +177,8 @@ class RunWriter:
         """
         folder = self.folder
         kept = set()
+        if self._keeps_round_0:
+            kept.add(folder.weights_path(0))
         for round in (last_round, last_round - 1):
             kept |= {folder.weights_path(round), folder.optimizer_path(round)}
         for round in self._best_rounds:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedloom import seeds
 from fedloom.config import SPLITS, Split
+from fedloom.config.decoding import ROUGES, Decoding
 from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.flat_params import ParamLayout
@@ -26,6 +27,10 @@ from fedloom.tasks.base import Scores, Task
 _MAX_HEAD_CLIENTS = 256  # that the closed-form head is solved from
 _MIN_HEAD_ROWS = 5  # of each label in the head's sample, below which the run warns
 _SECURE_SUM_ATTEMPTS = 3
+# The validation rows that text is generated for: one for so many training rows, within these bounds.
+_TRAINING_ROWS_PER_ROUGE_ROW = 30
+_MIN_ROUGE_ROWS = 64
+_MAX_ROUGE_ROWS = 300
 
 
 class Diverged(Exception):
@@ -72,6 +77,7 @@ class Federation:
     fewest: int = 0  # the fewest members of a secure sum that every site accepts
     downloads: Downloads = field(default_factory=Downloads)
     counts_downloads: bool = True  # that takes a pass over the weights for each request
+    decoding: Decoding | None = None  # how a seq2seq model generates; None leaves it to the clients' own model
 
     # Since `clear`:
     dropped: dict[str, Failure] = field(default_factory=dict)
@@ -222,14 +228,31 @@ class Federation:
         remedy = "Raise --head-rows, or use --head-init random."
         return [f"The closed-form head will see under {_MIN_HEAD_ROWS} rows of {quoted_list(rare)}. {remedy}"]
 
-    def evaluate(self, weights: Tensor, group: ClientGroup, split: Split) -> tuple[Scores | None, dict[str, Scores]]:
-        """Return the scores over all of a split's rows, or None if it has none, and each client's own scores."""
+    def rouge_rate(self) -> float:
+        """Return the share of the validation rows that is sampled for ROUGE."""
+        train_rows = sum(client.rows["train"] for client in self.clients.described.values())
+        val_rows = sum(client.rows["val"] for client in self.evaluators["val"].described.values())
+        wanted = min(max(train_rows // _TRAINING_ROWS_PER_ROUGE_ROW, _MIN_ROUGE_ROWS), _MAX_ROUGE_ROWS)
+        return min(wanted / max(val_rows, 1), 1.0)
+
+    def evaluate(
+        self, weights: Tensor, group: ClientGroup, split: Split, *, with_rouge: bool = False
+    ) -> tuple[Scores | None, dict[str, Scores]]:
+        """Return the scores over all of a split's rows, or None if it has none, and each client's own scores.
+
+        `with_rouge` adds ROUGE on a sample of the validation rows.
+        """
         is_test = split == "test"
         score = self.task.report if is_test else self.task.scores
         sums = Sum()
         if group is self.clients:
             sums = Sum(record=lambda reply: score(reply.counts))
-        self.ask(group, dict.fromkeys(group.holding(split), Evaluate(split, weights, full=is_test)), sums)
+        rouge_rate = self.rouge_rate() if with_rouge else 0.0
+        request = Evaluate(split, weights, full=is_test, decoding=self.decoding, rouge_rate=rouge_rate)
+        self.ask(group, dict.fromkeys(group.holding(split), request), sums)
+        for client_scores in sums.records.values():
+            if client_scores.get("rouge_rows") == 0:  # none of its rows is in the sample
+                client_scores.update(dict.fromkeys(ROUGES))
         counts = sums.finish()
         if not counts:
             return None, sums.records
@@ -244,7 +267,7 @@ class Federation:
             client_sums = Sum()
             for split in SPLITS:
                 if description.rows[split]:
-                    self.ask(group, {name: Evaluate(split, weights, full=True)}, client_sums)
+                    self.ask(group, {name: Evaluate(split, weights, full=True, decoding=self.decoding)}, client_sums)
             scores_by_client[name] = self.task.report(client_sums.finish())
             all_sums.merge(client_sums)
         return self.task.report(all_sums.finish()), scores_by_client

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
+from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
@@ -154,7 +155,8 @@ class RoundLoop:
     def _validate(self, round: int) -> tuple[Scores | None, ScoresByClient]:
         if not self.plan.is_eval_round(round):
             return None, {}
-        return self.federation.evaluate(self.weights, self.federation.evaluators["val"], "val")
+        with_rouge = self.plan.best_by in ROUGES
+        return self.federation.evaluate(self.weights, self.federation.evaluators["val"], "val", with_rouge=with_rouge)
 
     def _is_model_checked(self) -> bool:
         """Return whether validation, or solving the head, tests the model in the rounds that are evaluated."""

@@ -30,7 +30,7 @@ class JobResult:
 
     @property
     def val_score_name(self) -> str | None:
-        """Return the name of the headline score in validation, where a generative model is only teacher-forced."""
+        """Return the name of the headline score in validation, which has ROUGE only if that chooses the round."""
         for record in self.summary["rounds"]:
             if record["val"]:
                 return score_names(record["val"])[0]

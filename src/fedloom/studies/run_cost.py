@@ -39,7 +39,6 @@ _DISK_BYTES_PER_SECOND = 5e8
 _MAUVE_SECONDS_PER_ROW = 0.1
 _PERSONAL_EPOCHS = 3
 _SLOPE_TRAINING_PASSES = 4  # the cost of replaying a client's training, in forward passes over its rows
-_SEQ2SEQ_TEST_PASSES = 3  # the test is in fp32, and has to generate
 _TIMED_BATCH_TOKENS = 600
 
 # Runs that agree on these options tokenise the same rows and compute with the same model.
@@ -169,8 +168,7 @@ def _run_tokens(config: Config, federation: Federation, plan: Plan) -> float:
         tokens += round_tokens
     elif config.has_personal_models:
         tokens += _PERSONAL_EPOCHS * TRAINING_COST * train_tokens
-    test_passes = _SEQ2SEQ_TEST_PASSES if config.task == "seq2seq" else 1
-    return float(tokens + test_passes * _test_tokens(federation))
+    return float(tokens + _test_tokens(federation))
 
 
 def _slope_tokens(federation: Federation, max_clients: int) -> float:

@@ -1,12 +1,14 @@
 """Choose the task for each form of data."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from fedloom.config import Config, flag
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
 from fedloom.models.load import NO_LENGTH_LIMIT, load_model_config, load_tokenizer
 from fedloom.models.prefix import prefix_of, with_prefix
+from fedloom.models.targets import decoder_start_id, set_languages
 from fedloom.models.usage import with_model_usage
 from fedloom.tasks.base import Task
 from fedloom.tasks.chat_template import PLAIN_TEMPLATE
@@ -42,7 +44,7 @@ def open_task(
         case "spans" | "words":
             task = _tag_task(Scheme(tuple(labels), has_spans=form == "spans"), gaps)
         case "target":
-            task = _seq2seq_task(config)
+            task = _seq2seq_task(config, tokenizer)
         case _:
             task = LanguageModel(form, config.seed)
     load_model_config(config.model, task.head, config.revision)
@@ -55,10 +57,15 @@ def _tag_task(scheme: Scheme, gaps: Iterable[Iterable[str]]) -> Tag:
     return Tag(scheme, tuple(sorted(distinct_gaps, key=sorted)))
 
 
-def _seq2seq_task(config: Config) -> Seq2Seq:
+def _seq2seq_task(config: Config, tokenizer: Any) -> Seq2Seq:
     model_config = load_model_config(config.model, Seq2Seq.head, config.revision)
-    decoder_start_id = getattr(model_config, "decoder_start_token_id", None)
-    if decoder_start_id is None:
+    set_languages(tokenizer, model_config, config)
+    tokenizes_targets = config.release.tokenizes_targets
+    if tokenizes_targets:
+        start_id = decoder_start_id(tokenizer, model_config)
+    else:
+        start_id = getattr(model_config, "decoder_start_token_id", None)
+    if start_id is None:
         raise FedloomError(
             f"The config of {config.model} names no decoder_start_token_id. Add it, or use another model."
         )
@@ -67,4 +74,4 @@ def _seq2seq_task(config: Config) -> Seq2Seq:
         value = getattr(config, key)
         if value > limit:
             raise FedloomError(f"{flag(key)} is {value}, but {config.model} writes at most {limit} tokens. Lower it.")
-    return Seq2Seq(decoder_start_id, config.max_target_length, config.prefix or "", config.seed)
+    return Seq2Seq(start_id, config.max_target_length, config.prefix or "", config.seed, tokenizes_targets)

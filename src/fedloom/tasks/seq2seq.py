@@ -1,4 +1,4 @@
-"""Sequence to sequence: summaries, headlines, translation. Only a full evaluation generates, since that is slow."""
+"""Sequence to sequence: summaries, headlines, translation. Generating is slow, so validation does it on a sample."""
 
 import unicodedata
 from array import array
@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from fedloom.config.decoding import MIN_LENGTHS, NGRAM_SIZES, ROUGES, TARGET_COUNTS
 from fedloom.corpus import WORD, Corpus
+from fedloom.models.blank_tokens import blank_tokens
 from fedloom.models.generation import generate
 from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
+from fedloom.models.targets import TargetTokenizer, leading_token_id
 from fedloom.models.tokens import Indices, Tokens, TokensBuilder
 from fedloom.tasks.base import Counts, Encoded, Examples, Scores
 from fedloom.tasks.generative import GenerativeTask
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.tokenization import TextTokenizer
 
-ROUGES = ("rouge1", "rouge2", "rougeL")
 _MAX_UNKNOWN_SHARE = 0.05  # of the targets, with an unknown token; English ones too have a stray sign now and then
 
 
@@ -30,6 +32,7 @@ class Seq2Seq(GenerativeTask):
     max_target_length: int
     prefix: str = ""
     seed: int = 0
+    tokenizes_targets: bool = True  # as targets; if not, in the pieces and the language of the texts
 
     head = Head("seq2seq")
 
@@ -77,6 +80,8 @@ class Seq2Seq(GenerativeTask):
 
     def _encode_targets(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> tuple[Tokens, np.ndarray, int]:
         """Return the decoder's inputs, the ids that it should predict, and how many targets were truncated."""
+        if self.tokenizes_targets:
+            text_tokenizer = replace(text_tokenizer, tokenizer=TargetTokenizer(text_tokenizer.tokenizer))
         builder = TokensBuilder()
         targets = array("i")
         truncated = 0
@@ -89,27 +94,65 @@ class Seq2Seq(GenerativeTask):
             targets.extend(ids)
         return builder.build(), np.asarray(targets), truncated
 
+    def target_counts(self, examples: Examples, tokenizer: Any) -> dict[str, int] | None:
+        """Return how many targets each ban on blank, repetitive or short texts would keep the model from writing."""
+        if not self.tokenizes_targets:  # a run of fedloom 0.1 has no use for them
+            return None
+        tokens = blank_tokens(tokenizer)
+        markers = tokens.special - {tokenizer.unk_token_id}
+        first = 0 if leading_token_id(tokenizer) is None else 1
+        counts = dict.fromkeys(TARGET_COUNTS, 0)
+        for target in np.split(examples.targets, np.cumsum(examples.tokens.outputs))[:-1]:
+            ids = target[first:].tolist()
+            written = (token_id for token_id in ids if token_id not in tokens.spaces)
+            counts["begin_blank"] += next(written, None) in markers
+            for length in MIN_LENGTHS:
+                counts[f"under_{length}"] += len(target) - 1 < length  # its end token does not count
+            for size in NGRAM_SIZES:
+                if not _repeats_ngram(ids, size):
+                    break
+                counts[f"repeat_{size}"] += 1
+        return counts
+
     def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
         """Return the sums behind the loss, and with `full` those behind ROUGE."""
         counts = super().metric_counts(runner, examples, full=full)
         if full and examples.references is not None:
-            outputs = generate(runner, examples.tokens, self.seed)
-            for name, row_scores in rouge(list(examples.references), outputs).items():
-                counts[name] = scores.ratio_sums(row_scores, np.ones(len(row_scores)))
+            counts |= self.rouge_counts(runner, examples)
         return counts
+
+    def rouge_counts(self, runner: ModelRunner, examples: Examples) -> Counts:
+        """Generate a text for each example, and return the sums behind ROUGE."""
+        assert examples.references is not None
+        outputs = generate(runner, examples.tokens, self.seed)
+        row_scores = rouge(list(examples.references), outputs)
+        return {name: scores.ratio_sums(row_scores[name], np.ones(len(outputs))) for name in ROUGES}
+
+    def scores(self, counts: Counts) -> Scores:
+        """Return the loss and the perplexity. If texts were generated, add ROUGE and the rows that it covers."""
+        loss_scores = super().scores(counts)
+        if "rouge1" not in counts:
+            return loss_scores
+        rouge_scores = {name: scores.ratio(counts[name]) for name in ROUGES}
+        return rouge_scores | loss_scores | {"rouge_rows": scores.ratio_rows(counts["rouge1"])}
 
     def report(self, counts: Counts) -> Scores:
         """Return ROUGE, the loss and the perplexity, with intervals."""
         report = super().report(counts)
-        rouge_scores = {name: scores.ratio(counts[name]) for name in ROUGES}
         rouge_intervals = {name: scores.ratio_interval(counts[name]) for name in ROUGES}
         report["intervals"] = rouge_intervals | report["intervals"]
-        return rouge_scores | report
+        del report["rouge_rows"]  # it covers them all
+        return report
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         """Return the text generated for each row."""
         sources, _ = self._encode_sources(text_tokenizer, corpus)
         return [{"output": text.strip()} for text in generate(runner, sources, self.seed)]
+
+
+def _repeats_ngram(ids: list[int], size: int) -> bool:
+    ngrams = list(zip(*(ids[start:] for start in range(size)), strict=False))
+    return len(set(ngrams)) < len(ngrams)
 
 
 def _unknown_share(examples: Examples, tokenizer: Any) -> float:

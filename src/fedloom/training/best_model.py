@@ -175,7 +175,10 @@ def _open_task(
     changes |= options.model_dump(include=options.model_fields_set & set(GenerationOptions.model_fields))
     changes |= {"device": device, "precision": stored.base_precision, "kernel": "blas", "threads": None}
     assert stored.task
-    config = validate(Config, stored.model_dump() | changes)
+    chosen = folder.decoding()
+    if changes.get("temperature") and stored.beams is None:  # the beams were chosen for a search, and not for sampling
+        chosen.pop("beams", None)
+    config = validate(Config, stored.model_dump() | chosen | changes)
     config = with_task_defaults(config, stored.task, manifest["form"], manifest["labels"])
     task, text_tokenizer = open_task(config, manifest["form"], manifest["labels"])
     return config, task, text_tokenizer

@@ -1,7 +1,7 @@
 """Measure how much of the planted canaries a model has memorised (Carlini et al. 2019)."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from fedloom import seeds
-from fedloom.config import Config, GenerationOptions
+from fedloom.config import Config
+from fedloom.config.decoding import GREEDY
 from fedloom.corpus import Corpus
 from fedloom.data.inject.canaries import SECRET_DIGITS, canary_corpus_of, make_canaries, random_secret
 from fedloom.errors import FedloomError
@@ -35,7 +36,7 @@ def measure_canaries(config: Config, simulation: Simulation) -> dict[str, Any]:
     """Return each canary's exposure and whether the model completes it, under the weights that are bound."""
     canaries = make_canaries(config)
     losses = _secret_losses(config, simulation)
-    completions = _greedy_completions(simulation, [canary.prompt for canary in canaries])
+    completions = _greedy_completions(config, simulation, [canary.prompt for canary in canaries])
     records: list[dict[str, Any]] = []
     for canary, canary_losses, completion in zip(canaries, losses, completions, strict=True):
         records.append(
@@ -70,13 +71,13 @@ def _secret_losses(config: Config, simulation: Simulation) -> np.ndarray:
     return task.row_losses(simulation.runner, examples, exact=False).reshape(len(canaries), -1)
 
 
-def _greedy_completions(simulation: Simulation, prompts: list[str]) -> list[str]:
+def _greedy_completions(config: Config, simulation: Simulation, prompts: list[str]) -> list[str]:
     """Return what the model writes after each prompt, whatever the run's options for generation."""
     runner = simulation.runner
     model = runner.model
-    options = GenerationOptions.model_validate({"max_new_tokens": 2 * SECRET_DIGITS + 1})
+    greedy = asdict(GREEDY) | {"temperature": 0.0, "max_new_tokens": 2 * SECRET_DIGITS + 1}
     run_generation_config = model.generation_config
-    model.generation_config = build_generation_config(model, runner.tokenizer, options)
+    model.generation_config = build_generation_config(model, runner.tokenizer, config.model_copy(update=greedy))
     try:
         corpus = Corpus(prompts, [None] * len(prompts))
         predictions = simulation.task.predict(runner, simulation.text_tokenizer, corpus)

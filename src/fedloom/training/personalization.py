@@ -52,7 +52,7 @@ def personal_runner(config: Config, folder: RunFolder, tokenizer: Any, task: Tas
         changes["base_precision"] = "fp32"  # in bf16, a closed-form head's large weights would no longer cancel
         if tune == "linear:1":  # and dropout would drown its logits
             changes |= {"head_init": "random", "dropout": 0.0}
-    personal_config = config.model_copy(update=changes)
+    personal_config = config.model_copy(update=folder.decoding() | changes)
     return personal_config, build_runner(personal_config, tokenizer, task.head, keeps_head=True)
 
 

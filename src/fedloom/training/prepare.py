@@ -17,6 +17,7 @@ from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.models.build import fingerprint
 from fedloom.runs.config_file import with_absolute_paths
+from fedloom.server.decoding import first_decoding
 from fedloom.server.dp_budget import calibrate_noise
 from fedloom.server.federation import Federation
 from fedloom.server.roles import Roster
@@ -97,6 +98,7 @@ def prepare_run(
     clients = federation.clients.described.values()
     plan, algorithm_reason = plan_rounds(config, simulation.task_defaults, clients, simulation.runner.trainable.shape)
     plan = calibrate_noise(plan, clients, federation.layout)
+    federation.decoding = first_decoding(config, clients)
     if stored_manifest is None:
         check_privacy(config, plan, simulation, federation)
     return PreparedRun(config, plan, simulation, federation, roster, algorithm_reason, fork_notes)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
@@ -28,6 +29,7 @@ from fedloom.simulation.simulation import Simulation
 from fedloom.training.baselines import Baseline, pending_baselines, train_baseline
 from fedloom.training.best_model import TrainedModel
 from fedloom.training.canaries import measure_canaries
+from fedloom.training.decoding import adopt_decoding, settle_decoding
 from fedloom.training.forecast.resources import peak_memory_mb
 from fedloom.training.fork import load_fork
 from fedloom.training.personalization import train_personal_models
@@ -82,7 +84,8 @@ class Trainer:
             raise
         if self.deliver:  # the run has ended whether or not this succeeds, and a resume makes up for what is lacking
             thresholds = self.folder.results().get("thresholds", {})
-            self.deliver(DeliverModel(self.weights, self.folder.manifest()["best_round"], self.plan, thresholds))
+            best_round = self.folder.manifest()["best_round"]
+            self.deliver(DeliverModel(self.weights, best_round, self.plan, thresholds, self.federation.decoding))
 
     def _finish(
         self, state: ServerState, loop: RoundLoop, initial_weights: Tensor, early_result: RunResult | None
@@ -92,7 +95,7 @@ class Trainer:
         recorder = RoundRecorder(self.prepared, loop, state, self.writer, self.progress)
         with self._progress_bar(recorder, baselines):
             result = early_result or loop.run(state, recorder.commit)
-            self._load_best_round(loop, result.best_round)
+            result = self._load_best_model(loop, result, recorder.state)
             self._choose_thresholds()
             self._save_model()
             final_bytes_down = self._final_download_bytes(recorder.state, result.best_round)
@@ -144,6 +147,19 @@ class Trainer:
         self.progress.describe(f"Round {recorder.state.round + 1} of {self.plan.rounds}")
         return self.progress.working(recorder.total_work + sum(baseline.work for baseline in baselines))
 
+    def _load_best_model(self, loop: RoundLoop, result: RunResult, state: ServerState) -> RunResult:
+        """Load the best round, and choose a seq2seq model's decoding settings. Return `result` with the round kept."""
+        federation = self.federation
+        if not federation.decoding or not federation.evaluators["val"].holding("val"):
+            self._load_best_round(loop, result.best_round)
+            return result
+        best_round = state.best_round  # the result of a run that is repaired may already name round 0 in its place
+        self._load_best_round(loop, best_round)
+        self.progress.describe("Choosing how to generate")
+        with contextlib.suppress(Diverged):  # the test reports it
+            best_round = settle_decoding(federation, self.weights, self.config, self.folder, best_round)
+        return replace(result, best_round=best_round)
+
     def _load_best_round(self, loop: RoundLoop, best_round: int) -> None:
         """Free the server optimiser's state, and replace the last round's weights by the best round's."""
         loop.algorithm_state.clear()
@@ -159,6 +175,7 @@ class Trainer:
 
     def _save_model(self) -> None:
         self.simulation.runner.bind(self.weights)
+        adopt_decoding(self.federation.decoding, self.simulation.runner, self.config, self.writer)
         write_model(self.writer, self.simulation, self.config)
 
     def _final_download_bytes(self, state: ServerState, best_round: int) -> int:
@@ -168,7 +185,8 @@ class Trainer:
         return Downloads(state.held_parts).send(dict.fromkeys(names, delivery))
 
     def _is_tested(self, round: int) -> bool:
-        return bool(self.folder.results().get("best_round") == round)
+        results = self.folder.results()
+        return bool(results.get("best_round") == round and results.get("decoding", {}) == self.folder.decoding())
 
     def _test(self, result: RunResult) -> RunResult:
         """Store the best model's test scores. Return `result`, or a divergence if the scores are not finite."""
@@ -179,6 +197,8 @@ class Trainer:
         federation.dropped = {}
         unseen_clients = self.prepared.roster.having(UNSEEN)
         optional_scores = {}
+        if federation.decoding:
+            optional_scores["decoding"] = self.folder.decoding()
         try:
             test_scores, client_scores = federation.evaluate(self.weights, federation.evaluators["test"], "test")
             if unseen_clients:
@@ -191,6 +211,9 @@ class Trainer:
             return RunResult("diverged", result.best_round, StopReason.TEST_NOT_FINITE, f"on the test rows {error}")
         for name, failure in federation.dropped.items():
             self.progress.say(f"The test scores leave out {name}: {failure.reason}.")
+        stored = self.folder.results()
+        if stored.get("untouched") and stored.get("decoding", {}) != self.folder.decoding():
+            self.writer.add_results(untouched=None)  # it was scored under other settings
         self.writer.add_results(
             best_round=result.best_round,
             test=test_scores,
@@ -210,7 +233,7 @@ class Trainer:
     def _train_baselines(self, baselines: list[Baseline], initial_weights: Tensor) -> None:
         """Train the baselines, and score a generative model as it was before any training. This empties the list."""
         is_generative = self.simulation.runner.trainable.is_generative
-        if baselines and is_generative and "untouched" not in self.folder.results():
+        if self.config.baselines and is_generative and not self.folder.results().get("untouched"):
             self.progress.describe("The untouched model")
             scores, _ = self.federation.evaluate(initial_weights, self.federation.evaluators["test"], "test")
             self.writer.add_results(untouched=scores)

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedloom.analysis.site_status import site_status
 from fedloom.config import Config
+from fedloom.config.decoding import Decoding
 from fedloom.data.dataset import load_server_dataset
 from fedloom.errors import FedloomError
 from fedloom.protocol.messages import DeliverModel, Description
@@ -53,7 +54,10 @@ def _load_final_model(folder: RunFolder, run: PreparedRun) -> DeliverModel:
     thresholds = folder.results().get("thresholds", {})
     checkpoints.load_into(folder.weights_path(best_round), runner.layout.named(runner.weights))
     apply_thresholds(runner.weights, runner.layout, run.simulation.task.head.labels, thresholds)
-    return DeliverModel(runner.weights, best_round, run.plan, thresholds)
+    decoding = None
+    if folder.decoding():
+        decoding = Decoding(**folder.decoding())
+    return DeliverModel(runner.weights, best_round, run.plan, thresholds, decoding)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fedloom.algorithms import compression
 from fedloom.config import SPLITS
+from fedloom.config.decoding import ROUGES, TARGET_COUNTS
 from fedloom.corpus import Form
 from fedloom.models.flat_params import ParamLayout
 from fedloom.privacy.secagg import encoding, masks
@@ -105,6 +106,11 @@ class ReplyValidator:
         counts += [*description.rows.values(), *description.tokens.values()]
         if not all(0 <= count < _COUNT_LIMIT for count in counts):
             raise ValueError("a count is out of range")
+        if description.target_counts is not None:
+            if description.target_counts.keys() != set(TARGET_COUNTS):
+                raise ValueError("the counts of the targets are not those that a run uses")
+            if not all(0 <= count <= description.examples for count in description.target_counts.values()):
+                raise ValueError("a count of the targets is out of range")
         if description.adjacent_tags:
             assert self.task
             tag_count = len(self.task.head.labels)
@@ -163,6 +169,9 @@ class ReplyValidator:
                 _check_sparse_counts(counts, sparse_shapes[name])
             elif counts.is_sparse:
                 raise ValueError("counts that should be dense are sparse")
+
+        if request.rouge_rate and not reply.counts.keys() >= set(ROUGES):
+            raise ValueError("ROUGE was asked for, and is missing")
 
         dense_counts = [counts for counts in reply.counts.values() if not counts.is_sparse]
         if not all(counts.isfinite().all() for counts in dense_counts):

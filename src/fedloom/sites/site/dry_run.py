@@ -27,6 +27,7 @@ class Disclosure(Enum):
     EMBEDDING_UPDATES = "Changes to the word embeddings, which show the words that it uses"
     LABEL_NAMES = "The names of its labels"
     LABEL_COUNTS = "Its rows of each label"
+    TARGET_COUNTS = "How many of its targets are short, repeat themselves, or begin with a special token"
     HEAD_SUMS = "Sums of its rows' features for a closed-form head, which can show whether a text is here"
     METRIC_COUNTS = "The counts behind its scores on held-out rows"
     DUPLICATE_COUNTS = "To each peer: which of that peer's rows are here too, and how often"
@@ -59,11 +60,11 @@ def dry_run(kit_folder: str, data: Location, options: Mapping[str, Any]) -> dict
         "notes": kit.check_expiry() + rows.notes,
         "policy": policy.model_dump(),
         "epsilon_spent": epsilon_spent,
-        "leaves": list_disclosures(policy, has_labels=bool(dataset.label_names)),
+        "leaves": list_disclosures(policy, has_labels=bool(dataset.label_names), has_targets=rows.task == "seq2seq"),
     }
 
 
-def list_disclosures(policy: Policy, *, has_labels: bool) -> list[dict[str, str]]:
+def list_disclosures(policy: Policy, *, has_labels: bool, has_targets: bool = False) -> list[dict[str, str]]:
     """Return what leaves a site under this policy, and when, for every policy key that any request declares."""
     when = {Disclosure.RAW_DATA: "never"}
     for message_type in MESSAGE_TYPES.values():
@@ -72,6 +73,8 @@ def list_disclosures(policy: Policy, *, has_labels: bool) -> list[dict[str, str]
             when |= _disclosures_under(message_type.policy_key, policy)
     if not has_labels:
         when = {what: text for what, text in when.items() if what not in _NEED_LABELS}
+    if not has_targets:
+        del when[Disclosure.TARGET_COUNTS]
     return [{"what": what.value, "when": when[what]} for what in Disclosure if what in when]
 
 
@@ -88,7 +91,7 @@ def _disclosures_under(key: PolicyKey, policy: Policy) -> dict[Disclosure, str]:
             }
         case PolicyKey.LABEL_COUNTS:
             when = _when_exact(policy, policy.label_counts, "unless the run has --dp")
-            return {Disclosure.LABEL_COUNTS: when, Disclosure.METRIC_COUNTS: when}
+            return dict.fromkeys((Disclosure.LABEL_COUNTS, Disclosure.TARGET_COUNTS, Disclosure.METRIC_COUNTS), when)
         case PolicyKey.HEAD_SUMS:
             return {Disclosure.HEAD_SUMS: _when_summed(policy, policy.effective_head_sums)}
         case PolicyKey.DUPLICATE_COUNTS:

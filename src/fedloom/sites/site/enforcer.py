@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from fedloom.client.private_client import PrivateClient, charge
+from fedloom.config.training import MAX_BEAMS
 from fedloom.privacy.channel import Refusal
 from fedloom.privacy.dp.accountant import PrivacyAccountant
 from fedloom.privacy.secagg.masker import threshold_of
 from fedloom.protocol.base import Reply, Request, SummedRequest
-from fedloom.protocol.messages import Description, Mask, ShareKeys, Train
+from fedloom.protocol.messages import DeliverModel, Description, Evaluate, Mask, ShareKeys, Train
 from fedloom.runs.journal import Journal
 from fedloom.sites.site.policy import Policy
 
@@ -22,6 +23,8 @@ def check_request(policy: Policy, request: object, *, is_masked: bool = False) -
         check_request(policy, request.request, is_masked=True)
     if isinstance(request, Train):
         policy.check_algorithm(request.plan.algorithm)
+    if isinstance(request, Evaluate | DeliverModel) and request.decoding and request.decoding.beams > MAX_BEAMS:
+        raise Refusal(f"the request asks for more than {MAX_BEAMS} beams")
     # The site's masks are shared at this threshold, so no fewer sites than that can unmask its reply.
     if isinstance(request, ShareKeys) and threshold_of(request) < policy.min_sites:
         raise Refusal(f"its policy demands {policy.min_sites} sites in a sum")
@@ -71,4 +74,5 @@ def _without_label_counts(description: Description) -> Description:
         tokens=description.tokens | no_held_out_rows,
         labels=[0] * len(description.labels),
         adjacent_tags=None,
+        target_counts=None,
     )

@@ -1,7 +1,7 @@
 """Write a site's own run folder: the final model, and its scores on the site's rows against training alone."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from fedloom.sites.pki.kit import JOURNAL
 from fedloom.sites.site.site import Site, SiteSession
 from fedloom.training import personalization
 from fedloom.training.baselines import Baseline, train_baseline
+from fedloom.training.decoding import adopt_decoding
 from fedloom.training.forecast.resources import peak_memory_mb
 from fedloom.training.manifest import manifest_of
 from fedloom.training.prepare import resolve_config
@@ -67,6 +68,7 @@ def write_report(site: Site, session: SiteSession, delivery: DeliverModel, folde
         _copy_journal(session.state_folder / JOURNAL, folder)
         weights = delivery.weights.clone()
         simulation.runner.bind(weights)
+        adopt_decoding(delivery.decoding, simulation.runner, config, writer)
         write_model(writer, simulation, config)
         progress.say(f"The final model is in {folder.model}.")
 
@@ -101,4 +103,6 @@ def _results(name: str, delivery: DeliverModel, test_metrics: object) -> dict[st
     results = {"best_round": delivery.round, "test": test_metrics, "clients": {name: test_metrics}, "dropped": {}}
     if delivery.thresholds:
         results["thresholds"] = delivery.thresholds
+    if delivery.decoding:
+        results["decoding"] = asdict(delivery.decoding)
     return results

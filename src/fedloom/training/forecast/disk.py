@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fedloom.algorithms.base import server_state_vectors
 from fedloom.config import Config
+from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.runner import ModelRunner
 from fedloom.models.trainable import head_parts
@@ -66,14 +67,17 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation, sites: Sit
     server_state = record_bytes.server_state_bytes(plan, layout, sizes.client_names)
     checkpoint_file = weights + header_bytes(layout.slots) + server_state
     optimizer_file = optimizer + BLOCK
-    kept = min(saves, _KEPT_CHECKPOINTS) * checkpoint_file
+    kept_checkpoints = _KEPT_CHECKPOINTS
+    if plan.best_by in ROUGES:  # round 0 stays too
+        kept_checkpoints += 1
+    kept = min(saves, kept_checkpoints) * checkpoint_file
     kept += min(saves, _KEPT_OPTIMIZERS) * optimizer_file
     kept += state_files * (client_state + 2 * BLOCK)
     kept += _records(plan, simulation, sizes, participants)
 
     # A round's files are written before older ones are deleted, and all of that is over before the model is saved.
     while_saving_a_round = 0
-    if saves > _KEPT_CHECKPOINTS:
+    if saves > kept_checkpoints:
         while_saving_a_round += checkpoint_file
     if saves > _KEPT_OPTIMIZERS:
         while_saving_a_round += optimizer_file

@@ -10,13 +10,17 @@ import psutil
 import torch
 
 from fedloom.config import Config, Split
+from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.errors import FedloomError
 from fedloom.models import memory
+from fedloom.models.generation import GENERATION_COST
 from fedloom.models.runner import TRAINING_COST
 from fedloom.reporting.format import format_bytes
+from fedloom.server.decoding import CHOICE_PASSES
 from fedloom.server.federation import Federation
 from fedloom.simulation.simulation import Simulation
+from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.training.forecast.disk import forecast_disk
 from fedloom.training.forecast.memory import memory_to_come, model_bytes, worker_memory_to_come
 from fedloom.training.forecast.sizes import Sites
@@ -43,7 +47,14 @@ def training_work(federation: Federation, plan: Plan, first_round: int = 0) -> f
 
     training = training_rounds * plan.fraction * plan.epochs * tokens_in("train") * TRAINING_COST
     solving = head_solves * tokens_in("train") * min(plan.head_rows / train_rows, 1)
-    return training + solving + eval_rounds * tokens_in("val") + tokens_in("test")
+    work = training + solving + eval_rounds * tokens_in("val") + tokens_in("test")
+    if not isinstance(federation.task, Seq2Seq):
+        return work
+    sample_passes = eval_rounds if plan.best_by in ROUGES else 0
+    if federation.decoding:
+        sample_passes += CHOICE_PASSES
+    generated = sample_passes * federation.rouge_rate() * tokens_in("val") + tokens_in("test")
+    return work + GENERATION_COST * generated
 
 
 def check_resources(
