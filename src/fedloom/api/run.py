@@ -40,7 +40,7 @@ class Run:
 
     @borrowing_process()
     def predict(
-        self, texts: str | Iterable[Any], *, device: str = "auto", redact: bool = False, **generating: Any
+        self, texts: str | Iterable[Any], *, device: str = "auto", redact: bool = False, **options: Any
     ) -> list[dict[str, Any]]:
         """Predict with the best model.
 
@@ -49,14 +49,16 @@ class Run:
                 messages for a run on chats. A frame or a dataset is read by the training file's columns.
             device: `auto`, `cpu`, `cuda` or `cuda:N`.
             redact: Replace each span that a tagger finds by its type.
-            **generating: Options for generation, such as `beams` and `max_new_tokens`. The others stay the run's.
+            **options: Options for generation, such as `beams` and `max_new_tokens`, or a classifier's `windows`.
+                The others stay the run's.
 
         Returns:
             A dict for each item, with its `text` and, by task, a `label`, `labels`, `spans` or an `output`.
+            If the text was too long to read whole, it has `truncated` too, and a warning is logged.
         """
         from fedloom.training.inference.predict import predict
 
-        return list(predict(self._folder, texts, generating, device, redact))
+        return list(predict(self._folder, texts, options, device, redact))
 
     @borrowing_process()
     def evaluate(self, data: object, *, device: str = "auto", quiet: bool = False, **options: Any) -> dict[str, Any]:

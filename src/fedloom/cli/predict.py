@@ -35,14 +35,14 @@ def predict(
     from fedloom.cli.print_predictions import print_json, print_lines, write_table, write_table_and_print_json
 
     run_path = fedloom.Run(run).path
-    generation_options = {key: options.pop(key) for key in GenerationOptions.model_fields}
+    model_options = {key: options.pop(key) for key in (*GenerationOptions.model_fields, "windows")}
     if out and os.path.lexists(out):
         raise FedloomError(f"{out} already exists. Give --out a new name.")
     items = _read_inputs(run_path, texts or [], file, validate(ReadOptions, options), lines)
 
     from fedloom.training.inference import predict as inference
 
-    predictions = inference.predict(RunFolder(run_path), items, generation_options, device, redact)
+    predictions = inference.predict(RunFolder(run_path), items, model_options, device, redact)
     if out and as_json:
         write_table_and_print_json(Path(out), run_path, predictions)
     elif out:

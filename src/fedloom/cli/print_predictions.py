@@ -56,8 +56,8 @@ def _lines_of(prediction: dict[str, Any], redacted: bool) -> list[list[str]]:
 
 
 def _csv_row(prediction: dict[str, Any]) -> dict[str, object]:
-    """Return a prediction without its scores for all labels, and with each list as JSON."""
-    row = {key: value for key, value in prediction.items() if key != "scores"}
+    """Return a prediction without its scores for all labels or the key that only some rows have. Lists are JSON."""
+    row = {key: value for key, value in prediction.items() if key not in ("scores", "truncated")}
     for key, value in row.items():
         if isinstance(value, list):
             row[key] = json.dumps(value, ensure_ascii=False)

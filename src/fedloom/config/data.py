@@ -204,6 +204,13 @@ class ClientOptions(Options):
         Scope.SHARED,
         ge=1,
     )
+    context: Literal["sentence", "text"] | None = option(
+        None,
+        "sentence|text",
+        "What a tagger reads at once: each sentence by itself, or as much of a text as --max-length holds. "
+        "Default: sentence.",
+        Scope.SHARED,
+    )
     max_target_length: int = option(
         128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3
     )

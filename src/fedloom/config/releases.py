@@ -20,6 +20,11 @@ class ReleaseDefaults:
     options: Mapping[str, object] = field(default_factory=dict)
     compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
+    tags_every_token: bool = True  # a tagger is trained on a word's later tokens too
+    scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
+    # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
+    # user's choice, --redact also removes what the tagger finds in each sentence alone.
+    redacts_by_sentence_too: bool = False
     generic_model_types: tuple[str, ...] | None = None  # those that may take the generic fast path; None for any
     infers_case: bool = True  # a cased vocabulary is not lower-cased for lack of a tokenizer_config.json
     tokenizes_targets: bool = True  # a seq2seq model's targets get their own pieces and language
@@ -32,12 +37,16 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
             "prefix": "",
             "split_key": "text",
             "windows": 1,
+            "context": "text",
             "beams": 1,
             "min_new_tokens": 0,
             "no_repeat": 0,
         },
         compares_label_names=False,
         follows_model_usage=False,
+        tags_every_token=False,
+        scores_spans_as_predicted=False,
+        redacts_by_sentence_too=True,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
         infers_case=False,
         tokenizes_targets=False,

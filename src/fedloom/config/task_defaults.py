@@ -56,6 +56,7 @@ TASK_DEFAULTS: dict[Form, TaskDefaults] = {
 }
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
+    "context": ("tag",),
     "new_head": ("classify", "tag"),
     "prefix": ("classify", "seq2seq"),
     **dict.fromkeys(("max_target_length", "source_language", "target_language"), ("seq2seq",)),
@@ -93,6 +94,8 @@ def with_task_defaults(
         "head_init": _default_head_init(config, form),
         "head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS,
     }
+    if task == "tag":
+        defaults["context"] = "sentence"
     if task == "classify":
         defaults["windows"] = 1 if has_pairs or config.pair else _WINDOWS
     if task == "seq2seq" and not config.release.chooses_decoding:

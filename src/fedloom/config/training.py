@@ -50,7 +50,15 @@ class GenerationOptions(Options):
         return self
 
 
-class PredictOptions(GenerationOptions, ReadOptions):
+class WindowOptions(Options):
+    """Long texts"""
+
+    windows: int | None = option(
+        None, "N", "Classify a long text from up to N windows. Default: as in training.", Scope.SHARED, ge=1
+    )
+
+
+class PredictOptions(WindowOptions, GenerationOptions, ReadOptions):
     """The options of `predict`."""
 
 

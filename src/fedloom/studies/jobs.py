@@ -27,7 +27,7 @@ _SHARED_WITH_BASELINE = {
     *GenerationOptions.model_fields,
     *("data", "task", "limit", "sample", "labels", "tag_map", "group_column", "split_column", "val", "test", "seed"),
     *("label_map", "split_key"),
-    *("model", "revision", "scratch", "new_head", "max_length", "windows", "max_target_length", "prefix"),
+    *("model", "revision", "scratch", "new_head", "max_length", "windows", "context", "max_target_length", "prefix"),
     *("pooling", "source_language", "target_language"),
     *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
     *("best_by", "threshold", "positive"),

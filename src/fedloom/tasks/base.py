@@ -1,6 +1,6 @@
 """What a client and the server need from a task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
@@ -150,7 +150,7 @@ class Task(Protocol):
         """Return every metric, with confidence intervals, from full counts."""
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
-        """Return a prediction for each row."""
+        """Return a prediction for each row. One whose text was not read whole has `truncated`."""
 
 
 @runtime_checkable
@@ -159,6 +159,14 @@ class HasClosedFormHead(Protocol):
 
     def head_targets(self, targets: Tensor) -> Tensor:
         """Return what the closed-form head regresses on: (outputs, labels)."""
+
+
+def mark_truncated(predictions: list[dict[str, Any]], is_truncated: Iterable[bool]) -> list[dict[str, Any]]:
+    """Add `truncated` to the predictions for texts that the model did not read whole, and return all of them."""
+    for prediction, was_cut in zip(predictions, is_truncated, strict=True):
+        if was_cut:
+            prediction["truncated"] = True
+    return predictions
 
 
 def one_hot(targets: Tensor, labels: int) -> Tensor:

@@ -14,7 +14,16 @@ from fedloom.corpus import Corpus
 from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, TokensBuilder
-from fedloom.tasks.base import MAX_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
+from fedloom.tasks.base import (
+    MAX_MATRIX_LABELS,
+    Counts,
+    Encoded,
+    Examples,
+    Scores,
+    logit_batches,
+    mark_truncated,
+    one_hot,
+)
 from fedloom.tasks.metrics import curves, scores
 from fedloom.tasks.metrics.sparse import count_cells
 from fedloom.tasks.tokenization import TextTokenizer
@@ -94,12 +103,13 @@ class Classifier(ABC):
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         """Return each row's predicted label or labels, with every label's probability."""
-        tokens, _, _ = self._tokenize(text_tokenizer, corpus)
+        tokens, lengths, _ = self._tokenize(text_tokenizer, corpus)
         predictions = {}
         for logits, rows in logit_batches(runner, tokens, exact=True):
             for row, row_logits in zip(rows.tolist(), logits, strict=True):
                 predictions[row] = self._prediction(row_logits)
-        return [predictions[row] for row in range(len(tokens))]
+        is_truncated = _windows_needed(text_tokenizer, lengths) > self.windows
+        return mark_truncated([predictions[row] for row in range(len(tokens))], is_truncated)
 
     def _label_indices(self) -> dict[str, int]:
         return {label: index for index, label in enumerate(self.labels)}

@@ -15,7 +15,7 @@ from fedloom.models.heads import Head
 from fedloom.models.load import NO_LENGTH_LIMIT
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, TokensBuilder
-from fedloom.tasks.base import Encoded, Examples
+from fedloom.tasks.base import Encoded, Examples, mark_truncated
 from fedloom.tasks.chat_template import render, transcripts
 from fedloom.tasks.generative import GenerativeTask
 from fedloom.tasks.tokenization import TextTokenizer
@@ -67,9 +67,12 @@ class LanguageModel(GenerativeTask):
             )
         max_prompt_length = limit - new_tokens
         builder = TokensBuilder()
+        is_truncated = []
         for prompt in self._prompts(text_tokenizer, corpus):
             builder.add(prompt[-max_prompt_length:])
-        return [{"output": text} for text in generate(runner, builder.build(), self.seed)]
+            is_truncated.append(len(prompt) > max_prompt_length)
+        predictions = [{"output": text} for text in generate(runner, builder.build(), self.seed)]
+        return mark_truncated(predictions, is_truncated)
 
     def _notes(self, text_tokenizer: TextTokenizer, corpus: Corpus, lengths: Indices, examples: Examples) -> list[str]:
         notes = []

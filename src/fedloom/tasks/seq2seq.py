@@ -16,7 +16,7 @@ from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
 from fedloom.models.targets import TargetTokenizer, leading_token_id
 from fedloom.models.tokens import Indices, Tokens, TokensBuilder
-from fedloom.tasks.base import Counts, Encoded, Examples, Scores
+from fedloom.tasks.base import Counts, Encoded, Examples, Scores, mark_truncated
 from fedloom.tasks.generative import GenerativeTask
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.tokenization import TextTokenizer
@@ -146,8 +146,9 @@ class Seq2Seq(GenerativeTask):
 
     def predict(self, runner: ModelRunner, text_tokenizer: TextTokenizer, corpus: Corpus) -> list[dict[str, Any]]:
         """Return the text generated for each row."""
-        sources, _ = self._encode_sources(text_tokenizer, corpus)
-        return [{"output": text.strip()} for text in generate(runner, sources, self.seed)]
+        sources, lengths = self._encode_sources(text_tokenizer, corpus)
+        predictions = [{"output": text.strip()} for text in generate(runner, sources, self.seed)]
+        return mark_truncated(predictions, lengths > text_tokenizer.max_length)
 
 
 def _repeats_ngram(ids: list[int], size: int) -> bool:

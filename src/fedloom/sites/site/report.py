@@ -31,7 +31,7 @@ def write_report(site: Site, session: SiteSession, delivery: DeliverModel, folde
     name = site.name
     progress = site.progress
     simulation = session.simulation
-    notes = describe_reading(simulation.dataset.files[0])
+    notes = describe_reading(simulation.dataset.files[0]) + simulation.notes
     splits = simulation.dataset.clients[name]
     roster = Roster({name: TRAINS}, simulation.parties({name: splits}).described)
     if len(splits["test"]) == 0:

@@ -1,5 +1,6 @@
 """Predict with a run's best model, and score it on a file."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,18 +12,23 @@ from fedloom.corpus import Corpus
 from fedloom.data.dataset import scoring_corpus
 from fedloom.data.load import read_rows
 from fedloom.data.load_unlabelled import read_texts
-from fedloom.errors import FedloomError
+from fedloom.errors import FedloomError, counted
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.simulation.inputs import describe_reading
 from fedloom.tasks.base import SCORES_PER_CHUNK
+from fedloom.tasks.classify import Classifier
 from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.training.best_model import TrainedModel, best_model
 from fedloom.training.inference.inputs import as_corpus, items_of
+from fedloom.training.inference.redaction import redact_rows
 
 _BATCH_ROWS = 4096
 _BATCH_CHARACTERS = 2**22
+_MAX_NUMBERS_SHOWN = 5
+
+logger = logging.getLogger(__name__)
 
 
 def predict(
@@ -42,11 +48,11 @@ def predict(
     else:
         items = list(texts)
     corpus = as_corpus(items, manifest["form"], has_pair=bool(training_source.get("pair")))
-    model = best_model(folder, device, _with_run_defaults(GenerationOptions, folder, options))
-    predictions = _predict_in_batches(model, corpus)
-    if redact:
-        return map(_redacted, predictions)
-    return predictions
+    generation_options = {key: value for key, value in options.items() if key != "windows"}
+    windows = _with_run_defaults(PredictOptions, folder, {"windows": options.get("windows")}).windows
+    model = best_model(folder, device, _with_run_defaults(GenerationOptions, folder, generation_options))
+    model = _with_windows(model, windows, corpus)
+    return _warn_of_truncation(model, corpus, _predict_in_batches(model, corpus, redact))
 
 
 def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device: str, quiet: bool) -> dict[str, Any]:
@@ -60,7 +66,7 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
     remedy = "Correct or remove those rows, or check --label."
     corpus = scoring_corpus(rows, manifest["labels"], "the model", remedy, config.tag_map)
 
-    model = best_model(folder, device, predict_options)
+    model = _with_windows(best_model(folder, device, predict_options), predict_options.windows, corpus)
     encoded = model.task.encode(model.text_tokenizer, corpus)
     progress = Progress(quiet)
     for sentence in [*describe_reading(rows), *encoded.notes]:
@@ -79,6 +85,8 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
         "task": config.task,
         "labels": manifest["labels"],
         "skipped": rows.skipped,
+        "truncated_rows": encoded.cut_rows,
+        "notes": encoded.notes,
         "test": model.task.report(counts),
     }
 
@@ -92,14 +100,67 @@ def _with_run_defaults(schema: type[Schema], folder: RunFolder, options: Mapping
     return validate(schema, defaults | given)
 
 
-def _predict_in_batches(model: TrainedModel, corpus: Corpus) -> Iterator[dict[str, Any]]:
+def _with_windows(model: TrainedModel, windows: int | None, corpus: Corpus) -> TrainedModel:
+    """Return the model, set to read up to this many windows of a text in place of the run's number."""
+    if windows is None:
+        return model
+    if not isinstance(model.task, Classifier):
+        raise FedloomError(f"--windows is for classify, and the task is {model.config.task}. Leave it out.")
+    if corpus.pairs and windows > 1:
+        raise FedloomError("--windows reads one long text, and the run reads pairs. Leave it out.")
+    return replace(model, task=replace(model.task, windows=windows))
+
+
+def _warn_of_truncation(
+    model: TrainedModel, corpus: Corpus, predictions: Iterable[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
+    """Yield the predictions, and then log a warning if any of their texts was not read whole."""
+    count = 0
+    first_numbers = []
+    for number, prediction in enumerate(predictions, 1):
+        if prediction.get("truncated"):
+            count += 1
+            if count <= _MAX_NUMBERS_SHOWN:
+                first_numbers.append(str(number))
+        yield prediction
+    if not count:
+        return
+    if count > _MAX_NUMBERS_SHOWN:
+        first_numbers.append("...")
+    logger.warning(
+        "Texts that were cut: %s of %s (number %s). %s",
+        f"{count:,}",
+        f"{len(corpus.texts):,}",
+        ", ".join(first_numbers),
+        _describe_limit(model, corpus),
+    )
+
+
+def _describe_limit(model: TrainedModel, corpus: Corpus) -> str:
+    """Say what the model reads of a text that is too long for it."""
+    task = model.task
+    max_length = model.text_tokenizer.max_length
+    if isinstance(task, LanguageModel):
+        return "A prompt loses its start, so that the new tokens fit. A lower --max-new-tokens keeps more of it."
+    if isinstance(task, Classifier) and not corpus.pairs:
+        return (
+            f"The model read the first {counted(task.windows, 'window')} of {max_length} tokens. --windows reads more."
+        )
+    return f"The model read {max_length} tokens, the --max-length that it was trained with."
+
+
+def _predict_in_batches(model: TrainedModel, corpus: Corpus, redact: bool) -> Iterator[dict[str, Any]]:
     task = model.task
     max_rows = min(SCORES_PER_CHUNK // max(len(task.head.labels), 1), _BATCH_ROWS)
     for rows in _batches(corpus, max_rows):
         if rows.start and isinstance(task, LanguageModel | Seq2Seq):  # or every batch would draw the same samples
             batch_seed = seeds.derive(task.seed, "prediction", rows.start)
             model = replace(model, task=replace(task, seed=batch_seed))
-        for row, prediction in zip(rows, model.predict(corpus.take(rows)), strict=True):
+        if redact:
+            predictions = redact_rows(model, corpus.take(rows))
+        else:
+            predictions = model.predict(corpus.take(rows))
+        for row, prediction in zip(rows, predictions, strict=True):
             if corpus.pairs:
                 prediction["pair"] = corpus.pairs[row]
             yield prediction
@@ -115,25 +176,3 @@ def _batches(corpus: Corpus, max_rows: int) -> Iterator[range]:
             yield range(start, stop)
             start = stop
             characters = 0
-
-
-def _redacted(prediction: dict[str, Any]) -> dict[str, Any]:
-    """Return a tagger's prediction with each span replaced by its type.
-
-    Nothing that was replaced is left anywhere in the result, and its offsets are those of the new text.
-    """
-    text = prediction["text"]
-    parts = []
-    spans = []
-    old_end = 0  # of the last span, in the text and in the redacted text
-    new_end = 0
-    for span in prediction["spans"]:
-        between = text[old_end : span["start"]]
-        placeholder = f"[{span['type']}]"
-        new_start = new_end + span["start"] - old_end
-        new_end = new_start + len(placeholder)
-        old_end = span["end"]
-        parts += [between, placeholder]
-        spans.append(span | {"start": new_start, "end": new_end, "text": placeholder})
-    parts.append(text[old_end:])
-    return {"text": "".join(parts), "spans": spans}
