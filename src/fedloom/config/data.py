@@ -211,6 +211,12 @@ class ClientOptions(Options):
         "Default: sentence.",
         Scope.SHARED,
     )
+    tag_tokens: Literal["all", "first"] | None = option(
+        None,
+        "all|first",
+        "Which of a word's tokens a tagger is trained on. Default: all, or first with --unannotated.",
+        Scope.SHARED,
+    )
     max_target_length: int = option(
         128, "TOKENS", "In seq2seq, longer targets are truncated for training.", Scope.SHARED, ge=3
     )

@@ -20,8 +20,8 @@ class ReleaseDefaults:
     options: Mapping[str, object] = field(default_factory=dict)
     compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
-    tags_every_token: bool = True  # a tagger is trained on a word's later tokens too
     scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
+    weights_windows: bool = True  # a classifier's windows count by their tokens, whatever its pooling
     # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
     # user's choice, --redact also removes what the tagger finds in each sentence alone.
     redacts_by_sentence_too: bool = False
@@ -38,14 +38,15 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
             "split_key": "text",
             "windows": 1,
             "context": "text",
+            "tag_tokens": "first",
             "beams": 1,
             "min_new_tokens": 0,
             "no_repeat": 0,
         },
         compares_label_names=False,
         follows_model_usage=False,
-        tags_every_token=False,
         scores_spans_as_predicted=False,
+        weights_windows=False,
         redacts_by_sentence_too=True,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
         infers_case=False,

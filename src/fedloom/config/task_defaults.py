@@ -56,7 +56,7 @@ TASK_DEFAULTS: dict[Form, TaskDefaults] = {
 }
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
-    "context": ("tag",),
+    **dict.fromkeys(("context", "tag_tokens"), ("tag",)),
     "new_head": ("classify", "tag"),
     "prefix": ("classify", "seq2seq"),
     **dict.fromkeys(("max_target_length", "source_language", "target_language"), ("seq2seq",)),
@@ -96,6 +96,8 @@ def with_task_defaults(
     }
     if task == "tag":
         defaults["context"] = "sentence"
+        # The later tokens would dilute the few outputs that teach a type which some clients left unannotated.
+        defaults["tag_tokens"] = "first" if config.unannotated else "all"
     if task == "classify":
         defaults["windows"] = 1 if has_pairs or config.pair else _WINDOWS
     if task == "seq2seq" and not config.release.chooses_decoding:

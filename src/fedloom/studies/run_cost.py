@@ -46,7 +46,7 @@ _MODEL_OPTIONS = {
     *ReadOptions.model_fields,
     *("data", "task", "limit", "sample", "labels", "tag_map", "unannotated", "val", "test", "client_column"),
     *("label_map", "client_name"),
-    *("model", "max_length", "windows", "context", "max_target_length", "prefix"),
+    *("model", "max_length", "windows", "context", "tag_tokens", "max_target_length", "prefix"),
     *("tune", "lora_rank", "lora_targets", "device", "precision", "base_precision", "reference"),
 }
 _PARTITION_OPTIONS = DataOptions.model_fields.keys() - {"seed"}
