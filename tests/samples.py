@@ -19,6 +19,12 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
 _DECODER = tiny.SHAPE | {"num_key_value_heads": 2, "head_dim": 8}
+_GEMMA = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "query_pre_attn_scalar": 2,
+}
+_MODERNBERT = {"local_attention": 4, "classifier_pooling": "mean", "cls_token_id": 0, "sep_token_id": 2}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1}
 _BART = {
     f"{side}coder_{key}": n
@@ -31,7 +37,13 @@ SHAPES = {
     "llama": _DECODER | {"tie_word_embeddings": True},
     "qwen2": _DECODER,
     "qwen3": _DECODER,
-    "gemma2": _DECODER | {"final_logit_softcapping": 1.0},
+    "mistral": _DECODER | {"sliding_window": 4},
+    "gemma": _DECODER,
+    "gemma2": _DECODER | _GEMMA | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0},
+    "gemma3_text": _DECODER | _GEMMA,
+    "phi": tiny.SHAPE,
+    "phi3": tiny.SHAPE | {"num_key_value_heads": 2, "sliding_window": 4, "original_max_position_embeddings": 130},
+    "modernbert": tiny.SHAPE | _MODERNBERT,
     "t5": _T5,
     "mt5": _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     "bart": _BART | {"d_model": 32, "decoder_start_token_id": 2, "init_std": 0.1, "scale_embedding": True},
@@ -119,6 +131,7 @@ def make_model(kind, folder):
     settings = transformers.AutoConfig.for_model(kind, **ids, **more, **SHAPES.get(kind, tiny.SHAPE))
     is_generative = "Seq2SeqLM" if settings.is_encoder_decoder else "CausalLM"
     torch.manual_seed(1)
-    auto = "AutoModel" if kind in ("bert", "distilbert", "roberta", "electra") else f"AutoModelFor{is_generative}"
+    is_encoder = kind in ("bert", "distilbert", "roberta", "electra", "modernbert")
+    auto = "AutoModel" if is_encoder else f"AutoModelFor{is_generative}"
     getattr(transformers, auto).from_config(settings).save_pretrained(folder)
     return folder

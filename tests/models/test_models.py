@@ -20,10 +20,10 @@ from fedloom.tasks.classify import Classify
 from fedloom.tasks.tokenization import TextTokenizer
 
 
-@pytest.mark.parametrize("kind", ["electra", "mpnet", "albert", "deberta-v2"])
+@pytest.mark.parametrize("kind", ["mpnet", "albert", "deberta-v2"])
 def test_other_encoders_take_the_reference_path_and_say_so(train, tiny_model, kind):
     run = train(model=tiny_model(kind), clients=2)
-    assert f"Taking the reference path, since the fast path does not know {kind}." in run.summary()["notes"]
+    assert any(note.startswith("Taking the reference path, since ") for note in run.summary()["notes"])
     texts = [text for text, _ in tiny.make_rows(8, seed=5)]
     stock = transformers.pipeline("text-classification", str(run.path / "model"), device="cpu")(texts)
     for ours, theirs in zip(run.predict(texts), stock, strict=True):

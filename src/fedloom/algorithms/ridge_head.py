@@ -23,8 +23,11 @@ class Solution:
     fit: float  # the cross-validated share of the targets' variance that the features explain
 
 
-def solve(xx: Tensor, xy: Tensor, yy: Tensor) -> Solution:
-    """Return the ridge solution for `FeatureSums` over at least one row. The bias is not penalised."""
+def solve(xx: Tensor, xy: Tensor, yy: Tensor, has_bias: bool = True) -> Solution:
+    """Return the ridge solution for `FeatureSums` over at least one row. The bias is not penalised.
+
+    Without `has_bias` the regression passes through the origin, and the solution's bias is 0.
+    """
     is_upper = torch.ones(len(xy), len(xy), dtype=torch.bool).triu()
     gram = xx.new_zeros(is_upper.shape).masked_scatter_(is_upper, xx)
     gram = gram + gram.triu(1).T
@@ -33,16 +36,24 @@ def solve(xx: Tensor, xy: Tensor, yy: Tensor) -> Solution:
     rows = gram[-1, -1]
     x_mean = gram[-1, :-1] / rows
     y_mean = xy[-1] / rows
+    variance = yy - rows * y_mean.square().sum()
+    unexplained = variance  # by the bias
+    if not has_bias:
+        unexplained = yy
+        x_mean = torch.zeros_like(x_mean)
+        y_mean = torch.zeros_like(y_mean)
     eigenvalues, eigenvectors = torch.linalg.eigh(gram[:-1, :-1] - rows * x_mean.outer(x_mean))
     eigenvalues = eigenvalues.clamp(min=0)
     projected_xy = eigenvectors.T @ (xy[:-1] - rows * x_mean.outer(y_mean))  # (features, outputs)
 
     # Features that do not vary leave only rounding in the eigenvalues, which must not be fitted.
-    penalties = _PENALTIES[:, None] * (eigenvalues.mean() + 1e-9 * gram.diagonal().mean())
+    spread = eigenvalues.mean()
+    if not has_bias:  # the eigenvalues then hold the features' mean too, which can outweigh their variance by far
+        spread = (spread - gram[-1, :-1].square().mean() / rows).clamp(min=0)
+    penalties = _PENALTIES[:, None] * (spread + 1e-9 * gram.diagonal().mean())
     explained = (projected_xy.square().sum(1) * (eigenvalues + 2 * penalties) / (eigenvalues + penalties) ** 2).sum(1)
-    variance = yy - rows * y_mean.square().sum()
-    leverage = (1 + (eigenvalues / (eigenvalues + penalties)).sum(1)) / rows
-    gcv_error = ((variance - explained) / (1 - leverage) ** 2).where(leverage <= _MAX_LEVERAGE, torch.inf)
+    leverage = (int(has_bias) + (eigenvalues / (eigenvalues + penalties)).sum(1)) / rows
+    gcv_error = ((unexplained - explained) / (1 - leverage) ** 2).where(leverage <= _MAX_LEVERAGE, torch.inf)
     best = int(gcv_error.argmin()) if gcv_error.isfinite().any() else -1
 
     weight = eigenvectors @ (projected_xy / (eigenvalues + penalties[best])[:, None])

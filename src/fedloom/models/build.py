@@ -10,13 +10,12 @@ import torch
 from fedloom.config import Config
 from fedloom.models import hub, pooling
 from fedloom.models.device import configure_machine
-from fedloom.models.fast.registry import family_of
-from fedloom.models.fast.runner import FastModelRunner
+from fedloom.models.fast.selection import choose_runner
 from fedloom.models.generation import build_generation_config
 from fedloom.models.heads import Head, can_keep_head
 from fedloom.models.load import load_model, load_model_config, quietly
 from fedloom.models.runner import ModelRunner
-from fedloom.models.trainable import choose_trainable
+from fedloom.models.trainable import choose_trainable, reads_last_token
 
 # `lora` is imported where it is needed, since peft takes seconds to import.
 
@@ -24,7 +23,7 @@ from fedloom.models.trainable import choose_trainable
 def build_runner(
     config: Config, tokenizer: Any, head: Head, *, is_trained: bool = False, keeps_head: bool = False
 ) -> ModelRunner:
-    """Load the model, choose what trains, and return a runner: the fast one, if it knows the architecture.
+    """Load the model, choose what trains, and return a runner: the fast one, if it matches the stock model.
 
     With `is_trained` the model is one that a run has saved: it keeps its head, and nothing of it will train.
     With `keeps_head` it keeps its head, and trains as `config` says.
@@ -50,6 +49,8 @@ def build_runner(
     )
     if is_generative:
         model.generation_config = build_generation_config(model, tokenizer, config)
+    if reads_last_token(model):
+        _share_padding_token(model, tokenizer)
     if is_trained:
         config = config.model_copy(update={"tune": "head"})
     if config.tune == "lora":
@@ -57,11 +58,15 @@ def build_runner(
 
         lora.add_adapters(model, config, head)
     trainable = choose_trainable(model, config, is_generative)
+    return choose_runner(model, tokenizer, trainable, machine, head, config)
 
-    family = None if config.reference else family_of(model, head.kind)
-    if family is None:
-        return ModelRunner(model, tokenizer, trainable, machine)
-    return FastModelRunner(model, tokenizer, trainable, machine, family)
+
+def _share_padding_token(model: Any, tokenizer: Any) -> None:
+    """Give a decoder's classifier and its tokenizer one padding token, by which the model finds a text's last token."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    tokenizer.padding_side = "right"  # padding on the left would shift GPT-2's positions
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
 
 def fingerprint(runner: ModelRunner, saved: Container[str] | None = None) -> str:

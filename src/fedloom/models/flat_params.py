@@ -40,8 +40,8 @@ class ParamLayout:
     trained: int  # the length of the prefix that takes gradients
     size: int
     table: ParamSlice | None  # the word embeddings, if they train
-    head: tuple[ParamSlice, ParamSlice] | None  # the last layer's weight and bias, if they are fitted in closed form
-    bias: ParamSlice | None = None  # a classifier's last bias, which decision thresholds shift
+    head: tuple[ParamSlice, ...] | None  # the last layer's weight and any bias, if they are fitted in closed form
+    bias: ParamSlice | None = None  # a classifier's last bias, if it has one, which decision thresholds shift
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Return a view of `flat` for each parameter, by name."""
@@ -69,11 +69,11 @@ class ParamLayout:
 
 
 def build_layout(
-    shapes: Mapping[str, tuple[int, ...]], table_name: str | None, head_names: tuple[str, str] | None
+    shapes: Mapping[str, tuple[int, ...]], table_name: str | None, head_names: tuple[str, ...] | None
 ) -> ParamLayout:
     """Return the layout of parameters with these shapes, each of which starts on a cache line.
 
-    `table_name` is that of the word embeddings, and `head_names` are those of a closed-form head's weight and bias.
+    `table_name` is that of the word embeddings, and `head_names` are those of a closed-form head's weight and any bias.
     """
     closed_form = head_names or ()
     slots = {}
@@ -87,10 +87,7 @@ def build_layout(
             trained = size
 
     table = slots[table_name] if table_name else None
-    head = None
-    if head_names:
-        weight_name, bias_name = head_names
-        head = (slots[weight_name], slots[bias_name])
+    head = tuple(slots[name] for name in closed_form) or None
     return ParamLayout(slots, trained, size, table, head)
 
 

@@ -1,5 +1,6 @@
 """Load a tokenizer and a model, by name or from a folder."""
 
+import copy
 import re
 import threading
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import transformers
 
 from fedloom import seeds
 from fedloom.errors import FedloomError
-from fedloom.models import hub, pooling
+from fedloom.models import hub, legacy_files, pooling
 from fedloom.models.heads import Head, matching_rows
 from fedloom.models.trainable import last_layer
 
@@ -86,21 +87,31 @@ def _from_pretrained(
     if auto_class not in (transformers.AutoConfig, transformers.AutoTokenizer):
         # A model's auto class looks for an adapter first, and does so on the hub unless it is told separately.
         options["adapter_kwargs"] = {"local_files_only": local_files_only}
+    location: dict[str, Any] = {"revision": revision, "local_files_only": local_files_only}
     with _BUILD_LOCK, quietly():
-        return auto_class.from_pretrained(
-            name, revision=revision, local_files_only=local_files_only, trust_remote_code=False, **options
-        )
+        if "config" not in options:
+            untyped_config = legacy_files.config_without_model_type(name, **location)
+            if untyped_config and auto_class is transformers.AutoConfig:
+                return untyped_config
+            if untyped_config:
+                options["config"] = untyped_config
+        return auto_class.from_pretrained(name, **location, trust_remote_code=False, **options)
 
 
 def load_tokenizer(
-    name: str, max_length: int | None, *, revision: str | None = None, option: str = "--model"
+    name: str, max_length: int | None, *, revision: str | None = None, option: str = "--model", infers_case: bool = True
 ) -> tuple[Any, int]:
-    """Return the tokenizer, and the length that texts are truncated to. No weights are loaded."""
+    """Return the tokenizer, and the length that texts are truncated to. No weights are loaded.
+
+    With `infers_case`, a cased vocabulary keeps the case of texts, unless the tokenizer's own settings lower it.
+    """
 
     def load(**location: Any) -> Any:
         tokenizer = _from_pretrained(transformers.AutoTokenizer, name, **location)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
             raise FedloomError(f"The model {name!r} has no tokenizer files. Save its tokenizer into the same folder.")
+        if infers_case and legacy_files.lowers_case_by_mistake(tokenizer, name, **location):
+            return _from_pretrained(transformers.AutoTokenizer, name, **location, do_lower_case=False)
         return tokenizer
 
     model_config = fetch(transformers.AutoConfig, name, revision=revision, option=option)
@@ -140,6 +151,20 @@ def load_model_config(name: str, head: Head, revision: str | None = None) -> Any
     return model_config
 
 
+def empty_last_layer(model_config: Any, head: Head) -> torch.nn.Linear:
+    """Return a classifier's or a tagger's last layer without weights, which are not loaded. Raise if it has none."""
+    model_config = copy.deepcopy(model_config)
+    _set_labels(model_config, head)
+    with _BUILD_LOCK, quietly(), seeded(torch.device("cpu"), 0), torch.device("meta"):
+        last = last_layer(_auto_class(head).from_config(model_config, trust_remote_code=False))
+    if last is None:
+        raise FedloomError(
+            f"The head of a {model_config.model_type} model does not end in a linear layer with an output for each "
+            f"label. Give --model {_SUITABLE_MODELS[head.kind]}."
+        )
+    return last
+
+
 def _auto_class(head: Head) -> Any:
     return getattr(transformers, _AUTO_CLASS_NAMES[head.kind])
 
@@ -172,6 +197,8 @@ def load_model(
     new order. `pooling_name` is a classifier's --pooling, where `auto` leaves the stock head as it is.
     """
     model_config = load_model_config(name, head, revision)
+    if head.labels:
+        empty_last_layer(model_config, head)
     label_rows = matching_rows(model_config, head)
     _set_labels(model_config, head)
     if dropout is not None:
@@ -187,6 +214,7 @@ def load_model(
             model = auto_class.from_config(model_config, dtype=dtype, trust_remote_code=False).eval()
         if pools_mean:
             pooling.use_mean(model, is_export=False)
+        _set_module_dropout(model, dropout)
         return model
 
     def load(**location: Any) -> tuple[Any, dict[str, Any]]:
@@ -209,6 +237,7 @@ def load_model(
     optional_files = [] if head.labels else [transformers.utils.GENERATION_CONFIG_NAME]
     model, loading_info = hub.fetch(hub.Source(name, revision), load, optional_files)
     _check_body_was_loaded(model, loading_info, name, head)
+    _set_module_dropout(model, dropout)
     return model
 
 
@@ -231,18 +260,25 @@ def _set_dropout(model_config: Any, dropout: float) -> None:
             setattr(model_config, key, float(dropout))
 
 
+def _set_module_dropout(model: Any, dropout: float | None) -> None:
+    """Set any dropout that the config has no key for, such as that of a decoder's tagger."""
+    for module in model.modules():
+        if dropout is not None and isinstance(module, torch.nn.Dropout):
+            module.p = dropout
+
+
 @torch.no_grad()
 def _init_last_layer(model: Any, label_rows: list[int] | None, new_head: bool) -> None:
     """Put the rows of a classifier's last layer into the task's order, or draw them anew."""
     last = last_layer(model)
-    if last is None:
-        return
+    assert last
     if new_head:
         torch.nn.init.normal_(last.weight, std=getattr(model.config, "initializer_range", _DEFAULT_INITIALIZER_RANGE))
-        torch.nn.init.zeros_(last.bias)
+        if last.bias is not None:
+            torch.nn.init.zeros_(last.bias)
     elif label_rows is not None:
-        last.weight.data = last.weight[label_rows]
-        last.bias.data = last.bias[label_rows]
+        for parameter in last.parameters():
+            parameter.data = parameter[label_rows]
 
 
 def _check_body_was_loaded(model: Any, loading_info: dict[str, Any], name: str, head: Head) -> None:

@@ -50,8 +50,11 @@ def padded_forward(
             model(**inputs)
         features = last_layer_inputs[0]
 
-    if output_side.output_positions is None:
+    output_positions: np.ndarray | None = output_side.output_positions
+    if output_positions is None and features.dim() == 3:  # a decoder has scored every token
+        output_positions = sequences.last_positions(pad_id)
+    if output_positions is None:
         return features
     output_rows = np.repeat(np.arange(len(output_side)), output_side.outputs)
-    flat_indices = output_rows * features.shape[1] + output_side.output_positions
+    flat_indices = output_rows * features.shape[1] + output_positions
     return features.flatten(0, 1).index_select(0, index_tensor(flat_indices, device))

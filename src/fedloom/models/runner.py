@@ -45,6 +45,7 @@ class ModelRunner:
         self.layout = trainable.layout
         self.device = machine.device
         self.on_work: Callable[[int], None] = lambda tokens: None  # told the cost of each pass, for a progress bar
+        self.path_note: str | None = None  # which path this is and why, where the run should say so
         self.exact = False  # compute in fp32, unless the frozen weights are stored in bf16
         self.micro_batch_tokens = _DEFAULT_MICRO_BATCH_TOKENS  # `memory.fit_to_memory` sets this and the next
         self.gradient_checkpointing = False
@@ -227,7 +228,7 @@ class ModelRunner:
     def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
         """Return the features of `sequences`, which are those rows of `tokens` with a row for each window."""
         with self.autocast():
-            return padded_forward(self.model, self.trainable, sequences, self._pad_id, self.device)
+            return padded_forward(self.model, self.trainable, sequences, self.pad_id, self.device)
 
     def logits(self, features: Tensor) -> Tensor:
         """Return the logits of these features. On this path, a generative model's features are its logits already."""
@@ -280,10 +281,11 @@ class ModelRunner:
 
     def padded(self, tokens: Tokens, *, pad_left: bool = False) -> dict[str, Tensor]:
         """Return the stock model's inputs for these rows."""
-        return padded_inputs(tokens, self._pad_id, self.device, pad_left=pad_left)
+        return padded_inputs(tokens, self.pad_id, self.device, pad_left=pad_left)
 
     @property
-    def _pad_id(self) -> int:
+    def pad_id(self) -> int:
+        """Return the token id that pads a batch."""
         return self.tokenizer.pad_token_id or 0
 
     def _tensor(self, indices: np.ndarray) -> Tensor:

@@ -76,6 +76,11 @@ class Tokens:
         """Return the indices of these rows' outputs among all outputs."""
         return concat_ranges(self._output_starts[rows], self.outputs[rows])
 
+    def last_positions(self, pad_id: int) -> Indices:
+        """Return the position of each row's last token that is not the padding token, or 0 if it has none."""
+        positions = concat_ranges(np.zeros_like(self.lengths), self.lengths)
+        return np.maximum.reduceat(positions * (self.ids != pad_id), self.starts)
+
     def take(self, rows: Indices) -> "Tokens":
         """Return a copy with only these rows, in this order."""
         output_positions = None

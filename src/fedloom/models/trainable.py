@@ -37,6 +37,7 @@ class TrainableParams:
     frozen_layers: int | None  # how many layers above the frozen embeddings are frozen too; None when all trains
     train_mode_modules: list[nn.Module]  # those whose dropout is on during a step
     pools_mean: bool = False  # whether the features are those of `pooling.mean_features`, and not the stock head's
+    reads_last_token: bool = False  # whether this is a decoder's classifier
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,20 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def last_layer(model: Any) -> nn.Linear | None:
-    """Return the layer that gives the logits, or None unless the head is of the kind that encoders have."""
+    """Return the linear layer that gives a classifier's or a tagger's logits, if there is one."""
     head_roots = [child for child in model.children() if child is not model.base_model]
     linears = [module for root in head_roots for module in root.modules() if isinstance(module, nn.Linear)]
-    if not linears:
-        return None
-    last = linears[-1]
-    has_bias = last.bias is not None
-    if has_bias and last.out_features == model.config.num_labels:
-        return last
+    if linears and linears[-1].out_features == model.config.num_labels:
+        return linears[-1]
     return None
+
+
+def reads_last_token(model: Any) -> bool:
+    """Return whether a model is a decoder's classifier. That scores every token, and keeps the last one's scores."""
+    if not type(model).__name__.endswith("ForSequenceClassification"):
+        return False
+    last = last_layer(model)
+    return last is not None and last.bias is None  # in transformers, these are the classifiers with no bias
 
 
 def head_parts(model: Any) -> dict[str, nn.Module]:
@@ -79,11 +84,7 @@ def head_parts(model: Any) -> dict[str, nn.Module]:
 def choose_trainable(model: Any, config: Config, is_generative: bool) -> TrainableParams:
     """Freeze what --tune leaves out, and lay out the rest. Under LoRA the adapters must be in the model already."""
     last = model.get_output_embeddings() if is_generative else last_layer(model)
-    if not last:
-        raise FedloomError(
-            f"A {model.config.model_type} model has no encoder's classification head. "
-            "Give --model an encoder, such as BERT or RoBERTa."
-        )
+    assert last  # `load_model` has refused any other model
     head = {} if is_generative else head_parts(model)
     has_closed_form_head = config.solves_head and not is_generative
     selection = _select(model, config.tune, is_generative)
@@ -114,8 +115,16 @@ def choose_trainable(model: Any, config: Config, is_generative: bool) -> Trainab
         module for root in train_mode_roots for module in root.modules() if not hasattr(module, "running_mean")
     ]
     shape = ModelShape(getattr(model.config, "hidden_size", last.in_features), _depth(model))
-    frozen_layers = selection.frozen_layers
-    return TrainableParams(shape, layout, last, is_generative, frozen_layers, train_mode_modules, pools_mean(model))
+    return TrainableParams(
+        shape=shape,
+        layout=layout,
+        last=last,
+        is_generative=is_generative,
+        frozen_layers=selection.frozen_layers,
+        train_mode_modules=train_mode_modules,
+        pools_mean=pools_mean(model),
+        reads_last_token=reads_last_token(model),
+    )
 
 
 def _unfreeze_head(head: dict[str, nn.Module], has_closed_form_head: bool) -> None:
@@ -176,11 +185,11 @@ def _layout(model: Any, last: nn.Linear, is_generative: bool, has_closed_form_he
     # A table that is also the output layer gets a gradient in every row, so a client cannot leave any out.
     if table_name not in shapes or table is last.weight:
         table_name = None
-    head_names = None
+    head_names: tuple[str, ...] = ()
     if has_closed_form_head:
-        head_names = (names[last.weight], names[last.bias])
+        head_names = tuple(names[parameter] for parameter in last.parameters())
     layout = build_layout(shapes, table_name, head_names)
-    if is_generative:
+    if is_generative or last.bias is None:
         return layout
     return replace(layout, bias=layout.slots[names[last.bias]])
 
@@ -197,7 +206,7 @@ def _select(model: Any, tune: str, is_generative: bool) -> _Selection:
 
 
 def _select_last_layers(model: Any, body: nn.Module, count: int) -> _Selection:
-    stack = _layer_stack(model, body)
+    stack = layer_stack(model, body)
     if count > len(stack):
         raise FedloomError(f"--tune last:{count} asks for more than the model's {len(stack)} layers. Lower the number.")
     return _Selection(_frozen_layer_count(model, count), stack[-count:])
@@ -208,7 +217,7 @@ def _select_last_linears(model: Any, body: nn.Module, tune: str, is_generative: 
     count = int(tune.removeprefix("linear:"))
     stack = []
     if is_generative or count > 1:  # a classifier's last layer is found even in a model with no single stack
-        stack = _layer_stack(model, body)
+        stack = layer_stack(model, body)
     blocks = list(stack)  # in the order of the forward pass
     if not is_generative:
         head = head_parts(model)
@@ -233,7 +242,7 @@ def _frozen_layer_count(model: Any, trained_layers: int) -> int:
     return _depth(model) - trained_layers
 
 
-def _layer_stack(model: Any, body: nn.Module) -> list[nn.Module]:
+def layer_stack(model: Any, body: nn.Module) -> list[nn.Module]:
     """Return the model's transformer layers, or its decoder's."""
     if model.config.is_encoder_decoder:
         stacks = module_lists(model.get_decoder())[:1]

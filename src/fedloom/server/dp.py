@@ -67,7 +67,10 @@ class DPServer:
         centre_sums, _ = self._noised_sums(weights, centre_release, centre=None)
         centre = lda_head.centre_of(centre_sums)
         sums, noise_std = self._noised_sums(weights, main_release, centre)
-        solution = lda_head.discriminant(sums, centre, noise_std)
+        weight, bias = lda_head.discriminant(sums, centre, noise_std)
+        solution = [weight, bias]
+        if self._federation.layout.bias is None:
+            solution = [lda_head.without_bias(weight, bias, centre)]
         for parameter, values in zip(self._federation.layout.head, solution, strict=True):
             parameter.of(weights).copy_(values)
 

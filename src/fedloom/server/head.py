@@ -37,23 +37,22 @@ def solve_head(
     if not rows:
         raise FedloomError(f"No row fell into the sample of --head-rows {plan.head_rows}. Raise it.")
 
-    solution = ridge_head.solve(**sums)
-    weight, bias = (parameter.of(weights) for parameter in federation.layout.head)
-    old_weight = weight.clone()
-    old_bias = bias.clone()
-    weight.copy_(solution.weight)
-    bias.copy_(solution.bias)
+    solution = ridge_head.solve(**sums, has_bias=federation.layout.bias is not None)
+    parameters = [parameter.of(weights) for parameter in federation.layout.head]  # the weight, and any bias
+    old_values = [parameter.clone() for parameter in parameters]
+    for parameter, values in zip(parameters, (solution.weight, solution.bias), strict=False):
+        parameter.copy_(values)
 
     losses = Sum(record=lambda reply: reply.losses)
     request = TryScales(round, rate, weights, _LOGIT_SCALES, solution.leverage)
     if not federation.sum_replies(plan, dict.fromkeys(names, request), losses):
-        weight.copy_(old_weight)
-        bias.copy_(old_bias)
+        for parameter, values in zip(parameters, old_values, strict=True):
+            parameter.copy_(values)
         return None, {}
     best = int(losses.finish()["losses"].argmin())
     scale = _LOGIT_SCALES[best]
-    weight.mul_(scale)
-    bias.mul_(scale)
+    for parameter in parameters:
+        parameter.mul_(scale)
 
     losses_by_client = {}
     if not plan.secure:

@@ -31,7 +31,7 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
     evaluators = federation.evaluators["val"]
     head = federation.task.head
     goal = config.threshold or "none"
-    if goal == "none" or not evaluators.holding("val"):
+    if goal == "none" or not federation.layout.bias or not evaluators.holding("val"):
         return {}
     sums = Sum()
     federation.ask(evaluators, dict.fromkeys(evaluators.holding("val"), Evaluate("val", weights, full=True)), sums)
@@ -42,7 +42,6 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
         positive = _positive_label(federation, config)
         histogram = list(curves.label_histograms(histograms))[positive]
         logits = {positive: curves.threshold(histogram, goal)}
-    assert federation.layout.bias
     for index, logit in logits.items():
         federation.layout.bias.of(weights)[index] -= logit
     return {head.labels[index]: float(torch.tensor(logit).double().sigmoid()) for index, logit in logits.items()}

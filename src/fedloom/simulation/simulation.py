@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from nacl.public import PrivateKey
@@ -16,8 +17,8 @@ from fedloom.data.partition.row_keys import row_keys
 from fedloom.errors import FedloomError
 from fedloom.models import hub, memory
 from fedloom.models.build import build_runner
-from fedloom.models.heads import describe_trained_head
-from fedloom.models.load import load_model_config
+from fedloom.models.heads import Head, describe_trained_head
+from fedloom.models.load import empty_last_layer, load_model_config
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Tokens
 from fedloom.models.usage import with_model_usage
@@ -130,6 +131,8 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     dataset_as_read = dataset
     dataset = inject_rows(config, dataset)
     task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
+    model_settings = load_model_config(config.model, task.head, config.revision)
+    skips_thresholds = _must_skip_thresholds(config, model_settings, task.head)
     encoded = task.encode(text_tokenizer, dataset.corpus)
     examples = encoded.examples
     if dataset.clients and not np.isin(examples.owners, dataset.rows_of("train")).any():
@@ -144,11 +147,28 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     if takes_steps:
         runner.decide_frozen_cache(frozen_cache_tokens(config, examples.tokens), config.cache_mb)
 
-    model_settings = load_model_config(config.model, task.head, config.revision)
     notes = [*encoded.notes, *describe_trained_head(model_settings, task.head, config)]
     model_options = config.model_dump(include={"revision", "pooling", "prefix"})
     model_options["max_length"] = text_tokenizer.max_length
+    if skips_thresholds:
+        model_options["threshold"] = "none"
+        notes.append("No thresholds are set, since this model's classifier has no bias for them to move.")
     return Simulation(task, runner, text_tokenizer, notes, examples, dataset, dataset_as_read, model_options)
+
+
+def _must_skip_thresholds(config: Config, model_settings: Any, head: Head) -> bool:
+    """Return whether the default thresholds cannot be set. Raise if others were asked for, and cannot be set.
+
+    A threshold is exported as a shift of the last layer's bias, which a decoder's classifier does not have.
+    """
+    if config.threshold in (None, "none") or empty_last_layer(model_settings, head).bias is not None:
+        return False
+    if head.is_multi_label and config.threshold == "f1":
+        return True
+    raise FedloomError(
+        f"--threshold moves the last layer's bias, and a {model_settings.model_type} classifier has none. "
+        "Leave it out, or give --model an encoder, such as BERT or ModernBERT."
+    )
 
 
 def frozen_cache_tokens(config: Config, tokens: Tokens) -> list[Tokens]:

@@ -28,7 +28,9 @@ def open_task(
     `gaps` are each set of types that some client of a tagger left unannotated.
     """
     config = with_model_usage(config)
-    tokenizer, max_length = load_tokenizer(config.model, config.max_length, revision=config.revision)
+    tokenizer, max_length = load_tokenizer(
+        config.model, config.max_length, revision=config.revision, infers_case=config.release.infers_case
+    )
     if form in ("label", "labels"):
         tokenizer = with_prefix(tokenizer, config.prefix or "")
     elif prefix_of(tokenizer):  # the model is an exported classifier

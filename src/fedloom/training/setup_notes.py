@@ -55,10 +55,8 @@ def _describe_model(config: Config, runner: ModelRunner) -> list[str]:
         notes.append("The classifier reads the mean of each text's states (mean pooling).")
     if config.prefix:
         notes.append(f"Each text is read after the prefix {config.prefix!r}.")
-    if config.reference:
-        notes.append("Taking the reference path, as asked.")
-    elif not runner.is_fast:
-        notes.append(f"Taking the reference path, since the fast path does not know {runner.model.config.model_type}.")
+    if runner.path_note:
+        notes.append(runner.path_note)
     if config.tune == "lora":
         notes.append(f"LoRA of rank {config.lora_rank}: {runner.layout.size:,} weights are trained and sent.")
     if runner.gradient_checkpointing and config.checkpointing == "auto":

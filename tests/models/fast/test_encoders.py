@@ -75,7 +75,9 @@ def test_frozen_layers_run_once_unless_they_do_not_fit(bench):
         for rounds in (1, 3):
             each = bench(tune="last:1", rounds=rounds, cache_mb=cache_mb)
             seen = calls[cache_mb, rounds] = []
-            each.runner.family.layers[0].attention_norm.register_forward_hook(lambda *_, seen=seen: seen.append(1))
+            each.runner.model.bert.encoder.layer[0].attention.output.LayerNorm.register_forward_hook(
+                lambda *_, seen=seen: seen.append(1)
+            )
             weights[cache_mb] = each.run() - each.start
     assert len(calls[100, 1]) == len(calls[100, 3]) == 6  # three clients' train and val rows
     assert len(calls[0, 3]) > len(calls[0, 1]) > 6
@@ -118,6 +120,26 @@ def test_a_weight_that_no_pass_reaches_gets_a_gradient_of_zero():
         for row in ([1.0, 2.0], [10.0, 20.0]):
             cpu_kernels.linear(used, torch.tensor([row]), "blas").sum().backward()
     assert (used.weight.grad.tolist(), unused.weight.grad.tolist()) == ([[11, 22]], [[0, 0]])
+
+
+@pytest.mark.parametrize("order", ["stock", "stock fast", "fast stock"])
+def test_a_weight_that_is_used_outside_the_kernel_keeps_its_gradient(order):
+    layer = torch.nn.Linear(2, 1)
+    layer.weight.grad = torch.full((1, 2), torch.nan)
+    forwards = {"stock": layer, "fast": lambda inputs: cpu_kernels.linear(layer, inputs, "blas")}
+    with cpu_kernels.overwriting([layer.weight]):
+        for name in order.split():
+            forwards[name](torch.tensor([[1.0, 2.0]])).sum().backward()
+    passes = len(order.split())
+    assert layer.weight.grad.tolist() == [[passes, 2 * passes]]
+
+
+def test_a_model_may_change_a_bf16_layers_output_in_place():
+    layer = torch.nn.Linear(2, 1)
+    layer.weight.grad = torch.zeros(1, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        cpu_kernels.linear(layer, torch.tensor([[1.0, 2.0]]), "blas").mul_(3).sum().backward()
+    assert layer.weight.grad.tolist() == [[3, 6]]
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -123,10 +123,12 @@ def attend(
     causal: bool = False,
     scale: float | None = None,
     bias: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Return scaled dot-product attention. The queries, keys, values and result are each (tokens, heads × width).
 
-    The two packs must share their buckets. `bias` is added to the scores: (1, heads, longest, longest).
+    The two packs must share their buckets. With fewer heads in `kv_pack`, it is grouped-query attention. `softcap`
+    bounds the scores by a tanh, and `bias` is then added to them: (1, heads or 1, longest, longest).
     """
     if scale is None:
         width = keys.shape[1] // kv_pack.heads
@@ -135,7 +137,8 @@ def attend(
         q_pack.to_buckets(queries), kv_pack.to_buckets(keys), kv_pack.to_buckets(values), kv_pack.masks, strict=True
     )
     attended = [
-        _attend_bucket(query, key, value, mask, dropout_p, causal, scale, bias) for query, key, value, mask in buckets
+        _attend_bucket(query, key, value, mask, dropout_p, causal, scale, bias, softcap)
+        for query, key, value, mask in buckets
     ]
     return q_pack.from_buckets(attended)
 
@@ -149,10 +152,17 @@ def _attend_bucket(
     causal: bool,
     scale: float,
     bias: Tensor | None,
+    softcap: float | None,
 ) -> Tensor:
-    can_fuse = not (dropout_p and query.is_cpu)  # the fused CPU kernel has no dropout
+    can_fuse = not softcap and not (dropout_p and query.is_cpu)  # the fused CPU kernel has no dropout
+    group_size = query.shape[1] // key.shape[1]
     if causal and can_fuse and bias is None:
-        return F.scaled_dot_product_attention(query, key, value, None, dropout_p, is_causal=True, scale=scale)
+        return F.scaled_dot_product_attention(
+            query, key, value, None, dropout_p, is_causal=True, scale=scale, enable_gqa=group_size > 1
+        )
+    if group_size > 1:  # on a GPU, no fused kernel takes both a mask and grouped heads
+        key = key.repeat_interleave(group_size, 1)
+        value = value.repeat_interleave(group_size, 1)
     length = key.shape[2]
     if causal:  # padding lies after every token, and so is hidden too
         mask = mask.new_full((1, 1, length, length), -torch.inf).triu(1)
@@ -160,12 +170,18 @@ def _attend_bucket(
         mask = mask + bias[..., :length, :length]
     if can_fuse:
         return F.scaled_dot_product_attention(query, key, value, mask.to(query.dtype), dropout_p, scale=scale)
-    return _attend_unfused(query * scale, key, value, mask, dropout_p)
+    return _attend_unfused(query * scale, key, value, mask, dropout_p, softcap)
 
 
-def _attend_unfused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_p: float) -> Tensor:
-    dtype = value.dtype if key.shape[2] >= _MIN_BF16_LENGTH else torch.float32
-    with torch.autocast("cpu", enabled=False):
-        scores = (query.to(dtype) @ key.to(dtype).mT).add_(mask.to(dtype))
-        weights = dropout(scores.softmax(-1), dropout_p)
+def _attend_unfused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout_p: float, softcap: float | None
+) -> Tensor:
+    dtype = value.dtype
+    if query.is_cpu and key.shape[2] < _MIN_BF16_LENGTH:
+        dtype = torch.float32
+    with torch.autocast(query.device.type, enabled=False):
+        scores = query.to(dtype) @ key.to(dtype).mT
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        weights = dropout(scores.add_(mask.to(dtype)).softmax(-1), dropout_p)
         return (weights @ value.to(dtype)).to(value.dtype)

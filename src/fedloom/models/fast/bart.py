@@ -15,7 +15,6 @@ class Bart:
 
     def __init__(self, model: Any) -> None:
         self.body = model.base_model
-        self.heads = model.config.encoder_attention_heads
         self.layers = list(self.body.encoder.layers)
 
     def embed(self, batch: Batch) -> Tensor:

@@ -1,6 +1,6 @@
-"""One padding-free micro-batch, and what the fast path needs from a family of architectures."""
+"""One padding-free micro-batch, and what the fast path needs from a forward pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -17,21 +17,29 @@ from fedloom.models.tokens import Indices, Tokens, concat_ranges, index_tensor
 
 @dataclass(frozen=True)
 class Batch:
-    """A micro-batch's tokens, with the indices and operations that a family's forward pass needs."""
+    """A micro-batch's tokens, with the indices and operations that a forward pass needs."""
 
     tokens: Tokens
     buckets: list[Indices]  # the sequences that attention pads together
-    heads: int
+    heads: int  # of `pack`
     device: torch.device
     kernel: str
     gradient_checkpointing: bool
     word_embeddings: Callable[[np.ndarray], Tensor]  # of token ids
-    cache: dict[str, Any] = field(default_factory=dict)  # what a family computes once for all of its layers
+    cache: dict[str, Any] = field(default_factory=dict)  # what is computed once for all layers
 
     @cached_property
     def pack(self) -> Pack:
         """Return the `Pack` of all tokens."""
-        return build_pack(self.tokens.lengths, self.buckets, self.heads, self.device)
+        return self.pack_for(self.heads)
+
+    def pack_for(self, heads: int) -> Pack:
+        """Return the `Pack` of all tokens, for states with this many heads."""
+        key = f"pack of {heads} heads"
+        if key not in self.cache:
+            self.cache[key] = build_pack(self.tokens.lengths, self.buckets, heads, self.device)
+        pack: Pack = self.cache[key]
+        return pack
 
     @cached_property
     def first_token_pack(self) -> Pack:
@@ -42,6 +50,14 @@ class Batch:
     def positions(self) -> Indices:
         """Return each token's position in its sequence."""
         return concat_ranges(np.zeros_like(self.tokens.lengths), self.tokens.lengths)
+
+    def positions_after_padding(self, padding_id: int) -> Indices:
+        """Return RoBERTa's position ids. They start after the padding token's id, and skip any such token in a text."""
+        is_counted = self.tokens.ids != padding_id
+        running_count = np.cumsum(is_counted)
+        count_before_sequence = (running_count - is_counted)[self.tokens.starts]
+        count_in_sequence = running_count - np.repeat(count_before_sequence, self.tokens.lengths)
+        return np.where(is_counted, count_in_sequence + padding_id, padding_id)
 
     @cached_property
     def output_tokens(self) -> Tensor:
@@ -77,23 +93,14 @@ class Batch:
         return outputs
 
 
-class Family(Protocol):
-    """The padding-free forward pass of related architectures, on their stock modules. States are (tokens, width).
+class PackedForward(Protocol):
+    """A model's padding-free forward pass, in the parts that the runner needs. States are (tokens, width)."""
 
-    Each linear layer of a stack must be called by `Batch.linear`, since its gradient is not cleared for autograd.
-    """
+    def frozen_states(self, batch: Batch) -> Tensor:
+        """Return the frozen layers' output. The last layer of all gives one state for each output."""
 
-    heads: int
+    def features(self, batch: Batch, frozen_states: Tensor | None) -> Tensor:
+        """Return a row of features for each output. `frozen_states` is None if no layer is frozen."""
 
-    @property
-    def layers(self) -> Sequence[Any]:
-        """Return the stack of transformer layers: the encoder's, where there is a decoder too."""
-
-    def embed(self, batch: Batch) -> Tensor:
-        """Return the first layer's input."""
-
-    def layer(self, layer: Any, hidden: Tensor, batch: Batch) -> Tensor:
-        """Return one layer's output. Unless a decoder follows, the last gives only that of `batch.output_tokens`."""
-
-    def finish(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """Turn the stack's output into the input of the last linear layer: (outputs, features)."""
+    def logits(self, features: Tensor) -> Tensor:
+        """Return a generative model's logits."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,6 @@ from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
 from fedloom.models.fast.cpu_kernels import dropout, dropout_p
 from fedloom.models.pooling import mean_features, pools_mean
-from fedloom.models.tokens import Indices, Tokens
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,6 @@ class Bert:
 
     def __init__(self, model: Any, is_roberta: bool = False) -> None:
         self.model = model
-        self.heads = model.config.num_attention_heads
         self.is_roberta = is_roberta
         self.is_distilbert = model.config.model_type == "distilbert"
         self.pools_mean = pools_mean(model)
@@ -87,7 +84,7 @@ class Bert:
         embeddings = self.model.base_model.embeddings
         positions = batch.positions
         if self.is_roberta:
-            positions = _roberta_positions(batch.tokens, embeddings.word_embeddings.padding_idx)
+            positions = batch.positions_after_padding(embeddings.word_embeddings.padding_idx)
         hidden = batch.word_embeddings(batch.tokens.ids) + embeddings.position_embeddings(batch.tensor(positions))
         if not self.is_distilbert:
             hidden = hidden + embeddings.token_type_embeddings(batch.tensor(batch.tokens.types))
@@ -137,12 +134,3 @@ class Bert:
             else:
                 features = model.dropout(model.base_model.pooler(hidden[:, None]))
         return torch.as_tensor(features)
-
-
-def _roberta_positions(tokens: Tokens, padding_id: int) -> Indices:
-    """Return RoBERTa's position ids. They start after the padding token's id, and skip any such token in a text."""
-    is_counted = tokens.ids != padding_id
-    running_count = np.cumsum(is_counted)
-    count_before_sequence = (running_count - is_counted)[tokens.starts]
-    count_in_sequence = running_count - np.repeat(count_before_sequence, tokens.lengths)
-    return np.where(is_counted, count_in_sequence + padding_id, padding_id)

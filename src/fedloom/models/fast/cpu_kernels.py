@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
 
+from fedloom.models.fast.patching import Forwards, replaced_forwards
+
+_PLAIN_LINEARS = (nn.Linear, Conv1D)  # a subclass may compute something else
 _MIN_PADDING_STEP = 32  # rows
 _DROPOUT_LEVELS = 2**16  # a mask takes 16 random bits for each value
 _DRAWS_PER_WORD = 4  # of 16 bits, in a generator's 64
@@ -17,9 +23,16 @@ _DRAWS_PER_WORD = 4  # of 16 bits, in a generator's 64
 _stale_weights: set[Tensor] = set()
 
 
+@cache
 def has_onednn() -> bool:
-    """Return whether this PyTorch has oneDNN's matrix product."""
-    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    """Return whether this PyTorch has oneDNN's matrix product. Its operator is private, so this tries it."""
+    inputs = torch.arange(6.0).view(2, 3)
+    weight = torch.arange(12.0).view(4, 3)
+    bias = torch.arange(4.0)
+    try:
+        return torch.equal(_onednn_linear(inputs, weight, bias), F.linear(inputs, weight, bias))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,15 +44,23 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
 def overwriting(weights: Sequence[Any]) -> Iterator[None]:
     """Start these weights' gradients from 0 without a pass to clear them: the first backward pass overwrites each.
 
-    Meanwhile only `linear` may use the weights. A gradient that no pass has written is zeroed at the end.
+    A gradient that autograd is about to add to, since its weight was not used through `linear`, is zeroed first. One
+    that no pass has written is zeroed at the end.
     """
+    hooks = [weight.register_hook(partial(_clear_before_autograd, weight)) for weight in weights]
     _stale_weights.update(weights)
     try:
         yield
     finally:
-        for weight in weights:
+        for weight, hook in zip(weights, hooks, strict=True):
+            hook.remove()
             if _pop_stale(weight):
                 weight.grad.zero_()
+
+
+def _clear_before_autograd(weight: Any, gradient: Tensor | None) -> None:
+    if gradient is not None and _pop_stale(weight):
+        weight.grad.zero_()
 
 
 def _pop_stale(weight: Tensor) -> bool:
@@ -132,7 +153,8 @@ class Bf16Linear(torch.autograd.Function):
         ctx.save_for_backward(padded_inputs if weight.requires_grad else None, matrix)
         ctx.weight = weight
         ctx.is_transposed = is_transposed
-        return F.linear(padded_inputs, matrix, bias)[: len(inputs)]
+        outputs = F.linear(padded_inputs, matrix, bias)[: len(inputs)]
+        return outputs.detach()  # autograd forbids a model to change a view from here in place
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
@@ -160,24 +182,43 @@ _bf16_linear: Callable[..., Tensor] = Bf16Linear.apply
 def linear(layer: Any, inputs: Tensor, kernel: str) -> Tensor:
     """Return `layer(inputs)`, for inputs of shape (tokens, features). A weight that trains must have its `grad`.
 
-    The layer is torch's, GPT-2's (whose weight is stored transposed), or either of them under peft's adapter.
+    The layer is torch's, GPT-2's (whose weight is stored transposed), or a module around either, such as peft's.
     """
-    if not inputs.is_cpu:
+    if type(layer) in _PLAIN_LINEARS:
+        return _plain_linear(layer, kernel, inputs)
+    with replaced_forwards(forwards_within(layer, kernel)):
         outputs: Tensor = layer(inputs)
+    return outputs
+
+
+def forwards_within(root: nn.Module, kernel: str) -> Forwards:
+    """Return a faster `forward` for each module in `root` that has one."""
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for name, module in root.named_modules():
+        if type(module) in _PLAIN_LINEARS and "lora_" not in name:  # an adapter's matrices are too small to gain
+            forwards[module] = partial(_plain_linear, module, kernel)
+        elif type(module) is nn.Dropout:
+            forwards[module] = partial(_module_dropout, module)
+        elif type(module) is NewGELUActivation:  # the stock module takes eight operations for this
+            forwards[module] = partial(F.gelu, approximate="tanh")
+    return forwards
+
+
+def _plain_linear(layer: Any, kernel: str, inputs: Tensor) -> Tensor:
+    if not inputs.is_cpu:
+        outputs: Tensor = type(layer).forward(layer, inputs)
         return outputs
-    if hasattr(layer, "lora_A"):
-        return _lora_linear(layer, inputs, kernel)
-    is_transposed = not isinstance(layer, nn.Linear)
+    if inputs.dim() != 2:
+        outputs = _plain_linear(layer, kernel, inputs.reshape(-1, inputs.shape[-1]))
+        return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
+    is_transposed = isinstance(layer, Conv1D)
     if torch.is_autocast_enabled("cpu"):
         return _bf16_linear(inputs, layer.weight, layer.bias, is_transposed)
     return _fp32_linear(inputs, layer.weight, layer.bias, kernel, is_transposed)
 
 
-def _lora_linear(layer: Any, inputs: Tensor, kernel: str) -> Tensor:
-    (adapter,) = layer.active_adapters
-    low_rank = layer.lora_A[adapter](inputs) * layer.scaling[adapter]
-    base_outputs = linear(layer.base_layer, inputs, kernel)
-    return torch.addmm(base_outputs, low_rank, layer.lora_B[adapter].weight.t())
+def _module_dropout(module: nn.Dropout, inputs: Tensor) -> Tensor:
+    return dropout(inputs, dropout_p(module))
 
 
 def dropout_p(module: nn.Dropout | None) -> float:

@@ -16,7 +16,6 @@ class Gpt2:
     def __init__(self, model: Any) -> None:
         self.body = model.base_model
         self.model_config = model.config
-        self.heads = model.config.num_attention_heads
         self.layers = list(self.body.h)
 
     def embed(self, batch: Batch) -> Tensor:

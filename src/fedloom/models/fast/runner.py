@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 from fedloom.models.device import Machine
 from fedloom.models.fast.attention import bucket_by_length
-from fedloom.models.fast.batch import Batch, Family
-from fedloom.models.fast.cpu_kernels import linear, overwriting
+from fedloom.models.fast.batch import Batch, PackedForward
+from fedloom.models.fast.cpu_kernels import overwriting
 from fedloom.models.flat_params import ParamSlice, zeros
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, concat_ranges, starts_of
@@ -47,22 +47,20 @@ class _FrozenOutputs(NamedTuple):
 
 
 class FastModelRunner(ModelRunner):
-    """Runs a model through its family's padding-free forward pass. The results are the reference path's."""
+    """Runs a model through a padding-free forward pass. The results are the reference path's."""
 
     is_fast = True
+    forward: PackedForward  # `choose_runner` tries each kind here, and leaves one that matches the stock model
 
-    def __init__(
-        self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine, family: Family
-    ) -> None:
+    def __init__(self, model: Any, tokenizer: Any, trainable: TrainableParams, machine: Machine) -> None:
         super().__init__(model, tokenizer, trainable, machine)
-        self.family = family
         outputs_that_fit = _LOGITS_PER_CHUNK[self.device.type] // trainable.last.out_features
         self.logits_chunk_size = max(outputs_that_fit - outputs_that_fit % _CHUNK_SIZE_STEP, _MIN_CHUNK_SIZE)
         self._frozen_cache: WeakKeyDictionary[Tokens, _FrozenOutputs] = WeakKeyDictionary()
         self._sub_table: _SubTable | None = None  # set within `used_embeddings`
 
     def set_gradient_checkpointing(self, wanted: bool) -> None:
-        """Recompute activations in the backward pass, if that is wanted. Every family can."""
+        """Recompute activations in the backward pass, if that is wanted. Every forward pass can."""
         self.gradient_checkpointing = wanted
 
     def frozen_bytes(self, tokens: Tokens) -> int:
@@ -111,7 +109,7 @@ class FastModelRunner(ModelRunner):
 
     @cached_property
     def _overwritten_weights(self) -> list[tuple[Tensor, ParamSlice]]:
-        """Return the trained weights whose gradients `linear` alone writes: on a CPU, the stacks' linear layers'."""
+        """Return the trained weights whose gradients need no clearing: on a CPU, the stacks' linear layers'."""
         if self.device.type != "cpu":
             return []
         stacks = module_lists(self.model)
@@ -124,15 +122,11 @@ class FastModelRunner(ModelRunner):
         return overwritten
 
     def logits(self, features: Tensor) -> Tensor:
-        """Return the logits of these features, which on this path are always the last layer's input."""
+        """Return the logits of these features."""
         if not self.trainable.is_generative:
             return super().logits(features)
         with self.autocast():
-            logits = linear(self.trainable.last, features, self.machine.kernel).float()
-        bias: Tensor | None = getattr(self.model, "final_logits_bias", None)  # BART's
-        if bias is None:
-            return logits
-        return logits + bias
+            return self.forward.logits(features).float()
 
     def _rows_that_fit(self, sizes: Indices) -> int:
         return int(np.searchsorted(np.cumsum(sizes), self.micro_batch_tokens, side="right"))
@@ -140,20 +134,19 @@ class FastModelRunner(ModelRunner):
     def _forward(self, tokens: Tokens, rows: Indices, sequences: Tokens) -> Tensor:
         batch = self._batch(sequences)
         with self.autocast():
+            frozen_states = None
             if self.caches_frozen and not self.exact:
                 cached = self._frozen_outputs(tokens)
-                hidden = cached.states[self._tensor(cached.indices(rows))]
-            else:
-                hidden = self._run_frozen_layers(batch)
-            for layer in self.family.layers[self.trainable.frozen_layers or 0 :]:
-                hidden = batch.run_layer(self.family.layer, layer, hidden, batch)
-            return self.family.finish(hidden, batch)
+                frozen_states = cached.states[self._tensor(cached.indices(rows))]
+            elif self.trainable.frozen_layers:
+                frozen_states = self.forward.frozen_states(batch)
+            return self.forward.features(batch, frozen_states)
 
     def _batch(self, sequences: Tokens) -> Batch:
         return Batch(
             tokens=sequences,
             buckets=bucket_by_length(sequences.lengths, self.device),
-            heads=self.family.heads,
+            heads=self.model.config.num_attention_heads,
             device=self.device,
             kernel=self.machine.kernel,
             gradient_checkpointing=self.gradient_checkpointing,
@@ -169,16 +162,9 @@ class FastModelRunner(ModelRunner):
         padding_idx = int(padding_rows[0]) if len(padding_rows) else None
         return F.embedding(self._tensor(np.searchsorted(used_ids, ids)), weight, padding_idx)
 
-    def _run_frozen_layers(self, batch: Batch) -> Tensor:
-        """Return the output of the embeddings and of any frozen layers above them."""
-        hidden = self.family.embed(batch)
-        for layer in self.family.layers[: self.trainable.frozen_layers or 0]:
-            hidden = batch.run_layer(self.family.layer, layer, hidden, batch)
-        return hidden
-
     def _frozen_state_counts(self, tokens: Tokens) -> Indices:
         """Return how many states the frozen layers leave of each row. A model's last layer gives only its outputs."""
-        is_last_layer_frozen = self.trainable.frozen_layers == len(self.family.layers)
+        is_last_layer_frozen = self.trainable.frozen_layers == self.trainable.shape.depth
         if not is_last_layer_frozen or tokens.decoder_inputs is not None:
             return tokens.lengths
         if tokens.window:
@@ -202,7 +188,7 @@ class FastModelRunner(ModelRunner):
             sequences = tokens.take(rows)
             if tokens.window:
                 sequences, _ = sequences.by_window()
-            hidden = self._run_frozen_layers(self._batch(sequences))
+            hidden = self.forward.frozen_states(self._batch(sequences))
             outputs.states[self._tensor(outputs.indices(rows))] = hidden.float()
         self._frozen_cache[tokens] = outputs
         return outputs

@@ -16,7 +16,6 @@ class T5:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.heads = model.config.num_heads
         self.layers = list(model.encoder.block)
 
     def embed(self, batch: Batch) -> Tensor:

@@ -104,6 +104,15 @@ def discriminant(total: Tensor, centre: Tensor, deviation: float) -> tuple[Tenso
     return weight, bias - weight @ centre
 
 
+def without_bias(weight: Tensor, bias: Tensor, centre: Tensor) -> Tensor:
+    """Return the weight for a last layer that has no bias. It gives the same logits at the centre of the features.
+
+    A row's projection on the centre, which is near 1 for every row, takes the place of the constant feature.
+    """
+    squared_norm = centre.square().sum().clamp(min=_MIN_SQUARED_NORM)
+    return weight + bias.outer(centre) / squared_norm
+
+
 def _typical_distance(log_sum: Tensor, units: float) -> float:
     """Return the geometric mean of the rows' distances."""
     mean_log = float(log_sum) / (_LOG_WEIGHT * units)
