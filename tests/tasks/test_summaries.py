@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import samples
@@ -14,8 +15,11 @@ import fedloom
 from fedloom import seeds
 from fedloom.config.decoding import ROUGES
 from fedloom.models.generation import generate
+from fedloom.protocol.base import Malformed
+from fedloom.protocol.messages import Describe, Evaluate
 from fedloom.runs.writer import RunWriter
 from fedloom.server import federation
+from fedloom.sites.server.validation import ReplyValidator
 from fedloom.tasks import seq2seq
 from fedloom.tasks.seq2seq import Seq2Seq, rouge
 from fedloom.training.forecast.resources import training_work
@@ -122,6 +126,7 @@ def test_validation_lengthens_texts_that_stop_too_soon(summarize, tmp_path):
     run = summarize(["</s>", *(f"▁{word}" for word in WORDS[:6])], data=data, val=data, no_repeat=2, out="chosen")
     assert run.summary()["decoding"]["min_new_tokens"] == 8
     assert all(len(text.split()) > 5 for text in outputs(run))
+    assert outputs(run, max_new_tokens=2) == ["fruit", "fruit"]  # the second token is BART's forced end
 
 
 def test_targets_that_begin_with_a_special_token_may_be_written(summarize, tmp_path):
@@ -138,6 +143,22 @@ def test_under_dp_a_client_says_nothing_of_its_targets(bench, job):
     plain = bench(**job("target")).federation.clients.described.values()
     private = bench(**job("target"), dp="sample", epsilon=3).federation.clients.described.values()
     assert all(client.target_counts for client in plain) and not any(client.target_counts for client in private)
+
+
+def test_the_server_refuses_a_sites_impossible_counts_of_targets_and_scores_without_rouge(bench, job):
+    run = bench(**job("target"), val=0.3)
+    client = run.clients["client-1"]
+    validator = ReplyValidator(run.simulation.task, run.layout)
+    description = client.describe()
+    validator.check(Describe(), description, "a")
+    for counts in ({}, description.target_counts | {"repeat_3": description.examples + 1}):
+        with pytest.raises(Malformed):
+            validator.check(Describe(), replace(description, target_counts=counts), "a")
+
+    request = Evaluate("val", run.start, rouge_rate=0.5)
+    validator.check(request, client.answer(request), "a")
+    with pytest.raises(Malformed):
+        validator.check(request, client.answer(Evaluate("val", run.start)), "a")
 
 
 def test_options_that_the_user_gives_win(summarize):

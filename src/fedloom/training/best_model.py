@@ -178,6 +178,8 @@ def _open_task(
     chosen = folder.decoding()
     if changes.get("temperature") and stored.beams is None:  # the beams were chosen for a search, and not for sampling
         chosen.pop("beams", None)
+    if chosen and "max_new_tokens" in changes and stored.min_new_tokens is None:
+        chosen["min_new_tokens"] = min(chosen["min_new_tokens"], changes["max_new_tokens"])
     config = validate(Config, stored.model_dump() | chosen | changes)
     config = with_task_defaults(config, stored.task, manifest["form"], manifest["labels"])
     task, text_tokenizer = open_task(config, manifest["form"], manifest["labels"])
