@@ -100,6 +100,7 @@ def test_the_loss_and_the_text_are_the_stock_models_with_its_languages(translate
     if target:
         assert (tokenizer.src_lang, tokenizer.tgt_lang) == (source, target)
         assert target in [token.strip("_") for token in tokenizer.convert_ids_to_tokens(written[:2])]
+        assert any(f"reads {source} and writes {target}" in note for note in run.summary()["notes"])
 
 
 @pytest.mark.parametrize("kind", ["nllb", "m2m100"])

@@ -1,9 +1,11 @@
 """The sentences in which a new run describes its task, its model, its clients and its plan."""
 
 from fedloom.config import Config, Split
+from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.errors import counted, quoted_list
 from fedloom.models.runner import ModelRunner
+from fedloom.models.targets import language_codes
 from fedloom.server.federation import Federation
 from fedloom.server.roles import EXCLUDED, TOO_SMALL, UNSEEN, Roster
 from fedloom.simulation.simulation import Simulation
@@ -33,6 +35,7 @@ def describe_setup(
         notes.append(f"The head is trained and not solved, since --aggregate {config.aggregate} cannot guard its sums.")
     if config.has_personal_models and not federation.clients.holding("test"):
         notes.append("No client holds test rows of its own, so the personal models will have no scores.")
+    notes += _describe_rouge(federation, plan)
     return notes + _describe_plan(plan, algorithm_reason)
 
 
@@ -57,6 +60,9 @@ def _describe_model(config: Config, runner: ModelRunner) -> list[str]:
         notes.append(f"Each text is read after the prefix {config.prefix!r}.")
     if runner.path_note:
         notes.append(runner.path_note)
+    if language_codes(runner.tokenizer) and config.release.tokenizes_targets:
+        languages = f"It reads {runner.tokenizer.src_lang} and writes {runner.tokenizer.tgt_lang}."
+        notes.append(f"{languages} --source-language and --target-language set that.")
     if config.tune == "lora":
         notes.append(f"LoRA of rank {config.lora_rank}: {runner.layout.size:,} weights are trained and sent.")
     if runner.gradient_checkpointing and config.checkpointing == "auto":
@@ -75,6 +81,14 @@ def _describe_roles(config: Config, roster: Roster) -> list[str]:
         if clients:
             notes.append(f"{title}: {quoted_list(clients)}.")
     return notes
+
+
+def _describe_rouge(federation: Federation, plan: Plan) -> list[str]:
+    val_rows = sum(client.rows["val"] for client in federation.evaluators["val"].described.values())
+    if not val_rows or plan.best_by not in ROUGES:
+        return []
+    sample = counted(round(val_rows * federation.rouge_rate()), "row")
+    return [f"Each validation generates text for about {sample}, to choose by ROUGE. --best-by loss is faster."]
 
 
 def _describe_plan(plan: Plan, algorithm_reason: str) -> list[str]:
