@@ -17,7 +17,8 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), 
 SHORT = [text for text, _ in tiny.make_rows(40, seed=7) if len(text.split()) < 8][:5]
 LONG = " ".join(text for text, _ in tiny.make_rows(30, seed=8))
 NOTE = " ".join(word for sentence in samples.tagged_sentences(30, seed=3) for word, _ in sentence)
-TESTED = ["ticket", "topics", "pair", "names", "notes", "subject", "reply", "chat"]
+SENTENCES = "we met Emmy Noether near Oslo. then Ada wrote to it!\nwe met near St. Gallen\n\nand Ada Lovelace wrote"
+TESTED = ["ticket", "review", "topics", "pair", "names", "notes", "subject", "reply", "chat"]
 
 
 def run_example(folder):
@@ -49,14 +50,23 @@ def test_every_example_has_a_test():
 
 
 def test_classification(example, job):
-    run, names = example("ticket-model", **job("label"), max_length=32)
+    run, names = example("ticket-model", **job("label"), max_length=32, windows=1)
     for prediction in run.predict([*SHORT, LONG]):
         assert len(prediction["scores"]) == 3
         assert names["classify"](prediction["text"]) == pytest.approx(prediction["scores"], abs=1e-3)
 
 
+@pytest.mark.parametrize("pooling", [{"pooling": "first"}, {"pooling": "mean", "prefix": "we met"}], ids=str)
+def test_long_texts(example, job, pooling):
+    run, names = example("review-model", **job("label"), max_length=32, **pooling)
+    predictions = run.predict([SHORT[0], LONG[:150], LONG[:300], LONG])
+    assert [prediction.get("truncated") for prediction in predictions] == [None, None, None, True]
+    for prediction in predictions:
+        assert names["classify"](prediction["text"]) == pytest.approx(prediction["scores"], abs=1e-4)
+
+
 def test_several_labels(example, job):
-    run, names = example("topics-model", **job("labels"), val=0.3, max_length=32)
+    run, names = example("topics-model", **job("labels"), val=0.3, max_length=32, windows=1)
     predicted = run.predict([*SHORT, LONG])
     assert any(len(prediction["labels"]) > 1 for prediction in predicted)
     expected = [sorted(prediction["labels"]) for prediction in predicted]
@@ -81,7 +91,8 @@ def test_tagging_with_the_pipeline(example, job):
     run, names = example("names-model", **job("spans"), rounds=4, max_length=48)
     short = "we met Emmy Noether near Rio de Janeiro"
     assert names["find_spans"](short) == predicted_spans(run, short) != []
-    # On a long text they agree wherever one window alone reads it.
+    assert names["find_spans"](SENTENCES) == predicted_spans(run, SENTENCES)
+    # On a long sentence they agree wherever one window alone reads it.
     options = {"truncation": True, "return_overflowing_tokens": True, "return_offsets_mapping": True}
     windows = names["tagger"].tokenizer(NOTE, stride=names["overlap"], **options)["offset_mapping"]
     second_starts = windows[1][1][0]
@@ -95,11 +106,14 @@ def test_tagging_with_the_pipeline(example, job):
     assert outside_the_overlaps(names["find_spans"](NOTE)) == expected
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_tagging_window_by_window(example, job, kind):
-    run, names = example("notes-model", **job("spans", kind), max_length=48)
+@pytest.mark.parametrize(
+    ("kind", "max_length", "context"), [("bert", 100, None), ("roberta", 48, None), ("bert", 48, "text")]
+)
+def test_tagging_window_by_window(example, job, kind, max_length, context):
+    run, names = example("notes-model", **job("spans", kind), max_length=max_length, context=context)
     assert len(names["tokenizer"](NOTE)["input_ids"]) > 5 * 48
-    assert names["find_spans"](NOTE) == predicted_spans(run, NOTE) != []
+    for text in (NOTE, f"{SENTENCES}. {NOTE}. {SENTENCES}"):
+        assert names["find_spans"](text) == predicted_spans(run, text) != []
 
 
 def assert_generates_the_same(run, generate, texts):

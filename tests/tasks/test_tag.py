@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,12 +13,13 @@ from seqscore.model import AnnotatedSequence
 from seqscore.scoring import compute_scores
 
 import fedloom
-from fedloom.corpus import Corpus, Tagged
+from fedloom.corpus import Corpus, Tagged, word_bounds
 from fedloom.tasks.metrics.spans import Scheme
-from fedloom.tasks.tag import IS_WORD, TAG, Tag
+from fedloom.tasks.tag import IS_READ, IS_WORD, TAG, Tag
 from fedloom.tasks.tokenization import TextTokenizer
 
 TASK = Tag(Scheme(("LOC", "PER"), has_spans=True))
+TASK_OF_FIRST_RELEASE = replace(TASK, by_sentence=False, trains_every_token=False, scores_as_predicted=False)
 TAGS = TASK.scheme.tags
 
 
@@ -42,8 +44,17 @@ def pieces_read(examples, kind="bert"):
     )
 
 
-def test_a_word_is_tagged_at_its_first_token_and_after_each_mark():
-    examples = encode([[("Ada", "B-PER"), ("Lovelace", "I-PER"), ("met", "O"), ("St.Gallen", "B-LOC")]])
+def test_a_words_later_tokens_continue_its_tag():
+    examples = encode([[("Noether", "B-PER"), ("met", "O"), ("St.Gallen", "B-LOC"), ("so", "O")]])
+    assert pieces_read(examples) == ["Noe", "##ther", "met", "S", "##t", ".", "Gallen", "s", "##o"]
+    assert [TAGS[tag] for tag in examples.targets[:, TAG]] == ["B-PER", "I-PER", "O", "B-LOC", *["I-LOC"] * 3, "O", "O"]
+    assert examples.targets[:, IS_WORD].tolist() == [1, 0, 1, 1, 0, 0, 0, 1, 0]
+    assert examples.targets[:, IS_READ].tolist() == [1, 0, 1, 1, 0, 1, 1, 1, 0]
+
+
+def test_the_first_release_tags_a_word_at_its_first_token_and_after_each_mark():
+    sentence = [("Ada", "B-PER"), ("Lovelace", "I-PER"), ("met", "O"), ("St.Gallen", "B-LOC")]
+    examples = encode([sentence], task=TASK_OF_FIRST_RELEASE)
     assert pieces_read(examples) == ["Ada", "Love", "met", "S", ".", "Gallen"]
     assert [TAGS[tag] for tag in examples.targets[:, TAG]] == ["B-PER", "I-PER", "O", "B-LOC", "I-LOC", "I-LOC"]
     assert examples.targets[:, IS_WORD].tolist() == [1, 1, 1, 1, 0, 0]
@@ -67,6 +78,55 @@ def test_windows_tag_every_word_once_and_lose_no_span(kind, max_length):
     assert TASK.label_counts(windows) == spans
 
 
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_a_note_gives_the_examples_of_its_sentences(kind):
+    sentences = [[*sentence, ("it", "O"), (".", "O")] for sentence in samples.tagged_sentences(40)]
+    sentences = [sentence for sentence in sentences if sentence[0][0] != ","]
+    apart = encode(sentences, 30, kind)
+    joined = encode([[word for sentence in sentences for word in sentence]], 30, kind)
+    assert joined.rows == 1
+    for name in ("ids", "lengths", "outputs", "output_positions"):
+        np.testing.assert_array_equal(getattr(joined.tokens, name), getattr(apart.tokens, name))
+    np.testing.assert_array_equal(joined.targets, apart.targets)
+
+
+def test_a_span_that_crosses_the_end_of_a_sentence_stays_one_span():
+    examples = encode([[("we", "O"), ("Ada", "B-PER"), ("!", "I-PER"), ("Emmy", "I-PER"), ("met", "O")]])
+    assert len(examples) == 2
+    assert TASK.label_counts(examples) == [0, 1]
+    logits = TASK.head_targets(torch.from_numpy(examples.targets))
+    assert TASK.scores(TASK.count([(logits, np.arange(len(logits)))], examples))["f1"] == 1
+
+
+def test_a_long_run_with_no_full_stop_is_read_in_short_windows():
+    assert encode([[("we", "O")] * 126], 256).tokens.lengths.tolist() == [128]
+    assert encode([[("we", "O")] * 127], 256).tokens.lengths.max() == 48
+    whole_texts = replace(TASK, by_sentence=False)
+    assert encode([[("we", "O")] * 200], 256, task=whole_texts).tokens.lengths.tolist() == [202]
+
+
+def scores_if_said(task, examples, tags):
+    logits = torch.eye(len(TAGS))[[TAGS.index(tag) for tag in tags]]
+    return task.scores(task.count([(logits, np.arange(len(logits)))], examples))
+
+
+def test_a_name_that_redaction_would_leave_half_of_is_not_scored_as_found():
+    sentence = [("Ada-Emmy", "B-PER"), ("met", "O"), ("Oslo", "B-LOC")]
+    said = ["B-PER", "O", "O", "O", "B-LOC"]
+    scores = scores_if_said(TASK, encode([sentence]), said)
+    assert (scores["recall"], scores["precision"], scores["any_entity_recall"]) == (1 / 2, 1 / 2, 2 / 4)
+    first_release = scores_if_said(TASK_OF_FIRST_RELEASE, encode([sentence], task=TASK_OF_FIRST_RELEASE), said)
+    assert first_release["recall"] == first_release["any_entity_recall"] == 1
+
+
+def test_a_span_that_starts_within_a_word_is_scored_by_the_words_tag():
+    tagged = Tagged((0, 4), (4, 8), ("O", "B-PER"))
+    examples = TASK.encode(TextTokenizer(samples.make_tokenizer("bert"), 99), Corpus(["Lovelace"], [tagged])).examples
+    assert pieces_read(examples) == ["Love", "##lace"]
+    assert scores_if_said(TASK, examples, ["O", "B-PER"])["any_entity_recall"] == 0  # `predict` reads the O
+    assert scores_if_said(TASK, examples, ["B-PER", "O"])["any_entity_recall"] == 1
+
+
 def test_a_word_at_a_windows_edge_is_tagged_where_it_has_context():
     tokens = encode([[("we", "O")] * 100], 18).tokens
     reads = np.split(tokens.output_positions, np.cumsum(tokens.outputs)[:-1])
@@ -87,8 +147,13 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
         client_counts.append(TASK.count([(logits[places], np.arange(len(places)))], examples.of_rows(rows)))
     found = TASK.report({name: sum(each[name] for each in client_counts) for name in client_counts[0]})
 
-    said = iter(TAGS[tag] for tag in logits.argmax(1)[examples.targets[:, IS_WORD] > 0])
-    predicted, true = [[next(said) for _ in each] for each in sentences], [[t for _, t in each] for each in sentences]
+    # "St.Gallen" is three words to `predict`.
+    true = [
+        [tag.replace("B-", "I-") if at else tag for word, tag in each for at in range(len(word_bounds(word)))]
+        for each in sentences
+    ]
+    said = iter(TAGS[tag] for tag in logits.argmax(1)[examples.targets[:, IS_READ] > 0])
+    predicted = [[next(said) for _ in each] for each in true]
     bio = get_encoding("BIO")
 
     def documents(tags):
@@ -102,7 +167,9 @@ def test_span_scores_summed_over_clients_equal_seqscores(noise):
         for kind, own in theirs.type_scores.items():
             assert found["classes"][kind][name] == pytest.approx(getattr(own, name), abs=1e-12)
     flat_true, flat_said = np.concatenate(true), np.concatenate(predicted)
-    assert found["accuracy"] == pytest.approx((flat_true == flat_said).mean())
+    said_at_words = [TAGS[tag] for tag in logits.argmax(1)[examples.targets[:, IS_WORD] > 0]]
+    given = np.array([tag for each in sentences for _, tag in each])
+    assert found["accuracy"] == pytest.approx((given == said_at_words).mean())
     assert found["any_entity_recall"] == pytest.approx((flat_said[flat_true != "O"] != "O").mean())
 
 
@@ -132,6 +199,8 @@ def test_clients_that_mark_other_types_under_other_names_teach_one_model(train, 
         train([small, large], out=name, **options, **LEARNING, **more).summary()["test"]["classes"]["PER"]["recall"]
         for name, more in [("told", {"unannotated": "large:PER"}), ("untold", {})]
     )
+    assert 'tag_tokens = "first"' in (tmp_path / "told" / "config.toml").read_text()
+    assert 'tag_tokens = "all"' in (tmp_path / "untold" / "config.toml").read_text()
     assert told > 0.8
     assert untold < 0.3
 
@@ -150,11 +219,68 @@ def test_predict_gives_character_offsets_however_long_the_text(tagger):
     assert empty["spans"] == []
 
 
-def test_the_stock_pipeline_finds_the_same_spans(tagger):
-    text = "we met Emmy Noether near Oslo"
-    stock = transformers.pipeline("ner", str(tagger.path / "model"), aggregation_strategy="first", device="cpu")(text)
+@pytest.mark.parametrize("strategy", ["first", "simple"])
+def test_the_stock_pipeline_finds_the_same_spans(tagger, strategy):
+    text = "we met Emmy Noether near Rio de Janeiro"
+    stock = transformers.pipeline("ner", str(tagger.path / "model"), aggregation_strategy=strategy, device="cpu")(text)
     spans = [(span["start"], span["end"], span["type"]) for span in tagger.predict(text)[0]["spans"]]
     assert spans == [(each["start"], each["end"], each["entity_group"]) for each in stock] != []
+
+
+def test_the_test_scores_are_those_of_predicts_spans(train, job, tmp_path):
+    sentences = samples.tagged_sentences(60, seed=5)
+    notes = [[word for each in sentences[at : at + 6] for word in [*each, (".", "O")]] for at in range(0, 60, 6)]
+    run = train(**job("spans"), test=samples.write_conll(tmp_path / "notes.conll", notes), rounds=0, head_init="solved")
+    rows = corpus(notes)
+    true = []
+    for row, tagged in enumerate(rows.answers):
+        for start, end, tag in zip(tagged.starts, tagged.ends, tagged.tags, strict=True):
+            if tag.startswith("I-"):
+                start = true.pop()[1]
+            if tag != "O":
+                true.append((row, start, end, tag[2:]))
+    predictions = enumerate(run.predict(rows.texts))
+    found = {(row, span["start"], span["end"], span["type"]) for row, each in predictions for span in each["spans"]}
+    test = run.summary()["test"]
+    assert 0 < test["f1"] < 1
+    assert test["recall"] == pytest.approx(len(found & set(true)) / len(true))
+    assert test["precision"] == pytest.approx(len(found & set(true)) / len(found))
+
+
+def found_characters(run, texts):
+    """Return the characters that lie in a span, counted through the texts as if they were joined by spaces."""
+    characters = set()
+    offset = 0
+    for prediction in run.predict(texts):
+        for span in prediction["spans"]:
+            characters.update(offset + at for at in range(span["start"], span["end"]) if prediction["text"][at] != " ")
+        offset += len(prediction["text"]) + 1
+    return characters
+
+
+SENTENCES = [
+    f"we met {person} near {place} and wrote about it ." for person in samples.PEOPLE for place in samples.PLACES
+]
+NOTE = " ".join(SENTENCES)
+HEAD_ONLY = {"tune": "head", "clients": 2}
+
+
+def test_a_tagger_finds_in_a_note_what_it_finds_in_the_sentences(train, job):
+    run = train(**job("spans"), **HEAD_ONLY)
+    assert 'context = "sentence"' in (run.path / "config.toml").read_text()
+    assert found_characters(run, [NOTE]) == found_characters(run, SENTENCES) != set()
+    whole_texts = train(**job("spans"), **HEAD_ONLY, context="text", out="whole")
+    assert found_characters(whole_texts, SENTENCES) - found_characters(whole_texts, [NOTE])
+
+
+def test_a_tagger_of_the_first_release_predicts_as_it_did_and_redacts_what_either_reading_finds(train, job):
+    run = train(**job("spans"), **HEAD_ONLY, defaults="0.1")
+    in_note = found_characters(run, [NOTE])
+    in_sentences = found_characters(run, SENTENCES)
+    assert in_sentences - in_note
+    (redacted,) = run.predict(NOTE, redact=True)
+    left = "".join(character for at, character in enumerate(NOTE) if at not in in_note | in_sentences)
+    assert redacted["text"].replace("[PER]", "").replace("[LOC]", "").replace(" ", "") == left.replace(" ", "")
 
 
 def test_redaction_leaves_nothing_of_a_span_in_any_output(tagger, cli, tmp_path):

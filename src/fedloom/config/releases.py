@@ -21,7 +21,6 @@ class ReleaseDefaults:
     compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
     scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
-    weights_windows: bool = True  # a classifier's windows count by their tokens, whatever its pooling
     # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
     # user's choice, --redact also removes what the tagger finds in each sentence alone.
     redacts_by_sentence_too: bool = False
@@ -46,7 +45,6 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         compares_label_names=False,
         follows_model_usage=False,
         scores_spans_as_predicted=False,
-        weights_windows=False,
         redacts_by_sentence_too=True,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
         infers_case=False,

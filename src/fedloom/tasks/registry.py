@@ -17,6 +17,7 @@ from fedloom.tasks.lm import LanguageModel
 from fedloom.tasks.metrics.spans import Scheme
 from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.tasks.tag import Tag
+from fedloom.tasks.tag_windows import record_reading
 from fedloom.tasks.tokenization import TextTokenizer
 
 
@@ -44,7 +45,8 @@ def open_task(
         case "labels":
             task = MultiLabel(tuple(labels), config.windows or 1)
         case "spans" | "words":
-            task = _tag_task(Scheme(tuple(labels), has_spans=form == "spans"), gaps)
+            task = _tag_task(config, Scheme(tuple(labels), has_spans=form == "spans"), gaps)
+            record_reading(tokenizer, max_length, task.by_sentence)
         case "target":
             task = _seq2seq_task(config, tokenizer)
         case _:
@@ -53,10 +55,16 @@ def open_task(
     return task, TextTokenizer(tokenizer, max_length, config.seed)
 
 
-def _tag_task(scheme: Scheme, gaps: Iterable[Iterable[str]]) -> Tag:
+def _tag_task(config: Config, scheme: Scheme, gaps: Iterable[Iterable[str]]) -> Tag:
     distinct_gaps = {frozenset(gap) for gap in gaps}
     distinct_gaps.add(frozenset())
-    return Tag(scheme, tuple(sorted(distinct_gaps, key=sorted)))
+    return Tag(
+        scheme,
+        tuple(sorted(distinct_gaps, key=sorted)),
+        by_sentence=config.context != "text",
+        trains_every_token=config.tag_tokens != "first",
+        scores_as_predicted=config.release.scores_spans_as_predicted,
+    )
 
 
 def _seq2seq_task(config: Config, tokenizer: Any) -> Seq2Seq:

@@ -1,7 +1,7 @@
 """Tagging: a tag for each word, predicted at the word's first token.
 
-Running text has no given words, so `predict` splits it at spaces and punctuation. A given word such as "U.S." is
-therefore trained at each of those splits, and scored at its start alone.
+Running text has no given words, so `predict` splits it at spaces and punctuation. Training and testing split a given
+word such as "U.S." in the same way, and the test scores the spans that `predict` would return.
 """
 
 import math
@@ -19,18 +19,19 @@ from torch.nn import functional as F
 from fedloom.corpus import Corpus, Tagged, iter_word_bounds, word_bounds
 from fedloom.models.heads import Head
 from fedloom.models.runner import ModelRunner
-from fedloom.models.tokens import Indices
+from fedloom.models.tokens import Indices, starts_of
 from fedloom.tasks.base import MAX_MATRIX_LABELS, Counts, Encoded, Examples, Scores, logit_batches, one_hot
 from fedloom.tasks.metrics import scores
 from fedloom.tasks.metrics.spans import FIRST_WORD, OUTSIDE, SPAN_TYPE, Scheme, matching_spans
-from fedloom.tasks.tag_windows import encode_windows
+from fedloom.tasks.tag_windows import Words, encode_windows
 from fedloom.tasks.tokenization import TextTokenizer
 
 # The columns of the targets.
 TAG = 0  # the tag's index
 GAP = 1  # the index in `Tag.gaps` of the types that the row leaves unannotated
-IS_WORD = 2  # 1 at the start of a given word, and 0 at a split within one
-_COLUMN_COUNT = 3
+IS_WORD = 2  # 1 at the first token of a given word
+IS_READ = 3  # 1 at the first token of a word as `predict` splits the text
+_COLUMN_COUNT = 4
 
 _WORD_METRICS = ("f1", "precision", "recall", "accuracy")
 _SPAN_METRICS = (*_WORD_METRICS, "any_entity_recall")
@@ -43,6 +44,9 @@ class Tag:
     scheme: Scheme
     # Each set of types that some client left unannotated. The empty set comes first.
     gaps: tuple[frozenset[str], ...] = (frozenset(),)
+    by_sentence: bool = True  # read each sentence apart from the rest of its text
+    trains_every_token: bool = True  # of a word, and not only its first
+    scores_as_predicted: bool = True  # score spans over the words of `predict`, and not over the given words
 
     @property
     def head(self) -> Head:
@@ -55,43 +59,62 @@ class Tag:
         return math.log(len(self.scheme.tags))
 
     def encode(self, text_tokenizer: TextTokenizer, corpus: Corpus) -> Encoded:
-        """Return an example for each window of each row. No text is truncated."""
-        targets = array("h")
+        """Return an example for each sentence of each row, or for each window of a long one. No text is truncated."""
+        word_targets = array("h")
 
-        def word_starts() -> Iterator[list[int]]:
+        def row_words() -> Iterator[Words]:
             for text, tagged in zip(corpus.texts, corpus.answers, strict=True):
-                characters, row_targets = self._outputs(text, tagged)
-                targets.extend(row_targets)
-                yield characters
+                words, row_targets = self._split_words(text, tagged)
+                word_targets.extend(row_targets)
+                yield words
 
-        tokens, rows, lengths = encode_windows(text_tokenizer, corpus.texts, word_starts())
-        target_matrix = np.asarray(targets).reshape(-1, _COLUMN_COUNT)
-        examples = Examples(tokens, target_matrix, rows, text_tokenizer.draws(corpus.texts)[rows])
+        inputs = encode_windows(
+            text_tokenizer, corpus.texts, row_words(), by_sentence=self.by_sentence, every_token=self.trains_every_token
+        )
+        targets = self._token_targets(np.asarray(word_targets).reshape(-1, _COLUMN_COUNT), inputs.outputs_per_word)
+        examples = Examples(inputs.tokens, targets, inputs.rows, text_tokenizer.draws(corpus.texts)[inputs.rows])
         notes = []
-        max_length = text_tokenizer.max_length
-        long_count = int((lengths > max_length).sum())
-        if long_count:
+        if inputs.windowed_count:
+            subject = "Sentences" if self.by_sentence else "Texts"
             notes.append(
-                f"Texts of over {max_length} tokens, which are tagged whole in overlapping windows: {long_count:,}."
+                f"{subject} of over {inputs.max_length} tokens, which are tagged whole in overlapping windows: "
+                f"{inputs.windowed_count:,}."
             )
-        return Encoded(examples, lengths, 0, notes)
+        return Encoded(examples, inputs.lengths, 0, notes)
 
-    def _outputs(self, text: str, tagged: Tagged) -> tuple[list[int], list[int]]:
-        """Return the character at which each of a row's outputs is taken, and their targets, flattened."""
+    def _split_words(self, text: str, tagged: Tagged) -> tuple[Words, list[int]]:
+        """Return a row's given words, split further where `predict` splits, and their targets, flattened."""
         gap = self.gaps.index(tagged.unannotated)
-        characters = []
+        starts: list[int] = []
+        ends: list[int] = []
         targets = []
         for start, end, tag_name in zip(tagged.starts, tagged.ends, tagged.tags, strict=True):
             tag = self.scheme.tag_indices[tag_name]
-            characters.append(start)
-            targets += [tag, gap, 1]
+            # A span's edge can lie within a word, where `predict` reads no tag.
+            is_within_word = bool(ends) and ends[-1] == start and word_bounds(text[start - 1 : start + 1]) == [(0, 2)]
+            starts.append(start)
+            targets += [tag, gap, 1, not is_within_word]
             word = text[start:end]
-            if word.isascii() and word.isalnum():  # a quick test that nothing splits it
-                continue
-            for offset, _ in word_bounds(word)[1:]:
-                characters.append(start + offset)
-                targets += [self.scheme.continuation(tag), gap, 0]
-        return characters, targets
+            if not (word.isascii() and word.isalnum()):  # a quick test that nothing splits it
+                for offset, _ in word_bounds(word)[1:]:
+                    ends.append(start + offset)
+                    starts.append(start + offset)
+                    targets += [self._continuations[tag], gap, 0, 1]
+            ends.append(end)
+        return Words(starts, ends), targets
+
+    def _token_targets(self, word_targets: np.ndarray, outputs_per_word: np.ndarray) -> np.ndarray:
+        """Return a target for each output. A word's later tokens continue its tag."""
+        targets = np.repeat(word_targets, outputs_per_word, axis=0)
+        targets[:, TAG] = self._continuations[targets[:, TAG]]
+        targets[:, [IS_WORD, IS_READ]] = 0
+        targets[starts_of(outputs_per_word)] = word_targets
+        return targets
+
+    @cached_property
+    def _continuations(self) -> Indices:
+        """Return, for each tag, the tag of the rest of its word."""
+        return np.array([self.scheme.continuation(tag) for tag in range(len(self.scheme.tags))])
 
     def label_counts(self, examples: Examples) -> list[int]:
         """Return how many spans there are of each type."""
@@ -149,9 +172,7 @@ class Tag:
     def count(self, batches: Iterable[tuple[Tensor, Indices]], examples: Examples) -> Counts:
         """Return the metric counts of these examples, from their logits as `logit_batches` gives them."""
         loss, output_tags = self._loss_and_tags(batches, examples)
-        rows = _word_rows(examples)
-        true_tags = _word_tags(examples)
-        predicted_tags = output_tags[_is_word(examples)]
+        rows, true_tags, predicted_tags = self._scored_tags(examples, output_tags)
         true_spans = self.scheme.spans(true_tags, rows)
         predicted_spans = self.scheme.spans(predicted_tags, rows)
         correct_spans = matching_spans(true_spans, predicted_spans)
@@ -164,7 +185,10 @@ class Tag:
         correct = per_row(correct_spans[:, FIRST_WORD])
         true = per_row(true_spans[:, FIRST_WORD])
         predicted = per_row(predicted_spans[:, FIRST_WORD])
-        word_counts = np.bincount(rows, minlength=row_count)
+        word_rows = _word_rows(examples)
+        is_word_right = _word_tags(examples) == output_tags[_is_word(examples)]
+        word_counts = np.bincount(word_rows, minlength=row_count)
+        right_word_counts = np.bincount(word_rows[is_word_right], minlength=row_count)
         is_entity = self.scheme.type_indices(true_tags) >= 0
         is_predicted_entity = self.scheme.type_indices(predicted_tags) >= 0
         margins = [self._count_by_type(spans) for spans in (correct_spans, true_spans, predicted_spans)]
@@ -173,10 +197,21 @@ class Tag:
             "f1": scores.ratio_sums(2 * correct, true + predicted),
             "precision": scores.ratio_sums(correct, predicted),
             "recall": scores.ratio_sums(correct, true),
-            "accuracy": scores.ratio_sums(per_row(true_tags == predicted_tags), word_counts),
+            "accuracy": scores.ratio_sums(right_word_counts, word_counts),
             "any_entity_recall": scores.ratio_sums(per_row(is_entity & is_predicted_entity), per_row(is_entity)),
             "margins": torch.tensor(np.stack(margins)),
         }
+
+    def _scored_tags(self, examples: Examples, output_tags: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return the row, the true tag and the predicted tag of each word that spans are scored over."""
+        is_scored = _is_word(examples)
+        if self.scores_as_predicted and self.scheme.has_spans:
+            is_read = examples.targets[:, IS_READ] > 0
+            last_read = np.maximum.accumulate(np.where(is_read, np.arange(len(is_read)), 0))
+            output_tags = np.where(is_read, output_tags, self._continuations[output_tags[last_read]])
+            is_scored = is_scored | is_read
+        true_tags = np.asarray(examples.targets[is_scored, TAG], np.int64)
+        return _output_rows(examples)[is_scored], true_tags, output_tags[is_scored]
 
     def _count_by_type(self, spans: np.ndarray) -> np.ndarray:
         return np.bincount(spans[:, SPAN_TYPE], minlength=len(self.scheme.types))
@@ -224,8 +259,8 @@ class Tag:
         row_bounds = [
             np.fromiter(iter_word_bounds(text), np.dtype((np.int32, 2))) for text in corpus.texts
         ]  # (words, 2)
-        word_starts = (map(int, bounds[:, 0]) for bounds in row_bounds)
-        tokens, _, _ = encode_windows(text_tokenizer, corpus.texts, word_starts)
+        row_words = (Words(array("i", bounds[:, 0]), array("i", bounds[:, 1])) for bounds in row_bounds)
+        tokens = encode_windows(text_tokenizer, corpus.texts, row_words, by_sentence=self.by_sentence).tokens
         predictions: list[dict[str, Any]] = [{"spans": []} for _ in row_bounds]
         if not len(tokens):
             return predictions
@@ -267,5 +302,9 @@ def _word_tags(examples: Examples) -> Indices:
 
 def _word_rows(examples: Examples) -> Indices:
     """Return each given word's row, numbered from 0."""
-    output_rows = np.repeat(examples.row_numbers(), examples.tokens.outputs)
-    return np.asarray(output_rows[_is_word(examples)])
+    return np.asarray(_output_rows(examples)[_is_word(examples)])
+
+
+def _output_rows(examples: Examples) -> Indices:
+    """Return each output's row, numbered from 0."""
+    return np.repeat(examples.row_numbers(), examples.tokens.outputs)

@@ -1,14 +1,36 @@
 """Replace the spans that a tagger finds by their types."""
 
+from dataclasses import replace
 from typing import Any
 
 from fedloom.corpus import Corpus
+from fedloom.tasks.tag import Tag
 from fedloom.training.best_model import TrainedModel
+
+Span = dict[str, Any]
 
 
 def redact_rows(model: TrainedModel, corpus: Corpus) -> list[dict[str, Any]]:
     """Return each row's redacted text, with the spans of its placeholders."""
-    return [_redacted(prediction) for prediction in model.predict(corpus)]
+    task = model.task
+    assert isinstance(task, Tag)
+    predictions = model.predict(corpus)
+    if not task.by_sentence and model.config.release.redacts_by_sentence_too:
+        by_sentence = replace(model, task=replace(task, by_sentence=True)).predict(corpus)
+        for prediction, second in zip(predictions, by_sentence, strict=True):
+            prediction["spans"] = _union(prediction["spans"] + second["spans"])
+    return [_redacted(prediction) for prediction in predictions]
+
+
+def _union(spans: list[Span]) -> list[Span]:
+    """Return the spans in order. Those that overlap become one, with the type and the score of the first."""
+    merged: list[Span] = []
+    for span in sorted(spans, key=lambda span: span["start"]):
+        if merged and span["start"] < merged[-1]["end"]:
+            merged[-1]["end"] = max(merged[-1]["end"], span["end"])
+        else:
+            merged.append(span)
+    return merged
 
 
 def _redacted(prediction: dict[str, Any]) -> dict[str, Any]:
