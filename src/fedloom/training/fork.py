@@ -1,9 +1,16 @@
 """Start a run from the weights of another, its parent."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from fedloom.analysis.summary import best_round
-from fedloom.config import Config
+from fedloom.config import Config, flag
+from fedloom.data.dataset import FORM_DESCRIPTIONS
+from fedloom.data.labels.renames import map_option
+from fedloom.data.labels.vocabulary import match_spellings
 from fedloom.errors import FedloomError, quoted_list
 from fedloom.models.build import fingerprint
 from fedloom.models.runner import ModelRunner
@@ -18,18 +25,45 @@ def resolve_fork(config: Config, simulation: Simulation) -> tuple[Config, list[s
     if not config.fork:
         return config, []
     config = config.model_copy(update={"fork_round": _fork_round(config)})
+    _check_has_parents_labels(config, simulation)
     _check_fits_parent(config, simulation)
     return config, _fork_notes(config, simulation)
 
 
 def load_fork(config: Config, runner: ModelRunner) -> None:
-    """Load the parent's checkpoint into the runner's weights. Under --new-head, the last layer is left out."""
+    """Load the parent's checkpoint into the runner's weights.
+
+    The rows of a classifier's last layer go to the labels of their names, and those of added labels stay as they were
+    drawn. Under --new-head, all rows do.
+    """
     path = _checkpoint_path(config)
-    names = checkpoints.names_in(path)
+    weights = {name: runner.layout.slots[name].of(runner.weights) for name in checkpoints.names_in(path)}
+    last_layer = {name: torch.empty(shape) for name, shape in _parents_last_layer(config, runner).items()}
+    checkpoints.load_into(path, weights | last_layer)
     if config.new_head:
-        last_layer = set(runner.trainable.last.parameters())
-        names -= {name for name, parameter in runner.parameters.items() if parameter in last_layer}
-    checkpoints.load_into(path, {name: runner.layout.slots[name].of(runner.weights) for name in names})
+        return
+    for name, parent_rows in last_layer.items():
+        outputs = [label for _, label in sorted(runner.model.config.id2label.items())]
+        spellings = match_spellings(_parents_outputs(config), outputs)
+        rows = [outputs.index(spelling) for spelling in spellings.values()]
+        weights[name][rows] = parent_rows.to(weights[name])
+
+
+def _parents_outputs(config: Config) -> Sequence[str]:
+    """Return the label or the tag of each row of the parent's last layer."""
+    manifest = _parent(config).manifest()
+    return list(manifest.get("tags") or manifest["labels"])
+
+
+def _parents_last_layer(config: Config, runner: ModelRunner) -> dict[str, tuple[int, ...]]:
+    """Return the shapes that a classifier's last weight and bias have in the parent. A generative model has none."""
+    if runner.trainable.is_generative:
+        return {}
+    last_layer = set(runner.trainable.last.parameters())
+    rows = len(_parents_outputs(config))
+    return {
+        name: (rows, *parameter.shape[1:]) for name, parameter in runner.parameters.items() if parameter in last_layer
+    }
 
 
 def _parent(config: Config) -> RunFolder:
@@ -53,27 +87,60 @@ def _fork_round(config: Config) -> int | None:
 def _checkpoint_path(config: Config) -> Path:
     assert isinstance(config.fork_round, int)
     parent = _parent(config)
+    if not parent.checkpoints.exists():
+        raise FedloomError(
+            f"{parent.path} keeps no checkpoints, and a fork starts from one. Train it again from its config.toml; "
+            'a study needs keep = "all".'
+        )
     path = parent.weights_path(config.fork_round)
     if not path.exists():
         raise FedloomError(
-            f"{parent.path} has no checkpoint of round {config.fork_round}. A run keeps its best and its last round, "
-            "until checkpoints/ is deleted. Fork one of those, or train from the start."
+            f"{parent.path} has no checkpoint of round {config.fork_round}. A run keeps its best and its last round. "
+            "Fork one of those, or train from the start."
         )
     return path
 
 
+def _check_has_parents_labels(config: Config, simulation: Simulation) -> None:
+    """Refuse a fork that lacks one of its parent's labels, or that has another kind of output."""
+    parent = _parent(config)
+    manifest = parent.manifest()
+    dataset = simulation.dataset
+    both_classify = {manifest["form"], dataset.form} <= {"label", "labels"}
+    has_labels = bool(manifest["labels"] or dataset.label_names)
+    if has_labels and manifest["form"] != dataset.form and not both_classify:
+        raise FedloomError(
+            f"{parent.path} learnt {FORM_DESCRIPTIONS[manifest['form']]}, and these rows hold "
+            f"{FORM_DESCRIPTIONS[dataset.form]}. Fork a run of the same task."
+        )
+
+    spellings = match_spellings(manifest["labels"], dataset.label_names)
+    lacking = [label for label, spelling in spellings.items() if spelling is None]
+    if not lacking:
+        return
+    added = _added_labels(config, simulation)
+    all_labels = shlex.quote(",".join([*manifest["labels"], *added]))
+    remedy = f"Give `--labels {all_labels}`."
+    if added:
+        option = flag(map_option(dataset.form))
+        remedy += f" If {quoted_list(added)} are only other names for them, rename those with {option}."
+    raise FedloomError(f"A fork keeps the labels of {parent.path}, and this one lacks {quoted_list(lacking)}. {remedy}")
+
+
+def _added_labels(config: Config, simulation: Simulation) -> list[str]:
+    spellings = match_spellings(simulation.dataset.label_names, _parent(config).manifest()["labels"])
+    return [label for label, spelling in spellings.items() if spelling is None]
+
+
 def _check_fits_parent(config: Config, simulation: Simulation) -> None:
-    """Refuse a fork whose labels or model are not the parent's, or that trains less of that model."""
+    """Refuse a fork whose model is not the parent's, or that trains less of that model."""
     parent = _parent(config)
     manifest = parent.manifest()
     parent_config = parent.config()
     saved_names = checkpoints.names_in(_checkpoint_path(config))
-    if manifest["labels"] != simulation.dataset.label_names:
-        labels = quoted_list(manifest["labels"])
-        raise FedloomError(f"{parent.path} has the labels {labels}. Give those, with --labels.")
 
     runner = simulation.runner
-    is_same_model = manifest["model_fingerprint"] == fingerprint(runner, saved_names)
+    is_same_model = manifest["model_fingerprint"] == _fingerprint_as_parent(config, runner, saved_names)
     is_same_lora_scale = parent_config.lora_alpha == config.lora_alpha
     trains_all_saved = saved_names <= runner.layout.slots.keys()
     if not (is_same_model and is_same_lora_scale and trains_all_saved):
@@ -84,10 +151,26 @@ def _check_fits_parent(config: Config, simulation: Simulation) -> None:
         )
 
 
+def _fingerprint_as_parent(config: Config, runner: ModelRunner, saved_names: set[str]) -> str:
+    """Return the fingerprint that the model would have with the parent's number of labels."""
+    shapes = _parents_last_layer(config, runner)
+    own_values = {name: runner.parameters[name].data for name in shapes}
+    try:
+        for name, shape in shapes.items():
+            runner.parameters[name].data = own_values[name].new_zeros(shape)
+        return fingerprint(runner, saved_names)
+    finally:
+        for name, values in own_values.items():
+            runner.parameters[name].data = values
+
+
 def _fork_notes(config: Config, simulation: Simulation) -> list[str]:
     parent = _parent(config)
     parent_config = parent.config()
     notes = [f"Starting from round {config.fork_round} of {parent.path}."]
+    added = _added_labels(config, simulation)
+    if added:
+        notes.append(f"It adds the labels {quoted_list(added, 20)}.")
     if simulation.task.head.labels and config.solves_head and not parent_config.solves_head:
         notes.append(
             "Its trained head is replaced by a closed-form one. --head-init random starts from the trained one."
@@ -103,4 +186,11 @@ def _fork_notes(config: Config, simulation: Simulation) -> list[str]:
 
 def _split_options(config: Config) -> tuple[object, ...]:
     """Return the options that decide which rows are held out."""
-    return config.seed, config.share("val"), config.share("test"), config.group_column, config.split_column
+    return (
+        config.seed,
+        config.split_key,
+        config.share("val"),
+        config.share("test"),
+        config.group_column,
+        config.split_column,
+    )

@@ -69,7 +69,7 @@ class _Scheme:
         return counts
 
     def texts(self) -> TextsByLabel:
-        texts = defaultdict(list)
+        texts: defaultdict[str, list[str]] = defaultdict(list)
         for party in self.parties:
             for label, label_texts in (party.texts or {}).items():
                 texts[label] += label_texts
