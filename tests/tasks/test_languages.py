@@ -89,7 +89,7 @@ def load(folder, **languages):
 @pytest.mark.parametrize("kind", LANGUAGES)
 def test_the_loss_and_the_text_are_the_stock_models_with_its_languages(translate, tmp_path, kind):
     source, target = LANGUAGES[kind]
-    run = translate(kind, source_language=source, target_language=target, rounds=0)
+    run = translate(kind, source_language=source, target_language=target)
     model, tokenizer = load(run.export(tmp_path / "export"))
     assert run.summary()["test"]["loss"] == pytest.approx(stock_loss(model, tokenizer, as_targets=True), rel=1e-5)
     assert run.summary()["test"]["loss"] != pytest.approx(stock_loss(model, tokenizer, as_targets=False), rel=1e-5)

@@ -32,11 +32,13 @@ _TOO_FEW_GRADIENT_ROUNDS = 15  # with fewer, FedSGD is not chosen
 _MIN_GRADIENT_ROUNDS = 30
 _MAX_GRADIENT_ROUNDS = 200
 _DP_ROUNDS = 20
+_MIN_PATIENCE = 2  # validations
 
 _ENOUGH_LABELS = 14  # from here on, FedSGD's learning rate no longer grows with the labels
 _OPTIMIZER_LR_FACTORS = {"sgd": 25.0, "adagrad": 2.0}  # times Adam's
 _LORA_LR_FACTOR = 8  # times that of the whole model
 _HEAD_LR = 3e-3
+_DEEP_CLASSIFIER_LR_FACTOR = 1 / 3  # larger steps move its features away from those that the head was solved on
 _BASELINE_BATCH = 32
 _PERSONAL_HEAD_EPOCHS = 20  # they cost next to nothing, since the layers below run once
 
@@ -55,6 +57,11 @@ def plan_rounds(
     defaults["lr"] = _scaled_lr(config, defaults["lr"], shape, config.optimizer)
     defaults["eval_every"] = max(defaults["eval_every"], 1)
     defaults |= _optimizer_defaults(config)
+    defaults["best_by"] = task_defaults.selection_metrics[0]
+    has_validation = isinstance(config.val, str) or any(client.rows["val"] for client in clients)
+    if has_validation and _stops_early_by_default(config):
+        evaluations = math.ceil(defaults["rounds"] / (config.eval_every or defaults["eval_every"]))
+        defaults["patience"] = max(math.ceil(evaluations / 2), _MIN_PATIENCE)
 
     settings = {field.name: getattr(config, field.name) for field in fields(Plan)}
     for name, default in defaults.items():
@@ -88,6 +95,7 @@ def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, 
     if config.scratch:  # a learning rate for fine-tuning would hardly move it
         lr = max(lr, federated.lr / _OPTIMIZER_LR_FACTORS.get(federated.optimizer, 1))
     no_methods: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
+    del no_methods["defaults"]
     return replace(
         federated,
         **no_methods,
@@ -108,6 +116,13 @@ def plan_personal(config: Config, task_defaults: TaskDefaults, shape: ModelShape
     lr = _scaled_lr(config, task_defaults.learning_rates["pooled"] / 2, shape)
     chosen = {"personal_epochs": config.personal_epochs or epochs, "personal_lr": config.personal_lr or lr}
     return config.model_copy(update=chosen)
+
+
+def _stops_early_by_default(config: Config) -> bool:
+    """Return whether a run ends once validation stops improving. A number of rounds that was asked for is kept to."""
+    # From random weights, or under noise, the score can stand still for long before it rises.
+    may_stall = config.scratch or config.dp != "none"
+    return config.release.stops_early and config.rounds is None and not may_stall and not config.only_solves_head
 
 
 def _choose_algorithm(config: Config, label_counts: np.ndarray, sizes: np.ndarray) -> tuple[str, str]:
@@ -193,6 +208,9 @@ def _scaled_lr(config: Config, base_lr: float, shape: ModelShape, optimizer: str
     if config.tune in ("head", "linear:1") and config.task not in ("seq2seq", "lm"):
         return _HEAD_LR * factor
     factor *= 384 / max(shape.width, 128) * math.sqrt(6 / max(shape.depth, 6))
+    is_deep_classifier = config.task == "classify" and shape.depth > 6
+    if is_deep_classifier and config.solves_head and config.release.keeps_head_inputs_steady:
+        factor *= _DEEP_CLASSIFIER_LR_FACTOR
     lr = base_lr * factor
     if config.tune == "lora":
         lr *= _LORA_LR_FACTOR

@@ -21,12 +21,15 @@ class Solution:
     penalty: float
     leverage: float  # degrees of freedom for each row
     fit: float  # the cross-validated share of the targets' variance that the features explain
+    output_means: Tensor  # of each output over the rows, if there is a bias
+    output_deviations: Tensor
 
 
-def solve(xx: Tensor, xy: Tensor, yy: Tensor, has_bias: bool = True) -> Solution:
+def solve(xx: Tensor, xy: Tensor, yy: Tensor, has_bias: bool = True, penalty_factor: float = 1.0) -> Solution:
     """Return the ridge solution for `FeatureSums` over at least one row. The bias is not penalised.
 
-    Without `has_bias` the regression passes through the origin, and the solution's bias is 0.
+    Without `has_bias` the regression passes through the origin, and the solution's bias is 0. The penalty is
+    `penalty_factor` times the one that cross-validates best.
     """
     is_upper = torch.ones(len(xy), len(xy), dtype=torch.bool).triu()
     gram = xx.new_zeros(is_upper.shape).masked_scatter_(is_upper, xx)
@@ -56,14 +59,19 @@ def solve(xx: Tensor, xy: Tensor, yy: Tensor, has_bias: bool = True) -> Solution
     gcv_error = ((unexplained - explained) / (1 - leverage) ** 2).where(leverage <= _MAX_LEVERAGE, torch.inf)
     best = int(gcv_error.argmin()) if gcv_error.isfinite().any() else -1
 
-    weight = eigenvectors @ (projected_xy / (eigenvalues + penalties[best])[:, None])
+    penalty = penalties[best] * penalty_factor
+    projected_weight = projected_xy / (eigenvalues + penalty)[:, None]
+    weight = eigenvectors @ projected_weight
+    chosen_leverage = (int(has_bias) + (eigenvalues / (eigenvalues + penalty)).sum()) / rows
     fit = 0.0
     if variance > 1e-9:
         fit = max(float(1 - gcv_error[best] / variance), 0.0)
     return Solution(
         weight=weight.T,
         bias=y_mean - x_mean @ weight,
-        penalty=float(penalties[best]),
-        leverage=min(float(leverage[best]), _MAX_LEVERAGE),
+        penalty=float(penalty),
+        leverage=min(float(chosen_leverage), _MAX_LEVERAGE),
         fit=fit,
+        output_means=y_mean,
+        output_deviations=(eigenvalues @ projected_weight.square() / rows).sqrt(),
     )

@@ -64,6 +64,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "reason_code": manifest.get("reason_code"),
         "task": config.task,
         "model": config.model,
+        "candidates": manifest.get("candidates", []),
         "algorithm": config.algorithm,
         "labels": manifest["labels"],
         "best_round": best,

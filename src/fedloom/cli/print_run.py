@@ -37,6 +37,7 @@ def print_run(run: dict[str, Any]) -> None:
 def print_evaluation(evaluation: dict[str, Any]) -> None:
     """Print the metrics that `evaluate` returned."""
     _print_test_metrics(evaluation["test"], evaluation["labels"])
+    print_paragraph(summary_text.shortcomings(evaluation["test"]))
 
 
 def _print_rounds(run: Mapping[str, Any]) -> None:

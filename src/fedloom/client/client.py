@@ -15,7 +15,7 @@ from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.algorithms.losses import Loss, adjusted
 from fedloom.client import sampler
 from fedloom.client.dp_sgd import DPSGDTrainer, count_units, poisson_batches
-from fedloom.client.head_sums import HeadSample, feature_sums, sample_for_head, scale_losses
+from fedloom.client.head_sums import HeadSample, feature_sums, output_counts, sample_for_head, scale_losses
 from fedloom.client.transforms import Transform, update_transforms
 from fedloom.config import Split
 from fedloom.config.plan import Plan
@@ -25,12 +25,12 @@ from fedloom.models.tokens import Indices
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol.base import Reply, Request
 from fedloom.protocol.messages import (
+    CountOutputs,
     Describe,
     Description,
     Evaluate,
-    FeatureSums,
     MetricCounts,
-    ScaleLosses,
+    RidgeRequest,
     SumFeatures,
     Train,
     TryScales,
@@ -53,22 +53,27 @@ class Client:
     task: Task
     runner: ModelRunner  # simulated clients share one
     store: StateStore | None = None
-    _head_sample: HeadSample | None = field(default=None, init=False)  # kept between the head's two requests
+    _head_sample: HeadSample | None = field(default=None, init=False)  # kept between the head's requests
 
     def answer(self, request: Request) -> Reply:
         """Return the reply to a request. Those of the privacy protocols need a `PrivateClient`."""
         if isinstance(request, Describe):
             return self.describe()
-        if not isinstance(request, Train | SumFeatures | TryScales | Evaluate):
+        if not isinstance(request, Train | SumFeatures | CountOutputs | TryScales | Evaluate):
             raise Refusal("it was not set up for privacy")
         self.runner.bind(request.weights)
         match request:
             case Train():
                 return self._train(request)
             case SumFeatures():
-                return self._sum_features(request)
+                self._head_sample = None
+                return feature_sums(self.task, self._sample_for(request))
+            case CountOutputs():
+                return output_counts(self.task, self.runner, self._sample_for(request), request)
             case TryScales():
-                return self._try_scales(request)
+                sample = self._sample_for(request)
+                self._head_sample = None
+                return scale_losses(self.task, self.runner, sample, request)
             case Evaluate():
                 return self._evaluate(request)
 
@@ -187,13 +192,10 @@ class Client:
     def _transforms(self, plan: Plan, residual: Tensor | None) -> list[Transform]:
         return update_transforms(plan, self.runner.layout, residual)
 
-    def _sum_features(self, request: SumFeatures) -> FeatureSums:
-        self._head_sample = sample_for_head(self.runner, self.examples["train"], request.round, request.rate)
-        return feature_sums(self.task, self._head_sample)
-
-    def _try_scales(self, request: TryScales) -> ScaleLosses:
-        sample = self._head_sample
-        self._head_sample = None
-        if sample is None or sample.round != request.round:  # a site was restarted between the two requests
-            sample = sample_for_head(self.runner, self.examples["train"], request.round, request.rate)
-        return scale_losses(self.task, self.runner, sample, request)
+    def _sample_for(self, request: RidgeRequest) -> HeadSample:
+        """Return the round's sample for the head. It is computed again if a site was restarted between requests."""
+        if self._head_sample is None or self._head_sample.round != request.round:
+            self._head_sample = sample_for_head(
+                self.task, self.runner, self.examples["train"], request.round, request.rate, request.label_rates
+            )
+        return self._head_sample

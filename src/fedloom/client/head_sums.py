@@ -1,38 +1,59 @@
 """A client's part in the closed-form head: sums over a sample of its training rows. server/head.py asks for them."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedloom.algorithms import calibration
 from fedloom.algorithms.losses import weighted
 from fedloom.models.runner import ModelRunner
 from fedloom.privacy.psi.party import duplicate_weights
-from fedloom.protocol.messages import FeatureSums, ScaleLosses, TryScales
+from fedloom.protocol.messages import OUTPUT_BINS, CountOutputs, FeatureSums, OutputCounts, ScaleLosses, TryScales
 from fedloom.tasks.base import SCORES_PER_CHUNK, Examples, HasClosedFormHead, Task
 
 
 @dataclass(frozen=True)
 class HeadSample:
-    """The features, the target and the weight of each output that the head is solved from."""
+    """The features, the target and the weights of each output that the head is solved from."""
 
     round: int
     features: Tensor
     targets: Tensor
-    weights: np.ndarray
+    weights: np.ndarray  # in the regression
+    # In the calibration, where a row that was sampled at a higher rate counts less, to restore the labels' shares.
+    population_weights: np.ndarray
 
 
-def sample_for_head(runner: ModelRunner, examples: Examples, round: int, rate: float) -> HeadSample:
-    """Run the model over this share of the examples, which are chosen by a hash of their text."""
-    rows = np.flatnonzero(examples.draws < rate)
+def sample_for_head(
+    task: Task,
+    runner: ModelRunner,
+    examples: Examples,
+    round: int,
+    rate: float,
+    label_rates: Sequence[float] | None = None,
+) -> HeadSample:
+    """Run the model over a share of the examples, which are chosen by a hash of their text.
+
+    An example is sampled at the highest of `rate` and the `label_rates` of its labels.
+    """
+    assert isinstance(task, HasClosedFormHead)
+    rates = np.full(len(examples), rate)
+    if label_rates:
+        rates = np.maximum(rates, task.highest_of_labels(examples, np.array(label_rates)))
+    rows = np.flatnonzero(examples.draws < rates)
     weights = np.ones(len(rows))
     if examples.weights is not None:
         # A row that occurs once gets the weight 1, since the solution takes the weights' sum for the number of rows.
         weights = examples.weights[rows] / duplicate_weights(1)
+    population_weights = weights * (rate / rates[rows])
+
     features = runner.infer(examples.tokens, rows)
     targets = examples.targets_of(rows, runner.device)
-    return HeadSample(round, features, targets, weights.repeat(examples.tokens.outputs[rows]))
+    outputs = examples.tokens.outputs[rows]
+    return HeadSample(round, features, targets, weights.repeat(outputs), population_weights.repeat(outputs))
 
 
 def feature_sums(task: Task, sample: HeadSample) -> FeatureSums:
@@ -49,17 +70,42 @@ def feature_sums(task: Task, sample: HeadSample) -> FeatureSums:
 
 
 @torch.no_grad()
-def scale_losses(task: Task, runner: ModelRunner, sample: HeadSample, request: TryScales) -> ScaleLosses:
-    """Return the loss at each scale of the logits, estimated as if each row had been left out of the regression."""
-    losses = torch.zeros(len(request.scales), dtype=torch.float64, device=sample.features.device)
-    chunk_size = max(SCORES_PER_CHUNK // len(task.head.labels), 1)
+def output_counts(task: Task, runner: ModelRunner, sample: HeadSample, request: CountOutputs) -> OutputCounts:
+    """Return the histograms of the head's leave-one-out outputs."""
     assert isinstance(task, HasClosedFormHead)
+    counts = torch.zeros(len(task.head.labels), 2, OUTPUT_BINS, dtype=torch.float64)
+    for chunk, outputs in _left_out_outputs(task, runner, sample, request):
+        has_label = task.head_targets(sample.targets[chunk]) > 0
+        weights = torch.from_numpy(sample.population_weights[chunk])
+        counts += calibration.histograms(outputs.cpu(), has_label.cpu(), weights)
+    return OutputCounts(counts)
+
+
+@torch.no_grad()
+def scale_losses(task: Task, runner: ModelRunner, sample: HeadSample, request: TryScales) -> ScaleLosses:
+    """Return the leave-one-out loss at each scale of the logits."""
+    losses = torch.zeros(len(request.scales), dtype=torch.float64, device=sample.features.device)
+    for chunk, outputs in _left_out_outputs(task, runner, sample, request):
+        for index, scale in enumerate(request.scales):
+            weights = sample.population_weights[chunk]
+            losses[index] += weighted(task.loss, outputs * scale, sample.targets[chunk], weights)
+    return ScaleLosses(losses.cpu())
+
+
+def _left_out_outputs(
+    task: Task, runner: ModelRunner, sample: HeadSample, request: CountOutputs | TryScales
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the head's outputs in chunks, estimated as if each row had been left out of the regression.
+
+    The head was fitted to these rows, and would otherwise look more certain than it is.
+    """
+    assert isinstance(task, HasClosedFormHead)
+    chunk_size = max(SCORES_PER_CHUNK // len(task.head.labels), 1)
     for start in range(0, len(sample.targets), chunk_size):
         chunk = slice(start, start + chunk_size)
-        targets = sample.targets[chunk]
-        # The head was fitted to these rows. Without each row's own influence, the best scale stays bounded.
         fitted = runner.logits(sample.features[chunk]).double()
-        left_out = (fitted - request.leverage * task.head_targets(targets)) / (1 - request.leverage)
-        for index, scale in enumerate(request.scales):
-            losses[index] += weighted(task.loss, left_out * scale, targets, sample.weights[chunk])
-    return ScaleLosses(losses.cpu())
+        own_part = request.leverage * task.head_targets(sample.targets[chunk])
+        outputs = (fitted - own_part) / (1 - request.leverage)
+        if request.slopes is not None and request.intercepts is not None:
+            outputs = outputs * request.slopes.to(outputs) + request.intercepts.to(outputs)
+        yield chunk, outputs

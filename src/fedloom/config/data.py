@@ -182,7 +182,17 @@ class ClientOptions(Options):
         Scope.SHARED,
     )
     model: Location = option(
-        "", "NAME|DIR", "A Hugging Face model, by name or folder. Default: by task.", Scope.SHARED, site_may_set=True
+        "",
+        "NAME|DIR",
+        "A Hugging Face model, by name or folder. Default: the best of --candidates, or one for the task.",
+        Scope.SHARED,
+        site_may_set=True,
+    )
+    candidates: Names = option(
+        [],
+        "A,B,...",
+        "The models to try for a classifier or a tagger, on a sample of the rows. Default: a few that suit the text.",
+        Scope.SERVER,
     )
     revision: str | None = option(
         None,

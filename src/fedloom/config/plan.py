@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fedloom.config.algorithms import AlgorithmInfo, algorithm_info
+from fedloom.config.releases import FIRST_RELEASE, RELEASES, ReleaseDefaults, ReleaseName
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,15 @@ class Plan:
     delta: float | None = None
     dp_clip: float | None = None
     dp_noise: float | None = None
+    defaults: ReleaseName = FIRST_RELEASE  # whose stored plans do not have this field
 
     @property
     def algorithm_info(self) -> AlgorithmInfo:
         return algorithm_info(self.algorithm)
+
+    @property
+    def release(self) -> ReleaseDefaults:
+        return RELEASES[self.defaults]
 
     @property
     def hides_clients(self) -> bool:

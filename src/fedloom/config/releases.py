@@ -20,6 +20,10 @@ class ReleaseDefaults:
     options: Mapping[str, object] = field(default_factory=dict)
     compares_label_names: bool = True  # parties that seem to name one class differently stop a run
     follows_model_usage: bool = True  # a classifier takes the pooling and the length that its model declares
+    chooses_model: bool = True  # among candidates, and refuses one that cannot read the text
+    sees_rare_labels: bool = True  # in the head's sample and calibration, and in the choice of round and threshold
+    keeps_head_inputs_steady: bool = True  # under a closed-form head: no dropout, smaller steps if deep
+    stops_early: bool = True
     scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
     # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
     # user's choice, --redact also removes what the tagger finds in each sentence alone.
@@ -27,6 +31,7 @@ class ReleaseDefaults:
     generic_model_types: tuple[str, ...] | None = None  # those that may take the generic fast path; None for any
     infers_case: bool = True  # a cased vocabulary is not lower-cased for lack of a tokenizer_config.json
     tokenizes_targets: bool = True  # a seq2seq model's targets get their own pieces and language
+    freezes_unsaved_weights: bool = True  # a weight that no export holds does not train
     chooses_decoding: bool = True  # a seq2seq run bans blank texts, and chooses its round and settings by ROUGE
 
 
@@ -44,11 +49,16 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         },
         compares_label_names=False,
         follows_model_usage=False,
+        chooses_model=False,
+        sees_rare_labels=False,
+        keeps_head_inputs_steady=False,
+        stops_early=False,
         scores_spans_as_predicted=False,
         redacts_by_sentence_too=True,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
         infers_case=False,
         tokenizes_targets=False,
+        freezes_unsaved_weights=False,
         chooses_decoding=False,
     ),
     "0.2": ReleaseDefaults(),

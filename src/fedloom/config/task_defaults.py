@@ -3,10 +3,13 @@
 docs/results/defaults.md says how the numbers were chosen.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fedloom.config import Config, GenerationOptions, TaskName, conflicts, flag
+from fedloom.config.candidates import CANDIDATES, DISTILBERT_UNCASED, MINILM
 from fedloom.config.decoding import ROUGES
+from fedloom.config.imbalance import is_imbalanced
 from fedloom.config.releases import FIRST_RELEASE, RELEASES
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError, suggestion
@@ -16,7 +19,7 @@ from fedloom.errors import FedloomError, suggestion
 class TaskDefaults:
     """The defaults for one form of rows."""
 
-    model: str
+    model: str  # a classifier or a tagger takes it only under the defaults of 0.1
     selection_metrics: tuple[str, ...]  # that may choose the best round on validation; the first does by default
     learning_rates: dict[str, float]  # by algorithm, for 6 layers of width 384
     gradient_rows: int  # the batch size that a FedSGD round aims at, over all clients
@@ -25,14 +28,14 @@ class TaskDefaults:
 
 
 _CLASSIFY = TaskDefaults(
-    "sentence-transformers/all-MiniLM-L6-v2",
+    MINILM,
     ("accuracy", "macro_f1", "loss"),
     {"fedavg": 2e-4, "fedsgd": 1.5e-4, "pooled": 1e-4},
     gradient_rows=512,
     head_init="solved",
 )
 _TAG = TaskDefaults(
-    "distilbert/distilbert-base-uncased",
+    DISTILBERT_UNCASED,
     ("f1", "accuracy", "any_entity_recall", "loss"),
     {"fedavg": 3e-4, "fedsgd": 3e-4, "pooled": 2e-4},
     gradient_rows=128,
@@ -57,7 +60,7 @@ TASK_DEFAULTS: dict[Form, TaskDefaults] = {
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
     **dict.fromkeys(("context", "tag_tokens"), ("tag",)),
-    "new_head": ("classify", "tag"),
+    **dict.fromkeys(("new_head", "candidates"), ("classify", "tag")),
     "prefix": ("classify", "seq2seq"),
     **dict.fromkeys(("max_target_length", "source_language", "target_language"), ("seq2seq",)),
     **dict.fromkeys((*GenerationOptions.model_fields, "canaries"), ("seq2seq", "lm")),
@@ -86,11 +89,11 @@ def with_task_defaults(
     _check_options_apply(config, task, form)
     conflicts.check(config.model_copy(update={"task": task}))
     _check_threshold(config, form, labels)
+    _check_candidates(config, task)
 
     defaults = {
         "task": task,
-        "model": task_defaults.model,
-        "best_by": task_defaults.selection_metrics[0],
+        "model": _first_model(config, task, form),
         "head_init": _default_head_init(config, form),
         "head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS,
     }
@@ -98,6 +101,8 @@ def with_task_defaults(
         defaults["context"] = "sentence"
         # The later tokens would dilute the few outputs that teach a type which some clients left unannotated.
         defaults["tag_tokens"] = "first" if config.unannotated else "all"
+    if form != "label":  # with one label a row, it depends on the classes' sizes
+        defaults["best_by"] = task_defaults.selection_metrics[0]
     if task == "classify":
         defaults["windows"] = 1 if has_pairs or config.pair else _WINDOWS
     if task == "seq2seq" and not config.release.chooses_decoding:
@@ -105,8 +110,35 @@ def with_task_defaults(
     if form == "labels" and config.val != 0:
         defaults["threshold"] = "f1"
     config = config.model_copy(update={key: getattr(config, key) or value for key, value in defaults.items()})
+    # The head is solved without dropout, and its large weights would magnify that noise in training.
+    if config.head_init == "solved" and config.dropout is None and config.release.keeps_head_inputs_steady:
+        config = config.model_copy(update={"dropout": 0.0})
     conflicts.check(config)
     return config
+
+
+def with_imbalance_defaults(config: Config, form: Form, label_counts: Sequence[int], can_threshold: bool) -> Config:
+    """Return the configuration with a score and a threshold that see a rare class, if the training rows have one."""
+    if form != "label" or not config.release.sees_rare_labels or not is_imbalanced(label_counts):
+        return config
+    defaults = {"best_by": "macro_f1"}
+    if len(label_counts) == 2 and can_threshold:
+        defaults["threshold"] = "f1"
+    return config.model_copy(update={key: getattr(config, key) or value for key, value in defaults.items()})
+
+
+def _first_model(config: Config, task: TaskName, form: Form) -> str:
+    """Return the model for a run that names none. Where there are candidates, a new run may then choose another."""
+    if task not in CANDIDATES or not config.release.chooses_model:
+        return TASK_DEFAULTS[form].model
+    return (config.candidates or CANDIDATES[task].english)[0]
+
+
+def _check_candidates(config: Config, task: TaskName) -> None:
+    if config.candidates and (config.model or config.fork or not config.release.chooses_model):
+        raise FedloomError("--model, --fork and --defaults 0.1 each set the model. Leave --candidates out.")
+    if config.revision and not config.model and task in CANDIDATES and config.release.chooses_model:
+        raise FedloomError("--revision belongs to one model. Name it with --model.")
 
 
 def _default_head_init(config: Config, form: Form) -> str:

@@ -127,7 +127,7 @@ class TrainingOptions(Options):
     )
     scratch: bool = option(False, "", "Start from random weights.", Scope.SHARED)
     fork: Location | None = option(
-        None, "RUN", "Start from the weights of this run. It gives no other setting.", Scope.SERVER
+        None, "RUN", "Start from the weights of this run. It gives its model too, but no other setting.", Scope.SERVER
     )
     fork_round: Annotated[int, Field(ge=0)] | Literal["best", "last"] | None = option(
         None, "best|last|N", "The round of --fork to start from. Default: best.", Scope.SERVER
@@ -155,7 +155,12 @@ class TrainingOptions(Options):
     )
     weight_decay: float = option(0.01, "DECAY", "AdamW's weight decay.", Scope.SHARED, ge=0)
     dropout: float | None = option(
-        None, "SHARE", "The dropout probability in every layer. Default: the model's own.", Scope.SHARED, ge=0, le=0.9
+        None,
+        "SHARE",
+        "The dropout probability in every layer. Default: 0 under a closed-form head, and otherwise the model's own.",
+        Scope.SHARED,
+        ge=0,
+        le=0.9,
     )
     weighting: Literal["size", "uniform"] = option(
         "size",
@@ -179,7 +184,8 @@ class TrainingOptions(Options):
     threshold: str | None = option(
         None,
         "f1|recall:R|none",
-        "For two classes or several labels a row, set thresholds on validation data. Default: f1 for several labels.",
+        "For two classes or several labels a row, set thresholds on validation data. Default: f1 for several labels, "
+        "and for two imbalanced classes.",
         Scope.SHARED,
     )
     positive: str | None = option(
@@ -188,9 +194,10 @@ class TrainingOptions(Options):
     patience: int | None = option(
         None,
         "N",
-        "Early stopping: stop after N validations without a better score. Default: never.",
+        "Early stopping: stop after N validations without a better score; 0 for never. Default: half of the "
+        "validations, and at least 2; never if --rounds is given.",
         Scope.SHARED,
-        ge=1,
+        ge=0,
     )
     baselines: bool = option(
         False, "", "Also train on the pooled data and on each client alone, and compare.", Scope.SIMULATION

@@ -98,6 +98,8 @@ def choose_trainable(model: Any, config: Config, is_generative: bool) -> Trainab
         model.get_input_embeddings().requires_grad_(False)
         if is_generative:  # the gradient of the output layer reveals the tokens too
             last.requires_grad_(False)
+    if config.release.freezes_unsaved_weights:
+        _freeze_unsaved(model)
     _keep_only_frozen_matrices_in_bf16(model)
     if model.config.model_type == "gpt2":
         _freeze_fused_key_biases(model)
@@ -156,6 +158,14 @@ def _freeze_all_but(model: Any, linears: list[nn.Module]) -> None:
             parameter.requires_grad = False
         elif "pooler" in name:
             parameter.requires_grad = True
+
+
+def _freeze_unsaved(model: Any) -> None:
+    """Freeze what transformers leaves out of a saved model, such as Marian's table of positions."""
+    unsaved = model._keys_to_ignore_on_save or ()
+    for name, parameter in model.named_parameters():
+        if name in unsaved:
+            parameter.requires_grad = False
 
 
 def _keep_only_frozen_matrices_in_bf16(model: Any) -> None:

@@ -3,7 +3,7 @@
 docs/reference/architecture.md lists every field of every reply.
 """
 
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Literal
 
 from torch import Tensor
@@ -123,6 +123,13 @@ class Evaluate(Request):
 
 
 @dataclass(frozen=True)
+class RidgeRequest(HeadRequest):
+    """One of the requests from which the ridge head is solved. Those of one round are about the same sample."""
+
+    label_rates: list[float] | None = field(default=None, kw_only=True)  # higher than `rate` for a rare label
+
+
+@dataclass(frozen=True)
 class FeatureSums(Reply):
     """The sums for ridge regression. X is the features that enter the last layer, then ones. Y is the targets."""
 
@@ -134,7 +141,7 @@ class FeatureSums(Reply):
 
 
 @dataclass(frozen=True)
-class SumFeatures(HeadRequest):
+class SumFeatures(RidgeRequest):
     """Asks for the sums that the ridge head is solved from."""
 
     kind = "SumFeatures"
@@ -143,6 +150,33 @@ class SumFeatures(HeadRequest):
     def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
         triangle = (features + 1) * (features + 2) // 2
         return [(triangle,), (features + 1, labels), ()]
+
+
+OUTPUT_BINS = 64
+
+
+@dataclass(frozen=True)
+class OutputCounts(Reply):
+    """Histograms of the ridge head's outputs, as algorithms/calibration.py lays them out."""
+
+    kind = "OutputCounts"
+
+    counts: Tensor  # (labels, without and with the label, bins)
+
+
+@dataclass(frozen=True)
+class CountOutputs(RidgeRequest):
+    """Asks for the histograms by which the head is calibrated, once `weights` hold the ridge solution."""
+
+    kind = "CountOutputs"
+    reply_type = OutputCounts
+
+    leverage: float  # the share of a row's fitted value that comes from its own target, on average
+    slopes: Tensor  # these and the intercepts standardise the outputs
+    intercepts: Tensor
+
+    def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
+        return [(labels, 2, OUTPUT_BINS)]
 
 
 @dataclass(frozen=True)
@@ -155,14 +189,16 @@ class ScaleLosses(Reply):
 
 
 @dataclass(frozen=True)
-class TryScales(HeadRequest):
+class TryScales(RidgeRequest):
     """Asks for the loss at each of these scales of the logits, once `weights` hold the closed-form head."""
 
     kind = "TryScales"
     reply_type = ScaleLosses
 
     scales: list[float]
-    leverage: float  # the share of a row's fitted value that comes from its own target, on average
+    leverage: float  # as in `CountOutputs`
+    slopes: Tensor | None = None  # these and the intercepts calibrate the outputs, before they are scaled
+    intercepts: Tensor | None = None
 
     def reply_shapes(self, labels: int, features: int) -> list[tuple[int, ...]]:
         return [(len(self.scales),)]

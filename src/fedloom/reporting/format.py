@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from fedloom.config.imbalance import is_imbalanced
 from fedloom.errors import quoted_list
 
 # A task's headline score is the first of these that it has.
@@ -37,10 +38,17 @@ _DAY = 24 * _HOUR
 def score_names(scores: Mapping[str, Any]) -> list[str]:
     """Return the names of the scores that are worth showing, with the headline first."""
     names = [name for name in SCORE_TITLES if name in scores]
+    if has_rare_class(scores):
+        names.sort(key=lambda name: name != "macro_f1")
     if "any_entity_recall" in scores:
         return names
     # Where every word is a span of its own, span scores only repeat the accuracy.
     return [name for name in names if name not in _SPAN_SCORES]
+
+
+def has_rare_class(scores: Mapping[str, Any]) -> bool:
+    """Return whether these are a classifier's test scores on imbalanced classes, where accuracy says little."""
+    return "confusion" in scores and is_imbalanced(label["rows"] for label in scores["classes"].values())
 
 
 def format_number(name: str, value: float | None) -> str:
@@ -66,9 +74,10 @@ def points(name: str, change: float) -> float:
     return 100 * change
 
 
-def headline(scores: Mapping[str, Any]) -> str:
-    """Return the task's main score with its title, such as "accuracy 85.0%"."""
-    name = score_names(scores)[0]
+def headline(scores: Mapping[str, Any], preferred: str = "") -> str:
+    """Return the task's main score, or the `preferred` one if it is shown, with its title: "accuracy 85.0%"."""
+    names = score_names(scores)
+    name = preferred if preferred in names else names[0]
     return f"{SCORE_TITLES[name]} {format_number(name, scores[name])}"
 
 

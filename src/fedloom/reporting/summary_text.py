@@ -8,7 +8,15 @@ from typing import Any
 
 from fedloom.config import flag
 from fedloom.errors import counted, quoted_list
-from fedloom.reporting.format import format_bytes, format_duration, format_score, headline, points, score_names
+from fedloom.reporting.format import (
+    format_bytes,
+    format_duration,
+    format_score,
+    has_rare_class,
+    headline,
+    points,
+    score_names,
+)
 from fedloom.runs.folder import ENDED
 
 Summary = Mapping[str, Any]
@@ -64,6 +72,8 @@ def quality(run: Summary) -> Iterator[str]:
     elif run["best_round"] == 0 and len(run["rounds"]) > 1:
         yield "No round did better on validation than round 0, before any training. Try another --lr, or more rows."
     yield f"The model of round {run['best_round']} is kept. {_test_sentence(run['test'])}"
+    if run["test"]:
+        yield from shortcomings(run["test"])
     unseen = run.get("unseen")
     if unseen:
         yield f"On the {counted(unseen['rows'], 'row')} of clients that it never saw, it gets {headline(unseen)}."
@@ -84,10 +94,41 @@ def _test_sentence(test: Mapping[str, Any] | None) -> str:
     if "confusion" not in test:
         return f"On the test rows it gets {headline(test)}."
     majority_share = max(label["rows"] for label in test["classes"].values()) / test["rows"]
+    if has_rare_class(test):
+        sizes = {name: scores["rows"] for name, scores in test["classes"].items() if scores["rows"]}
+        rarest = min(sizes, key=lambda name: sizes[name])
+        scores = test["classes"][rarest]
+        return (
+            f"The classes are imbalanced, and it gets {headline(test)} on the test rows. For the rarest, {rarest!r} "
+            f"({counted(scores['rows'], 'row')}), its F1 is {scores['f1']:.1%}, with {scores['recall']:.1%} found and "
+            f"a precision of {scores['precision']:.1%}. Its accuracy is {test['accuracy']:.1%}; always guessing one "
+            f"label gets {majority_share:.1%}."
+        )
     return (
         f"It labels {test['accuracy']:.1%} of the test rows correctly; "
         f"always guessing one label gets {majority_share:.1%}."
     )
+
+
+def shortcomings(test: Mapping[str, Any]) -> Iterator[str]:
+    """Yield which classes the model never predicts on the test rows, and whether it is no better than guessing."""
+    classes = test.get("classes", {})
+    # A class that is never predicted has a precision of which nothing is known.
+    never_predicted = [name for name, scores in classes.items() if scores["intervals"]["precision"] == [0, 1]]
+    if never_predicted:
+        yield f"It never predicts {quoted_list(never_predicted)}, although the test rows have that."
+    if _is_like_guessing(test):
+        yield "On the test rows it is no better than guessing."
+
+
+def _is_like_guessing(test: Mapping[str, Any]) -> bool:
+    """Return whether a classifier's 95% interval reaches what a guess that ignores the text would score."""
+    if "auroc" not in test:
+        return False
+    if has_rare_class(test) or "confusion" not in test:
+        return test["auroc"] is not None and test["intervals"]["auroc"][0] <= 0.5
+    majority_share = max(scores["rows"] for scores in test["classes"].values()) / test["rows"]
+    return bool(majority_share < 1 and test["intervals"]["accuracy"][0] <= majority_share)
 
 
 def privacy(run: Summary) -> Iterator[str]:

@@ -49,17 +49,23 @@ def with_absolute_paths(config: Config, folder: Path) -> Config:
         "val": _absolute(config.val, folder),
         "test": _absolute(config.test, folder),
         "fork": _absolute(config.fork, folder),
+        "model": _model_location(config.model, folder),
+        "embedder": _model_location(config.embedder, folder),
+        "candidates": [_model_location(name, folder) for name in config.candidates],
     }
-    for option, model_name in (("model", config.model), ("embedder", config.embedder)):
-        if not model_name:
-            continue
-        model_path = _absolute(model_name, folder)
-        if Path(model_path).is_dir():  # otherwise it names a model on the Hub
-            paths[option] = model_path
     if config.partition and config.partition.startswith(_PARTITION_FILE_PREFIX):
         partition_file = config.partition.removeprefix(_PARTITION_FILE_PREFIX)
         paths["partition"] = _PARTITION_FILE_PREFIX + _absolute(partition_file, folder)
-    return config.model_copy(update=paths)
+    changed = {key: value for key, value in paths.items() if value != getattr(config, key)}
+    return config.model_copy(update=changed)
+
+
+def _model_location(name: str, folder: Path) -> str:
+    """Return the absolute path of a model's folder. A name that is no folder's is a model's on the hub."""
+    path: str = _absolute(name, folder)
+    if name and Path(path).is_dir():
+        return path
+    return name
 
 
 def _absolute(value: Any, folder: Path) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from fedloom import seeds
+from fedloom.algorithms.head_sample import label_rates
 from fedloom.config import SPLITS, Split
 from fedloom.config.decoding import ROUGES, Decoding
 from fedloom.config.plan import Plan
@@ -51,6 +52,15 @@ class ClientGroup:
     def holding(self, split: Split) -> list[str]:
         """Return the clients that have rows in this split."""
         return [name for name, description in self.described.items() if description.rows[split]]
+
+
+@dataclass(frozen=True)
+class HeadSampling:
+    """Which rows the closed-form head is solved from."""
+
+    clients: list[str]
+    rate: float  # the share of their rows
+    label_rates: list[float] | None  # the share for each label, if rows are sampled by label
 
 
 def describe_clients(runtime: Runtime, names: Iterable[str]) -> ClientGroup:
@@ -207,21 +217,25 @@ class Federation:
         shares: list[float] = (counts / counts.sum()).tolist()
         return shares
 
-    def head_sample(self, plan: Plan) -> tuple[list[str], float]:
-        """Return the clients that the closed-form head is solved from, and the share of their rows that is sampled."""
+    def head_sample(self, plan: Plan) -> HeadSampling:
+        """Return the clients that the closed-form head is solved from, and the shares of their rows that it takes."""
         names = seeds.sample(self.clients.holding("train"), _MAX_HEAD_CLIENTS, plan.seed, "panel")
         rows = sum(self.clients.described[name].rows["train"] for name in names)
-        return names, min(plan.head_rows / rows, 1.0)
+        label_counts = np.sum([self.clients.described[name].labels for name in names], axis=0)
+        if plan.release.sees_rare_labels and self.layout.bias and label_counts.any():
+            return HeadSampling(names, *label_rates(label_counts, rows, plan.head_rows))
+        return HeadSampling(names, min(plan.head_rows / rows, 1.0), None)
 
     def head_warnings(self, plan: Plan, labels: list[str]) -> list[str]:
         """Return a warning if the closed-form head's sample is likely to miss a label."""
         if not self.layout.head or plan.dp != "none":
             return []
-        names, rate = self.head_sample(plan)
-        expected_counts = rate * np.sum([self.clients.described[name].labels for name in names], axis=0)
+        sampling = self.head_sample(plan)
+        sampled_counts = np.sum([self.clients.described[name].labels for name in sampling.clients], axis=0)
+        expected_counts = np.array(sampling.label_rates or sampling.rate) * sampled_counts
         rare = []
         for label, count, expected in zip(labels, self.label_counts(), expected_counts, strict=True):
-            if expected < min(count, _MIN_HEAD_ROWS):
+            if round(expected, 6) < min(count, _MIN_HEAD_ROWS):
                 rare.append(label)
         if not rare:
             return []

@@ -183,7 +183,7 @@ class RoundLoop:
         failing = [] if trained else sorted({*state.failing, *selected})
         state = replace(state, round=round, turns=turns, failing=failing, held_parts=self.federation.downloads.stored())
         if head and round == 0:
-            state = replace(state, first_fit=head["fit"])
+            state = replace(state, first_fit=head["fit"], first_f1=head.get("rarest_f1"))
         if self._is_model_checked():
             can_be_best = self.plan.is_eval_round(round)
         else:

@@ -1,7 +1,7 @@
 """Give each client its role in a run: it trains, is too small to train, is held out, or is excluded."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from fedloom import seeds
@@ -45,7 +45,8 @@ class Roster:
 
 def enrol_clients(config: Config, clients: ClientGroup, counting: Collection[str] | None = None) -> Roster:
     """Give each client its role. Under --dedup, those in `counting`, or else all, then count their duplicates."""
-    roster = Roster(assign_roles(config, clients.described), clients.described)
+    training_rows = {name: client.rows["train"] for name, client in clients.described.items()}
+    roster = Roster(assign_roles(config, training_rows), clients.described)
     if config.dedup == "none":
         return roster
     among = clients.described if counting is None else counting
@@ -53,12 +54,12 @@ def enrol_clients(config: Config, clients: ClientGroup, counting: Collection[str
     return replace(roster, counted={name: members.described[name] for name in covered})
 
 
-def assign_roles(config: Config, described: dict[str, Description]) -> dict[str, str]:
+def assign_roles(config: Config, training_rows: Mapping[str, int]) -> dict[str, str]:
     """Return each client's role, from --min-rows, --exclude and --unseen. At least one must train."""
     roles = {}
-    for name, client in described.items():
-        roles[name] = TRAINS if client.rows["train"] >= config.min_rows else TOO_SMALL
-    for name in find_clients("--exclude", config.exclude, described):
+    for name, rows in training_rows.items():
+        roles[name] = TRAINS if rows >= config.min_rows else TOO_SMALL
+    for name in find_clients("--exclude", config.exclude, training_rows):
         roles[name] = EXCLUDED
     for name in _unseen_clients(config, roles):
         if roles[name] == EXCLUDED:
@@ -66,7 +67,7 @@ def assign_roles(config: Config, described: dict[str, Description]) -> dict[str,
         roles[name] = UNSEEN
     if TRAINS in roles.values():
         return roles
-    largest = max((described[name].rows["train"] for name in roles if roles[name] == TOO_SMALL), default=0)
+    largest = max((training_rows[name] for name in roles if roles[name] == TOO_SMALL), default=0)
     if largest:
         raise FedloomError(f"No client is left to train: the largest has {largest:,} training rows. Lower --min-rows.")
     raise FedloomError("No client is left to train. Name fewer in --exclude or --unseen.")

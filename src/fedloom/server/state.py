@@ -22,6 +22,7 @@ class ServerState:
     best_score: list[float] | None = None  # higher is better; None without validation data
     waited: int = 0  # validations since the best, for early stopping
     first_fit: float = 0.0  # how well round 0's closed-form head fitted
+    first_f1: float | None = None  # its leave-one-out F1 for the rarest label, before training had seen the rows
     failing: list[str] = field(default_factory=list)  # the clients that have failed since any last succeeded
     turns: dict[str, int] = field(default_factory=dict)  # how many rounds each client has trained in
     held_parts: list[Holders] = field(default_factory=list)  # of the weights, which clients need not fetch again

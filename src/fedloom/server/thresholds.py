@@ -23,10 +23,13 @@ def apply_thresholds(
         layout.bias.of(weights)[labels.index(label)] -= logit
 
 
-def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> dict[str, float]:
+def set_thresholds(
+    federation: Federation, weights: Tensor, config: Config, expected_f1: float | None
+) -> dict[str, float]:
     """Choose thresholds on the validation rows, and move the head's biases in `weights` by them.
 
-    Return the probability that each label had to pass before that move.
+    Return the probability that each label had to pass before that move. `expected_f1` is the rarest label's, if a
+    calibrated head has measured it.
     """
     evaluators = federation.evaluators["val"]
     head = federation.task.head
@@ -41,7 +44,11 @@ def set_thresholds(federation: Federation, weights: Tensor, config: Config) -> d
     else:
         positive = _positive_label(federation, config)
         histogram = list(curves.label_histograms(histograms))[positive]
-        logits = {positive: curves.threshold(histogram, goal)}
+        is_rarer = federation.label_counts()[positive] == federation.label_counts().min()
+        if goal == "f1" and is_rarer and expected_f1 is not None:
+            logits = {positive: curves.steady_threshold(histogram, expected_f1)}
+        else:
+            logits = {positive: curves.threshold(histogram, goal)}
     for index, logit in logits.items():
         federation.layout.bias.of(weights)[index] -= logit
     return {head.labels[index]: float(torch.tensor(logit).double().sigmoid()) for index, logit in logits.items()}

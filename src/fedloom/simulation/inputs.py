@@ -20,6 +20,7 @@ from fedloom.reporting.format import describe_columns
 from fedloom.runs.config_file import read_toml
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
+from fedloom.simulation.parent_model import with_parent_model
 
 SourceKey = str | int  # "val", "test", or an index into `data`
 
@@ -83,9 +84,7 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         if split in given:
             given[split] = as_option(split, given[split])
 
-    if "model" in given and stored.get("model") not in (None, given["model"]):
-        stored.pop("revision", None)  # a revision belongs to the file's model
-    config = with_privacy_defaults(validate(Config, stored | given))
+    config = with_parent_model(with_privacy_defaults(validate(Config, _overridden(stored, given))))
     if "revision" in given and config.model and Path(config.model).is_dir():
         raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
@@ -138,6 +137,19 @@ def _as_list(data: object) -> list[object]:
     if isinstance(data, list | tuple):
         return list(data)
     return [data]
+
+
+def _overridden(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return a file's options with the given ones in their place. With another model, those that go with it go too."""
+    names_other_model = "model" in given and str(given["model"]) != stored.get("model")
+    dropped = set()
+    if stored.get("model") and (names_other_model or "candidates" in given):
+        dropped = {"model", "revision"}
+        if stored.get("task") == "classify":
+            dropped |= {"pooling", "prefix"}
+    if "model" in given:
+        dropped.add("candidates")
+    return {key: value for key, value in stored.items() if key not in dropped} | given
 
 
 def source_records(dataset: FederatedDataset) -> list[dict[str, Any]]:

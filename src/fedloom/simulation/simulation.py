@@ -28,6 +28,7 @@ from fedloom.server.accumulators import Runtime
 from fedloom.server.federation import ClientGroup, Federation, describe_clients
 from fedloom.server.roles import TOO_SMALL, TRAINS, Roster, enrol_clients
 from fedloom.simulation.clients import ClientFactory, RowsByClient, RowsBySplit, examples_by_split
+from fedloom.simulation.readability import check_readable
 from fedloom.tasks.base import Examples, Task
 from fedloom.tasks.registry import open_task
 from fedloom.tasks.tokenization import TextTokenizer
@@ -133,6 +134,7 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
     model_settings = load_model_config(config.model, task.head, config.revision)
     skips_thresholds = _must_skip_thresholds(config, model_settings, task.head)
+    check_readable(config, dataset, text_tokenizer.tokenizer)
     encoded = task.encode(text_tokenizer, dataset.corpus)
     examples = encoded.examples
     if dataset.clients and not np.isin(examples.owners, dataset.rows_of("train")).any():

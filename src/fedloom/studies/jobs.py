@@ -29,7 +29,7 @@ _SHARED_WITH_BASELINE = {
     *("label_map", "split_key"),
     *("model", "revision", "scratch", "new_head", "max_length", "windows", "max_target_length", "prefix"),
     *("context", "tag_tokens"),
-    *("pooling", "source_language", "target_language"),
+    *("candidates", "pooling", "source_language", "target_language"),
     *("tune", "embeddings", "dropout", "head_init", "head_rows", "weight_decay"),
     *("best_by", "threshold", "positive"),
     *("device", "threads", "precision", "base_precision", "kernel", "micro_batch", "checkpointing", "cache_mb"),
@@ -107,6 +107,10 @@ class JobFactory:
         for key in ("model", "embedder"):
             if Path(identity.get(key, "")).is_absolute():  # a folder, and not a name on the hub
                 identity[key] = self._digest(identity[key])
+        if config.candidates:
+            identity["candidates"] = [
+                self._digest(name) if Path(name).is_absolute() else name for name in config.candidates
+            ]
         if config.fork:
             identity["fork"] = self._digest(f"{config.fork}/events.jsonl")
         if config.partition and config.partition.startswith("file:"):

@@ -145,7 +145,8 @@ def _plan_run(given: Config, config: Config, simulation: Simulation) -> tuple[Fe
     def connect(config: Config) -> tuple[Federation, Roster]:
         dataset = simulation.dataset
         everyone = simulation.parties(dataset.clients)
-        roster = Roster(assign_roles(config, everyone.described), everyone.described)
+        training_rows = {name: client.rows["train"] for name, client in everyone.described.items()}
+        roster = Roster(assign_roles(config, training_rows), everyone.described)
         members = ClientGroup(everyone.runtime, roster.members())
         return simulation.federation(members, dataset.server, RunFolder(Path())), roster
 

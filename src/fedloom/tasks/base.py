@@ -160,6 +160,9 @@ class HasClosedFormHead(Protocol):
     def head_targets(self, targets: Tensor) -> Tensor:
         """Return what the closed-form head regresses on: (outputs, labels)."""
 
+    def highest_of_labels(self, examples: Examples, values: np.ndarray) -> np.ndarray:
+        """Return the highest value among each example's labels, or 0. `values` go as `Task.label_counts` does."""
+
 
 def mark_truncated(predictions: list[dict[str, Any]], is_truncated: Iterable[bool]) -> list[dict[str, Any]]:
     """Add `truncated` to the predictions for texts that the model did not read whole, and return all of them."""

@@ -162,6 +162,10 @@ class Classify(Classifier):
         """Return one-hot targets for the closed-form head."""
         return one_hot(targets, len(self.labels))
 
+    def highest_of_labels(self, examples: Examples, values: np.ndarray) -> np.ndarray:
+        """Return the value of each row's label."""
+        return np.asarray(values[examples.targets])
+
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
         """Return the loss and the confusion matrix, and with `full` each label's histogram."""
         label_count = len(self.labels)
@@ -239,6 +243,13 @@ class MultiLabel(Classifier):
     def head_targets(self, targets: Tensor) -> Tensor:
         """Return targets of -1 and 1 for the closed-form head, so that the fit's sign is the sigmoid's decision."""
         return targets.double().mul_(2).sub_(1)
+
+    def highest_of_labels(self, examples: Examples, values: np.ndarray) -> np.ndarray:
+        """Return the highest value among each row's labels, or 0 if it has none."""
+        rows, labels = np.nonzero(examples.targets)
+        highest = np.zeros(len(examples))
+        np.maximum.at(highest, rows, values[labels])
+        return highest
 
     def count(self, logits: Tensor, targets: Tensor, *, full: bool) -> Counts:
         """Return the loss and the counts by row and by label, and with `full` each label's histogram."""

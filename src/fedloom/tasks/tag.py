@@ -165,6 +165,14 @@ class Tag:
         """Return one-hot targets for the closed-form head."""
         return one_hot(targets[:, TAG], len(self.scheme.tags))
 
+    def highest_of_labels(self, examples: Examples, values: np.ndarray) -> np.ndarray:
+        """Return the highest value among the types in each example's row, or 0 if it has none."""
+        types = self.scheme.type_indices(_word_tags(examples))
+        has_type = types >= 0
+        highest = np.zeros(examples.rows)
+        np.maximum.at(highest, _word_rows(examples)[has_type], values[types[has_type]])
+        return np.asarray(highest[examples.row_numbers()])
+
     def metric_counts(self, runner: ModelRunner, examples: Examples, *, full: bool) -> Counts:
         """Evaluate the model, and return its `count`."""
         return self.count(logit_batches(runner, examples.tokens, exact=full), examples)

@@ -79,14 +79,18 @@ def train_baseline(baseline: Baseline, config: Config, start: Tensor, writer: Ru
     weights = start.clone()
     best_weights = start.clone()
 
+    expected_f1 = None
+
     def keep_best(state: ServerState, result: RoundResult) -> None:
+        nonlocal expected_f1
+        expected_f1 = state.first_f1
         if state.best_round == state.round and plan.is_eval_round(state.round):
             best_weights.copy_(weights)
 
     result = RoundLoop(federation, plan, weights).run(ServerState(), keep_best)
     entry = {"client": baseline.client, "plan": asdict(plan), "status": result.status, "test": None, "own_test": None}
     try:
-        set_thresholds(federation, best_weights, config)
+        set_thresholds(federation, best_weights, config, expected_f1)
         test_scores, _ = federation.evaluate(best_weights, federation.evaluators["test"], "test")
         local_scores, _ = federation.evaluate(best_weights, federation.clients, "test")
     except Diverged:

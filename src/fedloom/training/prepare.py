@@ -13,6 +13,7 @@ from typing import Any
 from fedloom.algorithms.planning import check_plugins, plan_rounds
 from fedloom.config import Config
 from fedloom.config.plan import Plan
+from fedloom.config.task_defaults import with_imbalance_defaults
 from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.models.build import fingerprint
@@ -95,6 +96,9 @@ def prepare_run(
     if given is not None:
         _check_splits(given, rows_in_use(simulation.dataset, roster.roles))
 
+    can_threshold = bool(federation.evaluators["val"].holding("val")) and federation.layout.bias is not None
+    label_counts = federation.label_counts().tolist()
+    config = with_imbalance_defaults(config, simulation.dataset.form, label_counts, can_threshold)
     clients = federation.clients.described.values()
     plan, algorithm_reason = plan_rounds(config, simulation.task_defaults, clients, simulation.runner.trainable.shape)
     plan = calibrate_noise(plan, clients, federation.layout)

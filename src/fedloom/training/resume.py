@@ -14,7 +14,7 @@ from fedloom.simulation.inputs import Inputs, gather_inputs
 from fedloom.training.prepare import PreparedRun
 from fedloom.training.reload import reload_dataset, reopen_simulation
 from fedloom.training.repair import repair_ended_run
-from fedloom.training.trainer import Deliver, Trainer
+from fedloom.training.trainer import Deliver, Trainer, has_other_end
 from fedloom.training.workers.launch import launch_workers, stop_torchrun_workers
 
 ALREADY_ENDED = "The run has already ended. --rounds adds more to a finished run."
@@ -55,6 +55,12 @@ def stored_inputs(folder: RunFolder, options: ResumeOptions) -> Inputs:
         "device": options.device,
         "workers": options.workers,
     }
+    manifest = folder.manifest()
+    asks_for_more = options.rounds is not None and (
+        options.rounds != stored.rounds or manifest["status"] == "stopped_early"
+    )
+    if asks_for_more and stored.patience and "patience" not in manifest.get("given", ["patience"]):
+        changes["patience"] = 0  # early stopping is a default only where no number of rounds is asked for
     if options.workers and stored.threads:  # the same threads in all, shared anew
         changes["threads"] = max(stored.threads * stored.workers // options.workers, 1)
     if options.device not in (None, stored.device):  # what was fastest there may be slowest here
@@ -69,11 +75,11 @@ def has_work_left(writer: RunWriter, config: Config) -> bool:
     """
     folder = writer.folder
     stored = folder.config()
-    if folder.manifest()["status"] in ENDED and config.rounds == stored.rounds:
+    if folder.manifest()["status"] in ENDED and not has_other_end(stored, config):
         if repair_ended_run(writer):
             return False
     else:
-        _check_can_go_on(folder)
+        _check_can_go_on(folder, config)
         _check_rounds(folder, stored, config)
     for split in ("val", "test"):
         if config.share(split) != stored.share(split):
@@ -93,12 +99,14 @@ def continue_run(run: PreparedRun, writer: RunWriter, progress: Progress, delive
     Trainer(run, writer, progress, deliver).run()
 
 
-def _check_can_go_on(folder: RunFolder) -> None:
+def _check_can_go_on(folder: RunFolder, config: Config) -> None:
     """Refuse more rounds for a run that stopped early or diverged."""
     manifest = folder.manifest()
     if manifest["status"] not in ("stopped_early", "diverged"):
         return
     if manifest["reason_code"] == StopReason.PATIENCE:
+        if not config.patience:
+            return
         remedy = "Train again with a larger --patience."
     elif manifest["reason_code"] == StopReason.PRIVACY_BUDGET:
         remedy = "Train again with a larger --epsilon."
@@ -109,7 +117,7 @@ def _check_can_go_on(folder: RunFolder) -> None:
 
 def _check_rounds(folder: RunFolder, stored: Config, config: Config) -> None:
     """Refuse a number of rounds that the run cannot change to."""
-    if config.rounds == stored.rounds:
+    if not has_other_end(stored, config):
         return
     if stored.dp != "none" and not stored.rounds:
         raise FedloomError("The run had no rounds, so none of its budget was kept for any. Train again.")

@@ -66,7 +66,7 @@ class RoundRecorder:
         if record["train_loss"] is not None:
             figures.append(f"training loss {record['train_loss']:.3f}")
         if record["val"]:
-            figures.append(f"validation {headline(record['val'])}")
+            figures.append(f"validation {headline(record['val'], plan.best_by)}")
         if record.get("epsilon"):
             figures.append(f"ε {record['epsilon']:.3g} of {plan.epsilon:g}")
         if figures and (plan.is_eval_round(round) or "epsilon" in record):

@@ -15,6 +15,7 @@ from fedloom.simulation.inputs import Inputs, describe_reading
 from fedloom.simulation.simulation import build_simulation
 from fedloom.training.forecast.resources import check_resources
 from fedloom.training.manifest import manifest_of
+from fedloom.training.model_choice import choose_model
 from fedloom.training.prepare import prepare_run
 from fedloom.training.trainer import Trainer
 from fedloom.training.workers.launch import launch_workers
@@ -34,6 +35,11 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
         for sentence in reading_notes:
             progress.say(sentence)
 
+        choice = choose_model(given, config, dataset, progress)
+        config = choice.config
+        for sentence in choice.notes:
+            progress.say(sentence)
+
         folder = RunFolder(new_folder(dataset.files[0].name) if out is None else Path(out))
         simulation = build_simulation(config, dataset)
         connect = partial(simulation.build_federation, folder=folder, runtime_factory=runtime_factory)
@@ -47,7 +53,8 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
         manifest = manifest_of(resolved, simulation, run.roster)
         manifest["near_copies"] = run.near_copies
         manifest["given"] = sorted(given.model_fields_set)
-        manifest["notes"] = reading_notes + setup_notes
+        manifest["notes"] = reading_notes + choice.notes + setup_notes
+        manifest["candidates"] = choice.records()
         partition = None
         if resolved.partition:
             partition = partition_record(dataset.assignment, dataset.files[0], resolved.split_key)

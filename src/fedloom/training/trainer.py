@@ -47,6 +47,11 @@ def write_model(writer: RunWriter, source: Simulation | TrainedModel, config: Co
         writer.write_folder(writer.folder.adapter, partial(save_adapter, runner, config, source.task.head))
 
 
+def has_other_end(stored: Config, config: Config) -> bool:
+    """Return whether a resumed run is to end at another round than its stored configuration would."""
+    return (config.rounds, config.patience) != (stored.rounds, stored.patience)
+
+
 class Trainer:
     """Runs the rounds, then saves and tests the best model, and trains the personal models and the baselines."""
 
@@ -96,7 +101,7 @@ class Trainer:
         with self._progress_bar(recorder, baselines):
             result = early_result or loop.run(state, recorder.commit)
             result = self._load_best_model(loop, result, recorder.state)
-            self._choose_thresholds()
+            self._choose_thresholds(recorder.state.first_f1)
             self._save_model()
             final_bytes_down = self._final_download_bytes(recorder.state, result.best_round)
             result = self._test(result)
@@ -116,7 +121,7 @@ class Trainer:
     def _load_checkpoint(self, loop: RoundLoop) -> ResumePoint | None:
         """Load the last intact round into the loop's weights and its algorithm's state. A new run has none."""
         folder = self.folder
-        has_no_rounds_left = folder.manifest()["status"] in ENDED and self.config.rounds == folder.config().rounds
+        has_no_rounds_left = folder.manifest()["status"] in ENDED and not has_other_end(folder.config(), self.config)
         point = find_resume_point(
             folder,
             needs_optimizer=bool(loop.algorithm_state),
@@ -134,6 +139,8 @@ class Trainer:
         """Return the recorded result of a run that stopped early or diverged, so that a repair trains no further."""
         manifest = self.folder.manifest()
         if manifest["status"] not in ("stopped_early", "diverged"):
+            return None
+        if has_other_end(self.folder.config(), self.config):
             return None
         if not point or point.state["round"] != manifest["last_round"]:
             return None
@@ -167,9 +174,9 @@ class Trainer:
             raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
         checkpoints.load_into(self.folder.weights_path(best_round), self.federation.layout.named(self.weights))
 
-    def _choose_thresholds(self) -> None:
+    def _choose_thresholds(self, expected_f1: float | None) -> None:
         with contextlib.suppress(Diverged):  # the test reports it
-            thresholds = set_thresholds(self.federation, self.weights, self.config)
+            thresholds = set_thresholds(self.federation, self.weights, self.config, expected_f1)
             if thresholds:
                 self.writer.add_results(thresholds=thresholds)
 

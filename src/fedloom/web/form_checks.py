@@ -72,8 +72,9 @@ def _path_options(config: Config) -> Iterator[tuple[str, str]]:
             yield key, value
     if config.partition and config.partition.startswith("file:"):
         yield "partition", config.partition.removeprefix("file:")
-    for key in ("model", "embedder"):
-        name = getattr(config, key)
+    models = [("model", config.model), ("embedder", config.embedder)]
+    models += [("candidate", name) for name in config.candidates]
+    for key, name in models:
         # A folder of the same name would be taken before the hub's model.
         if name and (not _HUB_MODEL_NAME.fullmatch(name) or Path(name).exists()):
             yield key, name

@@ -36,6 +36,7 @@ from fedloom.sites.server.resume import resume_served
 from fedloom.sites.server.session import ServerSession, max_absent_sites, open_session, reply_validator
 from fedloom.training.forecast.resources import check_resources
 from fedloom.training.manifest import manifest_of
+from fedloom.training.model_choice import choose_model
 from fedloom.training.prepare import prepare_run
 from fedloom.training.resume import ResumeOptions
 from fedloom.training.trainer import Trainer
@@ -96,6 +97,9 @@ def _train(
     site_infos: dict[str, SiteInfo] = session.ask_all(GetSiteInfo())
     config, form, notes = agree_with_sites(inputs.config, site_infos)
     dataset = load_server_dataset(config, form, inputs.server_sources())
+    choice = choose_model(inputs.config, config, dataset, progress)
+    config = choice.config
+    notes += choice.notes
     simulation = build_simulation(config, dataset)
     sites_have_pairs = any(info.has_pairs for info in site_infos.values())
     server_has_pairs = dataset.corpus.pairs is not None
@@ -122,6 +126,7 @@ def _train(
     manifest["served"] = _served_record(kit, session.runtime.job, given, run.roster)
     manifest["given"] = sorted(given)
     manifest["notes"] = earlier_notes + notes
+    manifest["candidates"] = choice.records()
     with locked(folder) as writer:
         record_last_run(kit, folder)
         writer.create(resolved, manifest, None)

@@ -12,6 +12,7 @@ from fedloom import seeds
 from fedloom.client.client import Client
 from fedloom.client.private_client import PrivateClient
 from fedloom.config import Config, validate
+from fedloom.config.candidates import READS_ANY_SCRIPT
 from fedloom.corpus import Form
 from fedloom.data.dataset import FederatedDataset
 from fedloom.data.load import Rows
@@ -24,6 +25,7 @@ from fedloom.protocol.messages import SiteInfo
 from fedloom.reporting.progress import Progress
 from fedloom.runs.client_state import StateStore
 from fedloom.runs.journal import Journal
+from fedloom.simulation.readability import UnreadableTextError
 from fedloom.simulation.simulation import Simulation, build_simulation
 from fedloom.sites.job import Job
 from fedloom.sites.pki.kit import JOURNAL, STATE, Kit
@@ -105,7 +107,11 @@ class Site:
             if hub.cached_commit(hub.Source(config.model, config.revision)) is None:
                 # A site downloads nothing. Its own commit may hold the same model, which the fingerprint shows.
                 config = config.model_copy(update={"revision": None})
-            simulation = build_simulation(config, dataset)
+            try:
+                simulation = build_simulation(config, dataset)
+            except UnreadableTextError as error:
+                self.progress.say(f"Error: {error}")
+                raise Refusal(f"the model cannot read its text, as {READS_ANY_SCRIPT[dataset.task]} may") from None
         if fingerprint(simulation.runner) != job.fingerprint:
             raise Refusal("its copy of the model is not the server's")
         for note in simulation.notes:  # such as how many texts are cut, which the server is not told

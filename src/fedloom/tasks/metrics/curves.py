@@ -1,5 +1,6 @@
 """Histograms of each label's log-odds, from which the server gets AUROC, AUPRC and decision thresholds."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from fedloom.tasks.metrics.sparse import count_cells
 BINS = 2048
 _MAX_ASINH = 4.5
 _MIN_POSITIVES = 10  # a label with fewer rows takes the threshold of all labels together
+_PRIOR_POSITIVES = 30  # with this many positive rows, their threshold counts as much as the expected one
+_MIN_EXPECTED_F1 = 1e-4
 _RECALL_TOLERANCE = 1e-9  # rows; for rounding
 _AREAS = ("auroc", "auprc")
 
@@ -93,6 +96,19 @@ def threshold(histogram: np.ndarray, goal: str) -> float:
     else:  # the middle one of the thresholds that split these rows alike
         edge = (equivalent[0] + equivalent[-1]) / 2
     return float(np.sinh((edge / (BINS / 2) - 1) * _MAX_ASINH))
+
+
+def steady_threshold(histogram: np.ndarray, expected_f1: float) -> float:
+    """Return the log-odds above which to predict a label for the best F1, where it may have few validation rows.
+
+    Those would put the threshold almost anywhere. For calibrated probabilities the best one is half of the best F1
+    (Lipton et al. 2014). The result lies between the two, and nearer to the rows' own the more positive ones there are.
+    """
+    probability = max(expected_f1, _MIN_EXPECTED_F1) / 2
+    expected = math.log(probability / (1 - probability))
+    positives = int(histogram[1].sum())
+    observed_share = positives / (positives + _PRIOR_POSITIVES)
+    return observed_share * threshold(histogram, "f1") + (1 - observed_share) * expected
 
 
 def thresholds(counts: Tensor, goal: str) -> list[float]:

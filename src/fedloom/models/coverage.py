@@ -1,0 +1,48 @@
+"""Measure how well a tokenizer covers some texts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+_MAX_UNKNOWN_SHARE = 0.1
+_SAMPLE_TEXTS = 400
+_SAMPLE_CHARACTERS = 600  # from the start of each text
+# Emoji and other symbols are left out. Few models know them, and the words around them still have a meaning.
+_LETTERS_OR_DIGITS = regex.compile(r"[\p{L}\p{M}\p{N}]+")
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What a tokenizer makes of the words in a sample of texts."""
+
+    unknown_share: float  # of a text's tokens, on average
+    tokens_per_word: float
+
+    @property
+    def is_readable(self) -> bool:
+        return self.unknown_share <= _MAX_UNKNOWN_SHARE
+
+
+def measure_coverage(tokenizer: Any, texts: Sequence[str]) -> Coverage:
+    """Tokenise the words of an evenly spaced sample of the texts."""
+    step = max(math.ceil(len(texts) / _SAMPLE_TEXTS), 1)
+    unknown_shares = []
+    token_count = 0
+    word_count = 0
+    for text in texts[::step]:
+        words = [word for word in _LETTERS_OR_DIGITS.findall(text[:_SAMPLE_CHARACTERS]) if not word.isnumeric()]
+        if not words:
+            continue
+        ids = tokenizer(" ".join(words), add_special_tokens=False, verbose=False)["input_ids"]
+        if ids:
+            unknown_shares.append(ids.count(tokenizer.unk_token_id) / len(ids))
+        else:  # a tokenizer with no unknown token drops what it does not know
+            unknown_shares.append(1.0)
+        token_count += len(ids)
+        word_count += len(words)
+    if not word_count:
+        return Coverage(0.0, 1.0)
+    return Coverage(sum(unknown_shares) / len(unknown_shares), token_count / word_count)

@@ -1,0 +1,46 @@
+"""By default a run ends once training has stopped helping."""
+
+import pytest
+import tiny
+
+import fedloom
+from fedloom import FedloomError
+from fedloom.runs.folder import RunFolder
+
+# Both clients send the opposite of their gradient, so training can only spoil the features.
+HARMFUL = {"rounds": None, "lr": 3e-4, "fault": "1,2:reverse", "clients": 2, "pooling": "mean", "val": 0.25}
+
+
+def test_round_0_is_kept_and_the_run_ends_early(train):
+    run = train(**HARMFUL)
+    summary = run.summary()
+    assert (summary["status"], summary["best_round"]) == ("stopped_early", 0)
+    assert (len(summary["rounds"]) - 1, RunFolder(run.path).config().rounds) == (20, 30)
+    head_only = train(out="head", **HARMFUL | {"rounds": 0})
+    assert tiny.model_bytes(run.path) == tiny.model_bytes(head_only.path)
+
+    # Asking for rounds overrules the default, and gives the run that would never have stopped.
+    resumed = fedloom.resume(run, rounds=30, quiet=True).summary()
+    whole = train(out="whole", **HARMFUL | {"rounds": 30}).summary()
+    assert resumed["status"] == whole["status"] == "finished"
+    assert [record["val"] for record in resumed["rounds"]] == [record["val"] for record in whole["rounds"]]
+
+
+@pytest.mark.parametrize("options", [{"patience": 0}, {"defaults": "0.1"}, {"val": 0}])
+def test_it_can_be_turned_off(bench, options):
+    assert bench(**HARMFUL).plan.patience == 2
+    assert not bench(**HARMFUL | options).plan.patience
+
+
+def test_a_patience_that_was_asked_for_is_kept_to(train):
+    run = train(**HARMFUL, patience=1)
+    with pytest.raises(FedloomError, match="larger --patience"):
+        fedloom.resume(run, rounds=40, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, 0.0), ({"dropout": 0.2}, 0.2), ({"head_init": "random"}, 0.1), ({"defaults": "0.1"}, 0.1)],
+)
+def test_a_closed_form_head_trains_without_dropout(bench, options, expected):
+    assert bench(**options).runner.model.config.hidden_dropout_prob == expected
