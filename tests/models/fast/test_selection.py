@@ -106,6 +106,12 @@ def test_the_comparison_leaves_the_generator_and_the_weights_untouched(bench, jo
     assert all(parameter.grad is None for parameter in each.runner.model.parameters())
 
 
+@pytest.mark.pretrained
+def test_rounding_in_gpt2s_large_bf16_logits_is_not_taken_for_a_difference(bench, job):
+    options = job("text") | {"model": "distilbert/distilgpt2", "base_precision": "bf16", "precision": "auto"}
+    assert bench(**options, tune="last:1", limit=12).runner.path_note is None
+
+
 def test_a_lack_of_memory_does_not_decide_the_path(bench, monkeypatch):
     def run_out(*_):
         raise MemoryError

@@ -36,11 +36,15 @@ def difference_from_stock(runner: FastModelRunner, head: Head) -> float:
     tokens = _probe(runner, head)
     with runner.exactly():
         found = runner.features(tokens, np.arange(len(tokens)))
-        with runner.autocast():
+        # With bf16 weights, the fast path still keeps the residual stream in fp32. Here the stock model does too.
+        embeddings = runner.model.get_input_embeddings()
+        with runner.autocast(), embeddings.register_forward_hook(lambda module, args, output: output.float()):
             expected = padded_forward(runner.model, runner.trainable, tokens, runner.pad_id, runner.device).float()
         if runner.trainable.is_generative:
-            found = _centred(runner.logits(found))
-            expected = _centred(expected)
+            found = runner.logits(found)
+    if runner.trainable.is_generative and not runner.bf16_weights:  # in bf16, rounding grows with that mean
+        found = _centred(found)
+        expected = _centred(expected)
     if found.shape != expected.shape:
         raise ValueError("its outputs have another shape")
     norms = expected.norm(dim=1).clamp(min=torch.finfo(expected.dtype).tiny)
