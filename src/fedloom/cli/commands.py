@@ -24,7 +24,7 @@ from fedloom.cli.print_dedup import print_duplicate_counts
 from fedloom.cli.print_inspection import print_inspection
 from fedloom.cli.print_run import print_evaluation, print_run
 from fedloom.cli.tables import print_line
-from fedloom.config import AnalysisOptions, Config, DataOptions, PredictOptions
+from fedloom.config import AnalysisOptions, Config, DataOptions, EvaluateOptions
 from fedloom.deduplication.options import DedupOptions
 
 
@@ -98,7 +98,7 @@ def analyze(
     print_result(analysis, as_json, print_analysis)
 
 
-@with_flags(PredictOptions)
+@with_flags(EvaluateOptions)
 def evaluate(
     run: Folder,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A labelled file.")],

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from fedloom import seeds
-from fedloom.config import GenerationOptions, PredictOptions, ReadOptions, validate
+from fedloom.config import EvaluateOptions, GenerationOptions, PredictOptions, ReadOptions, flag, validate
 from fedloom.config.fields import Schema
 from fedloom.corpus import Corpus
-from fedloom.data.dataset import scoring_corpus
+from fedloom.data.dataset import check_options_apply, scoring_corpus
+from fedloom.data.labels.renames import map_option
 from fedloom.data.load import read_rows
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError, counted
@@ -61,10 +62,13 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
     config = folder.config()
     if manifest["form"] == "text" and config.format in ("lines", "paragraphs") and not options.get("format"):
         options = {**options, "format": config.format}  # what a row is, which decides the perplexity
-    predict_options = _with_run_defaults(PredictOptions, folder, options)
+    predict_options = _with_run_defaults(EvaluateOptions, folder, options)
     rows = read_rows(data, predict_options, task=config.task, form=manifest["form"], prefer=manifest["sources"][0])
-    remedy = "Correct or remove those rows, or check --label."
-    corpus = scoring_corpus(rows, manifest["labels"], "the model", remedy, config.tag_map)
+    check_options_apply(predict_options, rows)
+    option = map_option(rows.form)
+    remedy = f"Correct or remove those rows, rename them with {flag(option)}, or check --label."
+    own_maps = getattr(predict_options, option)
+    corpus = scoring_corpus(rows, manifest["labels"], "the model", remedy, getattr(config, option), own_maps=own_maps)
 
     model = _with_windows(best_model(folder, device, predict_options), predict_options.windows, corpus)
     encoded = model.task.encode(model.text_tokenizer, corpus)
