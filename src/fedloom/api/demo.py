@@ -8,7 +8,7 @@ from fedloom.config.candidates import MINILM
 from fedloom.simulation.demo_data import write_demo_data
 
 _FEDERATION: dict[str, Any] = {"clients": 5, "partition": "dirichlet:0.5", "fault": "3:labels"}
-_QUICK: dict[str, Any] = {"model": MINILM, "rounds": 2, "max_length": 32, "windows": 1, "embeddings": "frozen"}
+_QUICK: dict[str, Any] = {"model": MINILM, "rounds": 2, "max_length": 32, "windows": 1, "tune": "last:3"}
 
 
 def run_demo(out: str | None, quiet: bool) -> Run:
