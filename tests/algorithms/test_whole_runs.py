@@ -128,6 +128,7 @@ def test_a_method_that_cannot_run_says_why(train, options, said):
 SAMPLE, CLIENT = ({"dp": level, "epsilon": 3} for level in ("sample", "client"))
 CONFLICTING = [
     {"scratch": True, "head_init": "solved"},
+    {"new_head": True, "head_init": "solved"},
     {"unannotated": "a:B", "head_init": "solved"},
     {"task": "lm", "head_init": "solved"},
     {"aggregate": "clip", "head_init": "solved"},
@@ -144,6 +145,7 @@ CONFLICTING = [
     SAMPLE | {"fork": "run"},
     {"fork": "run", "baselines": True},
     {"length_penalty": 2},
+    {"defaults": "0.1", "source_language": "x"},
     {"momentum": 0.5},
     {"optimizer": "sgd", "weight_decay": 0.1},
     {"algorithm": "fedsgd", "server_optimizer": "adam"},
@@ -155,6 +157,8 @@ CONFLICTING = [
     {"compress": "topk", "aggregate": "trimmed:0.1"},
     {"selection": "size"},
     {"task": "lm", "personalize": "head"},
+    {"algorithm": "ditto", "personalize": "head"},
+    {"algorithm": "ditto", "head_init": "solved"},
     {"personal_lr": 0.1},
     {"secure": True, "aggregate": "median"},
     {"secure": True, "compress": "topk"},

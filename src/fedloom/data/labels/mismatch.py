@@ -72,7 +72,7 @@ class _Scheme:
         texts: defaultdict[str, list[str]] = defaultdict(list)
         for party in self.parties:
             for label, label_texts in (party.texts or {}).items():
-                texts[label] += label_texts
+                texts[label].extend(label_texts)
         return texts
 
 
