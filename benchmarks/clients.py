@@ -15,10 +15,10 @@ import transformers
 import trials
 
 import fedloom
+from fedloom.algorithms.diagnostics import UpdateSketcher
 from fedloom.config.task_defaults import TASK_DEFAULTS
 from fedloom.models.process_settings import tune_process
 from fedloom.runs.writer import RunWriter
-from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.updates import RunningMean
 
 METHODS = ["--algorithm fedavg", "--algorithm scaffold", "--algorithm fedsgd --compress topk --aggregate clip"]

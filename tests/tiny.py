@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fedloom
-from fedloom.algorithms.planning import plan_rounds
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
 from fedloom.runs.folder import RunFolder
@@ -101,7 +100,7 @@ class Bench:
         self.federation = self.simulation.build_federation(self.config, RunFolder(Path(self._folder.name)))[0]
         self.clients = self.federation.clients.runtime.clients
         described = self.federation.clients.described.values()
-        self.plan, _ = plan_rounds(self.config, self.simulation.task_defaults, described, self.runner.trainable.shape)
+        self.plan, _ = self.simulation.plan_rounds(self.config, described)
         self.plan = calibrate_noise(self.plan, described, self.layout)
         self.start = self.runner.weights.clone()
         self.records = []

@@ -12,18 +12,21 @@ import numpy as np
 
 from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.label_skew import label_skew
+from fedloom.algorithms.low_rank import PowerSGD
 from fedloom.algorithms.plugin import check_plugin
 from fedloom.config import Config
 from fedloom.config.algorithms import algorithm_info
 from fedloom.config.fields import is_plugin
+from fedloom.config.heterogeneity import LOW_RANK, rank_of
 from fedloom.config.plan import Plan
 from fedloom.config.task_defaults import TaskDefaults
+from fedloom.models.flat_params import ParamLayout
 from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
 _EPOCHS = 3  # over all rows, in a whole run
 
-# FedAvg is chosen only if the labels are near enough to IID, and a typical client has enough steps in a round.
+# With dense rounds, FedAvg is chosen if the labels are near IID, and a typical client has enough steps in a round.
 _MAX_SKEW = 0.15
 _MIN_LOCAL_STEPS = 30
 _MAX_LOCAL_STEP_ROUNDS = 30
@@ -31,6 +34,7 @@ _MAX_LOCAL_STEP_ROUNDS = 30
 _TOO_FEW_GRADIENT_ROUNDS = 15  # with fewer, FedSGD is not chosen
 _MIN_GRADIENT_ROUNDS = 30
 _MAX_GRADIENT_ROUNDS = 200
+_MAX_LOW_RANK_ROUNDS = 500
 _DP_ROUNDS = 20
 _MIN_PATIENCE = 2  # validations
 
@@ -44,15 +48,23 @@ _PERSONAL_HEAD_EPOCHS = 20  # they cost next to nothing, since the layers below 
 
 
 def plan_rounds(
-    config: Config, task_defaults: TaskDefaults, clients: Collection[Description], shape: ModelShape
+    config: Config,
+    task_defaults: TaskDefaults,
+    clients: Collection[Description],
+    shape: ModelShape,
+    layout: ParamLayout,
 ) -> tuple[Plan, str]:
     """Return the plan, and the reason for its algorithm as the end of a sentence."""
     label_counts = np.array([client.labels for client in clients if client.examples])
     sizes = np.array([client.examples for client in clients])
-    algorithm, reason = _choose_algorithm(config, label_counts, sizes)
+    rank = _choose_rank(config, task_defaults, layout)
+    algorithm, reason = _choose_algorithm(config, label_counts, sizes, can_be_low_rank=rank is not None)
     if algorithm_info(algorithm).sends_gradient:
-        defaults = _gradient_defaults(config, task_defaults, label_counts, sizes)
+        rows_per_round = task_defaults.low_rank_rows if rank else task_defaults.gradient_rows
+        max_rounds = _MAX_LOW_RANK_ROUNDS if rank else _MAX_GRADIENT_ROUNDS
+        defaults = _gradient_defaults(config, task_defaults, label_counts, sizes, rows_per_round, max_rounds)
     else:
+        rank = None
         defaults = _local_step_defaults(config, task_defaults, sizes)
     defaults["lr"] = _scaled_lr(config, defaults["lr"], shape, config.optimizer)
     defaults["eval_every"] = max(defaults["eval_every"], 1)
@@ -73,6 +85,10 @@ def plan_rounds(
         reason = "since with --tune head the closed-form head is the whole run"
     elif not settings["rounds"]:
         reason = "as asked"
+    if rank and settings["rounds"]:
+        settings["compress"] = f"{LOW_RANK}:{rank}"
+    elif not config.compresses_uploads:
+        settings["compress"] = "none"
     return Plan(**settings), reason
 
 
@@ -125,10 +141,29 @@ def _stops_early_by_default(config: Config) -> bool:
     return config.release.stops_early and config.rounds is None and not may_stall and not config.only_solves_head
 
 
-def _choose_algorithm(config: Config, label_counts: np.ndarray, sizes: np.ndarray) -> tuple[str, str]:
+def _choose_rank(config: Config, task_defaults: TaskDefaults, layout: ParamLayout) -> int | None:
+    """Return the rank that FedSGD's rounds would have, or None if they would be dense."""
+    if config.asks_for_low_rank:
+        return rank_of(config.compress) or task_defaults.rank
+    if config.compress != "auto" or not config.allows_low_rank:
+        return None
+    factors = PowerSGD(layout, task_defaults.rank)
+    # A client uploads only when it is sampled, but it downloads the sums of every round.
+    low_rank_values = (1 + config.fraction) * factors.values_per_round
+    dense_values = 2 * config.fraction * layout.trained
+    if factors.matrices and low_rank_values < dense_values:
+        return task_defaults.rank
+    return None
+
+
+def _choose_algorithm(
+    config: Config, label_counts: np.ndarray, sizes: np.ndarray, *, can_be_low_rank: bool
+) -> tuple[str, str]:
     """Return the algorithm for --algorithm auto, and the reason."""
     if config.algorithm != "auto":
         return config.algorithm, "as asked"
+    if config.asks_for_low_rank:
+        return "fedsgd", "since --compress lowrank is for gradients"
     if config.server_optimizer:
         return "fedavg", "since --server-optimizer steps on the change after local training"
     if config.dp != "none" and (config.epochs or 0) <= 1:
@@ -143,6 +178,8 @@ def _choose_algorithm(config: Config, label_counts: np.ndarray, sizes: np.ndarra
     skew = label_skew(label_counts)
     if skew > _MAX_SKEW:
         return "fedsgd", f"since the clients' label mixes differ (skew {skew:.2f}), so local steps would pull apart"
+    if can_be_low_rank:
+        return "fedsgd", "since no partition can hurt it, and its low-rank rounds are small"
     typical_size = float(sizes @ sizes / sizes.sum())  # of the client that holds a random row
     steps = typical_size * (config.epochs or 1) / config.batch_size
     if steps < _MIN_LOCAL_STEPS:
@@ -163,7 +200,12 @@ def _local_step_defaults(config: Config, task_defaults: TaskDefaults, sizes: np.
 
 
 def _gradient_defaults(
-    config: Config, task_defaults: TaskDefaults, label_counts: np.ndarray, sizes: np.ndarray
+    config: Config,
+    task_defaults: TaskDefaults,
+    label_counts: np.ndarray,
+    sizes: np.ndarray,
+    rows_per_round: int,
+    max_rounds: int,
 ) -> dict[str, Any]:
     """Return the defaults of an algorithm whose clients send a gradient. `lr` is not yet scaled to the model."""
     if config.rounds is not None:
@@ -171,8 +213,8 @@ def _gradient_defaults(
     elif config.dp != "none":
         rounds = _DP_ROUNDS
     else:
-        batches = _EPOCHS * int(sizes.sum()) // task_defaults.gradient_rows
-        rounds = min(max(round(batches, -1), _MIN_GRADIENT_ROUNDS), _MAX_GRADIENT_ROUNDS)
+        batches = _EPOCHS * int(sizes.sum()) // rows_per_round
+        rounds = min(max(round(batches, -1), _MIN_GRADIENT_ROUNDS), max_rounds)
 
     epochs = 1.0
     if config.dp != "client":

@@ -16,6 +16,7 @@ from fedloom.algorithms.losses import Loss, adjusted
 from fedloom.client import sampler
 from fedloom.client.dp_sgd import DPSGDTrainer, count_units, poisson_batches
 from fedloom.client.head_sums import HeadSample, feature_sums, output_counts, sample_for_head, scale_losses
+from fedloom.client.low_rank import LowRankClient
 from fedloom.client.transforms import Transform, update_transforms
 from fedloom.config import Split
 from fedloom.config.plan import Plan
@@ -32,6 +33,8 @@ from fedloom.protocol.messages import (
     MetricCounts,
     RidgeRequest,
     SumFeatures,
+    SumLeftFactors,
+    SumRightFactors,
     Train,
     TryScales,
     Update,
@@ -53,6 +56,7 @@ class Client:
     task: Task
     runner: ModelRunner  # simulated clients share one
     store: StateStore | None = None
+    low_rank: LowRankClient | None = field(default=None, init=False)  # at a real site, in low-rank rounds
     _head_sample: HeadSample | None = field(default=None, init=False)  # kept between the head's requests
 
     def answer(self, request: Request) -> Reply:
@@ -63,6 +67,12 @@ class Client:
             raise Refusal("it was not set up for privacy")
         self.runner.bind(request.weights)
         match request:
+            case SumLeftFactors() if self.low_rank:
+                return self.low_rank.left_factors(request)
+            case SumRightFactors() if self.low_rank:
+                return self.low_rank.right_factors(request)
+            case SumLeftFactors() | SumRightFactors():
+                raise Refusal("the run's rounds are not low-rank")
             case Train():
                 return self._train(request)
             case SumFeatures():
@@ -76,6 +86,17 @@ class Client:
                 return scale_losses(self.task, self.runner, sample, request)
             case Evaluate():
                 return self._evaluate(request)
+
+    def begin_low_rank(self, plan: Plan, weights: Tensor) -> LowRankClient:
+        """Set up low-rank rounds anew, on a replica that starts from these weights and changes them in place."""
+
+        def train(request: Train) -> Update:
+            self.runner.bind(request.weights)
+            return self._train(request)
+
+        self.low_rank = None  # so that two are never in memory
+        self.low_rank = LowRankClient(self.name, train, self.runner.layout, plan, weights)
+        return self.low_rank
 
     def describe(self) -> Description:
         """Return how much data the client holds."""

@@ -32,7 +32,7 @@ def update_transforms(plan: Plan, layout: ParamLayout, residual: Tensor | None) 
     if plan.keeps_residual:
         assert residual is not None
         transforms.append(partial(sparsify, plan.compress, layout, residual))
-    elif plan.compress != "none":
+    elif plan.compresses_uploads:
         transforms.append(partial(compression.quantise, kind=plan.compress))
     return transforms
 

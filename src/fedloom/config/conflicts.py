@@ -93,11 +93,15 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.algorithm_info.has_control_variates and c.is_robust
     ),
     f"SCAFFOLD's control variates must arrive exactly, so --compress could at best halve its bytes. {_ONE}": lambda c: (
-        c.algorithm_info.has_control_variates and c.compress != "none"
+        c.algorithm_info.has_control_variates and c.compresses_uploads
     ),
     f"Under topk most values of an update are 0, and so would their median or trimmed mean be. {_ONE}": lambda c: (
         c.compress.startswith("topk") and c.aggregate.partition(":")[0] in ("median", "trimmed")
     ),
+    (
+        "--compress lowrank is for the plain mean of FedSGD's gradients. It does not go with another --algorithm or "
+        "--aggregate, or with --server-optimizer, --dp or --secure. Leave it out."
+    ): lambda c: c.asks_for_low_rank and not c.allows_low_rank,
     "--selection chooses among clients, and every client takes part. Add --fraction, or leave it out.": lambda c: (
         c.selection != "uniform" and c.fraction == 1
     ),
@@ -117,7 +121,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.secure and c.aggregate != "mean"
     ),
     f"--secure masks every value at full width, so --compress would save nothing. {_ONE}": lambda c: (
-        c.secure and c.compress != "none"
+        c.secure and c.compresses_uploads
     ),
     f"SCAFFOLD's control variates would reach the server unmasked, which --secure forbids. {_ONE}": lambda c: (
         c.secure and c.algorithm_info.has_control_variates
@@ -151,7 +155,7 @@ CONFLICTS: dict[str, Callable[[Config], object]] = {
         c.dp == "client" and c.aggregate != "mean"
     ),
     f"SCAFFOLD and --compress send more than a clipped update, which --dp client cannot bound. {_ONE}": lambda c: (
-        c.dp == "client" and (c.algorithm_info.has_control_variates or c.compress != "none")
+        c.dp == "client" and (c.algorithm_info.has_control_variates or c.compresses_uploads)
     ),
     "--dp client samples and weights clients equally. Leave out --selection size and --weighting size.": lambda c: (
         c.dp == "client" and "size" in (c.selection, c.weighting)

@@ -8,9 +8,18 @@ from pydantic import field_validator
 from fedloom.config.algorithms import ALGORITHMS
 from fedloom.config.fields import Names, Options, Plugin, Scope, is_plugin, option
 
+LOW_RANK = "lowrank"
 OptimizerName = Literal["adamw", "adam", "sgd", "adagrad", "yogi"]
 _DEFAULT_MU = ", ".join(f"{each.default_mu} for {name}" for name, each in ALGORITHMS.items() if each.default_mu)
 _SHARE = r"0?\.\d*[1-9]\d*"
+
+
+def rank_of(compress: str) -> int | None:
+    """Return the rank that a value of --compress names, if it names one."""
+    name, _, rank = compress.partition(":")
+    if name != LOW_RANK or not rank:
+        return None
+    return int(rank)
 
 
 class OptimizerOptions(Options):
@@ -93,10 +102,10 @@ class HeterogeneityOptions(Options):
         Scope.SHARED,
     )
     compress: str = option(
-        "none",
+        "auto",
         "NAME",
-        "How an update is compressed: none; quantised to fp16 or int8; or topk[:SHARE] of its values, with error "
-        "feedback.",
+        "lowrank[:RANK] sends FedSGD's gradients as low-rank factors, both ways (PowerSGD); auto takes that where it "
+        "can. none sends dense rounds. fp16, int8 and topk[:SHARE] compress only the uploads.",
         Scope.SHARED,
     )
     skip_diagnostics: bool = option(
@@ -136,9 +145,21 @@ class HeterogeneityOptions(Options):
     @field_validator("compress")
     @classmethod
     def _compress_is_known(cls, value: str) -> str:
-        if not re.fullmatch(rf"none|fp16|int8|topk(:{_SHARE})?", value):
-            raise ValueError("give none, fp16, int8, or topk:SHARE with a share between 0 and 1, such as topk:0.01")
+        if not re.fullmatch(rf"auto|none|lowrank(:[1-9][0-9]{{0,3}})?|fp16|int8|topk(:{_SHARE})?", value):
+            raise ValueError(
+                "give auto, none, lowrank:RANK with a rank from 1 to 9999, fp16, int8, or topk:SHARE with a share "
+                "between 0 and 1, such as topk:0.01"
+            )
         return value
+
+    @property
+    def asks_for_low_rank(self) -> bool:
+        return self.compress.startswith(LOW_RANK)
+
+    @property
+    def compresses_uploads(self) -> bool:
+        """Whether a client quantises or sparsifies its update."""
+        return self.compress not in ("auto", "none") and not self.asks_for_low_rank
 
     @property
     def is_robust(self) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fedloom.config.algorithms import AlgorithmInfo, algorithm_info
+from fedloom.config.heterogeneity import rank_of
 from fedloom.config.releases import FIRST_RELEASE, RELEASES, ReleaseDefaults, ReleaseName
 
 
@@ -76,7 +77,22 @@ class Plan:
         if not self.algorithm_info.can_be_fused or not self.skip_diagnostics:
             return False
         is_private = self.secure or self.dp != "none"
-        return self.aggregate == "mean" and self.compress == "none" and not is_private and not self.logit_adjust
+        return self.aggregate == "mean" and not self.compresses_uploads and not is_private and not self.logit_adjust
+
+    @property
+    def rank(self) -> int | None:
+        """The rank of the gradients' factors, or None if the rounds are dense."""
+        return rank_of(self.compress)
+
+    @property
+    def compresses_uploads(self) -> bool:
+        """Whether a client quantises or sparsifies its update."""
+        return self.compress != "none" and self.rank is None
+
+    @property
+    def feeds_errors_back(self) -> bool:
+        """Whether low-rank rounds use error feedback. The clients' errors cancel only in a sum over all of them."""
+        return self.fraction == 1
 
     @property
     def keeps_state(self) -> bool:

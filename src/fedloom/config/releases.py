@@ -33,6 +33,8 @@ class ReleaseDefaults:
     tokenizes_targets: bool = True  # a seq2seq model's targets get their own pieces and language
     freezes_unsaved_weights: bool = True  # a weight that no export holds does not train
     chooses_decoding: bool = True  # a seq2seq run bans blank texts, and chooses its round and settings by ROUGE
+    freezes_embeddings: bool = True  # in a simulation, as on sites
+    digests_whole_model: bool = True  # sites compare all pretrained weights, the config and the tokenizer
 
 
 RELEASES: dict[ReleaseName, ReleaseDefaults] = {
@@ -46,6 +48,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
             "beams": 1,
             "min_new_tokens": 0,
             "no_repeat": 0,
+            "compress": "none",
         },
         compares_label_names=False,
         follows_model_usage=False,
@@ -60,6 +63,8 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         tokenizes_targets=False,
         freezes_unsaved_weights=False,
         chooses_decoding=False,
+        freezes_embeddings=False,
+        digests_whole_model=False,
     ),
     "0.2": ReleaseDefaults(),
 }

@@ -25,3 +25,10 @@ class Config(
     def has_personal_models(self) -> bool:
         """Whether each client ends with a model of its own."""
         return self.personalize != "none" or self.algorithm_info.is_personal
+
+    @property
+    def allows_low_rank(self) -> bool:
+        """Whether the other options leave low-rank rounds possible, if the algorithm is or will be FedSGD."""
+        may_send_gradient = self.algorithm == "auto" or self.algorithm_info.sends_gradient
+        is_plain_sum = self.aggregate == "mean" and self.dp == "none" and not self.secure
+        return may_send_gradient and is_plain_sum and not self.server_optimizer

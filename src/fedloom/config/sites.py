@@ -6,6 +6,9 @@ from fedloom.config.fields import Options, Scope, option
 class SiteOptions(Options):
     """Sites"""
 
+    link: float = option(
+        10.0, "MBIT", "The speed of a site's line in Mbit/s, for the forecast of its traffic.", Scope.SERVER, gt=0
+    )
     quorum: int | None = option(
         None,
         "N",

@@ -23,6 +23,8 @@ class TaskDefaults:
     selection_metrics: tuple[str, ...]  # that may choose the best round on validation; the first does by default
     learning_rates: dict[str, float]  # by algorithm, for 6 layers of width 384
     gradient_rows: int  # the batch size that a FedSGD round aims at, over all clients
+    low_rank_rows: int  # the same where the rounds are low-rank, and so cheap
+    rank: int
     head_init: str = "random"
     head_rows: int = 4000
 
@@ -32,6 +34,8 @@ _CLASSIFY = TaskDefaults(
     ("accuracy", "macro_f1", "loss"),
     {"fedavg": 2e-4, "fedsgd": 1.5e-4, "pooled": 1e-4},
     gradient_rows=512,
+    low_rank_rows=512,
+    rank=2,
     head_init="solved",
 )
 _TAG = TaskDefaults(
@@ -39,13 +43,27 @@ _TAG = TaskDefaults(
     ("f1", "accuracy", "any_entity_recall", "loss"),
     {"fedavg": 3e-4, "fedsgd": 3e-4, "pooled": 2e-4},
     gradient_rows=128,
+    low_rank_rows=64,
+    rank=3,
     head_init="solved",
     head_rows=1000,
 )
 _SEQ2SEQ = TaskDefaults(
-    "google-t5/t5-small", (*ROUGES, "loss"), {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4}, 128
+    "google-t5/t5-small",
+    (*ROUGES, "loss"),
+    {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4},
+    gradient_rows=128,
+    low_rank_rows=128,
+    rank=4,
 )
-_LM = TaskDefaults("distilbert/distilgpt2", ("loss",), {"fedavg": 3e-4, "fedsgd": 6e-4, "pooled": 3e-4}, 128)
+_LM = TaskDefaults(
+    "distilbert/distilgpt2",
+    ("loss",),
+    {"fedavg": 3e-4, "fedsgd": 6e-4, "pooled": 3e-4},
+    gradient_rows=128,
+    low_rank_rows=128,
+    rank=4,
+)
 TASK_DEFAULTS: dict[Form, TaskDefaults] = {
     "label": _CLASSIFY,
     # Until thresholds are set, a rare label is never predicted, and F1 says little.
@@ -97,6 +115,8 @@ def with_task_defaults(
         "head_init": _default_head_init(config, form),
         "head_rows": task_defaults.head_rows if config.dp == "none" else _NOISED_HEAD_ROWS,
     }
+    if config.tune == "full" and not config.scratch and config.release.freezes_embeddings:
+        defaults["embeddings"] = "frozen"
     if task == "tag":
         defaults["context"] = "sentence"
         # The later tokens would dilute the few outputs that teach a type which some clients left unannotated.

@@ -108,7 +108,7 @@ class TrainingOptions(Options):
     embeddings: Literal["trained", "frozen"] | None = option(
         None,
         "trained|frozen",
-        "The table of word embeddings, under --tune full. Default: trained; on sites, frozen.",
+        "The table of word embeddings, under --tune full. Default: frozen, except in a simulation from --scratch.",
         Scope.SHARED,
     )
     lora_rank: int = option(16, "R", "The rank of LoRA's adapters.", Scope.SHARED, ge=1)

@@ -1,7 +1,5 @@
 """Build the runner from a configuration, and export its model to folders that transformers and peft load."""
 
-import hashlib
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -67,22 +65,6 @@ def _share_padding_token(model: Any, tokenizer: Any) -> None:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
     tokenizer.padding_side = "right"  # padding on the left would shift GPT-2's positions
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-
-
-def fingerprint(runner: ModelRunner, saved: Container[str] | None = None) -> str:
-    """Return a digest of what a checkpoint leaves out and so relies on: the vocabulary, shapes and frozen weights.
-
-    `saved` names the weights that the checkpoint holds, if it is another run's.
-    """
-    if saved is None:
-        saved = runner.layout.slots
-    vocabulary = sorted(runner.tokenizer.get_vocab().items())
-    digest = hashlib.sha256(repr(vocabulary).encode())
-    for name, parameter in sorted(runner.model.named_parameters()):
-        digest.update(f"{name}{tuple(parameter.shape)}".encode())
-        if name not in saved:
-            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
-    return digest.hexdigest()
 
 
 def save_model(runner: ModelRunner, config: Config, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,6 +43,19 @@ class ParamLayout:
     table: ParamSlice | None  # the word embeddings, if they train
     head: tuple[ParamSlice, ...] | None  # the last layer's weight and any bias, if they are fitted in closed form
     bias: ParamSlice | None = None  # a classifier's last bias, if it has one, which decision thresholds shift
+    classifier: ParamSlice | None = None  # the weight of a classifier's or a tagger's last layer
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> "ParamLayout":
+        """Return the layout that `dataclasses.asdict` made these JSON values of."""
+
+        def slice_of(part: Mapping[str, Any]) -> ParamSlice:
+            return ParamSlice(part["start"], tuple(part["shape"]))
+
+        slots = {name: slice_of(part) for name, part in fields["slots"].items()}
+        head = tuple(map(slice_of, fields["head"] or ())) or None
+        single = {key: fields[key] and slice_of(fields[key]) for key in ("table", "bias", "classifier")}
+        return ParamLayout(slots, fields["trained"], fields["size"], head=head, **single)
 
     def named(self, flat: Tensor) -> dict[str, Tensor]:
         """Return a view of `flat` for each parameter, by name."""

@@ -3,7 +3,7 @@
 import copy
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedloom.models.trainable import last_layer
 NO_LENGTH_LIMIT = 2**31
 DEFAULT_MAX_LENGTH = 256
 _DEFAULT_INITIALIZER_RANGE = 0.02
+_IS_DRAWN = "fedloom_is_drawn"
 # In these model types, position ids start after the padding token's id.
 _POSITIONS_AFTER_PADDING = re.compile("roberta|camembert|mpnet|longformer")
 # A tokenizer loads without any of these, and may then lower-case a text or have no chat template.
@@ -214,6 +215,7 @@ def load_model(
             model = auto_class.from_config(model_config, dtype=dtype, trust_remote_code=False).eval()
         if pools_mean:
             pooling.use_mean(model, is_export=False)
+        mark_as_drawn(model.parameters())
         _set_module_dropout(model, dropout)
         return model
 
@@ -236,9 +238,22 @@ def load_model(
 
     optional_files = [] if head.labels else [transformers.utils.GENERATION_CONFIG_NAME]
     model, loading_info = hub.fetch(hub.Source(name, revision), load, optional_files)
-    _check_body_was_loaded(model, loading_info, name, head)
+    not_loaded = {*loading_info["missing_keys"], *(entry[0] for entry in loading_info["mismatched_keys"])}
+    _check_body_was_loaded(model, not_loaded, name, head)
+    mark_as_drawn(parameter for key, parameter in model.named_parameters() if key in not_loaded)
     _set_module_dropout(model, dropout)
     return model
+
+
+def mark_as_drawn(parameters: Iterable[torch.nn.Parameter]) -> None:
+    """Note that these parameters come from the seed, and not from the model's files."""
+    for parameter in parameters:
+        setattr(parameter, _IS_DRAWN, True)
+
+
+def is_drawn(parameter: torch.nn.Parameter) -> bool:
+    """Return whether a parameter comes from the seed."""
+    return hasattr(parameter, _IS_DRAWN)
 
 
 def _set_labels(model_config: Any, head: Head) -> None:
@@ -276,18 +291,17 @@ def _init_last_layer(model: Any, label_rows: list[int] | None, new_head: bool) -
         torch.nn.init.normal_(last.weight, std=getattr(model.config, "initializer_range", _DEFAULT_INITIALIZER_RANGE))
         if last.bias is not None:
             torch.nn.init.zeros_(last.bias)
+        mark_as_drawn(last.parameters())
     elif label_rows is not None:
         for parameter in last.parameters():
             parameter.data = parameter[label_rows]
 
 
-def _check_body_was_loaded(model: Any, loading_info: dict[str, Any], name: str, head: Head) -> None:
+def _check_body_was_loaded(model: Any, not_loaded: set[str], name: str, head: Head) -> None:
     """Raise unless every weight came from the model's files, apart from a classifier's head and pooler."""
     body = model.base_model if head.labels else model
     body_parameters = set(body.parameters())
     needed = {key for key, parameter in model.named_parameters() if parameter in body_parameters}
-    mismatched = [entry[0] for entry in loading_info["mismatched_keys"]]
-    not_loaded = {*loading_info["missing_keys"], *mismatched}
     lacking = {key for key in needed & not_loaded if "pooler" not in key}
     if lacking:
         raise FedloomError(

@@ -19,7 +19,7 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError, quoted_list, suggestion
 from fedloom.models import pooling
 from fedloom.models.heads import Head
-from fedloom.models.load import seeded
+from fedloom.models.load import mark_as_drawn, seeded
 from fedloom.models.trainable import head_parts, is_linear
 
 _DEFAULT_TARGETS = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING | {
@@ -70,6 +70,7 @@ def add_adapters(model: Any, config: Config, head: Head) -> None:
     seed = seeds.derive(config.seed, "adapters")
     with seeded(torch.device("cpu"), seed), warnings.catch_warnings(action="ignore"):
         peft.inject_adapter_in_model(lora_config, model, _ADAPTER_NAME)
+    mark_as_drawn(parameter for name, parameter in model.named_parameters() if "lora_" in name)
 
 
 def base_weights(model: Any) -> dict[str, Tensor]:

@@ -199,7 +199,10 @@ def _layout(model: Any, last: nn.Linear, is_generative: bool, has_closed_form_he
     if has_closed_form_head:
         head_names = tuple(names[parameter] for parameter in last.parameters())
     layout = build_layout(shapes, table_name, head_names)
-    if is_generative or last.bias is None:
+    if is_generative:
+        return layout
+    layout = replace(layout, classifier=layout.slots[names[last.weight]])
+    if last.bias is None:
         return layout
     return replace(layout, bias=layout.slots[names[last.bias]])
 

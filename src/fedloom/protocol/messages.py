@@ -4,7 +4,7 @@ docs/reference/architecture.md lists every field of every reply.
 """
 
 from dataclasses import dataclass, field, is_dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
@@ -73,7 +73,7 @@ class Train(SummedRequest):
     """Asks the client to train for one round from these weights."""
 
     kind = "Train"
-    reply_type = Update
+    reply_type: ClassVar[type[Reply]] = Update
     policy_key = PolicyKey.TAKE_PART
 
     turn: int  # the rounds that this client has trained in, which says where in its rows it goes on
@@ -117,6 +117,52 @@ class Evaluate(Request):
     full: bool = False  # all that a test report needs, computed as the exported model would
     decoding: Decoding | None = None  # how a seq2seq model generates, if not by the run's options alone
     rouge_rate: float = 0.0  # the share of the rows that is sampled for ROUGE, when it is not `full`
+
+
+# Low-rank rounds on real sites. A simulation factors the sum of its clients' gradients, which gives the same result.
+
+
+@dataclass(frozen=True)
+class LeftFactors(Reply):
+    """M Q for each matrix M of a client's weighted gradient, as algorithms/low_rank.py lays them out."""
+
+    kind = "LeftFactors"
+
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class SumLeftFactors(Train):
+    """Asks the client to compute its gradient, and for its part in the round's first sum."""
+
+    kind = "SumLeftFactors"
+    reply_type = LeftFactors
+
+    with_error: bool = False  # whether to add what the factors of earlier rounds have missed
+
+
+@dataclass(frozen=True)
+class RightFactors(Reply):
+    """Mᵀ P for each matrix M of a client's weighted gradient, and the values that are sent whole."""
+
+    kind = "RightFactors"
+
+    values: Tensor
+    weight: float  # these three are as in an `Update`
+    loss: float
+    count: int
+    layer_norms: Tensor  # these two are the sketch of this round's gradient alone, and empty without diagnostics
+    sample: Tensor
+
+
+@dataclass(frozen=True)
+class SumRightFactors(Train):
+    """Asks for the client's part in the round's second sum, once the first is in the log."""
+
+    kind = "SumRightFactors"
+    reply_type = RightFactors
+
+    with_error: bool = False
 
 
 # The closed-form head

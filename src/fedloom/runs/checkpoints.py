@@ -37,6 +37,17 @@ def verify(path: Path) -> dict[str, Any]:
     return load_into(path, {})
 
 
+def load(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the file's header and all its tensors. The whole file is verified."""
+    with _open_checkpoint(path) as file:
+        checksum = Checksum.of_file(path, file)
+        tensors = {name: file.get_tensor(name) for name in sorted(file.keys())}
+    for name, tensor in tensors.items():
+        _add_to_checksum(checksum, name, tensor)
+    checksum.verify(path)
+    return checksum.header, tensors
+
+
 def load_into(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Fill the tensors from the file, and return its header. The whole file is verified."""
     with _open_checkpoint(path) as file:

@@ -17,7 +17,7 @@ from fedloom.runs.records import read_manifest, read_round
 FORMAT = 1
 ENDED = ("finished", "stopped_early", "diverged")  # the statuses of a run that has no more rounds to train
 _LAST_OPTION = "reference"  # of those that every config.toml holds
-_WEIGHTS_FILES = "round-[0-9][0-9][0-9][0-9][0-9][0-9].safetensors"
+_ROUND_FILES = "-[0-9][0-9][0-9][0-9][0-9][0-9].safetensors"  # after their kind
 
 
 class RunFolder:
@@ -44,10 +44,9 @@ class RunFolder:
         """Return the path of the global weights after a round."""
         return self.checkpoints / f"round-{round:06}.safetensors"
 
-    def kept_weights(self, round: int) -> Path:
-        """Return `weights_path` for reading. Raise `FedloomError` if a study has pruned the run's checkpoints."""
-        self.check_unpruned()
-        return self.weights_path(round)
+    def sums_path(self, round: int) -> Path:
+        """Return the path of a low-rank round's entries in the log of sums."""
+        return self.checkpoints / f"sums-{round:06}.safetensors"
 
     def optimizer_path(self, round: int) -> Path:
         """Return the path of the server optimiser's state after a round."""
@@ -134,9 +133,17 @@ class RunFolder:
         )
 
     def saved_rounds(self) -> list[int]:
-        """Return the rounds that have a checkpoint, in order."""
-        paths = self.checkpoints.glob(_WEIGHTS_FILES)
-        return sorted(int(path.stem.removeprefix("round-")) for path in paths)
+        """Return the rounds that have a checkpoint, in order: a file in the log of sums, or else their weights."""
+        return self.logged_rounds() or self.rounds_with("round")
+
+    def logged_rounds(self) -> list[int]:
+        """Return the rounds in the log of sums, in order. A run of dense rounds has none."""
+        return self.rounds_with("sums")
+
+    def rounds_with(self, kind: str) -> list[int]:
+        """Return the rounds that have a file of this kind among the checkpoints: round, optimizer or sums."""
+        paths = self.checkpoints.glob(kind + _ROUND_FILES)
+        return sorted(int(path.stem.removeprefix(f"{kind}-")) for path in paths)
 
     def last_round(self) -> int:
         """Return the last round that counts, or -1."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from fedloom.config import Config
 from fedloom.config.decoding import ROUGES
+from fedloom.config.plan import Plan
 from fedloom.errors import DamagedFileError, FedloomError
+from fedloom.models.flat_params import ParamLayout
 from fedloom.runs import checkpoints
 from fedloom.runs.config_file import VERSION
 from fedloom.runs.damage import checksums_of
@@ -27,6 +30,7 @@ from fedloom.runs.files import (
 )
 from fedloom.runs.folder import FORMAT, RunFolder
 from fedloom.runs.recovery import ResumePoint
+from fedloom.runs.sum_files import as_tensors
 
 # The keys that run.json has only once the run has stopped.
 _ENDING_KEYS = ("reason", "reason_code", "outlier", "best_round", "last_round", "final_bytes_down")
@@ -113,26 +117,50 @@ class RunWriter:
         weights: Mapping[str, Tensor],
         optimizer: Mapping[str, Tensor],
     ) -> None:
-        """Save a round: its record, the server optimiser's state, and the weights with the server state.
+        """Save a dense round: its record, the server optimiser's state, and the weights with the server state.
 
         A round counts once its weights are renamed into place, so all else is written first.
         """
-        folder = self.folder
         round = state["round"]
-        best_round = state["best_round"]
         with self._wrap_io_errors():
-            with open_private(folder.events_path, "ab") as events:
-                append_json_line(events, {"event": "round", **record, "best_round": best_round})
-            self._event_count += 1
-
-            make_private_folder(folder.checkpoints)
+            header = self._record(state, record)
             if optimizer:
-                checkpoints.save(folder.optimizer_path(round), optimizer, {})
-            header = {"standing": state, "events": self._event_count}
-            checkpoints.save(folder.weights_path(round), weights, header)
-
-            self._best_rounds = [*self._best_rounds[-1:], best_round]
+                checkpoints.save(self.folder.optimizer_path(round), optimizer, {})
+            checkpoints.save(self.folder.weights_path(round), weights, header)
             self._prune(round)
+
+    def commit_sums(
+        self, state: Mapping[str, Any], record: Mapping[str, Any], links: dict[str, bytes], plan: Plan
+    ) -> None:
+        """Save a low-rank round: its record, and its entries in the log with the server state, by which it counts."""
+        with self._wrap_io_errors():
+            header = self._record(state, record) | {"plan": asdict(plan)}
+            checkpoints.save(self.folder.sums_path(state["round"]), as_tensors(links), header)
+
+    def save_weights(self, round: int, layout: ParamLayout, weights: Tensor, optimizer: Mapping[str, Tensor]) -> None:
+        """Save the full weights of a low-rank round. With the optimiser's state, they are a base to resume from."""
+        with self._wrap_io_errors():
+            make_private_folder(self.folder.checkpoints)
+            if optimizer:
+                checkpoints.save(self.folder.optimizer_path(round), optimizer, {})
+            checkpoints.save(self.folder.weights_path(round), layout.named(weights), {"layout": asdict(layout)})
+
+    def keep_only_weights(self, last_round: int, best_round: int) -> None:
+        """Delete the full weights of all low-rank rounds but these and round 0, and every other optimiser's state."""
+        folder = self.folder
+        kept = {folder.weights_path(round) for round in (0, last_round, best_round)}
+        with self._wrap_io_errors():
+            self._delete_all_but(kept | {folder.optimizer_path(last_round)}, "round", "optimizer")
+
+    def _record(self, state: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
+        """Append a round's line to events.jsonl, and return the header of the file by which the round will count."""
+        best_round = state["best_round"]
+        with open_private(self.folder.events_path, "ab") as events:
+            append_json_line(events, {"event": "round", **record, "best_round": best_round})
+        self._event_count += 1
+        self._best_rounds = [*self._best_rounds[-1:], best_round]
+        make_private_folder(self.folder.checkpoints)
+        return {"standing": state, "events": self._event_count}
 
     def reopen(self, config: Config, point: ResumePoint | None) -> None:
         """Mark the run as running, and remove whatever was written after the round that it resumes from."""
@@ -155,7 +183,10 @@ class RunWriter:
         self._drop_outdated_results(last_round)
         kept_bytes = sum(len(line) + 1 for line in kept_lines)
         with self._wrap_io_errors():
-            self._prune(last_round)
+            if point and self.folder.logged_rounds():
+                self._delete_after(last_round)
+            else:
+                self._prune(last_round)
             with open_private(self.folder.events_path, "ab") as events:
                 events.truncate(kept_bytes)
 
@@ -177,14 +208,27 @@ class RunWriter:
         """
         folder = self.folder
         kept = set()
-        if self._keeps_round_0:
+        if self._keeps_round_0 and last_round >= 0:
             kept.add(folder.weights_path(0))
         for round in (last_round, last_round - 1):
             kept |= {folder.weights_path(round), folder.optimizer_path(round)}
         for round in self._best_rounds:
             kept |= {folder.weights_path(round), folder.weights_path(round - 1)}
-        for pattern in ("round-[0-9]*.safetensors*", "optimizer-[0-9]*.safetensors*"):
-            for path in set(folder.checkpoints.glob(pattern)) - kept:
+        self._delete_all_but(kept, "sums", "round", "optimizer")
+
+    def _delete_after(self, last_round: int) -> None:
+        """Delete the files of the low-rank rounds after this one."""
+        folder = self.folder
+        kept = set()
+        for round in range(last_round + 1):
+            kept |= {folder.sums_path(round), folder.weights_path(round), folder.optimizer_path(round)}
+        self._delete_all_but(kept, "round", "optimizer", "sums")
+
+    def _delete_all_but(self, kept: set[Path], *kinds: str) -> None:
+        """Delete the other checkpoints of these kinds, with any that were half written. The latest go first."""
+        for kind in kinds:
+            paths = set(self.folder.checkpoints.glob(f"{kind}-[0-9]*.safetensors*"))
+            for path in sorted(paths - kept, reverse=True):
                 path.unlink()
 
     def _wrap_io_errors(self) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol, Self
 
 from torch import Tensor
 
+from fedloom.algorithms.diagnostics import UpdateSketch, UpdateSketcher
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.flat_params import ParamLayout, zeros
 from fedloom.protocol.base import NotFinite, Reply, Request
@@ -18,7 +19,6 @@ from fedloom.reasons import StopReason
 from fedloom.runtimes.collectives import WorkerGroup
 from fedloom.runtimes.local import LocalRuntime, failure_of
 from fedloom.server.accumulators import Accumulator, Failure, Gather, Metered
-from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher
 from fedloom.server.secagg import RingSum
 from fedloom.server.updates import Contribution, RunningMean
 

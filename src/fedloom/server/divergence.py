@@ -6,11 +6,10 @@ from statistics import median
 
 from torch import Tensor
 
-from fedloom.algorithms.base import MeanUpdate
 from fedloom.reasons import StopReason
 from fedloom.server.federation import Diverged, Federation
 from fedloom.server.state import RunResult
-from fedloom.server.updates import RunningMean
+from fedloom.server.updates import Contributions
 from fedloom.tasks.base import Scores
 
 _MAX_LOSS = 20  # times the loss of guessing
@@ -20,7 +19,7 @@ _OUTLIER_NORM = 4  # times the median of the other clients'
 
 
 def check_divergence(
-    federation: Federation, weights: Tensor, mean: MeanUpdate | None, head: Scores | None, first_fit: float
+    federation: Federation, weights: Tensor, loss: float | None, head: Scores | None, first_fit: float
 ) -> None:
     """Raise `Diverged` if the weights, the training loss or the closed-form head show that the model is broken.
 
@@ -28,13 +27,13 @@ def check_divergence(
     """
     if not math.isfinite(weights.sum().item()):
         raise Diverged(StopReason.NOT_FINITE, "the weights were no longer finite")
-    if mean and not federation.layout.head and mean.loss > _MAX_LOSS * federation.task.chance_loss:
-        raise Diverged(StopReason.LOSS_TOO_HIGH, f"the training loss reached {mean.loss:.3g}")
+    if loss and not federation.layout.head and loss > _MAX_LOSS * federation.task.chance_loss:
+        raise Diverged(StopReason.LOSS_TOO_HIGH, f"the training loss reached {loss:.3g}")
     if head and first_fit * head["rows"] > _SIGNIFICANT_FIT and head["fit"] < _COLLAPSED_FIT * first_fit:
         raise Diverged(StopReason.FEATURES_COLLAPSED, "the model's features no longer told the labels apart")
 
 
-def diverged_result(error: Diverged, round: int, best_round: int, updates: RunningMean) -> RunResult:
+def diverged_result(error: Diverged, round: int, best_round: int, updates: Contributions) -> RunResult:
     """Return the result of a run that diverged, and name a client whose update stood out.
 
     The round that diverges is not recorded, so no flag can name that client later.

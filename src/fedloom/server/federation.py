@@ -22,6 +22,7 @@ from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal
 from fedloom.server.accumulators import Accumulator, Failure, Gather, Metered, Runtime, Sum
 from fedloom.server.secagg import Abandoned, fixed_point_step, secure_sum
+from fedloom.server.sum_log import SumLog
 from fedloom.server.traffic import Downloads
 from fedloom.tasks.base import Scores, Task
 
@@ -99,6 +100,14 @@ class Federation:
     _failed_sums: int = field(default=0, init=False)  # secure sums in a row
 
     @cached_property
+    def sums(self) -> SumLog:
+        return SumLog(self.folder)
+
+    @property
+    def is_on_sites(self) -> bool:
+        return self.may_miss is not None
+
+    @cached_property
     def journal(self) -> Journal:
         return Journal(self.folder.journal_path)
 
@@ -142,18 +151,25 @@ class Federation:
             self.bytes_down += self.downloads.send({name: requests[name] for name in requests if name not in absent})
 
     def sum_replies(
-        self, plan: Plan, requests: Mapping[str, SummedRequest], accumulator: Accumulator, *, has_others: bool = False
+        self,
+        plan: Plan,
+        requests: Mapping[str, SummedRequest],
+        accumulator: Accumulator,
+        *,
+        has_others: bool = False,
+        already_missing: int = 0,
     ) -> list[str]:
         """Ask for replies that are only summed, and return the clients that are in the sum.
 
-        Under --secure, the accumulator gets the unmasked sum as a single reply.
+        Under --secure, the accumulator gets the unmasked sum as a single reply. `already_missing` is how many sites
+        have failed in an earlier step of this round, and are not asked.
         """
-        quorum = 0 if self.may_miss is None else len(requests) - self.may_miss
+        quorum = 0 if self.may_miss is None else len(requests) + already_missing - self.may_miss
         if plan.secure and requests:
             return self._sum_securely(plan, requests, accumulator, quorum)
         failed = self.ask(self.clients, requests, accumulator, has_others=has_others)
         if len(requests) - len(failed) < quorum:
-            causes = "; ".join(f"{name!r} failed with {self.dropped[name].reason}" for name in failed)
+            causes = "; ".join(f"{name!r} failed with {failure.reason}" for name, failure in self.dropped.items())
             raise FedloomError(f"A round needs {quorum} sites, and {causes}. Remove the cause, and resume.")
         return [name for name in requests if name not in failed]
 
@@ -162,9 +178,8 @@ class Federation:
     ) -> list[str]:
         ask = partial(self.ask, self.clients)
         step = fixed_point_step(plan, self.clients.described.values(), len(requests))
-        is_on_sites = self.may_miss is not None
         # A site that is restarted has lost its masks, and can take part in a new attempt. Under DP that would cost ε.
-        attempts = _SECURE_SUM_ATTEMPTS if is_on_sites and plan.dp == "none" else 1
+        attempts = _SECURE_SUM_ATTEMPTS if self.is_on_sites and plan.dp == "none" else 1
         dropped_before = dict(self.dropped)
         for _ in range(attempts):
             self.dropped = dict(dropped_before)
@@ -182,7 +197,7 @@ class Federation:
         # A sum that has been unmasked once may be past saving, and then only giving it up lets the run go on.
         topic = next(iter(requests.values())).topic
         was_unmasked = survivors_of(self.journal, topic) is not None
-        if is_on_sites and self._failed_sums > 1 and not was_unmasked:
+        if self.is_on_sites and self._failed_sums > 1 and not was_unmasked:
             causes = "".join(f"; {name!r} failed with {failure.reason}" for name, failure in self.dropped.items())
             raise FedloomError(f"The run cannot go on, since {reason}{causes}. Remove the cause, and resume.")
         self.abandoned = reason

@@ -1,7 +1,7 @@
 """The round loop. It sees no row, and knows neither which algorithm runs nor how the clients are reached."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +9,21 @@ from torch import Tensor
 
 from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
+from fedloom.algorithms.diagnostics import UpdateSketcher
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
 from fedloom.protocol.messages import Train
+from fedloom.protocol.sums import LogEntry, RightSum
 from fedloom.reasons import StopReason
-from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.divergence import check_divergence, diverged_result
 from fedloom.server.dp import DPServer
 from fedloom.server.federation import Diverged, Federation
 from fedloom.server.head import solve_head, unsolved_head_error
+from fedloom.server.low_rank import LowRankServer
 from fedloom.server.state import RoundResult, RunResult, ServerState
-from fedloom.server.traffic import Downloads
-from fedloom.server.updates import RunningMean, StoredUpdates
+from fedloom.server.traffic import open_downloads
+from fedloom.server.updates import Contributions, RunningMean, StoredUpdates
 from fedloom.tasks.base import Scores
 
 # Once this many clients have failed with no success between, the fault is the model's and not their own.
@@ -41,53 +43,86 @@ class RoundLoop:
         self.plan = plan
         self.weights = weights
         self._trained_weights = weights[: federation.layout.trained]
+        self._sum_buffer = zeros(len(self._trained_weights), weights.device)
         self._algorithm = create_algorithm(plan)
-        self.algorithm_state = self._algorithm.initial_server_state(self._trained_weights)
+        self._low_rank: LowRankServer | None = None
+        if plan.rank:
+            self._low_rank = LowRankServer(federation, plan, weights, self._sum_buffer)
+            self.algorithm_state = self._low_rank.replica.state
+        else:
+            self.algorithm_state = self._algorithm.initial_server_state(self._trained_weights)
+        federation.sums.begin(plan)
         self._aggregator = find_aggregator(plan.aggregate)
         self._dp = DPServer(federation, plan) if plan.dp != "none" else None
         self._sketcher = sketcher
+        self._updates = Contributions()  # of the round that is under way
 
-    def run(self, state: ServerState, commit: Commit) -> RunResult:
-        """Run the rounds after `state.round`, and commit each. Round 0 trains no client."""
-        self.federation.downloads = Downloads(state.held_parts)
-        sum_buffer = zeros(len(self._trained_weights), self.weights.device)
+    def run(self, state: ServerState, commit: Commit, wait_for_commit: Callable[[], None] = lambda: None) -> RunResult:
+        """Run the rounds after `state.round`, and commit each. Round 0 trains no client.
+
+        A commit may go on reading the weights and the algorithm's state until `wait_for_commit` returns.
+        """
+        self.federation.downloads = open_downloads(self.federation.sums, state.held_parts)
         for round in range(state.round + 1, self.plan.rounds + 1):
             early_stop = self._early_stop(round, state)
             if early_stop:
                 return early_stop
-            updates = self._new_accumulator(sum_buffer)
             try:
-                state, result = self._run_round(round, state, updates)
+                state, result = self._run_round(round, state, wait_for_commit)
             except Diverged as error:
-                return diverged_result(error, round, self._best_before_divergence(state), updates)
+                return diverged_result(error, round, self._best_before_divergence(state), self._updates)
             commit(state, result)
         return RunResult("finished", state.best_round)
 
-    def _run_round(self, round: int, state: ServerState, updates: RunningMean) -> tuple[ServerState, RoundResult]:
+    def replay(self, entry: LogEntry) -> None:
+        """Move the model by an entry that a low-rank run has already logged.
+
+        The clients of a simulation compute that round's gradients again, since their errors are not in the log.
+        """
+        assert self._low_rank
+        if isinstance(entry, RightSum) and entry.plan.feeds_errors_back and not self.federation.is_on_sites:
+            requests = {
+                name: Train(entry.round, turn, entry.plan, self.weights, label_shares=entry.label_shares)
+                for name, turn in entry.turns.items()
+            }
+            updates = RunningMean(self.federation.layout, self._sum_buffer)
+            self.federation.clients.runtime.exchange(requests, updates)
+            self._low_rank.rebuild_errors(entry, updates.finish())
+        self._low_rank.replica.apply(entry)
+
+    def free_buffers(self) -> None:
+        """Give up the algorithm's state and the sum, once no more rounds will run."""
+        self.algorithm_state = {}
+        self._low_rank = None
+        self._updates = Contributions()
+        self._sum_buffer = self._sum_buffer.new_empty(0)
+
+    def _run_round(
+        self, round: int, state: ServerState, wait_for_commit: Callable[[], None]
+    ) -> tuple[ServerState, RoundResult]:
         """Run one round, and return the new state and what is recorded of the round."""
         self.federation.clear()
         started = time.perf_counter()
 
         selected = self._select_clients(round)
-        trained = self._train_clients(round, selected, state, updates)
-        mean = updates.finish()
-        if self._dp and round > 0:
-            mean = self._dp.add_central_noise(
-                mean, sum(record.count for record in updates.records.values()), self.weights
-            )
-        if mean:
-            self._algorithm.server_update(self._server_round(round, mean, trained))
-        update_stats, sketches = self._diagnose(updates)
+        requests = self._train_requests(round, selected, state)
+        if self._low_rank and self.federation.is_on_sites:
+            trained = self._train_sites(self._low_rank, requests, state, wait_for_commit)
+        else:
+            trained = self._train_clients(round, requests, state, wait_for_commit)
+        loss = self._updates.mean_loss
+        update_stats, sketches = self._diagnose()
         head, head_losses = self._solve_head(round)
-        check_divergence(self.federation, self.weights, mean, head, state.first_fit)
+        check_divergence(self.federation, self.weights, loss, head, state.first_fit)
         seconds = time.perf_counter() - started
 
         val, val_by_client = self._validate(round)
         state = self._next_state(state, round, selected, trained, head, val)
-        record = self._record(round, seconds, mean, head, val)
+        record = self._record(round, seconds, loss, head, val)
         record["clients"] = _client_records(update_stats, head_losses, val_by_client)
         layers = self._sketcher.layers if self._sketcher else []
-        return state, RoundResult(record, sketches, {"clients": list(update_stats), "layers": layers})
+        about = {"clients": list(update_stats), "layers": layers}
+        return state, RoundResult(record, sketches, about, self.federation.sums.end_round())
 
     def _early_stop(self, round: int, state: ServerState) -> RunResult | None:
         """Return the run's result if this round should not begin."""
@@ -101,12 +136,12 @@ class RoundLoop:
             return RunResult("stopped_early", state.best_round, StopReason.PRIVACY_BUDGET, reason)
         return None
 
-    def _new_accumulator(self, sum_buffer: Tensor) -> RunningMean:
+    def _new_accumulator(self) -> RunningMean:
         layout = self.federation.layout
         if self._aggregator is None:
-            return RunningMean(layout, sum_buffer, self._sketcher)
+            return RunningMean(layout, self._sum_buffer, self._sketcher)
         folder = self.federation.folder.path
-        return StoredUpdates(layout, sum_buffer, self._sketcher, self._aggregator, self.weights, folder)
+        return StoredUpdates(layout, self._sum_buffer, self._sketcher, self._aggregator, self.weights, folder)
 
     def _select_clients(self, round: int) -> list[str]:
         if round == 0:
@@ -115,29 +150,69 @@ class RoundLoop:
             return self._dp.begin_round(round)
         return self.federation.select(self.plan, round)
 
-    def _train_clients(self, round: int, selected: list[str], state: ServerState, updates: RunningMean) -> list[str]:
-        """Send the weights to the selected clients, add their updates to `updates`, and return who answered."""
+    def _train_requests(self, round: int, selected: list[str], state: ServerState) -> dict[str, Train]:
         control = self.algorithm_state.get(CONTROL)
         label_shares = self.federation.label_shares(self.plan)
         release = self._dp.release if self._dp else None
-        requests = {
+        return {
             name: Train(round, state.turns.get(name, 0), self.plan, self.weights, control, label_shares, release)
             for name in selected
         }
+
+    def _train_clients(
+        self, round: int, requests: dict[str, Train], state: ServerState, wait_for_commit: Callable[[], None]
+    ) -> list[str]:
+        """Ask for the clients' whole updates, move the weights by their aggregate, and return who answered."""
+        updates = self._new_accumulator()
+        self._updates = updates
+        has_others = self._has_others(requests, state)
+        trained = self.federation.sum_replies(self.plan, requests, updates, has_others=has_others)
+        mean = updates.finish()
+        if self._dp and round > 0:
+            count = sum(record.count for record in updates.records.values())
+            mean = self._dp.add_central_noise(mean, count, self.weights)
+
+        wait_for_commit()
+        if self._low_rank and trained:
+            answered = {name: requests[name] for name in trained}
+            self._low_rank.step_on_mean(answered, mean, updates.total_weight, state.error_holders)
+        elif mean:
+            self._algorithm.server_update(self._server_round(round, mean, trained))
+        return trained
+
+    def _train_sites(
+        self,
+        low_rank: LowRankServer,
+        requests: dict[str, Train],
+        state: ServerState,
+        wait_for_commit: Callable[[], None],
+    ) -> list[str]:
+        """Take a low-rank round's two sums from real sites, move the weights by them, and return who is in them."""
+        self._updates = Contributions()
+        has_others = self._has_others(requests, state)
+        trained, right_sum = low_rank.sum_at_sites(requests, state.error_holders, has_others=has_others)
+        self._updates = right_sum
+
+        wait_for_commit()
+        if trained:
+            low_rank.step_on_factors({name: requests[name] for name in trained}, right_sum, state.error_holders)
+        return trained
+
+    def _has_others(self, selected: Iterable[str], state: ServerState) -> bool:
+        """Return whether other clients might still succeed, should all of these fail."""
         failing_if_all_fail = len({*state.failing, *selected})
-        has_others = failing_if_all_fail < min(len(self.federation.clients.holding("train")), _MOST_FAILING)
-        return self.federation.sum_replies(self.plan, requests, updates, has_others=has_others)
+        return failing_if_all_fail < min(len(self.federation.clients.holding("train")), _MOST_FAILING)
 
     def _server_round(self, round: int, mean: MeanUpdate, trained: list[str]) -> ServerRound:
         total_size = self.federation.total_size(self.plan, self.federation.clients.holding("train"))
         trained_size = self.federation.total_size(self.plan, trained)
         return ServerRound(round, self._trained_weights, mean, self.algorithm_state, total_size, trained_size)
 
-    def _diagnose(self, updates: RunningMean) -> tuple[ScoresByClient, dict[str, Tensor]]:
+    def _diagnose(self) -> tuple[ScoresByClient, dict[str, Tensor]]:
         """Return the statistics and the sketch of each client's update, unless the plan hides them."""
         if self.plan.hides_clients:
             return {}, {}
-        return updates.diagnostics()
+        return self._updates.diagnostics()
 
     def _solve_head(self, round: int) -> tuple[Scores | None, ScoresByClient]:
         """Solve the closed-form head if this round is evaluated. Return how it fits, and each client's loss."""
@@ -182,6 +257,11 @@ class RoundLoop:
         turns = state.turns | {name: state.turns.get(name, 0) + 1 for name in trained}
         failing = [] if trained else sorted({*state.failing, *selected})
         state = replace(state, round=round, turns=turns, failing=failing, held_parts=self.federation.downloads.stored())
+        if self._low_rank:
+            position = self.federation.sums.position
+            state = replace(state, last_sum=position.last_sum, log_bytes=position.bytes)
+        if self._low_rank and trained and self.plan.feeds_errors_back:
+            state = replace(state, error_holders=trained)
         if head and round == 0:
             state = replace(state, first_fit=head["fit"], first_f1=head.get("rarest_f1"))
         if self._is_model_checked():
@@ -193,14 +273,14 @@ class RoundLoop:
         return state
 
     def _record(
-        self, round: int, seconds: float, mean: MeanUpdate | None, head: Scores | None, val: Scores | None
+        self, round: int, seconds: float, loss: float | None, head: Scores | None, val: Scores | None
     ) -> dict[str, Any]:
         """Return the round's line of events.jsonl, without its clients."""
         federation = self.federation
         record: dict[str, Any] = {
             "round": round,
             "train_seconds": seconds,
-            "train_loss": mean.loss if mean and not self._dp else None,
+            "train_loss": None if self._dp else loss,
             "val": val,
             "head": head,
             "bytes_down": federation.bytes_down,

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fedloom.protocol.sums import PRETRAINED
 from fedloom.reasons import StopReason
 from fedloom.server.traffic import Holders
 from fedloom.tasks.base import Scores
@@ -26,6 +27,10 @@ class ServerState:
     failing: list[str] = field(default_factory=list)  # the clients that have failed since any last succeeded
     turns: dict[str, int] = field(default_factory=dict)  # how many rounds each client has trained in
     held_parts: list[Holders] = field(default_factory=list)  # of the weights, which clients need not fetch again
+    # In low-rank rounds:
+    last_sum: str = PRETRAINED  # this and the next are the position in the log of sums
+    log_bytes: int = 0
+    error_holders: list[str] = field(default_factory=list)  # the clients in the last sum, whose errors cancel
 
     def with_validation(self, scores: Scores | None, best_by: str) -> "ServerState":
         """Return the state with this round as the best, if it is. With no scores, the latest round is the best."""
@@ -45,6 +50,7 @@ class RoundResult:
     record: dict[str, Any]  # its line in events.jsonl
     samples: dict[str, Tensor]  # the updates' sketches, with a row for each of `about["clients"]`; may be empty
     about: dict[str, list[str]]
+    sums: dict[str, bytes] = field(default_factory=dict)  # its entries in the log of sums, serialised
 
 
 @dataclass(frozen=True)

@@ -5,28 +5,33 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fedloom.algorithms.replica import shift_biases
 from fedloom.config import Config
-from fedloom.models.flat_params import ParamLayout
 from fedloom.protocol.messages import Evaluate
+from fedloom.protocol.sums import ThresholdShift
 from fedloom.server.accumulators import Sum
 from fedloom.server.federation import Federation
 from fedloom.tasks.metrics import curves
 
 
-def apply_thresholds(
-    weights: Tensor, layout: ParamLayout, labels: Sequence[str], thresholds: Mapping[str, float]
-) -> None:
-    """Move the head's biases in place, by thresholds that `set_thresholds` once returned."""
+def stored_shift(labels: Sequence[str], thresholds: Mapping[str, float], round: int = 0) -> ThresholdShift:
+    """Return the shift of this round's biases by thresholds that `set_thresholds` once returned."""
+    logits = [0.0] * len(labels)
     for label, probability in thresholds.items():
-        assert layout.bias
-        logit = float(torch.tensor(probability, dtype=torch.float64).logit())
-        layout.bias.of(weights)[labels.index(label)] -= logit
+        logits[labels.index(label)] = float(torch.tensor(probability, dtype=torch.float64).logit())
+    return ThresholdShift(round, logits)
+
+
+def apply_shift(federation: Federation, weights: Tensor, shift: ThresholdShift) -> None:
+    """Move the head's biases in the server's weights, and log that."""
+    shift_biases(federation.layout, weights, shift)
+    federation.sums.append(shift)
 
 
 def set_thresholds(
-    federation: Federation, weights: Tensor, config: Config, expected_f1: float | None
+    federation: Federation, weights: Tensor, config: Config, expected_f1: float | None, round: int = 0
 ) -> dict[str, float]:
-    """Choose thresholds on the validation rows, and move the head's biases in `weights` by them.
+    """Choose thresholds on the validation rows, and move the head's biases in this round's `weights` by them.
 
     Return the probability that each label had to pass before that move. `expected_f1` is the rarest label's, if a
     calibrated head has measured it.
@@ -49,8 +54,8 @@ def set_thresholds(
             logits = {positive: curves.steady_threshold(histogram, expected_f1)}
         else:
             logits = {positive: curves.threshold(histogram, goal)}
-    for index, logit in logits.items():
-        federation.layout.bias.of(weights)[index] -= logit
+    all_logits = [float(logits.get(index, 0)) for index in range(len(head.labels))]
+    apply_shift(federation, weights, ThresholdShift(round, all_logits))
     return {head.labels[index]: float(torch.tensor(logit).double().sigmoid()) for index, logit in logits.items()}
 
 

@@ -1,8 +1,9 @@
 """Count the bytes that clients would download as real sites.
 
-A site keeps the last weights that it was sent, and fetches only the parts of the next that differ from those
-(sites/transport/chunks.py). So the count follows which parts each client holds. It takes a site to keep them through an
-interruption, which makes the counts of a resumed run those of an uninterrupted one.
+In dense rounds, a site keeps the last weights that it was sent, and fetches only the parts of the next that differ from
+those (sites/transport/chunks.py). In low-rank rounds it fetches the entries in the log of sums that it lacks. So the
+count follows what each client holds. It takes a site to keep that through an interruption, which makes the counts of a
+resumed run those of an uninterrupted one.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fedloom.protocol.base import Request
 from fedloom.protocol.messages import payload_bytes
+from fedloom.server.sum_log import SumLog
 
 PART = 2**21  # bytes. FLARE's client takes messages of up to twice this
 
@@ -23,7 +25,7 @@ class Holders(TypedDict):
     """Clients that hold the same parts, as a checkpoint stores them."""
 
     clients: list[str]
-    parts: list[int]
+    parts: list[int]  # their checksums or, in low-rank rounds, the bytes of the log that are held
 
 
 def is_sent_in_parts(tensor: Tensor) -> bool:
@@ -64,6 +66,32 @@ class Downloads:
         for name in sorted(self._held):
             groups.setdefault(self._held[name], []).append(name)
         return [Holders(clients=names, parts=sorted(parts)) for parts, names in groups.items()]
+
+
+class SumDownloads(Downloads):
+    """How far each client has read the log of sums."""
+
+    def __init__(self, log: SumLog, stored: Sequence[Holders] = ()) -> None:
+        super().__init__(stored)
+        self._log = log
+
+    def send(self, requests: Mapping[str, Request]) -> int:
+        needed = self._log.position.bytes
+        total = 0
+        for name, request in requests.items():
+            total += payload_bytes(request) - sum(vector.nbytes for vector in _vectors(request))
+            held = max(self._held.get(name, [0]))
+            if needed > held:
+                total += needed - held
+                self._held[name] = frozenset([needed])
+        return total
+
+
+def open_downloads(log: SumLog, stored: Sequence[Holders]) -> Downloads:
+    """Return the count for the kind of rounds that the run has, from what a checkpoint kept of it."""
+    if log.plan is None:
+        return Downloads(stored)
+    return SumDownloads(log, stored)
 
 
 def _vectors(message: object) -> Iterator[Tensor]:

@@ -14,13 +14,13 @@ from torch import Tensor
 from fedloom.algorithms.aggregators import Aggregator, Updates
 from fedloom.algorithms.base import MeanUpdate
 from fedloom.algorithms.compression import decompress
+from fedloom.algorithms.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
 from fedloom.protocol.base import NotFinite, Reply, Request
 from fedloom.protocol.messages import Train, Update
 from fedloom.runs.files import wrap_io_errors
-from fedloom.server.diagnostics import UpdateSketch, UpdateSketcher, compare_sketches
 
 _SLICE = 2**21  # values that an aggregator is given at once, over all clients
 
@@ -36,16 +36,49 @@ class Contribution:
     sketch: UpdateSketch | None
 
 
-class RunningMean:
+class Contributions:
+    """What is recorded of the clients that have trained in a round."""
+
+    def __init__(self) -> None:
+        self.records: dict[str, Contribution] = {}
+
+    @property
+    def total_weight(self) -> float:
+        return math.fsum(record.weight for record in self.records.values())
+
+    @property
+    def mean_loss(self) -> float | None:
+        """The training loss for each row, word or token, or None if no client trained."""
+        if not self.records:
+            return None
+        loss = math.fsum(record.loss for record in self.records.values())
+        return loss / sum(record.count for record in self.records.values())
+
+    def diagnostics(self) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
+        """Return what is recorded of each client, in order of name, and the sketches' tensors in that order."""
+        records = dict(sorted(self.records.items()))
+        stats: dict[str, dict[str, Any]] = {
+            name: {"count": record.count, "train_loss": record.loss / record.count} for name, record in records.items()
+        }
+        sketches = {name: record.sketch for name, record in records.items() if record.sketch}
+        if not sketches:
+            return stats, {}
+        comparisons, tensors = compare_sketches(sketches, {name: records[name].weight for name in sketches})
+        for name, comparison in comparisons.items():
+            stats[name] |= comparison
+        return stats, tensors
+
+
+class RunningMean(Contributions):
     """The weighted mean of the updates. It holds one sum, however many clients there are."""
 
     def __init__(self, layout: ParamLayout, buffer: Tensor, sketcher: UpdateSketcher | None = None) -> None:
         """`buffer` is overwritten with the sum."""
+        super().__init__()
         self._layout = layout
         self._sum = buffer.zero_()
         self._control_sum: Tensor | None = None
         self.sketcher = sketcher
-        self.records: dict[str, Contribution] = {}
 
     def add(self, client: str, reply: Reply) -> None:
         assert isinstance(reply, Update)
@@ -76,33 +109,18 @@ class RunningMean:
 
     def finish(self) -> MeanUpdate | None:
         """Return the aggregated update, or None if no client trained."""
-        if not self.records:
+        loss = self.mean_loss
+        if loss is None:
             return None
-        loss = math.fsum(record.loss for record in self.records.values())
-        count = sum(record.count for record in self.records.values())
         values, shrink = self._aggregate()
-        return MeanUpdate(values, shrink, loss / count, self._control_sum)
-
-    def diagnostics(self) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
-        """Return what is recorded of each client, in order of name, and the sketches' tensors in that order."""
-        records = dict(sorted(self.records.items()))
-        stats: dict[str, dict[str, Any]] = {
-            name: {"count": record.count, "train_loss": record.loss / record.count} for name, record in records.items()
-        }
-        sketches = {name: record.sketch for name, record in records.items() if record.sketch}
-        if not sketches:
-            return stats, {}
-        comparisons, tensors = compare_sketches(sketches, {name: records[name].weight for name in sketches})
-        for name, comparison in comparisons.items():
-            stats[name] |= comparison
-        return stats, tensors
+        return MeanUpdate(values, shrink, loss, self._control_sum)
 
     def _add_values(self, client: str, values: Tensor, update: Update) -> None:
         self._layout.add_into(self._sum, values, update.token_ids, update.weight)
 
     def _aggregate(self) -> tuple[Tensor, float]:
         """Return the aggregated update's `values` and `shrink`."""
-        total_weight = math.fsum(record.weight for record in self.records.values())
+        total_weight = self.total_weight
         shrink = math.fsum(record.weight * record.shrink for record in self.records.values()) / total_weight
         return self._sum.div_(total_weight), shrink
 

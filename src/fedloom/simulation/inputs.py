@@ -20,7 +20,7 @@ from fedloom.reporting.format import describe_columns
 from fedloom.runs.config_file import read_toml
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.locations import Location
-from fedloom.simulation.parent_model import with_parent_model
+from fedloom.simulation.parent_model import with_parent_embeddings, with_parent_model
 
 SourceKey = str | int  # "val", "test", or an index into `data`
 
@@ -84,7 +84,9 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         if split in given:
             given[split] = as_option(split, given[split])
 
-    config = with_parent_model(with_privacy_defaults(validate(Config, _overridden(stored, given))))
+    config = validate(Config, _overridden(stored, given))
+    config = _without_stored_rank(config, stored, given)
+    config = with_parent_embeddings(with_parent_model(with_privacy_defaults(config)))
     if "revision" in given and config.model and Path(config.model).is_dir():
         raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
@@ -94,6 +96,18 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         parent_config = _parent_config(config)
         may_add_labels = parent_config is not None and config.labels == parent_config.labels
     return Inputs(_with_inherited_split_key(config), objects, may_add_labels)
+
+
+def _without_stored_rank(config: Config, stored: dict[str, Any], given: dict[str, Any]) -> Config:
+    """Return the configuration without a file's low-rank rounds, if it is the other options that rule them out.
+
+    A run's config.toml names its rank whether or not that was asked for.
+    """
+    if "compress" in given or not config.asks_for_low_rank or config.allows_low_rank:
+        return config
+    if not validate(Config, stored).allows_low_rank:  # the file contradicts itself, which is refused
+        return config
+    return config.model_copy(update={"compress": "none"})
 
 
 def _parent_config(config: Config) -> Config | None:
@@ -149,6 +163,8 @@ def _overridden(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
             dropped |= {"pooling", "prefix"}
     if "model" in given:
         dropped.add("candidates")
+    if given.get("scratch") and not stored.get("scratch"):  # random embeddings must train
+        dropped.add("embeddings")
     return {key: value for key, value in stored.items() if key not in dropped} | given
 
 

@@ -28,6 +28,19 @@ def with_parent_model(config: Config) -> Config:
     return config.model_copy(update=inherited)
 
 
+def with_parent_embeddings(config: Config) -> Config:
+    """Return a fork's configuration with trained embeddings if its parent trained them, unless it says otherwise."""
+    if not config.fork or config.embeddings or config.tune != "full":
+        return config
+    parent = RunFolder(Path(config.fork).expanduser())
+    if not parent.config_path.exists():
+        return config
+    parent_config = parent.config()
+    if parent_config.tune != "full" or parent_config.embeddings == "frozen":
+        return config
+    return config.model_copy(update={"embeddings": "trained"})
+
+
 def _pooling_of(config: Config) -> str:
     """Return a stored classifier's pooling. One from fedloom 0.1 does not name it, and has its stock head's."""
     if config.pooling != "auto":

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from nacl.public import PrivateKey
 
+from fedloom.algorithms.planning import plan_rounds
 from fedloom.client.client import Client
 from fedloom.config import SPLITS, Config, Split
+from fedloom.config.plan import Plan
 from fedloom.config.task_defaults import TASK_DEFAULTS, TaskDefaults
 from fedloom.data.dataset import FederatedDataset
 from fedloom.data.inject.canaries import inject_rows
@@ -22,6 +24,7 @@ from fedloom.models.load import empty_last_layer, load_model_config
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Tokens
 from fedloom.models.usage import with_model_usage
+from fedloom.protocol.messages import Description
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.local import LocalRuntime
 from fedloom.server.accumulators import Runtime
@@ -54,6 +57,11 @@ class Simulation:
     def task_defaults(self) -> TaskDefaults:
         """The default settings for this form of data."""
         return TASK_DEFAULTS[self.dataset.form]
+
+    def plan_rounds(self, config: Config, clients: Collection[Description]) -> tuple[Plan, str]:
+        """Return the plan for training this model across these clients, and the reason for its algorithm."""
+        trainable = self.runner.trainable
+        return plan_rounds(config, self.task_defaults, clients, trainable.shape, trainable.layout)
 
     def client_examples(self, name: str) -> dict[Split, Examples]:
         """Return a client's examples, by split."""

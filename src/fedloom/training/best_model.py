@@ -9,25 +9,28 @@ import safetensors.torch
 import torch
 import transformers
 
+from fedloom.algorithms.replica import shift_biases
 from fedloom.analysis.summary import best_round
 from fedloom.config import Config, GenerationOptions, validate
 from fedloom.config.client_names import find_clients
 from fedloom.config.task_defaults import with_task_defaults
 from fedloom.corpus import Corpus
 from fedloom.errors import DamagedFileError, FedloomError, OutOfMemoryError, as_fedloom_error, first_line
-from fedloom.models.build import build_runner, fingerprint
+from fedloom.models.build import build_runner
+from fedloom.models.digests import fingerprint
 from fedloom.models.load import load_model
 from fedloom.models.runner import ModelRunner
 from fedloom.runs import checkpoints
 from fedloom.runs.damage import has_checksums, model_damage
 from fedloom.runs.files import damaged
 from fedloom.runs.folder import ENDED, RunFolder
-from fedloom.server.thresholds import apply_thresholds
+from fedloom.server.thresholds import stored_shift
 from fedloom.tasks.base import Task
 from fedloom.tasks.registry import open_task
 from fedloom.tasks.tokenization import TextTokenizer
 from fedloom.training.manifest import check_same_model
 from fedloom.training.personalization import personal_runner
+from fedloom.training.stored_weights import load_round
 
 logger = logging.getLogger(__name__)
 
@@ -92,10 +95,10 @@ def model_from_checkpoint(
     round = best_round(manifest, folder.rounds())
     if round is None:
         raise FedloomError(f"{folder.path} has no model yet. Wait for its first round, or {folder.resume_command()}.")
-    path = folder.kept_weights(round)
+    folder.check_unpruned()
     model = _pretrained_model(folder, device, options or GenerationOptions())
     try:
-        checkpoints.load_into(path, model.runner.layout.named(model.runner.weights))
+        load_round(folder, round, model.runner.layout.named(model.runner.weights))
     except DamagedFileError as damage:
         raise damage.with_remedy(f"Restore it from a copy, or let {folder.resume_command()} repair the run.") from None
     if manifest["status"] in ENDED and model.config.threshold not in (None, "none"):
@@ -190,4 +193,6 @@ def _restore_thresholds(folder: RunFolder, runner: ModelRunner, task: Task) -> N
     """Move the head's biases by the thresholds that were chosen when the run ended. A checkpoint is without them."""
     if not folder.results_path.exists():
         raise damaged(folder.results_path, "there is no such file").with_remedy(folder.rebuild_remedy())
-    apply_thresholds(runner.weights, runner.layout, task.head.labels, folder.results().get("thresholds", {}))
+    thresholds = folder.results().get("thresholds")
+    if thresholds:
+        shift_biases(runner.layout, runner.weights, stored_shift(task.head.labels, thresholds))

@@ -38,7 +38,14 @@ def settle_decoding(federation: Federation, weights: Tensor, config: Config, fol
         logger.warning("%s Keeping the decoding settings that the rounds were compared under.", damage.finding)
         federation.decoding = first
         return best_round
-    if rouge_gain(score_decoding(federation, start, chosen), scores, config) <= 0:
+    federation.sums.go_to(0)
+    start_is_better = False
+    try:
+        start_is_better = rouge_gain(score_decoding(federation, start, chosen), scores, config) > 0
+    finally:
+        if not start_is_better:
+            federation.sums.go_to(best_round)
+    if not start_is_better:
         return best_round
     weights.copy_(start)
     return 0

@@ -12,12 +12,12 @@ from fedloom.data.dataset import FORM_DESCRIPTIONS
 from fedloom.data.labels.renames import map_option
 from fedloom.data.labels.vocabulary import match_spellings
 from fedloom.errors import FedloomError, quoted_list
-from fedloom.models.build import fingerprint
+from fedloom.models.digests import fingerprint
 from fedloom.models.runner import ModelRunner
-from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
 from fedloom.simulation.inputs import source_records
 from fedloom.simulation.simulation import Simulation
+from fedloom.training.stored_weights import has_round, load_round, weight_names
 
 
 def resolve_fork(config: Config, simulation: Simulation) -> tuple[Config, list[str]]:
@@ -36,10 +36,10 @@ def load_fork(config: Config, runner: ModelRunner) -> None:
     The rows of a classifier's last layer go to the labels of their names, and those of added labels stay as they were
     drawn. Under --new-head, all rows do.
     """
-    path = _checkpoint_path(config)
-    weights = {name: runner.layout.slots[name].of(runner.weights) for name in checkpoints.names_in(path)}
+    weights = {name: runner.layout.slots[name].of(runner.weights) for name in _saved_names(config)}
     last_layer = {name: torch.empty(shape) for name, shape in _parents_last_layer(config, runner).items()}
-    checkpoints.load_into(path, weights | last_layer)
+    assert isinstance(config.fork_round, int)
+    load_round(_parent(config), config.fork_round, weights | last_layer)
     if config.new_head:
         return
     for name, parent_rows in last_layer.items():
@@ -84,7 +84,8 @@ def _fork_round(config: Config) -> int | None:
     return best_round(manifest, rounds)
 
 
-def _checkpoint_path(config: Config) -> Path:
+def _saved_names(config: Config) -> set[str]:
+    """Return the names of the weights that the parent has trained. Raise unless it keeps the round to start from."""
     assert isinstance(config.fork_round, int)
     parent = _parent(config)
     if not parent.checkpoints.exists():
@@ -92,13 +93,12 @@ def _checkpoint_path(config: Config) -> Path:
             f"{parent.path} keeps no checkpoints, and a fork starts from one. Train it again from its config.toml; "
             'a study needs keep = "all".'
         )
-    path = parent.weights_path(config.fork_round)
-    if not path.exists():
+    if not has_round(parent, config.fork_round):
         raise FedloomError(
-            f"{parent.path} has no checkpoint of round {config.fork_round}. A run keeps its best and its last round. "
-            "Fork one of those, or train from the start."
+            f"{parent.path} has no checkpoint of round {config.fork_round}. A run keeps at least its best and its last "
+            "round. Fork one of those, or train from the start."
         )
-    return path
+    return weight_names(parent, config.fork_round)
 
 
 def _check_has_parents_labels(config: Config, simulation: Simulation) -> None:
@@ -137,7 +137,7 @@ def _check_fits_parent(config: Config, simulation: Simulation) -> None:
     parent = _parent(config)
     manifest = parent.manifest()
     parent_config = parent.config()
-    saved_names = checkpoints.names_in(_checkpoint_path(config))
+    saved_names = _saved_names(config)
 
     runner = simulation.runner
     is_same_model = manifest["model_fingerprint"] == _fingerprint_as_parent(config, runner, saved_names)
@@ -146,8 +146,8 @@ def _check_fits_parent(config: Config, simulation: Simulation) -> None:
     if not (is_same_model and is_same_lora_scale and trains_all_saved):
         raise FedloomError(
             f"A fork trains at least the same part of the same model. {parent.path} has --model {parent_config.model}, "
-            f"--tune {parent_config.tune} and --head-init {parent_config.head_init}: give those, and its --seed and "
-            "LoRA options."
+            f"--tune {parent_config.tune} and --head-init {parent_config.head_init}: give those, and its --seed, "
+            "--embeddings and LoRA options."
         )
 
 

@@ -4,12 +4,12 @@ import platform
 from importlib.metadata import version
 from typing import Any
 
-from fedloom.algorithms.planning import plan_rounds
 from fedloom.config import Config
+from fedloom.config.heterogeneity import rank_of
 from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.models import hub
-from fedloom.models.build import fingerprint
+from fedloom.models.digests import fingerprint
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import now
 from fedloom.server.roles import Roster
@@ -32,6 +32,7 @@ def manifest_of(config: Config, simulation: Simulation, roster: Roster) -> dict[
         "clients": _client_records(dataset, roster),
         "tags": list(simulation.task.head.labels) if dataset.task == "tag" else None,
         "is_partition_pinned": is_clustered or str(config.partition).startswith("file:"),
+        "rank": rank_of(config.compress),
         "left_out": dataset.left_out,
         "counted": _rows_after_dedup(roster),
         "default_rates": _default_rates(config, simulation, roster),
@@ -93,5 +94,5 @@ def _default_rates(config: Config, simulation: Simulation, roster: Roster) -> di
     """Return the learning rates that the run would have had by default. Advice compares the real ones with them."""
     without_rates = config.model_copy(update={"lr": None, "server_lr": None})
     clients = roster.members().values()
-    plan, _ = plan_rounds(without_rates, simulation.task_defaults, clients, simulation.runner.trainable.shape)
+    plan, _ = simulation.plan_rounds(without_rates, clients)
     return {"lr": plan.lr, "server_lr": plan.server_lr}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedloom.algorithms.planning import plan_personal
+from fedloom.algorithms.replica import shift_biases
 from fedloom.client.personalize import personalize
 from fedloom.config import Config
 from fedloom.models import memory
@@ -22,7 +23,7 @@ from fedloom.reporting.progress import Progress
 from fedloom.runs.client_state import StateStore
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import RunWriter
-from fedloom.server.thresholds import apply_thresholds
+from fedloom.server.thresholds import stored_shift
 from fedloom.simulation.simulation import Simulation
 from fedloom.tasks.base import Examples, Task
 
@@ -101,7 +102,8 @@ def _keep_models_from_rounds(
         store = StateStore(state_folder)
         turns = store.latest_version() if turns_by_client is None else turns_by_client.get(name, 0)
         store.load(turns, {state_key: personal_weights})
-        apply_thresholds(personal_weights, runner.layout, task.head.labels, results.get("thresholds", {}))
+        if results.get("thresholds"):
+            shift_biases(runner.layout, personal_weights, stored_shift(task.head.labels, results["thresholds"]))
         # A client that has had no batch yet has a state of zeros.
         has_trained = turns > 0 and bool(personal_weights[: runner.layout.trained].any())
         is_kept = has_trained and bool(personal_weights.isfinite().all())

@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedloom.algorithms.planning import check_plugins, plan_rounds
+from fedloom.algorithms.planning import check_plugins
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.config.task_defaults import with_imbalance_defaults
 from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
-from fedloom.models.build import fingerprint
+from fedloom.models.digests import fingerprint
 from fedloom.runs.config_file import with_absolute_paths
 from fedloom.server.decoding import first_decoding
 from fedloom.server.dp_budget import calibrate_noise
@@ -100,7 +100,7 @@ def prepare_run(
     label_counts = federation.label_counts().tolist()
     config = with_imbalance_defaults(config, simulation.dataset.form, label_counts, can_threshold)
     clients = federation.clients.described.values()
-    plan, algorithm_reason = plan_rounds(config, simulation.task_defaults, clients, simulation.runner.trainable.shape)
+    plan, algorithm_reason = simulation.plan_rounds(config, clients)
     plan = calibrate_noise(plan, clients, federation.layout)
     federation.decoding = first_decoding(config, clients)
     if stored_manifest is None:

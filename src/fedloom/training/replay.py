@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedloom.algorithms.planning import plan_rounds
 from fedloom.config import Config
 from fedloom.config.algorithms import LOCAL_STEPS
 from fedloom.data.dataset import FederatedDataset
 from fedloom.protocol.messages import Train, Update
-from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
 from fedloom.training.reload import reopen_simulation
+from fedloom.training.stored_weights import load_round
 
 
 class Replay:
@@ -28,12 +27,13 @@ class Replay:
 
         replay_config, self.is_exact = _stateless_config(config)
         clients = run.federation.clients.described.values()
-        plan, _ = plan_rounds(replay_config, run.simulation.task_defaults, clients, runner.trainable.shape)
+        plan, _ = run.simulation.plan_rounds(replay_config, clients)
         self._plan = replace(plan, compress="none")
         assert not self._plan.keeps_state
 
         self.start = runner.weights.clone()  # the global model that the round began with
-        checkpoints.load_into(folder.kept_weights(round - 1), runner.layout.named(self.start))
+        folder.check_unpruned()
+        load_round(folder, round - 1, runner.layout.named(self.start))
 
     def participants(self) -> list[str]:
         """Return the clients that were selected for the round and did not drop out of it."""
@@ -65,6 +65,6 @@ def _stateless_config(config: Config) -> tuple[Config, bool]:
         return config.model_copy(update={"algorithm": LOCAL_STEPS}), True
     if info.sends_gradient or info.client_state:
         # FedSGD makes no local model, and SCAFFOLD's state of that round is gone. An epoch of FedAvg stands in.
-        stand_in = {"algorithm": LOCAL_STEPS, "epochs": None, "lr": None, "schedule": None}
+        stand_in = {"algorithm": LOCAL_STEPS, "epochs": None, "lr": None, "schedule": None, "compress": "none"}
         return config.model_copy(update=stand_in), False
     return config, True

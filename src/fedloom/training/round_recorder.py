@@ -1,14 +1,14 @@
 """Commit each finished round to the run's folder, and tell the user about it."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fedloom.reporting.format import headline
 from fedloom.reporting.progress import Progress
-from fedloom.runs.writer import RunWriter
 from fedloom.server.federation import Federation
-from fedloom.server.loop import RoundLoop
 from fedloom.server.state import RoundResult, ServerState
+from fedloom.training.checkpointing import Checkpointer
 from fedloom.training.forecast.resources import training_work
 from fedloom.training.prepare import PreparedRun
 
@@ -16,28 +16,27 @@ from fedloom.training.prepare import PreparedRun
 class RoundRecorder:
     """Gives the round loop its `commit`, and keeps the last state that was committed."""
 
-    def __init__(
-        self, run: PreparedRun, loop: RoundLoop, state: ServerState, writer: RunWriter, progress: Progress
-    ) -> None:
+    def __init__(self, run: PreparedRun, state: ServerState, checkpointer: Checkpointer, progress: Progress) -> None:
         self.state = state
         self._plan = run.plan
-        self._loop = loop
-        self._writer = writer
+        self._checkpointer = checkpointer
         self._progress = progress
         self._federation = _federation_with_token_counts(run)
         self.total_work = self._work_left()
 
     def commit(self, state: ServerState, result: RoundResult) -> None:
-        """Write a round's checkpoint, its record and its sketches of the updates."""
+        """Begin to save a round. The user is told of it only once it is saved."""
         self.state = state
-        writer = self._writer
-        if result.samples:
-            writer.write_tensors(writer.folder.updates_path(state.round), result.samples, result.about)
-        named_weights = self._federation.layout.named(self._loop.weights)
-        writer.commit(asdict(state), result.record, named_weights, self._loop.algorithm_state)
         self._progress.reach(self.total_work - self._work_left())
-        self._report_failures(result.record)
-        self._report_scores(result.record)
+        if state.round < self._plan.rounds:
+            self._progress.describe(f"Round {state.round + 1} of {self._plan.rounds}")
+        else:
+            self._progress.describe("Saving")
+        self._checkpointer.save(state, result, on_saved=partial(self._report, result.record))
+
+    def _report(self, record: dict[str, Any]) -> None:
+        self._report_failures(record)
+        self._report_scores(record)
 
     def _work_left(self) -> float:
         return training_work(self._federation, self._plan, self.state.round + 1)
@@ -57,11 +56,6 @@ class RoundRecorder:
     def _report_scores(self, record: dict[str, Any]) -> None:
         plan = self._plan
         round = record["round"]
-        if round < plan.rounds:
-            self._progress.describe(f"Round {round + 1} of {plan.rounds}")
-        else:
-            self._progress.describe("Saving")
-
         figures = []
         if record["train_loss"] is not None:
             figures.append(f"training loss {record['train_loss']:.3f}")

@@ -7,28 +7,32 @@ from functools import partial
 
 from torch import Tensor
 
+from fedloom.algorithms.diagnostics import UpdateSketcher
 from fedloom.config import Config
+from fedloom.config.heterogeneity import LOW_RANK
 from fedloom.errors import FedloomError, as_fedloom_error, first_line
 from fedloom.models.build import save_adapter, save_model
 from fedloom.protocol.messages import DeliverModel
+from fedloom.protocol.sums import StartWeights
 from fedloom.reasons import StopReason
 from fedloom.reporting.progress import Progress
 from fedloom.runs import checkpoints
 from fedloom.runs.damage import model_damage
 from fedloom.runs.folder import ENDED
 from fedloom.runs.recovery import ResumePoint, find_resume_point
+from fedloom.runs.sum_files import read_round
 from fedloom.runs.writer import RunWriter
-from fedloom.server.diagnostics import UpdateSketcher
 from fedloom.server.federation import Diverged
 from fedloom.server.loop import RoundLoop
 from fedloom.server.roles import UNSEEN
 from fedloom.server.state import RunResult, ServerState
 from fedloom.server.thresholds import set_thresholds
-from fedloom.server.traffic import Downloads
+from fedloom.server.traffic import open_downloads
 from fedloom.simulation.simulation import Simulation
 from fedloom.training.baselines import Baseline, pending_baselines, train_baseline
 from fedloom.training.best_model import TrainedModel
 from fedloom.training.canaries import measure_canaries
+from fedloom.training.checkpointing import Checkpointer, open_checkpointer
 from fedloom.training.decoding import adopt_decoding, settle_decoding
 from fedloom.training.forecast.resources import peak_memory_mb
 from fedloom.training.fork import load_fork
@@ -76,10 +80,14 @@ class Trainer:
         early_result = self._early_result(point)
         try:
             self.writer.reopen(self.config, point)
+            if point and self.plan.rank:
+                self._replay_log(loop, point)
             if self.config.fork and not point:
                 load_fork(self.config, self.simulation.runner)
+                self.federation.sums.append(StartWeights(0, self.weights))
             state = ServerState(**point.state) if point else ServerState()
-            self._finish(state, loop, initial_weights, early_result)
+            with contextlib.closing(open_checkpointer(loop, self.writer)) as checkpointer:
+                self._finish(state, loop, checkpointer, initial_weights, early_result)
         except BaseException as error:
             known = as_fedloom_error(error)
             with contextlib.suppress(FedloomError):  # on a full disk; the free lock still shows that the run stopped
@@ -93,18 +101,24 @@ class Trainer:
             self.deliver(DeliverModel(self.weights, best_round, self.plan, thresholds, self.federation.decoding))
 
     def _finish(
-        self, state: ServerState, loop: RoundLoop, initial_weights: Tensor, early_result: RunResult | None
+        self,
+        state: ServerState,
+        loop: RoundLoop,
+        checkpointer: Checkpointer,
+        initial_weights: Tensor,
+        early_result: RunResult | None,
     ) -> None:
         """Do every step that is left. A step whose result the folder already holds is skipped."""
         baselines = pending_baselines(self.config, self.plan, self.simulation, self._client_names(), self.folder)
-        recorder = RoundRecorder(self.prepared, loop, state, self.writer, self.progress)
+        recorder = RoundRecorder(self.prepared, state, checkpointer, self.progress)
         with self._progress_bar(recorder, baselines):
-            result = early_result or loop.run(state, recorder.commit)
-            result = self._load_best_model(loop, result, recorder.state)
-            self._choose_thresholds(recorder.state.first_f1)
+            result = early_result or loop.run(state, recorder.commit, checkpointer.wait)
+            result = self._load_best_model(checkpointer, result, recorder.state)
+            self._choose_thresholds(recorder.state.first_f1, result.best_round)
             self._save_model()
             final_bytes_down = self._final_download_bytes(recorder.state, result.best_round)
             result = self._test(result)
+            checkpointer.wait()
             self._train_personal_models(result.best_round, recorder.state.turns)
             self._train_baselines(baselines, initial_weights)
         self._record_end(result, final_bytes_down)
@@ -119,21 +133,45 @@ class Trainer:
         return UpdateSketcher(self.federation.layout, participants, self.plan.seed)
 
     def _load_checkpoint(self, loop: RoundLoop) -> ResumePoint | None:
-        """Load the last intact round into the loop's weights and its algorithm's state. A new run has none."""
+        """Find the last intact round, and load its base into the loop's weights and its algorithm's state.
+
+        A new run has none.
+        """
         folder = self.folder
+        self._check_same_compression()
         has_no_rounds_left = folder.manifest()["status"] in ENDED and not has_other_end(folder.config(), self.config)
         point = find_resume_point(
             folder,
+            has_log=bool(self.plan.rank),
             needs_optimizer=bool(loop.algorithm_state),
             needs_client_state=self.plan.keeps_state,
             keeps_model=has_no_rounds_left and model_damage(folder, folder.model) is None,
         )
         if point:
-            round = point.state["round"]
-            checkpoints.load_into(folder.weights_path(round), self.federation.layout.named(self.weights))
-            if loop.algorithm_state:
-                checkpoints.load_into(folder.optimizer_path(round), loop.algorithm_state)
+            checkpoints.load_into(folder.weights_path(point.base), self.federation.layout.named(self.weights))
+            is_before_first_step = self.plan.rank and point.base == 0
+            if loop.algorithm_state and not is_before_first_step:
+                checkpoints.load_into(folder.optimizer_path(point.base), loop.algorithm_state)
         return point
+
+    def _check_same_compression(self) -> None:
+        """Refuse a config.toml that was edited to make dense rounds low-rank, or the reverse, or to another rank."""
+        stored = self.folder.manifest().get("rank")
+        if stored != self.plan.rank:
+            original = f"{LOW_RANK}:{stored}" if stored else "none"
+            raise FedloomError(
+                f'A resume cannot change the rank. Put compress = "{original}" back in {self.folder.config_path}.'
+            )
+
+    def _replay_log(self, loop: RoundLoop, point: ResumePoint) -> None:
+        """Bring a low-rank run from the weights that were last saved to its last round."""
+        last_round = point.state["round"]
+        if point.base < last_round:
+            self.progress.say(f"Rebuilding rounds {point.base + 1} to {last_round} from the log of sums.")
+        for round in range(point.base + 1, last_round + 1):
+            for entry in read_round(self.folder, round).entries():
+                loop.replay(entry)
+        self.federation.sums.go_to(last_round)
 
     def _early_result(self, point: ResumePoint | None) -> RunResult | None:
         """Return the recorded result of a run that stopped early or diverged, so that a repair trains no further."""
@@ -154,29 +192,25 @@ class Trainer:
         self.progress.describe(f"Round {recorder.state.round + 1} of {self.plan.rounds}")
         return self.progress.working(recorder.total_work + sum(baseline.work for baseline in baselines))
 
-    def _load_best_model(self, loop: RoundLoop, result: RunResult, state: ServerState) -> RunResult:
+    def _load_best_model(self, checkpointer: Checkpointer, result: RunResult, state: ServerState) -> RunResult:
         """Load the best round, and choose a seq2seq model's decoding settings. Return `result` with the round kept."""
         federation = self.federation
+        if state.round < 0:
+            raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
+        has_diverged = result.status == "diverged"
         if not federation.decoding or not federation.evaluators["val"].holding("val"):
-            self._load_best_round(loop, result.best_round)
+            checkpointer.end_rounds(state, result.best_round, has_diverged=has_diverged)
             return result
         best_round = state.best_round  # the result of a run that is repaired may already name round 0 in its place
-        self._load_best_round(loop, best_round)
+        checkpointer.end_rounds(state, best_round, has_diverged=has_diverged)
         self.progress.describe("Choosing how to generate")
         with contextlib.suppress(Diverged):  # the test reports it
             best_round = settle_decoding(federation, self.weights, self.config, self.folder, best_round)
         return replace(result, best_round=best_round)
 
-    def _load_best_round(self, loop: RoundLoop, best_round: int) -> None:
-        """Free the server optimiser's state, and replace the last round's weights by the best round's."""
-        loop.algorithm_state.clear()
-        if self.folder.last_round() < 0:
-            raise FedloomError(f"{self.config.model} gives numbers that are not finite. Use another --model.")
-        checkpoints.load_into(self.folder.weights_path(best_round), self.federation.layout.named(self.weights))
-
-    def _choose_thresholds(self, expected_f1: float | None) -> None:
+    def _choose_thresholds(self, expected_f1: float | None, best_round: int) -> None:
         with contextlib.suppress(Diverged):  # the test reports it
-            thresholds = set_thresholds(self.federation, self.weights, self.config, expected_f1)
+            thresholds = set_thresholds(self.federation, self.weights, self.config, expected_f1, best_round)
             if thresholds:
                 self.writer.add_results(thresholds=thresholds)
 
@@ -189,7 +223,7 @@ class Trainer:
         """Return the bytes that the clients fetch after the last round, to test the run's model and to keep it."""
         names = [*self._client_names(), *self.prepared.roster.having(UNSEEN)]
         delivery = DeliverModel(self.weights, best_round, self.plan, {})
-        return Downloads(state.held_parts).send(dict.fromkeys(names, delivery))
+        return open_downloads(self.federation.sums, state.held_parts).send(dict.fromkeys(names, delivery))
 
     def _is_tested(self, round: int) -> bool:
         results = self.folder.results()

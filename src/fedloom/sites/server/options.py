@@ -31,7 +31,8 @@ def adapt_to_sites(config: Config, *, demands_closed_form_head: bool) -> tuple[C
 
     if config.tune == "full" and not config.embeddings:
         changes["embeddings"] = "frozen"
-        notes.append("The word embeddings are frozen, since their updates name a site's words. See --embeddings.")
+        if config.scratch or not config.release.freezes_embeddings:  # a simulation would train them
+            notes.append("The word embeddings are frozen, since their updates name a site's words. See --embeddings.")
 
     needs_unmasked_head_sums = config.solves_head and not config.secure and config.task not in ("seq2seq", "lm")
     if needs_unmasked_head_sums:

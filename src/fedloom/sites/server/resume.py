@@ -11,12 +11,11 @@ from fedloom.data.dataset import load_server_dataset
 from fedloom.errors import FedloomError
 from fedloom.protocol.messages import DeliverModel, Description
 from fedloom.reporting.progress import Progress
-from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
 from fedloom.runs.writer import locked
 from fedloom.server.federation import Federation
 from fedloom.server.roles import Roster
-from fedloom.server.thresholds import apply_thresholds
+from fedloom.server.thresholds import apply_shift, stored_shift
 from fedloom.simulation.inputs import Inputs, source_records
 from fedloom.simulation.simulation import build_simulation
 from fedloom.sites.job import Job
@@ -25,6 +24,7 @@ from fedloom.sites.server.session import ServerSession, max_absent_sites, open_s
 from fedloom.training.manifest import check_same_rows
 from fedloom.training.prepare import PreparedRun, prepare_run
 from fedloom.training.resume import ALREADY_ENDED, ResumeOptions, continue_run, has_work_left, stored_inputs
+from fedloom.training.stored_weights import load_round
 
 
 def resume_served(folder: RunFolder, options: ResumeOptions, progress: Progress) -> None:
@@ -52,8 +52,12 @@ def _load_final_model(folder: RunFolder, run: PreparedRun) -> DeliverModel:
     runner = run.simulation.runner
     best_round = folder.manifest()["best_round"]
     thresholds = folder.results().get("thresholds", {})
-    checkpoints.load_into(folder.weights_path(best_round), runner.layout.named(runner.weights))
-    apply_thresholds(runner.weights, runner.layout, run.simulation.task.head.labels, thresholds)
+    load_round(folder, best_round, runner.layout.named(runner.weights))
+    run.federation.sums.begin(run.plan)
+    run.federation.sums.go_to(best_round)
+    if thresholds:
+        shift = stored_shift(run.simulation.task.head.labels, thresholds, best_round)
+        apply_shift(run.federation, runner.weights, shift)
     decoding = None
     if folder.decoding():
         decoding = Decoding(**folder.decoding())

@@ -2,21 +2,34 @@
 
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
+from fedloom.algorithms.replica import checksums_of
 from fedloom.errors import quoted_list
 from fedloom.privacy.secagg.masker import threshold_of
 from fedloom.protocol import serialization
-from fedloom.protocol.base import Malformed, NotFinite, Request
-from fedloom.protocol.messages import Declined, DeliverModel, Mask, ShareKeys, Train, Unmask
+from fedloom.protocol.base import Malformed, Message, NotFinite, Request
+from fedloom.protocol.messages import (
+    Declined,
+    DeliverModel,
+    Mask,
+    ShareKeys,
+    SumLeftFactors,
+    SumRightFactors,
+    Train,
+    Unmask,
+)
+from fedloom.protocol.sums import FromSums
 from fedloom.reasons import DropReason
 from fedloom.runs.files import wrap_io_errors
 from fedloom.runtimes.local import failure_of
 from fedloom.server.accumulators import Accumulator, Failure
+from fedloom.server.sum_log import SumLog
 from fedloom.sites.job import Job
 from fedloom.sites.server.validation import ReplyValidator
 from fedloom.sites.transport.chunks import Chunker
@@ -39,15 +52,22 @@ class SitesRuntime:
     max_absent: int = 0  # how many sites may fail to answer a request
     validator: ReplyValidator = field(default_factory=ReplyValidator)
     _secagg_threshold: int = field(default=0, init=False)  # of the secure sum that is under way
+    _round_quorum: int = field(default=0, init=False)  # of the low-rank round that is under way
+    _sums: SumLog | None = field(default=None, init=False)
+
+    def follow(self, sums: SumLog) -> None:
+        """Whenever this log is kept, name a request's weights by it, and let the sites fetch its entries."""
+        self._sums = sums
+        self.rpc.read_sum = sums.read
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
         """Send each site its request, add each valid reply to the accumulator, and return who failed and why."""
         chunker = Chunker()
         job_json = self.job.model_dump()
         pending = {}
-        for name, request in requests.items():
-            header = {"job": job_json, "request": chunker.listing(request)}
-            pending[name] = PendingRequest(header, self.validator.max_bytes(request), self.spool / name)
+        for name, message in self._without_weights(requests).items():
+            header = {"job": job_json, "request": chunker.listing(message)}
+            pending[name] = PendingRequest(header, self.validator.max_bytes(requests[name]), self.spool / name)
 
         outcomes: dict[str, Failure | None] = {}
 
@@ -58,6 +78,8 @@ class SitesRuntime:
         first_request = next(iter(requests.values()), None)  # all are of one kind
         if isinstance(first_request, ShareKeys):
             self._secagg_threshold = threshold_of(first_request)
+        if isinstance(first_request, SumLeftFactors):
+            self._round_quorum = self._quorum(first_request, len(pending))
         # Each delivery is logged at once, so that an interrupted server knows which sites have the model.
         on_answer = collect if isinstance(first_request, DeliverModel) else None
         with self.rpc.publishing(pending, chunker.parts):
@@ -75,15 +97,30 @@ class SitesRuntime:
         connected = rpc.connected()
         while rpc.events:
             self.log_event(*rpc.events.popleft())
-        if rpc.write_error:
+        if rpc.error:
             with wrap_io_errors(self.spool, ", and resume"):
-                raise rpc.write_error
+                raise rpc.error
         return connected
+
+    def _without_weights(self, requests: Mapping[str, Any]) -> Mapping[str, Message]:
+        """In low-rank rounds, replace the weights, which all the requests share, by their place in the log of sums."""
+        sums = self._sums
+        weights = getattr(next(iter(requests.values()), None), "weights", None)
+        if sums is None or sums.plan is None or weights is None:
+            return requests
+        checksums = checksums_of(weights)
+        no_weights = torch.empty(0, dtype=torch.uint8)
+        return {
+            name: FromSums(replace(request, weights=no_weights), sums.position.last_sum, sums.plan, checksums)
+            for name, request in requests.items()
+        }
 
     def _quorum(self, request: Request | None, site_count: int) -> int:
         """Return how many of the sites that were asked must answer before the server moves on."""
         if isinstance(request, DeliverModel):
             return 0
+        if isinstance(request, SumRightFactors):  # a site that missed the first sum has not been asked
+            return self._round_quorum
         if isinstance(request, ShareKeys | Mask | Unmask):
             minimum = self._secagg_threshold
         elif isinstance(request, Train):

@@ -16,7 +16,7 @@ from fedloom.data.dataset import load_server_dataset
 from fedloom.data.labels.unannotated import parse_unannotated
 from fedloom.data.sources import columns_without, common_reading
 from fedloom.errors import FedloomError, quoted_list
-from fedloom.models.build import fingerprint
+from fedloom.models.digests import digest_for_copies
 from fedloom.protocol.messages import Describe, GetSiteInfo, SiteInfo
 from fedloom.reporting.progress import Progress
 from fedloom.runs.config_file import with_absolute_paths
@@ -152,7 +152,7 @@ def _connect(
     runtime = session.runtime
     completion = {
         "options": shared_options(config),
-        "fingerprint": fingerprint(simulation.runner),
+        "fingerprint": digest_for_copies(simulation.runner, config),
         "form": form,
         "fewest": min_sites,
     }

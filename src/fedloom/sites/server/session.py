@@ -116,6 +116,7 @@ class ServerSession:
         federation = simulation.federation(sites, server_rows, folder)
         federation.may_miss = self.runtime.max_absent
         federation.fewest = self.runtime.job.fewest
+        self.runtime.follow(federation.sums)
         return federation
 
     def deliver(self, delivery: DeliverModel, names: Collection[str] = ()) -> None:

@@ -15,6 +15,8 @@ from pydantic import ConfigDict, TypeAdapter
 from torch import Tensor
 
 from fedloom.algorithms import compression
+from fedloom.algorithms.diagnostics import site_sketcher
+from fedloom.algorithms.low_rank import PowerSGD
 from fedloom.config import SPLITS
 from fedloom.config.decoding import ROUGES, TARGET_COUNTS
 from fedloom.corpus import Form
@@ -45,6 +47,8 @@ class ReplyValidator:
         """Return the size of the largest reply that this request can have."""
         if isinstance(request, messages.Mask):
             request = request.request
+        if isinstance(request, messages.SumLeftFactors | messages.SumRightFactors):
+            return _OVERHEAD_BYTES + 4 * self._factors(request).values_per_round
         if isinstance(request, messages.Train):
             assert self.layout
             return _OVERHEAD_BYTES + _UPDATE_BYTES_PER_WEIGHT * self.layout.trained
@@ -84,6 +88,10 @@ class ReplyValidator:
                 self._check_description(reply)
             case messages.Update():
                 self._check_update(request, reply)
+            case messages.LeftFactors():
+                _check_tensor(reply.values, (self._factors(request).left_size,), torch.float32)
+            case messages.RightFactors():
+                self._check_right_factors(request, reply)
             case messages.Masked():
                 self._check_masked(request, reply)
             case messages.MetricCounts():
@@ -121,12 +129,7 @@ class ReplyValidator:
     def _check_update(self, request: messages.Train, update: messages.Update) -> None:
         layout = self.layout
         assert layout
-        if update.count < 0:
-            raise ValueError("the count is negative")
-        if not math.isfinite(update.weight) or update.weight < 0:
-            raise ValueError("the weight is negative or not finite")
-        if (update.count == 0) != (update.weight == 0):
-            raise ValueError("only one of the count and the weight is zero")
+        _check_count_and_weight(update)
         if update.count == 0:
             return  # the site trained on nothing, so its tensors are not used
 
@@ -148,6 +151,18 @@ class ReplyValidator:
             _check_indices(update.places, layout.trained)
         decompressed = compression.decompress(update, layout.trained)
         _check_tensor(decompressed.values, (size,), torch.float32)
+
+    def _factors(self, request: messages.Train) -> PowerSGD:
+        assert self.layout and request.plan.rank
+        return PowerSGD(self.layout, request.plan.rank)
+
+    def _check_right_factors(self, request: messages.Train, reply: messages.RightFactors) -> None:
+        assert self.layout
+        _check_count_and_weight(reply)
+        _check_tensor(reply.values, (self._factors(request).right_size,), torch.float32)
+        sketcher = site_sketcher(self.layout, request.plan)
+        _check_tensor(reply.layer_norms, (len(sketcher.layers) if sketcher else 0,), torch.float32)
+        _check_tensor(reply.sample, (sketcher.sample_size if sketcher else 0,), torch.float32)
 
     def _check_head_sums(self, request: HeadRequest, sums: Reply) -> None:
         assert self.layout
@@ -180,6 +195,15 @@ class ReplyValidator:
         compute_metrics = self.task.report if request.full else self.task.scores
         if not compute_metrics(reply.counts):
             raise ValueError("the counts give no metrics")
+
+
+def _check_count_and_weight(update: messages.Update | messages.RightFactors) -> None:
+    if update.count < 0:
+        raise ValueError("the count is negative")
+    if not math.isfinite(update.weight) or update.weight < 0:
+        raise ValueError("the weight is negative or not finite")
+    if (update.count == 0) != (update.weight == 0):
+        raise ValueError("only one of the count and the weight is zero")
 
 
 def _check_site_info(info: messages.SiteInfo) -> None:

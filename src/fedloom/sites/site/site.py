@@ -19,7 +19,7 @@ from fedloom.data.load import Rows
 from fedloom.data.partition.row_keys import row_keys
 from fedloom.errors import quoted_list
 from fedloom.models import hub
-from fedloom.models.build import fingerprint
+from fedloom.models.digests import describe_difference, digest_for_copies
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol.messages import SiteInfo
 from fedloom.reporting.progress import Progress
@@ -32,6 +32,7 @@ from fedloom.sites.pki.kit import JOURNAL, STATE, Kit
 from fedloom.sites.site import job_checks
 from fedloom.sites.site.enforcer import PolicyEnforcer
 from fedloom.sites.site.job_checks import refuse_on_error
+from fedloom.sites.site.model_copy import ModelCopy
 from fedloom.sites.site.policy import Policy
 from fedloom.sites.site.site_data import read_site_rows, split_site_rows
 from fedloom.training.privacy_checks import check_separator
@@ -49,6 +50,7 @@ class SiteSession:
     enforcer: PolicyEnforcer
     initial_weights: Tensor
     state_folder: Path
+    model_copy: ModelCopy  # for low-rank rounds
 
 
 @dataclass
@@ -112,14 +114,17 @@ class Site:
             except UnreadableTextError as error:
                 self.progress.say(f"Error: {error}")
                 raise Refusal(f"the model cannot read its text, as {READS_ANY_SCRIPT[dataset.task]} may") from None
-        if fingerprint(simulation.runner) != job.fingerprint:
-            raise Refusal("its copy of the model is not the server's")
+        difference = describe_difference(digest_for_copies(simulation.runner, config), job.fingerprint or "")
+        if difference:
+            raise Refusal(f"its copy of the model is not the server's: {difference}")
         for note in simulation.notes:  # such as how many texts are cut, which the server is not told
             self.progress.say(note)
 
         client = self._build_client(config, dataset, simulation, state_folder)
         enforcer = PolicyEnforcer(client, self.policy, Journal(self.kit.path / JOURNAL))
-        return SiteSession(job, config, simulation, enforcer, simulation.runner.weights, state_folder)
+        pretrained = simulation.runner.weights
+        model_copy = ModelCopy(client.client, config, pretrained, state_folder, self.progress)
+        return SiteSession(job, config, simulation, enforcer, pretrained, state_folder, model_copy)
 
     def _build_client(
         self, config: Config, dataset: FederatedDataset, simulation: Simulation, state_folder: Path

@@ -8,7 +8,8 @@ from typing import Any, cast
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import serialization
 from fedloom.protocol.base import NotFinite, Reply, Request
-from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, Train
+from fedloom.protocol.messages import Ack, Declined, DeliverModel, GetSiteInfo, SumLeftFactors, Train
+from fedloom.protocol.sums import FromSums
 from fedloom.reporting.logs import log_error
 from fedloom.reporting.progress import Progress
 from fedloom.runs.files import atomic_write, wrap_io_errors
@@ -81,8 +82,7 @@ def _handle_request(site: Site, rpc: RpcClient, header: Header) -> Path | None:
         try:
             job = parse_job(header.get("job"))
             run_id = job.run
-            request = rpc.fetch_request(header)
-            check_request(site.policy, request)
+            request = _fetch_request(site, job, rpc, header)
             if isinstance(request, DeliverModel):
                 delivery_path = _save_delivery(request, site.session_for(job).state_folder)
                 reply = Ack()
@@ -102,12 +102,22 @@ def _handle_request(site: Site, rpc: RpcClient, header: Header) -> Path | None:
     return delivery_path
 
 
+def _fetch_request(site: Site, job: Job, rpc: RpcClient, header: Header) -> Request:
+    """Fetch a request that the policy permits. If it names its weights by the log of sums, compute those."""
+    message = rpc.fetch_request(header)
+    if isinstance(message, FromSums):
+        check_request(site.policy, message.request)
+        return site.session_for(job).model_copy.with_weights(message, rpc.fetch_sum)
+    check_request(site.policy, message)
+    return cast(Request, message)
+
+
 def _answer(site: Site, job: Job, request: Request) -> Reply:
     if isinstance(request, GetSiteInfo):
         return site.info_for(job)
     reply = site.session_for(job).enforcer.answer(request)
     inner_request = without_mask(request)
-    if isinstance(inner_request, Train):
+    if isinstance(inner_request, Train) and not isinstance(inner_request, SumLeftFactors):
         site.progress.say(f"Trained in round {inner_request.round} of {inner_request.plan.rounds}.")
     return reply
 
@@ -123,6 +133,7 @@ def _report(site: Site, delivery_path: Path, out: str | None, alone: bool) -> Pa
     """Write the site's run folder from a saved delivery, delete the delivery, and return the folder."""
     job = read_run_record(delivery_path.parent).job
     session = site.session_for(job)
+    session.model_copy.delete()
     delivery = serialization.from_bytes(delivery_path.read_bytes())
     folder = RunFolder(Path(out or site.kit.path / RUNS / f"{job.run}-round-{delivery.round}"))
     write_report(site, session, delivery, folder, alone)

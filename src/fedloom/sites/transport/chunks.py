@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedloom.protocol import serialization
-from fedloom.protocol.base import Request
+from fedloom.protocol.base import Message
 from fedloom.server.traffic import PART, is_sent_in_parts
 
 Listing = dict[str, Any]
@@ -25,7 +25,7 @@ class Chunker:
         self.parts: dict[str, memoryview] = {}
         self._digests_by_tensor: dict[tuple[int, int], tuple[Tensor, list[str]]] = {}  # all sites get the same
 
-    def listing(self, request: Request) -> Listing:
+    def listing(self, request: Message) -> Listing:
         """Split a request, and return the digests of its parts."""
         header, tensors = serialization.pack(request)
         large = {key: tensor for key, tensor in tensors.items() if is_sent_in_parts(tensor)}

@@ -49,6 +49,17 @@ class RpcClient:
         """Download the request that a header announces."""
         return self._assembler.request(request_header["request"])
 
+    def fetch_sum(self, name: str) -> bytes:
+        """Download an entry in the log of sums."""
+        data = bytearray()
+        while True:
+            header, part = self._call("sum", name=name, offset=len(data))
+            if header.get("is_withdrawn", True):
+                raise Withdrawn
+            data += part
+            if header.get("is_last", True):
+                return bytes(data)
+
     @contextlib.contextmanager
     def heartbeat(self) -> Iterator[None]:
         """Send heartbeats in the background, so that the server knows that the site is still there."""

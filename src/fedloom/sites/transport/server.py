@@ -4,17 +4,21 @@ A request is pending until it is answered or withdrawn, so a site that is restar
 """
 
 import hashlib
+import re
 import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedloom.errors import DamagedFileError
+from fedloom.protocol.sums import NAME_PATTERN
 from fedloom.runs.files import PRIVATE_FILE
+from fedloom.server.traffic import PART
 from fedloom.sites.pki.kit import KitInfo
 from fedloom.sites.transport.flare import VERSION, Header, Response
 
@@ -53,7 +57,8 @@ class RpcServer:
         self.sites = {name: SiteConnection() for name in info.sites}
         self.events: deque[tuple[str, str, str]] = deque(maxlen=1000)  # what happened, to whom, and why
         self.notice = ""  # what a site with no request is told
-        self.write_error: OSError | None = None  # in writing a reply
+        self.read_sum: Callable[[str], bytes | None] = lambda name: None  # an entry in the log of sums, by name
+        self.error: OSError | DamagedFileError | None = None  # in writing a reply, or in reading such an entry
         self.changed = threading.Condition()
         self._pending: Mapping[str, PendingRequest] = {}
         self._parts: Mapping[str, memoryview] = {}
@@ -107,6 +112,8 @@ class RpcServer:
                 case "part":
                     part = self._parts.get(str(header.get("digest"))) if name in self._pending else None
                     return {"is_withdrawn": part is None}, bytes(part or b"")
+                case "sum":
+                    return self._sum_part(name, header)
                 case "put":
                     return {"is_taken": self._put(name, header, data)}, b""
             return {}, b""
@@ -120,6 +127,20 @@ class RpcServer:
         if pending := self._unanswered(name):
             return {"ticket": pending.ticket, **pending.header}
         return {"notice": self.notice, "pause": 0 if is_long_poll else LONG_POLL_SECONDS / 10}
+
+    def _sum_part(self, name: str, header: Mapping[str, Any]) -> Response:
+        """Return a part of an entry in the log of sums, to a site that has a request to answer."""
+        sum_name = str(header.get("name"))
+        offset = header.get("offset")
+        data = None
+        if name in self._pending and re.fullmatch(NAME_PATTERN, sum_name) and isinstance(offset, int):
+            try:
+                data = self.read_sum(sum_name)
+            except DamagedFileError as error:
+                self.error = error
+        if data is None or not isinstance(offset, int):
+            return {"is_withdrawn": True}, b""
+        return {"is_withdrawn": False, "is_last": offset + PART >= len(data)}, data[offset : offset + PART]
 
     def _unanswered(self, name: str) -> PendingRequest | None:
         pending = self._pending.get(name)
@@ -147,7 +168,7 @@ class RpcServer:
                     if hashlib.file_digest(file, "sha256").hexdigest() != header.get("digest"):
                         pending.rejection = "a malformed reply: it does not match its digest"
             except OSError as error:
-                self.write_error = error
+                self.error = error
         pending.is_answered = True
         self.changed.notify_all()
         return not pending.rejection

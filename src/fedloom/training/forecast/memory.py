@@ -6,12 +6,12 @@ model-sized vectors, plus the most that any phase works in. benchmarks/forecasts
 
 import math
 
+from fedloom.algorithms import diagnostics
 from fedloom.algorithms.base import server_state_vectors
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
 from fedloom.models.flat_params import ParamLayout
-from fedloom.server import diagnostics
 from fedloom.simulation.simulation import Simulation, frozen_cache_tokens
 from fedloom.training.forecast.disk import personal_bytes
 from fedloom.training.forecast.record_bytes import results_bytes

@@ -7,11 +7,11 @@ import json
 import math
 from collections.abc import Iterable
 
+from fedloom.algorithms import diagnostics
 from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.data.dataset import FederatedDataset
 from fedloom.models.flat_params import ParamLayout
-from fedloom.server import diagnostics
 from fedloom.server.traffic import PART
 from fedloom.simulation.simulation import Simulation
 from fedloom.tasks.base import MAX_MATRIX_LABELS

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from fedloom.errors import DamagedFileError, FedloomError
-from fedloom.models.build import build_runner, fingerprint, has_base, save_adapter, save_base, save_model
+from fedloom.models.build import build_runner, has_base, save_adapter, save_base, save_model
+from fedloom.models.digests import fingerprint
 from fedloom.runs.files import atomic_folder, wrap_io_errors
 from fedloom.runs.folder import RunFolder
 from fedloom.tasks.registry import open_task

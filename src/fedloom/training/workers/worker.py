@@ -12,7 +12,8 @@ from fedloom.config.faults import Fault
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError
 from fedloom.models import memory
-from fedloom.models.build import build_runner, fingerprint
+from fedloom.models.build import build_runner
+from fedloom.models.digests import describe_difference, digest_for_copies
 from fedloom.models.tokens import Tokens
 from fedloom.runs.folder import RunFolder
 from fedloom.runtimes.collectives import WorkerGroup, WorkerLost, process_group
@@ -50,7 +51,7 @@ class WorkerInit:
             labels=dataset.label_names,
             gaps=[sorted(types) for types in dataset.unannotated_sets],
             caches_frozen=runner.caches_frozen,
-            fingerprint=fingerprint(runner),
+            fingerprint=digest_for_copies(runner, config),
             client_factory=client_factory,
             ranks=ranks,
             folder=str(folder.path.absolute()),
@@ -95,9 +96,10 @@ def _build_runtime(group: WorkerGroup, init: WorkerInit, local_rank: int) -> Dis
     config = validate(Config, options)
     task, text_tokenizer = open_task(config, init.form, init.labels, init.gaps)
     runner = build_runner(config, text_tokenizer.tokenizer, task.head)
-    if fingerprint(runner) != init.fingerprint:
+    difference = describe_difference(digest_for_copies(runner, config), init.fingerprint)
+    if difference:
         raise FedloomError(
-            f"Its copy of {config.model} is not the first worker's. Put the same files on every machine."
+            f"Its copy of {config.model} is not the first worker's: {difference}. Put the same files on every machine."
         )
     memory.fit_to_memory(runner, config, init.client_factory.examples.tokens)
     runner.caches_frozen = init.caches_frozen

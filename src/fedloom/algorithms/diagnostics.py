@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedloom import seeds
+from fedloom.config.plan import Plan
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
 
 _VALUES_A_ROUND = 2**20  # over all clients, so that neither memory nor disk grows much with their number
 _MIN_SAMPLE = 2**10
 _MAX_SAMPLE = 2**15
+SITE_SAMPLE = 2**11  # in low-rank rounds a site sends its own sample, which must be small beside its factors
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,13 @@ def _dense_size(layout: ParamLayout) -> int:
 class UpdateSketcher:
     """Makes the sketches of a run. Weight decay is left out, since it is the same for all clients."""
 
-    def __init__(self, layout: ParamLayout, clients: int, seed: int) -> None:
+    def __init__(self, layout: ParamLayout, clients: int, seed: int, max_sample: int = _MAX_SAMPLE) -> None:
         self.clients = clients
+        self.sample_size = min(sample_size(layout, clients), max_sample)
         self._ranges = _layer_ranges(layout)
         self.layers = list(dict.fromkeys(layer for layer, _ in self._ranges))
         generator = seeds.generator(seed, "probe")
-        indices = generator.choice(_dense_size(layout), sample_size(layout, clients), replace=False)
+        indices = generator.choice(_dense_size(layout), self.sample_size, replace=False)
         self._indices = torch.from_numpy(indices).sort().values
 
     def sketch(self, values: Tensor) -> UpdateSketch:
@@ -72,6 +75,13 @@ class UpdateSketcher:
         for layer, indices in self._ranges:
             norms[layer] = math.hypot(norms[layer], l2_norm(values[indices]))
         return UpdateSketch(list(norms.values()), values[self._indices.to(values.device)].cpu())
+
+
+def site_sketcher(layout: ParamLayout, plan: Plan) -> UpdateSketcher | None:
+    """Return what a site sketches its own gradient with in low-rank rounds, or None if the plan has no diagnostics."""
+    if plan.hides_clients:
+        return None
+    return UpdateSketcher(layout, clients=1, seed=plan.seed, max_sample=SITE_SAMPLE)
 
 
 def _layer_ranges(layout: ParamLayout) -> list[tuple[str, slice]]:

@@ -1,0 +1,90 @@
+"""Digests of a model: one by which a run knows its own again, and one by which machines compare their copies."""
+
+import hashlib
+import json
+from collections.abc import Container
+from typing import Any
+
+import torch
+import xxhash
+
+from fedloom.config import Config
+from fedloom.models.load import is_drawn, quietly
+from fedloom.models.runner import ModelRunner
+
+_PARTS = ("weights", "config", "tokenizer")
+_INCIDENTAL_CONFIG_KEYS = ("_name_or_path", "architectures", "dtype", "transformers_version")
+_PROBE_TEXT = "Dr. O'Neil gave  2.5 mg\tof NaCl (i.v.) to Zoë, 病人 №7.\nNo side-effects!"
+
+
+def fingerprint(runner: ModelRunner, saved: Container[str] | None = None) -> str:
+    """Return a digest of what a checkpoint leaves out and so relies on: the vocabulary, shapes and frozen weights.
+
+    `saved` names the weights that the checkpoint holds, if it is another run's.
+    """
+    if saved is None:
+        saved = runner.layout.slots
+    vocabulary = sorted(runner.tokenizer.get_vocab().items())
+    digest = hashlib.sha256(repr(vocabulary).encode())
+    for name, parameter in sorted(runner.model.named_parameters()):
+        digest.update(f"{name}{tuple(parameter.shape)}".encode())
+        if name not in saved:
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def digest_for_copies(runner: ModelRunner, config: Config) -> str:
+    """Return digests of the pretrained model's weights, its config and its tokenizer, joined by dots."""
+    if not config.release.digests_whole_model:
+        return fingerprint(runner)
+    settings = (_config_settings(runner.model.config), _tokenizer_settings(runner.tokenizer))
+    digests = [xxhash.xxh3_128_hexdigest(json.dumps(each, sort_keys=True, default=str).encode()) for each in settings]
+    return ".".join([_weights_digest(runner), *digests])
+
+
+def describe_difference(digest: str, other: str) -> str | None:
+    """Return which parts differ between two results of `digest_for_copies`, or None if none does."""
+    if digest == other:
+        return None
+    pairs = zip(_PARTS, digest.split("."), other.split("."), strict=False)
+    return "they differ in their " + " and ".join(part for part, ours, theirs in pairs if ours != theirs)
+
+
+def _weights_digest(runner: ModelRunner) -> str:
+    """Return a digest of all the weights, but those that are drawn at random and then trained.
+
+    Kinds of CPU round a random draw differently. A site compares those weights with a tolerance, or is sent them.
+    """
+    digest = xxhash.xxh3_128()  # it finds mistakes. A site that lies about its copy need not forge it
+    for name, parameter in sorted(runner.model.named_parameters()):
+        digest.update(f"{name}{tuple(parameter.shape)}".encode())
+        if not (is_drawn(parameter) and name in runner.layout.slots):
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _config_settings(model_config: Any) -> dict[str, Any]:
+    """Return the settings that are not their architecture's defaults. A later transformers may add more of those."""
+    defaults = {}
+    if not model_config.has_no_defaults_at_init:
+        with quietly():
+            defaults = type(model_config)().to_dict()
+    settings = {key: value for key, value in model_config.to_dict().items() if value != defaults.get(key)}
+    for key in _INCIDENTAL_CONFIG_KEYS:
+        settings.pop(key, None)
+    return settings
+
+
+def _tokenizer_settings(tokenizer: Any) -> dict[str, Any]:
+    """Return all that decides which tokens a text becomes."""
+    settings = {
+        "special tokens": tokenizer.special_tokens_map,
+        "chat template": tokenizer.chat_template,
+        "truncation side": tokenizer.truncation_side,
+    }
+    if not tokenizer.is_fast:  # its rules are code, so only its results can be compared
+        return settings | {"vocabulary": tokenizer.get_vocab(), "probe": tokenizer.tokenize(_PROBE_TEXT)}
+    rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    for key in ("truncation", "padding", "version"):  # the first two are those of the last call
+        del rules[key]
+    return settings | {"rules": rules}
