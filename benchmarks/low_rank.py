@@ -80,9 +80,7 @@ def compare(args, dataset):
 def main():
     parser = trials.parser(__doc__)
     parser.add_argument("datasets", nargs="+", choices=DATASETS)
-    parser.add_argument(
-        "--only", nargs="+", default=COMPARED, choices=COMPARED
-    )
+    parser.add_argument("--only", nargs="+", default=COMPARED, choices=COMPARED)
     parser.add_argument("--tune", nargs="+", metavar="SETTING")
     args = parser.parse_args()
     for dataset in args.datasets:

@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedloom.algorithms.planning import plan_rounds
 from fedloom.client.sampler import passes
 from fedloom.models.load import load_model
 from fedloom.models.process_settings import tune_process
@@ -45,7 +44,7 @@ class Workload:
         self.simulation = simulation = build_simulation(self.config, dataset)
         self.runner, self.federation = simulation.runner, simulation.build_federation(self.config, RunFolder(Path()))[0]
         described = self.federation.clients.described.values()
-        self.plan, _ = plan_rounds(self.config, simulation.task_defaults, described, self.runner.trainable.shape)
+        self.plan, _ = simulation.plan_rounds(self.config, described)
         self.start = self.runner.weights.clone()
         self.stock = load_model(self.config.model, simulation.task.head, dropout=self.config.dropout, new_head=True)
         self.stock.to(self.runner.device).train()

@@ -91,19 +91,13 @@ def train(topics, quick, tmp_path):
 
 @pytest.fixture
 def interrupted(train, monkeypatch, tmp_path):
+    import crashing
+
     import fedloom
-    from fedloom.runs.writer import RunWriter
 
     def run(*data, **options):
-        commit = RunWriter.commit
-
-        def stop_in_round_2(self, state, *rest):
-            if state["round"] == 2:
-                raise KeyboardInterrupt
-            commit(self, state, *rest)
-
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(RunWriter, "commit", stop_in_round_2)
+            crashing.interrupt_in_round(patch, 2)
             train(*data, rounds=3, **options)
         return fedloom.Run(tmp_path / "run")
 

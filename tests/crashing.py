@@ -1,4 +1,4 @@
-"""Runs that are killed. These are the targets of child processes."""
+"""Runs that are interrupted or killed. The killed ones are the targets of child processes."""
 
 import os
 import signal
@@ -6,6 +6,23 @@ import threading
 from itertools import count
 
 import fedloom
+from fedloom.runs.writer import RunWriter
+
+
+def interrupt_in_round(patch, round, once_saved=False):
+    """Raise KeyboardInterrupt just before, or just after, a dense or a low-rank run saves this round."""
+
+    def interrupting(commit):
+        def commit_or_stop(self, state, *rest):
+            if once_saved or state["round"] != round:
+                commit(self, state, *rest)
+            if state["round"] == round:
+                raise KeyboardInterrupt
+
+        return commit_or_stop
+
+    for name in ("commit", "commit_sums"):
+        patch.setattr(RunWriter, name, interrupting(getattr(RunWriter, name)))
 
 
 def die():

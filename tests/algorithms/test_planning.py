@@ -5,25 +5,29 @@ from fedloom.algorithms.label_skew import label_skew
 from fedloom.algorithms.planning import plan_baseline, plan_rounds
 from fedloom.config import Config
 from fedloom.config.task_defaults import TASK_DEFAULTS
+from fedloom.models.flat_params import build_layout
 from fedloom.models.trainable import ModelShape
 from fedloom.protocol.messages import Description
 
 ALIKE, SORTED, SMALL = [[900, 900]] * 10, [[600, 0], [0, 600]] * 5, [[10, 10]] * 300
+LAYOUT = build_layout({"layer.weight": (384, 384), "layer.bias": (384,)}, None, None)
+DENSE = {"compress": "none"}
 
 
 def plan(counts, **options):
     clients = [Description({"train": sum(labels)}, {}, labels, sum(labels)) for labels in counts]
-    return plan_rounds(Config(**options), TASK_DEFAULTS["label"], clients, ModelShape(384, 6))
+    return plan_rounds(Config(**options), TASK_DEFAULTS["label"], clients, ModelShape(384, 6), LAYOUT)
 
 
 @pytest.mark.parametrize(
     ("counts", "options", "algorithm", "why"),
     [
-        (ALIKE, {}, "fedavg", "label mixes are alike (skew 0.00)"),
+        (ALIKE, {}, "fedsgd", "low-rank rounds are small"),
+        (ALIKE, DENSE, "fedavg", "label mixes are alike (skew 0.00)"),
         (SORTED, {}, "fedsgd", "label mixes differ (skew 0.48)"),
         (SORTED, {"rounds": 3}, "fedavg", "--rounds 3 is too few"),
         (SORTED, {"epochs": 1}, "fedavg", "too many passes"),
-        (SMALL, {}, "fedsgd", "too few rows"),
+        (SMALL, DENSE, "fedsgd", "too few rows"),
         (SORTED, {"algorithm": "fedavg"}, "fedavg", "as asked"),
     ],
 )
@@ -31,6 +35,26 @@ def test_auto_chooses_and_says_why(counts, options, algorithm, why):
     chosen, reason = plan(counts, **options)
     assert chosen.algorithm == algorithm
     assert why in reason
+
+
+@pytest.mark.parametrize(
+    ("options", "compress"),
+    [
+        ({}, "lowrank:2"),
+        ({"compress": "lowrank"}, "lowrank:2"),
+        ({"compress": "lowrank:7", "rounds": 3}, "lowrank:7"),
+        ({"fraction": 0.1}, "lowrank:2"),
+        ({"fraction": 0.002}, "none"),  # a client would fetch 500 rounds of sums for each round that it trains in
+        ({"compress": "none"}, "none"),
+        ({"compress": "int8"}, "int8"),
+        ({"algorithm": "fedavg"}, "none"),
+        ({"aggregate": "median"}, "none"),
+        ({"dp": "example", "epsilon": 8}, "none"),
+        ({"defaults": "0.1"}, "none"),
+    ],
+)
+def test_auto_takes_low_rank_rounds_for_fedsgd_where_they_save_bytes(options, compress):
+    assert plan(SORTED, **options)[0].compress == compress
 
 
 def test_what_the_user_sets_is_kept():
@@ -74,4 +98,4 @@ def test_patience_gets_validations_to_count():
 def test_fedsgd_takes_a_higher_rate_with_more_labels(labels, rate):
     clients = [Description({"train": labels}, {}, [1] * labels, labels)]
     config = Config(algorithm="fedsgd", task="classify", head_rows=100, best_by="loss")
-    assert plan_rounds(config, TASK_DEFAULTS["label"], clients, ModelShape(384, 6))[0].lr == rate
+    assert plan_rounds(config, TASK_DEFAULTS["label"], clients, ModelShape(384, 6), LAYOUT)[0].lr == rate

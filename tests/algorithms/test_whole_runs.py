@@ -155,6 +155,7 @@ CONFLICTING = [
     {"algorithm": "scaffold", "aggregate": "median"},
     {"algorithm": "scaffold", "compress": "int8"},
     {"compress": "topk", "aggregate": "trimmed:0.1"},
+    {"compress": "lowrank", "algorithm": "fedavg"},
     {"selection": "size"},
     {"task": "lm", "personalize": "head"},
     {"algorithm": "ditto", "personalize": "head"},

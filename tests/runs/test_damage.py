@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import crashing
 import pytest
 import tiny
 import torch
@@ -15,7 +16,6 @@ import fedloom
 from fedloom import FedloomError
 from fedloom.runs import checkpoints
 from fedloom.runs.folder import RunFolder
-from fedloom.runs.writer import RunWriter
 
 TEXTS = ["fruit1 word3", "sport2 tool1 word9"]
 
@@ -50,15 +50,8 @@ def stopped_after(train, monkeypatch, tmp_path):
     """Return a run of 5 rounds that was stopped just after it saved the given round."""
 
     def run(last_round, **options):
-        commit = RunWriter.commit
-
-        def commit_and_stop(self, state, *rest):
-            commit(self, state, *rest)
-            if state["round"] == last_round:
-                raise KeyboardInterrupt
-
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(RunWriter, "commit", commit_and_stop)
+            crashing.interrupt_in_round(patch, last_round, once_saved=True)
             train(rounds=5, **options)
         return RunFolder(tmp_path / "run")
 

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import crashing
 import pytest
 import samples
 import tiny
@@ -225,18 +226,10 @@ def test_a_site_that_was_away_at_the_end_is_handed_the_model_later(threads, cli)
 def test_an_interrupted_server_resumes_under_the_same_command_without_counting_duplicates_again(
     threads, train, monkeypatch, tmp_path
 ):
-    from fedloom.runs.writer import RunWriter
-
-    options, commit = SAME | {"rounds": 2, "dedup": "reweight", "secure": True}, RunWriter.commit
-
-    def stop_in_round_2(self, state, *rest):
-        if state["round"] == 2:
-            raise KeyboardInterrupt
-        commit(self, state, *rest)
-
+    options = SAME | {"rounds": 2, "dedup": "reweight", "secure": True}
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RunWriter, "commit", stop_in_round_2)
+        crashing.interrupt_in_round(patch, 2)
         threads.serve(out=None, **options)
     (folder,) = (tmp_path / "runs").iterdir()
     with pytest.raises(fedloom.FedloomError, match="holds a run with another --seed"):
