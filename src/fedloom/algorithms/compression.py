@@ -14,6 +14,17 @@ _DEFAULT_TOP_K_SHARE = 0.01
 _FORMATS = {"int8": (torch.int8, 127), "fp16": (torch.float16, 2**14)}  # the type, and a block's largest value in it
 
 
+def bytes_per_value(spec: str) -> float:
+    """Return the bytes that an upload takes for each value of the whole update, under this --compress."""
+    scale_bytes = torch.float32.itemsize / _BLOCK
+    if spec in _FORMATS:
+        dtype, _ = _FORMATS[spec]
+        return dtype.itemsize + scale_bytes
+    if spec.startswith("topk"):
+        return _top_k_share(spec) * (torch.float16.itemsize + scale_bytes + torch.int32.itemsize)
+    return torch.float32.itemsize
+
+
 def quantise(update: Update, kind: str) -> Update:
     """Return the update in fp16 or int8. Updates lie far below fp16's normal range, so both are scaled by block."""
     dtype, largest = _FORMATS[kind]
@@ -31,8 +42,7 @@ def keep_largest(update: Update, residual: Tensor, spec: str) -> Update:
 
     This is top-k with error feedback (Stich et al. 2018). `residual` holds this update and all that is still unsent.
     """
-    share = float(spec.partition(":")[2] or _DEFAULT_TOP_K_SHARE)
-    count = max(round(share * len(residual)), 1)
+    count = max(round(_top_k_share(spec) * len(residual)), 1)
     indices = _top_k_indices(residual, count)
     sent = quantise(replace(update, values=residual[indices], token_ids=None), "fp16")
     residual[indices] -= decompress(sent, count).values
@@ -49,6 +59,10 @@ def decompress(update: Update, size: int) -> Update:
     if update.places is not None:
         values = values.new_zeros(size).index_put_((update.places,), values)
     return replace(update, values=values, scales=None, places=None)
+
+
+def _top_k_share(spec: str) -> float:
+    return float(spec.partition(":")[2] or _DEFAULT_TOP_K_SHARE)
 
 
 def _top_k_indices(values: Tensor, count: int) -> Tensor:

@@ -69,6 +69,11 @@ class UpdateSketcher:
         indices = generator.choice(_dense_size(layout), self.sample_size, replace=False)
         self._indices = torch.from_numpy(indices).sort().values
 
+    @property
+    def size(self) -> int:
+        """How many values a sketch holds."""
+        return self.sample_size + len(self.layers)
+
     def sketch(self, values: Tensor) -> UpdateSketch:
         """Return the sketch of an update's values."""
         norms = dict.fromkeys(self.layers, 0.0)

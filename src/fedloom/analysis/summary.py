@@ -76,6 +76,7 @@ def summarize(folder: RunFolder) -> dict[str, Any]:
         "skipped": _skipped_rows(manifest),
         "left_out": manifest["left_out"],
         "near_copies": manifest.get("near_copies"),
+        "traffic": manifest.get("traffic"),
         "final_bytes_down": manifest.get("final_bytes_down", 0),
         "peak_memory_mb": manifest.get("peak_memory_mb"),
         "notes": manifest["notes"] + _test_notes(best_results),

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.runs.locations import Location
 from fedloom.simulation.inputs import gather_inputs
-from fedloom.simulation.inspection import inspect_inputs
+from fedloom.training.inspection import inspect_inputs
 
 
 def inspect(
@@ -21,7 +21,8 @@ def inspect(
         **options: Those of `train`. They override the ones in `config`.
 
     Returns:
-        What `fedloom inspect --json` prints: the task, the labels, each client's rows, the lengths, and warnings.
+        What `fedloom inspect --json` prints: the task, the labels, each client's rows, the lengths, a site's
+        traffic, and warnings.
 
     Raises:
         FedloomError: If an option is wrong, or the data cannot be read.

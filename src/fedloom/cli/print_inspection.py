@@ -5,7 +5,7 @@ from typing import Any
 
 from fedloom.cli.tables import Columns, print_columns, print_line, print_paragraph, print_rows
 from fedloom.errors import counted
-from fedloom.reporting.format import describe_columns
+from fedloom.reporting.format import describe_columns, describe_traffic
 
 LABEL_MIX = "Label mix"
 _CLUSTER_MIX = "Cluster mix"
@@ -28,6 +28,8 @@ def print_inspection(inspection: dict[str, Any]) -> None:
     if inspection["labels"]:
         skew = f"Label skew: {inspection['label_skew']:.2f}, where 0 is IID and near 1 no label is shared."
         notes = [skew, *notes]
+    if inspection["traffic"]:
+        notes = [*notes, _traffic_sentence(inspection["traffic"])]
     print_paragraph(notes)
 
 
@@ -81,6 +83,11 @@ def _print_labels(inspection: Mapping[str, Any]) -> None:
         total = inspection["rows"]
     rows = [(label, counts[label], f"{counts[label] / total:.1%}") for label in _most_common_first(counts)]
     print_rows(["Label", unit, "Share"], rows)
+
+
+def _traffic_sentence(traffic: Mapping[str, Any]) -> str:
+    run = f"With {traffic['model']} and {counted(traffic['rounds'], 'round')}"
+    return f"{run}, a site would {describe_traffic(traffic)}."
 
 
 def _rows_by_cluster(client: Mapping[str, Any]) -> dict[str, int]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,6 +46,23 @@ from fedloom.tasks.seq2seq import Seq2Seq
 from fedloom.tasks.tag import Tag
 
 _RESIDUAL = "kept"  # the key of what top-k has not yet sent, in a client's stored state
+
+
+def describe_examples(task: Task, examples: Mapping[Split, Examples], tokenizer: Any) -> Description:
+    """Return how much data a client with these examples holds."""
+    training = examples["train"]
+    target_counts = None
+    if isinstance(task, Seq2Seq):
+        target_counts = task.target_counts(training, tokenizer)
+    return Description(
+        rows={split: each.rows for split, each in examples.items()},
+        tokens={split: int(each.tokens.sizes.sum()) for split, each in examples.items()},
+        labels=task.label_counts(training),
+        examples=len(training),
+        adjacent_tags=task.adjacent_tags(training) if isinstance(task, Tag) else None,
+        weight=math.ceil(training.weight_of(np.arange(len(training)))),
+        target_counts=target_counts,
+    )
 
 
 @dataclass
@@ -100,19 +118,7 @@ class Client:
 
     def describe(self) -> Description:
         """Return how much data the client holds."""
-        training = self.examples["train"]
-        target_counts = None
-        if isinstance(self.task, Seq2Seq):
-            target_counts = self.task.target_counts(training, self.runner.tokenizer)
-        return Description(
-            rows={split: examples.rows for split, examples in self.examples.items()},
-            tokens={split: int(examples.tokens.sizes.sum()) for split, examples in self.examples.items()},
-            labels=self.task.label_counts(training),
-            examples=len(training),
-            adjacent_tags=self.task.adjacent_tags(training) if isinstance(self.task, Tag) else None,
-            weight=math.ceil(training.weight_of(np.arange(len(training)))),
-            target_counts=target_counts,
-        )
+        return describe_examples(self.task, self.examples, self.runner.tokenizer)
 
     def _evaluate(self, request: Evaluate) -> MetricCounts:
         examples = self.examples[request.split]

@@ -11,9 +11,9 @@ from fedloom.models.device import configure_machine
 from fedloom.models.fast.selection import choose_runner
 from fedloom.models.generation import build_generation_config
 from fedloom.models.heads import Head, can_keep_head
-from fedloom.models.load import load_model, load_model_config, quietly
+from fedloom.models.load import empty_model, load_model, load_model_config, quietly
 from fedloom.models.runner import ModelRunner
-from fedloom.models.trainable import choose_trainable, reads_last_token
+from fedloom.models.trainable import TrainableParams, choose_trainable, reads_last_token
 
 # `lora` is imported where it is needed, since peft takes seconds to import.
 
@@ -57,6 +57,17 @@ def build_runner(
         lora.add_adapters(model, config, head)
     trainable = choose_trainable(model, config, is_generative)
     return choose_runner(model, tokenizer, trainable, machine, head, config)
+
+
+def trainable_without_weights(config: Config, head: Head) -> TrainableParams:
+    """Return what a run would train, from the model's config alone. No weights are fetched or made."""
+    model = empty_model(load_model_config(config.model, head, config.revision), head, config.pooling)
+    if config.tune == "lora":
+        from fedloom.models import lora
+
+        with torch.device("meta"):
+            lora.add_adapters(model, config, head)
+    return choose_trainable(model, config, is_generative=not head.labels)
 
 
 def _share_padding_token(model: Any, tokenizer: Any) -> None:

@@ -152,12 +152,24 @@ def load_model_config(name: str, head: Head, revision: str | None = None) -> Any
     return model_config
 
 
-def empty_last_layer(model_config: Any, head: Head) -> torch.nn.Linear:
-    """Return a classifier's or a tagger's last layer without weights, which are not loaded. Raise if it has none."""
+def empty_model(model_config: Any, head: Head, pooling_name: str | None = None) -> Any:
+    """Return the model on the meta device, where its parameters have shapes and no values.
+
+    With `pooling_name`, a classifier has the layers that `load_model` would leave it.
+    """
     model_config = copy.deepcopy(model_config)
     _set_labels(model_config, head)
+    pools_mean = pooling_name is not None and _set_pooling(model_config, head, pooling_name)
     with _BUILD_LOCK, quietly(), seeded(torch.device("cpu"), 0), torch.device("meta"):
-        last = last_layer(_auto_class(head).from_config(model_config, trust_remote_code=False))
+        model = _auto_class(head).from_config(model_config, trust_remote_code=False)
+        if pools_mean:
+            pooling.use_mean(model, is_export=False)
+    return model
+
+
+def empty_last_layer(model_config: Any, head: Head) -> torch.nn.Linear:
+    """Return a classifier's or a tagger's last layer without weights, which are not loaded. Raise if it has none."""
+    last = last_layer(empty_model(model_config, head))
     if last is None:
         raise FedloomError(
             f"The head of a {model_config.model_type} model does not end in a linear layer with an output for each "
@@ -204,10 +216,8 @@ def load_model(
     _set_labels(model_config, head)
     if dropout is not None:
         _set_dropout(model_config, dropout)
-    pools_mean = head.kind == "sequence" and pooling.configure(model_config, pooling_name)
     is_mean_export = pooling.is_mean_export(model_config)
-    if is_mean_export:
-        pooling.unmark_export(model_config, drop_layer=pools_mean or head.kind != "sequence")
+    pools_mean = _set_pooling(model_config, head, pooling_name)
     auto_class = _auto_class(head)
     weights_seed = seeds.derive(seed, "weights")
     if scratch:
@@ -266,6 +276,14 @@ def _set_labels(model_config: Any, head: Head) -> None:
         model_config.problem_type = "multi_label_classification"
     else:
         model_config.problem_type = "single_label_classification"
+
+
+def _set_pooling(model_config: Any, head: Head, pooling_name: str) -> bool:
+    """Set the config for --pooling, and return whether the model is a classifier that takes the mean."""
+    pools_mean = head.kind == "sequence" and pooling.configure(model_config, pooling_name)
+    if pooling.is_mean_export(model_config):
+        pooling.unmark_export(model_config, drop_layer=pools_mean or head.kind != "sequence")
+    return pools_mean
 
 
 def _set_dropout(model_config: Any, dropout: float) -> None:

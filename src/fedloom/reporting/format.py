@@ -116,3 +116,11 @@ def format_bytes(count: float) -> str:
     if count >= 1e6:
         return f"{count / 1e6:.0f} MB"
     return f"{count / 1e3:.0f} kB"
+
+
+def describe_traffic(traffic: Mapping[str, Any]) -> str:
+    """Return the forecast of a site's traffic as the end of a sentence."""
+    sent = format_bytes(traffic["bytes_up"])
+    received = format_bytes(traffic["bytes_down"])
+    duration = format_duration(traffic["hours"] * _HOUR)
+    return f"send about {sent} and receive {received}, which takes {duration} at --link {traffic['link']:g} Mbit/s"

@@ -54,7 +54,7 @@ class LowRankServer:
         self._plan = plan
         self._factors = self.replica.factors
         sketcher = site_sketcher(federation.layout, plan)
-        sketch_values = sketcher.sample_size + len(sketcher.layers) if sketcher else 0
+        sketch_values = sketcher.size if sketcher else 0
         self._upload_bytes = weights.element_size() * (self._factors.values_per_round + sketch_values)
         if not federation.is_on_sites:
             self.replica.state[ERROR] = zeros(federation.layout.trained, weights.device)

@@ -201,6 +201,8 @@ def _round_overhead(federation: Federation, plan: Plan, timings: _Timings) -> fl
         server_vectors = 1
         step_seconds += 2 * timings.vector_add  # the client's optimiser
     client_seconds = plan.fraction * (steps * step_seconds + 3 * updates * timings.vector_add)
+    if plan.rank:  # the errors are added to, multiplied twice and subtracted from, and the gradient is expanded
+        return float(client_seconds + (2 * server_vectors + 5) * timings.vector_add)
     write_seconds = 4 * federation.layout.trained / _DISK_BYTES_PER_SECOND  # of one fp32 vector
     return float(client_seconds + server_vectors * (2 * timings.vector_add + write_seconds))
 

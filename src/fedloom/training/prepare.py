@@ -17,6 +17,7 @@ from fedloom.config.task_defaults import with_imbalance_defaults
 from fedloom.data.dataset import FederatedDataset
 from fedloom.errors import FedloomError
 from fedloom.models.digests import fingerprint
+from fedloom.reporting.format import describe_traffic
 from fedloom.runs.config_file import with_absolute_paths
 from fedloom.server.decoding import first_decoding
 from fedloom.server.dp_budget import calibrate_noise
@@ -25,6 +26,7 @@ from fedloom.server.roles import Roster
 from fedloom.simulation.inputs import data_warnings, near_copies_in, near_copy_warnings
 from fedloom.simulation.simulation import Simulation, rows_in_use
 from fedloom.training.canaries import check_canaries
+from fedloom.training.forecast.traffic import TrafficForecast, forecast_traffic
 from fedloom.training.fork import resolve_fork
 from fedloom.training.manifest import check_same_model
 from fedloom.training.personalization import check_personal
@@ -55,12 +57,20 @@ class PreparedRun:
         """How many test rows have a near copy in training, or None where they are not counted."""
         return near_copies_in(self.config, rows_in_use(self.simulation.dataset_as_read, self.roster.roles))
 
+    @cached_property
+    def traffic(self) -> TrafficForecast:
+        """The forecast of one site's traffic."""
+        clients = self.federation.clients.described.values()
+        return forecast_traffic(self.config, self.plan, self.federation.layout, clients)
+
     def notes(self) -> list[str]:
         """Return what a new run says about its set-up."""
         dataset = self.simulation.dataset_as_read
         notes = describe_setup(
             self.config, self.simulation, self.federation, self.roster, self.plan, self.algorithm_reason
         )
+        subject = "Each site will" if self.federation.is_on_sites else "As a real site, a client would"
+        notes.append(f"{subject} {describe_traffic(asdict(self.traffic))}.")
         notes += self.fork_notes
         notes += describe_privacy(self.config, self.plan, self.simulation, self.federation, self.roster)
         if dataset.clients:  # a server of real sites sees none of their rows

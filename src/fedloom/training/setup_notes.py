@@ -101,4 +101,6 @@ def _describe_plan(plan: Plan, algorithm_reason: str) -> list[str]:
     rounds = counted(plan.rounds, "round")
     epochs = "one epoch" if plan.epochs == 1 else f"{plan.epochs:.3g} epochs"
     notes.append(f"Plan: {rounds} of {epochs} over a client's rows, at a learning rate of {plan.lr:g}.")
+    if plan.rank:
+        notes.append(f"Gradients are sent as factors of rank {plan.rank} (PowerSGD), and no weights are sent.")
     return notes

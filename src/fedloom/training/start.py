@@ -1,6 +1,6 @@
 """Start a new simulation."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -52,6 +52,7 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
         resolved = run.resolved_config()
         manifest = manifest_of(resolved, simulation, run.roster)
         manifest["near_copies"] = run.near_copies
+        manifest["traffic"] = asdict(run.traffic)
         manifest["given"] = sorted(given.model_fields_set)
         manifest["notes"] = reading_notes + choice.notes + setup_notes
         manifest["candidates"] = choice.records()

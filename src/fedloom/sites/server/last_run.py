@@ -13,7 +13,7 @@ from fedloom.runs.locations import Location
 from fedloom.runs.writer import locked
 from fedloom.sites.pki.kit import LAST_RUN, Kit, read_kit_json
 
-_WAITING_OPTIONS = ("quorum", "deadline", "grace")  # these may change when a run is resumed
+_WAITING_OPTIONS = ("quorum", "deadline", "grace", "link")  # these may change when a run is resumed
 
 
 class _LastRun(BaseModel):

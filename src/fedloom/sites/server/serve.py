@@ -124,6 +124,7 @@ def _train(
     row_count = sum(client["rows"] for client in manifest["clients"])
     manifest["sources"] = [_sites_source(config, row_count, sites_have_pairs), *manifest["sources"]]
     manifest["served"] = _served_record(kit, session.runtime.job, given, run.roster)
+    manifest["traffic"] = asdict(run.traffic)
     manifest["given"] = sorted(given)
     manifest["notes"] = earlier_notes + notes
     manifest["candidates"] = choice.records()

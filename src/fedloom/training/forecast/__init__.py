@@ -1,1 +1,1 @@
-"""Forecast the memory and the disk that a run needs."""
+"""Forecast the memory, the disk and the traffic that a run needs."""

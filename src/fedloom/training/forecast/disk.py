@@ -11,15 +11,18 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedloom.algorithms.base import server_state_vectors
+from fedloom.algorithms.low_rank import PowerSGD
 from fedloom.config import Config
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
+from fedloom.models.flat_params import ParamLayout
 from fedloom.models.runner import ModelRunner
 from fedloom.models.trainable import head_parts
 from fedloom.simulation.simulation import Simulation
 from fedloom.training.forecast import record_bytes
 from fedloom.training.forecast.record_bytes import BLOCK, header_bytes
 from fedloom.training.forecast.sizes import FP32_BYTES, DataSizes, Sites, client_state_bytes, data_sizes
+from fedloom.training.forecast.traffic import head_sums_bytes
 from fedloom.training.personalization import personal_tune
 
 _KEPT_CHECKPOINTS = 4  # the last two rounds, and the best with the round before it
@@ -35,6 +38,15 @@ class DiskForecast:
     most: int
 
 
+@dataclass(frozen=True)
+class _Checkpoints:
+    """The bytes in checkpoints/."""
+
+    least: int
+    kept: int  # at most, between two saves
+    replaced: int  # of the older files, which stay until the newer ones are whole
+
+
 def forecast_disk(config: Config, plan: Plan, simulation: Simulation, sites: Sites | None = None) -> DiskForecast:
     """Return bounds on the size of a new run's folder, with the files that are only there while one is replaced.
 
@@ -48,22 +60,35 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation, sites: Sit
     if plan.dp == "client":  # Poisson sampling may draw them all
         participants = client_count
 
-    weights = FP32_BYTES * layout.size
-    update = FP32_BYTES * layout.trained
-    optimizer = server_state_vectors(plan) * update
+    if plan.rank:
+        checkpoints = _low_rank_checkpoints(plan, layout, sizes, is_fork=bool(config.fork))
+    else:
+        checkpoints = _dense_checkpoints(plan, layout, sizes)
     client_state = client_state_bytes(plan, layout)
     state_files = 0
     if plan.keeps_state and sizes.is_simulated:
         state_files = min(_KEPT_CLIENT_STATES * client_count, plan.rounds * participants)
     stored_updates = 0
     if plan.aggregate != "mean" and plan.rounds:  # a round's updates wait on disk
-        stored_updates = participants * update
+        stored_updates = participants * FP32_BYTES * layout.trained
     model = sum(parameter.nbytes for parameter in runner.model.parameters())
     if config.tune == "lora":  # adapter/ holds the base model too
         model *= 2
-    saves = plan.rounds + 1
-    least = min(saves, 2) * (weights + optimizer) + state_files * client_state + max(stored_updates, model)
+    least = checkpoints.least + state_files * client_state + max(stored_updates, model)
 
+    kept = checkpoints.kept + state_files * (client_state + 2 * BLOCK)
+    kept += _records(plan, simulation, sizes, participants)
+    final_files = _final_files(config, simulation, sizes)
+    if plan.rank:  # the last weights are written while the model is saved
+        return DiskForecast(least, kept + checkpoints.replaced + final_files)
+    return DiskForecast(least, kept + max(checkpoints.replaced, stored_updates, final_files))
+
+
+def _dense_checkpoints(plan: Plan, layout: ParamLayout, sizes: DataSizes) -> _Checkpoints:
+    """Return the bytes of the checkpoints, when each round saves its weights."""
+    weights = FP32_BYTES * layout.size
+    optimizer = server_state_vectors(plan) * FP32_BYTES * layout.trained
+    saves = plan.rounds + 1
     server_state = record_bytes.server_state_bytes(plan, layout, sizes.client_names)
     checkpoint_file = weights + header_bytes(layout.slots) + server_state
     optimizer_file = optimizer + BLOCK
@@ -72,17 +97,36 @@ def forecast_disk(config: Config, plan: Plan, simulation: Simulation, sites: Sit
         kept_checkpoints += 1
     kept = min(saves, kept_checkpoints) * checkpoint_file
     kept += min(saves, _KEPT_OPTIMIZERS) * optimizer_file
-    kept += state_files * (client_state + 2 * BLOCK)
-    kept += _records(plan, simulation, sizes, participants)
 
-    # A round's files are written before older ones are deleted, and all of that is over before the model is saved.
-    while_saving_a_round = 0
+    replaced = 0
     if saves > kept_checkpoints:
-        while_saving_a_round += checkpoint_file
+        replaced += checkpoint_file
     if saves > _KEPT_OPTIMIZERS:
-        while_saving_a_round += optimizer_file
-    most = kept + max(while_saving_a_round, stored_updates, _final_files(config, simulation, sizes))
-    return DiskForecast(least, most)
+        replaced += optimizer_file
+    return _Checkpoints(min(saves, 2) * (weights + optimizer), kept, replaced)
+
+
+def _low_rank_checkpoints(plan: Plan, layout: ParamLayout, sizes: DataSizes, *, is_fork: bool) -> _Checkpoints:
+    """Return the bytes of the log of sums, and of the full weights that are saved now and then."""
+    assert plan.rank
+    factors = PowerSGD(layout, plan.rank)
+    sums = plan.rounds * FP32_BYTES * factors.values_per_round
+    sums += record_bytes.eval_rounds(plan) * head_sums_bytes(plan, layout)
+    log = sums + (plan.rounds + 1) * record_bytes.logged_round_bytes(layout, sizes.client_names)
+
+    weights = FP32_BYTES * layout.size
+    weights_file = weights + 3 * header_bytes(layout.slots)  # it holds the layout too
+    vectors = server_state_vectors(plan)
+    if sizes.is_simulated:
+        vectors += 1  # what the factors have missed
+    optimizer = FP32_BYTES * (vectors * layout.trained + factors.q_size)
+    base = weights_file + optimizer + BLOCK  # the last round's, from which a run resumes
+    best = weights_file if plan.rounds > 1 else 0
+    kept = log + weights_file + best + base
+    if is_fork:  # its first weights are in the log too
+        kept += weights
+    replaced = best + base if plan.rounds > 1 else 0
+    return _Checkpoints(sums + 2 * weights + optimizer, kept, replaced)
 
 
 def _records(plan: Plan, simulation: Simulation, sizes: DataSizes, participants: int) -> int:

@@ -15,14 +15,20 @@ from fedloom.models.flat_params import ParamLayout
 from fedloom.simulation.simulation import Simulation, frozen_cache_tokens
 from fedloom.training.forecast.disk import personal_bytes
 from fedloom.training.forecast.record_bytes import results_bytes
-from fedloom.training.forecast.sizes import FP32_BYTES, DataSizes, Sites, client_state_bytes, data_sizes
+from fedloom.training.forecast.sizes import (
+    FP32_BYTES,
+    FP64_BYTES,
+    DataSizes,
+    Sites,
+    client_state_bytes,
+    data_sizes,
+    touched_weights,
+)
 
-_FP64_BYTES = 8
 _LATE_IMPORTS = 40e6  # modules and kernels that are loaded on first use
 _FRAGMENTATION = 1.2  # passes of unequal sizes leave gaps in the heap
 _BASELINE_BATCH = 32  # rows
 _JSON_IN_MEMORY = 6  # Python's objects and the text made of them, over the file's size
-_HEAPS_EXPONENT = 0.85  # by Heaps' law, n tokens hold about n to this power of distinct ones
 
 
 def memory_to_come(config: Config, plan: Plan, simulation: Simulation, sites: Sites | None = None) -> float:
@@ -32,14 +38,15 @@ def memory_to_come(config: Config, plan: Plan, simulation: Simulation, sites: Si
     """
     runner = simulation.runner
     sizes = data_sizes(simulation, sites)
-    total: float = _server_vectors(config, plan, simulation)
+    total: float = _server_vectors(config, plan, simulation, sizes.is_simulated)
     if sizes.is_simulated:
         total += _client_vectors(plan, simulation, sizes)
         total += _frozen_cache(config, plan, simulation)
         total += _personal_models(config, simulation)
         working_memory = _simulation_working_memory(plan, simulation, sizes, has_baselines=config.baselines)
     else:
-        total += 2 * FP32_BYTES * runner.layout.size  # the weights as a message, and the update that is being read
+        if not plan.rank:
+            total += 2 * FP32_BYTES * runner.layout.size  # the weights as a message, and the update that is being read
         working_memory = _server_working_memory(simulation)
     total += max(working_memory, _merged_model(config, simulation))
     if runner.device.type == "cpu":
@@ -61,7 +68,7 @@ def model_bytes(simulation: Simulation) -> int:
     return sum(parameter.nbytes for parameter in simulation.runner.model.parameters())
 
 
-def _server_vectors(config: Config, plan: Plan, simulation: Simulation) -> int:
+def _server_vectors(config: Config, plan: Plan, simulation: Simulation, is_simulated: bool) -> int:
     """Return the most bytes of model-sized vectors that the server holds, in the rounds or for a baseline."""
     runner = simulation.runner
     count = 1 + server_state_vectors(plan)  # the sum of the updates, and the optimiser's state
@@ -69,12 +76,16 @@ def _server_vectors(config: Config, plan: Plan, simulation: Simulation) -> int:
         count += 2  # this round's sum of control variates, and the last one's
     if plan.secure:
         count += 2  # the masked sum, and its decoded copy
-    if plan.compress != "none":
+    if plan.compresses_uploads:
         count += 1  # a decompressed update
+    if plan.rank and is_simulated:
+        count += 1  # what the factors have missed
     total = count * FP32_BYTES * runner.layout.trained
 
     weights = FP32_BYTES * runner.layout.size
-    if runner.device.type == "cpu":
+    if plan.rank:
+        total += 2 * weights  # copies of the best round and the last, from which their checkpoints are written
+    elif runner.device.type == "cpu":
         total += weights  # the best checkpoint is mapped while it is loaded
     if config.baselines:
         # The starting weights; a baseline's weights, best weights, sum and two moments; and the one before's best.
@@ -93,17 +104,14 @@ def _client_vectors(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int
     # The pull on a personal model corrects the gradient too, and a corrected gradient can move any weight.
     takes_plain_steps = runner.is_fast and not info.corrects_gradient and not info.is_personal
 
-    touched_weights = layout.trained
-    if takes_plain_steps and layout.table and plan.dp != "sample":
-        # Of the embedding table, a client touches only its own tokens' rows.
-        vocabulary_size, width = layout.table.shape
-        distinct_tokens = min(int((rows * _mean_length(simulation)) ** _HEAPS_EXPONENT), vocabulary_size)
-        touched_weights = layout.table.start + distinct_tokens * width
+    touched = layout.trained
+    if takes_plain_steps and plan.dp != "sample":
+        touched = touched_weights(layout, rows * _mean_length(simulation))
 
-    values = touched_weights  # the gradient
+    values = touched  # the gradient
     takes_one_step = takes_plain_steps and rows <= plan.batch_size
     if not info.sends_gradient and not takes_one_step:
-        values += 3 * touched_weights  # a working copy and two moments
+        values += 3 * touched  # a working copy and two moments
     if plan.keeps_state:
         values += 2 * layout.trained  # to work on the state in
     if plan.secure:
@@ -192,7 +200,7 @@ def _head_features(plan: Plan, simulation: Simulation, sizes: DataSizes, largest
     labels, features = head[0].shape
     sampled_outputs_per_row = min(plan.head_rows / sizes.train_rows, 1) * _mean_outputs(simulation)
     kept_by_all = FP32_BYTES * sizes.train_rows * sampled_outputs_per_row * features
-    summed_by_one = _FP64_BYTES * largest_party * sampled_outputs_per_row * (3 * features + labels)
+    summed_by_one = FP64_BYTES * largest_party * sampled_outputs_per_row * (3 * features + labels)
     return kept_by_all + summed_by_one
 
 
@@ -201,7 +209,7 @@ def _head_solver(layout: ParamLayout) -> int:
     if not layout.head:
         return 0
     labels, features = layout.head[0].shape
-    return _FP64_BYTES * 6 * features * (features + labels)
+    return FP64_BYTES * 6 * features * (features + labels)
 
 
 def _frozen_cache(config: Config, plan: Plan, simulation: Simulation) -> int:
@@ -225,4 +233,4 @@ def _diagnostics(plan: Plan, layout: ParamLayout, sizes: DataSizes) -> int:
     if plan.hides_clients or not plan.rounds:
         return 0
     participants = plan.clients_a_round(len(sizes.client_rows))
-    return (FP32_BYTES + 5 * _FP64_BYTES) * participants * diagnostics.sample_size(layout, participants)
+    return (FP32_BYTES + 5 * FP64_BYTES) * participants * diagnostics.sample_size(layout, participants)

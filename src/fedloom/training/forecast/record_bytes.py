@@ -25,6 +25,7 @@ _ROUND = 900  # in events.jsonl, as are the next two
 _CLIENT_UPDATE = 200
 _CLIENT_SCORES = 450
 _JOURNAL_LINE = 150
+_LOGGED_ROUND = 5000
 _REPORT = 2500  # in results.json, as are the next four
 _LABEL_SCORES = 650
 _CONFUSION_CELL = 70
@@ -57,7 +58,15 @@ def server_state_bytes(plan: Plan, layout: ParamLayout, names: list[str]) -> int
     return 6 * json_bytes(names) + 10 * len(names) + versions * (22 * parts + 50)
 
 
-def _eval_rounds(plan: Plan) -> int:
+def logged_round_bytes(layout: ParamLayout, names: list[str]) -> int:
+    """Return the bytes that a low-rank round's file takes beyond its sums: the server state, the plan and the turns."""
+    label_count = layout.classifier.shape[0] if layout.classifier else 0
+    per_client = 8 * json_bytes(names) + 100 * len(names)
+    return _LOGGED_ROUND + per_client + _THRESHOLD * label_count + BLOCK
+
+
+def eval_rounds(plan: Plan) -> int:
+    """Return how many rounds are evaluated, at most."""
     return math.ceil(plan.rounds / plan.eval_every) + 1
 
 
@@ -65,7 +74,7 @@ def events_bytes(plan: Plan, names: list[str], participants: int) -> int:
     """Return the bytes of events.jsonl, when `participants` clients train in each round."""
     per_round = _ROUND + participants * (_CLIENT_UPDATE + 2 * _longest_json_bytes(names))
     per_evaluation = len(names) * _CLIENT_SCORES + 2 * json_bytes(names)
-    return (plan.rounds + 1) * per_round + _eval_rounds(plan) * per_evaluation + BLOCK
+    return (plan.rounds + 1) * per_round + eval_rounds(plan) * per_evaluation + BLOCK
 
 
 def diagnostics_bytes(plan: Plan, layout: ParamLayout, participants: int) -> int:
@@ -96,7 +105,7 @@ def journal_bytes(plan: Plan, layout: ParamLayout, sizes: DataSizes, participant
     if plan.secure:  # every member of a sum lists them all
         total += plan.rounds * journals_per_sum * (_JOURNAL_LINE + participants * _longest_json_bytes(names))
     if plan.secure and layout.head:  # the closed-form head takes two more sums
-        total += 2 * _eval_rounds(plan) * journals * (_JOURNAL_LINE + json_bytes(names))
+        total += 2 * eval_rounds(plan) * journals * (_JOURNAL_LINE + json_bytes(names))
     return total
 
 

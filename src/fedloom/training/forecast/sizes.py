@@ -9,6 +9,8 @@ from fedloom.protocol.messages import Description
 from fedloom.simulation.simulation import Simulation
 
 FP32_BYTES = 4
+FP64_BYTES = 8
+_HEAPS_EXPONENT = 0.85  # by Heaps' law, n tokens hold about n to this power of distinct ones
 
 Sites = Mapping[str, Description]  # what each real site has said of its rows
 
@@ -64,3 +66,12 @@ def client_state_bytes(plan: Plan, layout: ParamLayout) -> int:
     if plan.keeps_residual:
         values += layout.trained
     return FP32_BYTES * values
+
+
+def touched_weights(layout: ParamLayout, tokens: float) -> int:
+    """Return about how many weights a step on this many tokens moves. Of the embeddings, it moves those tokens'."""
+    if not layout.table:
+        return layout.trained
+    vocabulary_size, width = layout.table.shape
+    distinct_tokens = min(int(tokens**_HEAPS_EXPONENT), vocabulary_size)
+    return layout.table.start + distinct_tokens * width
