@@ -23,7 +23,7 @@ def outcomes(args, algorithm, case, seed):
     options = {"fault": [f"{name}:{fault}" for name, fault in planted.items()]} if planted else {"partition": SKEW}
     options |= {"limit": 1000, "algorithm": algorithm, "seed": seed}
     data = args.data / "ag_news" / "train_text_label.csv"
-    run = trials.trial(args.runs, f"flags {algorithm} {case} {seed}", data, **options)
+    run = trials.trial_as_first_release(args.runs, f"flags {algorithm} {case} {seed}", data, **options)
     # Skew makes clients different, and rightly so. With no skew, a flag of either kind counts.
     kinds = ("harmful", "different") if planted else ("harmful",)
     return [

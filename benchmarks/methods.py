@@ -35,7 +35,7 @@ def guards(args):
     print("| Setting | Test accuracy in the last round | Sent by the clients |")
     for setting in args.settings or GUARDS:
         options = shared | trials.options_of(setting)
-        run = trials.trial(args.runs, f"guards {setting}", folder / "train_text_label.csv", **options)
+        run = trials.trial_as_first_release(args.runs, f"guards {setting}", folder / "train_text_label.csv", **options)
         sent = sum(each["bytes_up"] for each in run["rounds"])
         print(f"| {setting} | {run['test']['accuracy']:.1%} ({run['status']}) | {sent / 1e9:.2f} GB |", flush=True)
 
@@ -44,7 +44,9 @@ def personal(args):
     print("| Setting | Mean: shared | personal | Worst: shared | personal |")
     for setting in args.settings or PERSONAL:
         options = {"limit": 3000, "val": 0.15, "test": 0.3} | trials.options_of(setting)
-        found = trials.trial(args.runs, f"personal {setting}", args.data / "sst2" / "train.tsv", **options)["personal"]
+        found = trials.trial_as_first_release(
+            args.runs, f"personal {setting}", args.data / "sst2" / "train.tsv", **options
+        )["personal"]
         scores = (found[key][model]["accuracy"] for key in ("mean", "worst") for model in ("global", "personal"))
         print(f"| {setting} | {' | '.join(f'{score:.1%}' for score in scores)} |", flush=True)
 
@@ -57,7 +59,9 @@ def curves(args):
     shared = {"limit": 1000, "val": args.data / "sst2" / "dev.tsv", "test": 0, "partition": "shards:10"}
     for (name, setting), marker in zip(CURVES.items(), "osD^v<>PXph", strict=True):
         options = shared | trials.options_of(setting)
-        rounds = trials.trial(args.runs, f"curves {setting}", args.data / "sst2" / "train.tsv", **options)["rounds"]
+        rounds = trials.trial_as_first_release(
+            args.runs, f"curves {setting}", args.data / "sst2" / "train.tsv", **options
+        )["rounds"]
         sent = accumulate(each["bytes_up"] / 1e6 for each in rounds)
         points = [(e["round"], up, 100 * e["val"]["accuracy"]) for e, up in zip(rounds, sent, strict=True) if e["val"]]
         numbers, megabytes, scores = zip(*points, strict=True)

@@ -4,7 +4,8 @@
 
 Each task is a process of its own, with fedloom's defaults on a sample of its file. A phase's time leaves out the
 phases inside it: evaluation is what remains of it without generation. A library that one phase alone needs is
-imported in it. Run this on an idle machine.
+imported in it. Checkpoints are written by a thread. Their phase is the time that the run waits for it, and the CPU time
+of that thread is printed too. Run this on an idle machine.
 """
 
 import argparse
@@ -25,13 +26,19 @@ WORKLOADS = {
 }
 HEAD = "Solving the head"
 PHASES = {
+    "Choosing the model": ["training.start:choose_model"],
     "Reading": ["api.train:gather_inputs", "simulation.inputs:Inputs.load_dataset"],
     "Loading and tokenising": ["training.start:build_simulation", "simulation.simulation:Simulation.build_federation"],
     "Clients' steps": ["server.federation:Federation.sum_replies"],
     HEAD: ["server.loop:solve_head"],
     "Evaluation": ["server.federation:Federation.evaluate"],
     "Generation": ["tasks.seq2seq:generate"],
-    "Checkpoints": ["runs.writer:RunWriter.commit", "runs.writer:RunWriter.write_tensors"],
+    "Checkpoints": [
+        "training.checkpointing:Checkpointer.save",
+        "training.checkpointing:Checkpointer.wait",
+        "training.checkpointing:Checkpointer.end_rounds",
+        "training.checkpointing:LogCheckpointer.end_rounds",
+    ],
     "Saving the model": ["training.trainer:write_model"],
     "The rest of the rounds": ["server.loop:RoundLoop.run"],
 }
@@ -42,6 +49,7 @@ class Clock:
 
     def __init__(self):
         self.seconds, self.open, self.since = Counter(), ["The rest"], time.perf_counter()
+        self.background_seconds = 0.0
 
     def charge(self):
         now = time.perf_counter()
@@ -61,7 +69,15 @@ class Clock:
 
         return timed_work
 
+    def write_in_background(self, write):
+        started = time.thread_time()
+        write()
+        self.background_seconds += time.thread_time() - started
+
     def watch(self):
+        checkpointer = pkgutil.resolve_name("fedloom.training.checkpointing:Checkpointer")
+        start = checkpointer._start
+        checkpointer._start = lambda owner, write: start(owner, functools.partial(self.write_in_background, write))
         for phase, places in PHASES.items():
             for module, _, path in (place.partition(":") for place in places):
                 holder, _, name = path.rpartition(".")
@@ -79,7 +95,9 @@ def profile(folder, task):
     whole = clock.seconds.total()
     print(f"{task}: {whole:.1f} s")
     for phase, seconds in clock.seconds.most_common():
-        print(f"  {phase:24}{seconds:7.1f} s {seconds / whole:6.1%}", flush=True)
+        print(f"  {phase:24}{seconds:7.1f} s {seconds / whole:6.1%}")
+    background = clock.background_seconds
+    print(f"  {'The writing thread':24}{background:7.1f} s {background / whole:6.1%} of CPU time", flush=True)
 
 
 def main():

@@ -26,7 +26,7 @@ def secure(args):
     print("| Sums | Seconds | Sent by the clients | Test accuracy |")
     for name in ("plain", "secure"):
         options = shared | {"test": folder / "test.tsv", "secure": name == "secure"}
-        run = trials.trial(args.runs, f"secure {name}", folder / "train.tsv", **options)
+        run = trials.trial_as_first_release(args.runs, f"secure {name}", folder / "train.tsv", **options)
         seconds, sent = (run["rounds"][-1][key] for key in ("train_seconds", "bytes_up"))
         print(f"| {name} | {seconds:.0f} | {sent / 1e6:,.0f} MB | {run['test']['accuracy']:.1%} |", flush=True)
 
@@ -37,12 +37,12 @@ def noise(args):
     shared = {"clients": 5, "dp": "sample", "epsilon": 3, "labels": list(fedloom.inspect(rows)["labels"])}
     for setting in args.tune or ():
         options = shared | {"val": rows[:1500], "test": 0} | trials.options_of(setting)
-        run = trials.trial(args.runs, f"noise tune {setting}", rows[1500:], **options)
+        run = trials.trial_as_first_release(args.runs, f"noise tune {setting}", rows[1500:], **options)
         checks = [f"{each['val']['accuracy']:.1%}" for each in run["rounds"] if each["val"]]
         print(f"| {setting} | {' '.join(checks)} |", flush=True)
     for setting in () if args.tune else args.settings:
         options = shared | {"test": folder / "test_text_label.csv"} | trials.options_of(setting)
-        run = trials.trial(args.runs, f"noise {setting}", rows, **options)
+        run = trials.trial_as_first_release(args.runs, f"noise {setting}", rows, **options)
         print(f"| {setting} | ε = {run['privacy']['epsilon']:.2f} | {run['test']['accuracy']:.1%} |", flush=True)
 
 
@@ -58,7 +58,8 @@ def memorise(args):
         for method in ("none", "drop", "reweight"):
             options = shared | {"dedup": method}
             runs = [
-                trials.trial(args.runs, f"{name} {args.rows} {method} {n}", rows, seed=n, **options) for n in range(3)
+                trials.trial_as_first_release(args.runs, f"{name} {args.rows} {method} {n}", rows, seed=n, **options)
+                for n in range(3)
             ]
             figures = [run["test"]["perplexity"] for run in runs], [run["canaries"]["exposure"] for run in runs]
             cells = [f"{fmean(each):.1f} ± {stdev(each):.1f}" for each in figures]

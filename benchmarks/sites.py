@@ -4,17 +4,20 @@ python benchmarks/sites.py DATA_DIR same     # one process, two workers and thre
 python benchmarks/sites.py DATA_DIR rounds   # 200 small rounds of LoRA: their time and the server's memory. Run it idle
 python benchmarks/sites.py DATA_DIR whole    # the server's memory, and the bytes, with the whole of DistilBERT
 python benchmarks/sites.py DATA_DIR apart    # a tagger on BC5CDR, each site in a network namespace. It needs root
+python benchmarks/sites.py DATA_DIR wire     # the bytes of 30 default rounds, counted by a relay for each site
 """
 
 import json
 import os
 import socket
+import socketserver
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
@@ -77,7 +80,8 @@ def weights(run):
 def same(args, folder):
     write_site_files(folder, args.data / "sst2" / "train.tsv", 900)
     federation = Federation(folder, args.command)
-    shared = f"--head-init random --embeddings frozen --algorithm fedavg --test {args.data / 'sst2' / 'dev.tsv'}"
+    shared = "--defaults 0.1 --head-init random --embeddings frozen --algorithm fedavg"
+    shared += f" --test {args.data / 'sst2' / 'dev.tsv'}"
     for flags in (f"{shared} --rounds 1 --precision fp32 --dropout 0", f"{shared} --rounds 3"):
         runs = {"local": federation.train(flags), "two workers": federation.train(f"{flags} --workers 2")}
         runs["sites"], local = federation.serve(flags)[0], weights(runs["local"])
@@ -88,7 +92,10 @@ def same(args, folder):
 
 def rounds(args, folder):
     write_site_files(folder, args.data / "sst2" / "train.tsv", 900)
-    flags = "--tune lora --algorithm fedsgd --head-init random --rounds 200 --epochs 0.01 --val 0 --test 0"
+    flags = (
+        "--defaults 0.1 --tune lora --algorithm fedsgd --head-init random"
+    flags += " --rounds 200 --epochs 0.01 --val 0 --test 0"
+    )
     federation, memory = Federation(folder, args.command), {}
 
     def watch(server, out):
@@ -105,12 +112,67 @@ def rounds(args, folder):
 def whole(args, folder):
     write_site_files(folder, args.data / "sst2" / "train.tsv", 60)
     federation = Federation(folder, args.command)
-    shared = "--model distilbert/distilbert-base-uncased --embeddings trained --rounds 2 --test 0"
+    shared = "--defaults 0.1 --model distilbert/distilbert-base-uncased --embeddings trained --rounds 2 --test 0"
     for flags in ("--algorithm fedavg --secure", "--algorithm fedsgd"):
         run, _ = federation.serve(f"{shared} {flags}")
         last = run["rounds"][-1]
         sent = f"{last['bytes_up'] / 3e6:.0f} MB a site"
         print(f"| {flags} | {run['peak_memory_mb']:,.0f} MB | {last['train_seconds']:.1f} s | {sent} |", flush=True)
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes one site's connections on to the server's port on loopback, and counts their bytes."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        super().__init__(("127.0.0.1", 0), None)
+        self.port = port
+        self.sizes = {"up": [], "down": []}
+
+    def finish_request(self, site, address):
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", self.port)) as server:
+            threading.Thread(target=self.copy, args=(site, server, "up"), daemon=True).start()
+            self.copy(server, site, "down")
+
+    def copy(self, source, target, direction):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                self.sizes[direction].append(len(data))
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+
+def relay_for(kit):
+    """Start a relay, and point the kit at it."""
+    info = json.loads((kit / "kit.json").read_text())
+    relay = Relay(info["port"])
+    threading.Thread(target=relay.serve_forever, daemon=True).start()
+    (kit / "kit.json").write_text(json.dumps(info | {"port": relay.server_address[1]}))
+    return relay
+
+
+def wire(args, folder):
+    if args.task == "tag":
+        write_site_files(folder, args.data / "bc5cdr" / "train.conll", 420, "\n\n", has_header=False)
+    else:
+        write_site_files(folder, args.data / "sst2" / "train.tsv", 420)
+    federation = Federation(folder, args.command)
+    relays = {name: relay_for(folder / "kits" / name) for name in NAMES}
+    for name in NAMES:
+        (folder / "kits" / name / "policy.toml").write_text('head_sums = "always"')
+    run, _ = federation.serve(f"--model {args.model} --rounds 30 --head-init solved {args.flags}")
+    dense = 30 * sum(each.nbytes for each in weights(run).values())
+    print(f"Dense fp32 rounds: {dense / 1e6:,.0f} MB each way")
+    for name, relay in relays.items():
+        cells = [name]
+        for direction, sizes in relay.sizes.items():
+            forecast = run["traffic"][f"bytes_{direction}"]
+            count = sum(sizes)
+            cells.append(
+                f"{direction} {count / 1e6:.2f} MB, {dense / count:.1f}×, forecast {forecast / count - 1:+.1%}"
+            )
+        print(f"| {' | '.join(cells)} |")
 
 
 def apart(args, folder):
@@ -134,7 +196,9 @@ def apart(args, folder):
             ip(f"-n {spaces[name]} link set out up")
         prefixes = {name: ["ip", "netns", "exec", space, "env", "HF_HUB_OFFLINE=1"] for name, space in spaces.items()}
         federation = Federation(folder, args.command, f"{SUBNET}.1", prefixes)
-        run, reports = federation.serve(f"--secure --dedup reweight --model {args.model}", joining="--quiet")
+        run, reports = federation.serve(
+            f"--defaults 0.1 --secure --dedup reweight --model {args.model}", joining="--quiet"
+        )
     print(f"All sites: span F1 {run['test']['f1']:.1%} after {len(run['rounds']) - 1} rounds of {run['algorithm']}")
     for each in reports:
         scores = f"{each['test']['f1']:.1%} | {each['baselines']['alone'][0]['test']['f1']:.1%}"
@@ -142,10 +206,12 @@ def apart(args, folder):
 
 
 def main():
-    parser, parts = trials.parser(__doc__), {each.__name__: each for each in (same, rounds, whole, apart)}
+    parser, parts = trials.parser(__doc__), {each.__name__: each for each in (same, rounds, whole, wire, apart)}
     parser.add_argument("part", choices=parts)
     parser.add_argument("--command", nargs="+", default=[sys.executable, "-m", "fedloom"], help="another install")
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="for apart")
+    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="for wire and apart")
+    parser.add_argument("--task", default="classify", choices=["classify", "tag"], help="for wire")
+    parser.add_argument("--flags", default="", help="for wire: more flags of serve")
     args = parser.parse_args()
     args.data = args.data.absolute()
     with tempfile.TemporaryDirectory() as folder:

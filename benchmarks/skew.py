@@ -34,7 +34,7 @@ def tune(args, dataset, partition, data, val):
         options = {"val": val, "test": 0, "partition": partition} | trials.options_of(setting)
         if "baselines" in options:  # they are scored on the test rows, for which the validation rows stand in
             options |= {"test": val, "baseline_clients": 0}
-        run = trials.trial(args.runs, f"tune {dataset} {partition} {setting}", data, **options)
+        run = trials.trial_as_first_release(args.runs, f"tune {dataset} {partition} {setting}", data, **options)
         checks = [f"{percent(each['val'])} ({each['val']['loss']:.3f})" for each in run["rounds"] if each["val"]]
         checks += [f"| pooled {percent(run['baselines']['pooled'])}"] if "baselines" in run else []
         print(f"| {dataset} | {partition} | {setting} | {len(run['rounds']) - 1} | {' '.join(checks)} |", flush=True)
@@ -43,7 +43,7 @@ def tune(args, dataset, partition, data, val):
 def compare(args, dataset, partition, data, val):
     def trial(name, partition, **options):
         options |= {"val": val, "test": args.data / dataset / DATASETS[dataset][1], "partition": partition}
-        return trials.trial(args.runs, f"skew {dataset} {partition} {name}", data, **options)
+        return trials.trial_as_first_release(args.runs, f"skew {dataset} {partition} {name}", data, **options)
 
     # Neither pooled training nor round 0 depends on the partition.
     first = trial("default", args.partitions[0], baselines=True, baseline_clients=0)

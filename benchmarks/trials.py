@@ -29,3 +29,8 @@ def trial(runs, name, data, **options):
         for part in ("clients", "model", "checkpoints"):
             shutil.rmtree(out / part, ignore_errors=True)
     return fedloom.Run(out).summary()
+
+
+def trial_as_first_release(runs, name, data, **options):
+    """A trial under `--defaults 0.1`, for a table in the docs that was measured so. A setting may name others."""
+    return trial(runs, name, data, **{"defaults": "0.1"} | options)

@@ -34,6 +34,7 @@ def plain_training(folder, rows, rounds_of_batches, *, new_optimizer_each_round,
 
 
 ALONE = {"clients": 1, "val": 0, "test": 0, "dropout": 0, "head_init": "random", "schedule": "constant"}
+ALONE |= {"embeddings": "trained", "compress": "none"}
 
 
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
@@ -85,7 +86,7 @@ def test_clients_with_under_a_row_a_round_spread_over_the_rounds():
 def test_training_neither_reads_nor_moves_the_global_generator(bench):
     updates = []
     for seed in (1, 2):
-        each = bench()
+        each = bench(dropout=0.1)
         torch.manual_seed(seed)
         before = torch.get_rng_state()
         updates.append(each.first_update())

@@ -15,7 +15,7 @@ DENSE = {"compress": "none"}
 
 
 def plan(counts, **options):
-    clients = [Description({"train": sum(labels)}, {}, labels, sum(labels)) for labels in counts]
+    clients = [Description({"train": sum(labels), "val": 0}, {}, labels, sum(labels)) for labels in counts]
     return plan_rounds(Config(**options), TASK_DEFAULTS["label"], clients, ModelShape(384, 6), LAYOUT)
 
 
@@ -49,7 +49,7 @@ def test_auto_chooses_and_says_why(counts, options, algorithm, why):
         ({"compress": "int8"}, "int8"),
         ({"algorithm": "fedavg"}, "none"),
         ({"aggregate": "median"}, "none"),
-        ({"dp": "example", "epsilon": 8}, "none"),
+        ({"dp": "sample", "epsilon": 8}, "none"),
         ({"defaults": "0.1"}, "none"),
     ],
 )
@@ -96,6 +96,6 @@ def test_patience_gets_validations_to_count():
 
 @pytest.mark.parametrize(("labels", "rate"), [(2, 1.5e-4), (8, 3e-4), (77, 4e-4)])
 def test_fedsgd_takes_a_higher_rate_with_more_labels(labels, rate):
-    clients = [Description({"train": labels}, {}, [1] * labels, labels)]
+    clients = [Description({"train": labels, "val": 0}, {}, [1] * labels, labels)]
     config = Config(algorithm="fedsgd", task="classify", head_rows=100, best_by="loss")
     assert plan_rounds(config, TASK_DEFAULTS["label"], clients, ModelShape(384, 6), LAYOUT)[0].lr == rate

@@ -50,5 +50,6 @@ def test_by_default_no_server_outruns_its_clients(bench, name):
 
 @pytest.mark.parametrize("name", ["adam", "yogi"])
 def test_fedadam_and_fedyogi_learn_with_their_defaults(train, name):
-    run = train(server_optimizer=name, head_init="random", clients=3, rounds=12, batch_size=8, test=0.2).summary()
+    from_random_weights = {"head_init": "random", "embeddings": "trained"}
+    run = train(server_optimizer=name, clients=3, rounds=12, batch_size=8, test=0.2, **from_random_weights).summary()
     assert run["test"]["accuracy"] > 0.9

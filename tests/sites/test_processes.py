@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import safetensors.torch
+import tiny
 from comparing import difference, flags_of, last_weights
 
 import fedloom
@@ -131,6 +132,51 @@ def test_a_run_outlasts_every_kind_of_death_and_the_server_learns_nothing_of_an_
     assert (tmp_path / "c.log").read_text().count(MARKER) >= 3
     servers = [tmp_path / "server.log", *out.rglob("*"), *(kits / "server").rglob("*")]
     assert not [path for path in servers if path.is_file() and MARKER.encode() in path.read_bytes()]
+
+
+def test_low_rank_rounds_outlast_the_death_of_a_site_and_of_the_server(start, kits, files, quick, tmp_path):
+    def has_reached(round):
+        return (out / "checkpoints" / f"sums-{round:06}.safetensors").exists()
+
+    options = quick | {"rounds": 60, "lr": 1e-3, "dropout": 0.1, "quorum": 3}
+    sites = {name: start(name, "--threads", "1") for name in files}
+    out = tmp_path / "served"
+    server = start("server", *flags_of(options | {"out": out}))
+    until(lambda: has_reached(5))
+    (job,) = sites["a"].children()
+    job.kill()  # its supervisor starts it again
+    until(lambda: has_reached(20))
+    server.kill()
+    server.wait()
+    assert not has_reached(60)
+    summary = json.loads(start("server", *flags_of(options | {"out": out})).communicate(timeout=120)[0])
+    assert not any(each["dropped"] for each in summary["rounds"])
+    for site in sites.values():
+        site.communicate(timeout=60)
+
+    for name in files:
+        start(name, "--threads", "1")
+    undisturbed = fedloom.serve(kits / "server", out=tmp_path / "undisturbed", quiet=True, **options)
+    assert difference(fedloom.Run(out), undisturbed) == 0
+
+
+def test_after_200_rounds_each_sites_copy_equals_the_servers_whatever_its_threads_and_kernels(
+    start, kits, files, quick, tmp_path, monkeypatch
+):
+    for name in files:
+        (kits / name / "policy.toml").write_text('head_sums = "always"')
+    sites = [start("a", "--threads", "1"), start("b", "--threads", "2", "--kernel", "onednn")]
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")  # no vector instructions
+    monkeypatch.setenv("MKL_CBWR", "COMPATIBLE")
+    sites.append(start("c", "--threads", "1"))
+    served = fedloom.serve(kits / "server", out=tmp_path / "served", quiet=True, rounds=200, val=0, **quick)
+    assert served.summary()["best_round"] == 200
+
+    expected = tiny.saved_weights(served)
+    for name, site in zip(files, sites, strict=True):
+        found = tiny.saved_weights(json.loads(site.communicate(timeout=60)[0])["run"])
+        assert max(float((found[key] - expected[key]).abs().max()) for key in expected) < 1e-5
+        assert "Computing it again" not in (tmp_path / f"{name}.log").read_text()
 
 
 def test_a_kit_of_another_federation_is_turned_away_at_both_ends(kits, tmp_path):

@@ -49,6 +49,8 @@ def moved(threads, monkeypatch):
                     of_weights.update(*said["request"]["vectors"].values())
                 if header["call"] == "part":
                     counts["down"] += len(part) if header["digest"] in of_weights else without_header(part)
+                if header["call"] == "sum":
+                    counts["down"] += without_header(part)
                 if header["call"] == "put":
                     counts["up"] += without_header(data)
             return said, part
@@ -65,6 +67,7 @@ def moved(threads, monkeypatch):
         {"secure": True, "head_init": "solved", "rounds": 2},
         {"algorithm": "scaffold", "fraction": 0.5, "eval_every": 2},
         {"algorithm": "fedsgd", "compress": "int8", "val": 0, "embeddings": "trained"},
+        {"compress": "lowrank:2", "fraction": 0.5, "eval_every": 2},
     ],
     ids=str,
 )

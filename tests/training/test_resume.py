@@ -20,6 +20,7 @@ from fedloom.runs.writer import locked
 
 KINDS = {
     "fedsgd": {"algorithm": "fedsgd", "epochs": 0.3, "fraction": 0.7, "eval_every": 2},
+    "error feedback": {"compress": "lowrank:2", "eval_every": 4, "dropout": 0.1},
     "private state": {"algorithm": "fedavg", "compress": "topk:0.1", "fraction": 0.7, "server_optimizer": "yogi"},
     "frozen layers and baselines": {"tune": "last:1", "baselines": True, "baseline_clients": 1},
 }
@@ -48,7 +49,7 @@ def in_child():
     return run
 
 
-@pytest.mark.parametrize("kind", ["private state", "fedsgd", "frozen layers and baselines"])
+@pytest.mark.parametrize("kind", ["private state", "fedsgd", "frozen layers and baselines", "error feedback"])
 @pytest.mark.grid(every=3)
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, kind):
     options, whole = quick | KINDS[kind] | {"clients": 4, "rounds": 12, "lr": 1e-3, "limit": 100}, tmp_path / "whole"
@@ -70,8 +71,10 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topi
     assert len(killed_after) >= 5
 
 
-def test_a_run_killed_in_any_write_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, request):
-    options = quick | KINDS["fedsgd"] | {"clients": 3, "rounds": 2, "limit": 60}
+@pytest.mark.parametrize("method", [{"fraction": 1}, {"compress": "none"}], ids=["low-rank", "dense"])
+@pytest.mark.grid(every=2)
+def test_a_run_killed_in_any_write_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, request, method):
+    options = quick | KINDS["fedsgd"] | method | {"clients": 3, "rounds": 2, "limit": 60}
     whole = fedloom.train(topics, out=tmp_path / "whole", quiet=True, **options).path
     for number in count(1, 1 if request.config.getoption("--all") else 3):
         if not in_child(crashing.killed_at_sync, number, topics, out := tmp_path / str(number), options):
@@ -96,7 +99,13 @@ def test_an_interrupted_run_shows_predicts_and_exports_its_best_round_so_far(int
 def test_more_rounds_at_a_constant_learning_rate_equal_a_longer_run(train, algorithm):
     options = {"algorithm": algorithm, "schedule": "constant", "epochs": 0.5, "eval_every": 1}
     extended = fedloom.resume(train(rounds=2, **options), rounds=4, quiet=True)
-    assert contents(extended.path) == contents(train(out="long", rounds=4, **options).path)
+    longer = train(out="long", rounds=4, **options)
+    files, *rest = contents(extended.path)
+    expected_files, *expected_rest = contents(longer.path)
+    assert rest == expected_rest
+    assert files.keys() == expected_files.keys()
+    # The log of sums holds the plan that each round was trained by.
+    assert all(files[name] == expected_files[name] for name in files if "sums-" not in name)
 
 
 def test_resuming_a_finished_run_changes_nothing(train):
