@@ -4,6 +4,7 @@
     python benchmarks/low_rank.py DATA_DIR trec6 --tune compress=lowrank:1   # validation scores; no test row is read
 
 A classifier's or a tagger's clients are split by `shards:10`, and the others' at random. No run stops early.
+The runs skip the diagnostics, which is faster and gives the same gradients.
 """
 
 import trials
@@ -19,6 +20,7 @@ DATASETS = {  # the training file, the validation file or share, the test file o
     "aeslc": ("train.jsonl", 0.06, "test.jsonl", {"sample": 1000, "max_length": 128, "max_new_tokens": 24}),
     "haiku": ("haiku.csv", 0.1, 0.2, {"sample": 1700}),
 }
+SHARED = {"clients": 10, "patience": 0, "threads": 1, "skip_diagnostics": True}
 SCORES = ("f1", "accuracy", "rouge1", "perplexity")
 COMPARED = ["default", "dense", "pooled"]
 
@@ -28,7 +30,7 @@ def run(args, dataset, name, **options):
     train, val, test, usual = DATASETS[dataset]
     splits = {"val": val, "test": test}
     splits = {split: folder / source if isinstance(source, str) else source for split, source in splits.items()}
-    options = splits | usual | {"clients": 10, "patience": 0, "threads": 1} | options
+    options = splits | usual | SHARED | options
     return trials.trial(args.runs, f"low rank {dataset} {name}", folder / train, **options)
 
 

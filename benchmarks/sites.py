@@ -92,10 +92,8 @@ def same(args, folder):
 
 def rounds(args, folder):
     write_site_files(folder, args.data / "sst2" / "train.tsv", 900)
-    flags = (
-        "--defaults 0.1 --tune lora --algorithm fedsgd --head-init random"
+    flags = "--defaults 0.1 --tune lora --algorithm fedsgd --head-init random"
     flags += " --rounds 200 --epochs 0.01 --val 0 --test 0"
-    )
     federation, memory = Federation(folder, args.command), {}
 
     def watch(server, out):
