@@ -27,7 +27,8 @@ def own_updates(each, round=1, start=None):
 
 
 def test_norms_shares_and_cosines_are_those_of_the_updates(train, bench):
-    each, found = bench(**SKEWED), train(**SKEWED).analyze(round=1, pairs=True)["updates"]
+    options = SKEWED | {"embeddings": "trained"}
+    each, found = bench(**options), train(**options).analyze(round=1, pairs=True)["updates"]
     updates = own_updates(each)
     sizes = torch.tensor([float(len(client.examples["train"])) for client in each.clients.values()])
     dense, norms = updates[:, : each.layout.table.start], updates.norm(dim=1)  # a model this small is sampled whole
@@ -46,7 +47,8 @@ def test_norms_shares_and_cosines_are_those_of_the_updates(train, bench):
 
 
 def test_an_encoders_and_a_decoders_layers_are_told_apart(train, job):
-    found = train(**job("target"), clients=2, rounds=1).analyze()["updates"]["clients"][0]["layer_norms"]
+    run = train(**job("target"), clients=2, rounds=1, embeddings="trained")
+    found = run.analyze()["updates"]["clients"][0]["layer_norms"]
     assert list(found)[:3] == ["embeddings", "layer 1", "layer 2"]
     assert {"decoder layer 1", "decoder layer 2"} < set(found)
 

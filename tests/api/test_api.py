@@ -60,7 +60,8 @@ def test_a_run_reports_in_all_and_for_each_client(trained):
 @pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
 def test_transformers_alone_gives_the_test_scores_with_the_labels_names(train, tiny_model, tmp_path, kind):
     rows = tiny.make_rows(90, seed=1)
-    run = train(model=tiny_model(kind), test=tiny.write_csv(tmp_path / "test.csv", rows), max_length=4, rounds=1)
+    test_file = tiny.write_csv(tmp_path / "test.csv", rows)
+    run = train(model=tiny_model(kind), test=test_file, max_length=4, windows=1, rounds=1)
     pipeline = transformers.pipeline("text-classification", str(run.path / "model"), device="cpu")
     texts, truth = zip(*rows, strict=True)
     predicted, test = [each["label"] for each in pipeline(list(texts), truncation=True)], run.summary()["test"]

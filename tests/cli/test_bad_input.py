@@ -118,8 +118,8 @@ def test_an_incomplete_model_folder(refusal, tiny_model, tmp_path, missing, said
     )
 
 
-def test_a_model_that_is_no_encoder(refusal, tiny_model):
-    assert "Give --model an encoder" in refusal(model=tiny_model("llama"))
+def test_a_model_that_cannot_classify_text(refusal, tiny_model):
+    assert "Give --model an encoder" in refusal(model=tiny_model("bert-generation"))
 
 
 class EmptyHub(http.server.BaseHTTPRequestHandler):

@@ -9,8 +9,10 @@ from comparing import difference
 
 import fedloom
 from fedloom import FedloomError
+from fedloom.algorithms.diagnostics import SITE_SAMPLE
 from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.protocol.messages import Train
+from fedloom.runs.folder import RunFolder
 from fedloom.server.updates import RunningMean
 
 SHARED = {"algorithm": "fedsgd", "optimizer": "sgd", "lr": 0.1, "dropout": 0, "clients": 4, "partition": "quantity:1"}
@@ -28,6 +30,7 @@ def passes(monkeypatch):
     ("form", "options", "groups"),
     [
         ("label", {}, 1),
+        ("label", {"compress": "none", "embeddings": "trained"}, 1),
         ("spans", {"weighting": "uniform"}, 1),
         ("target", {"tune": "lora"}, 1),
         ("text", {"dedup": "reweight", "duplicates": 0.5}, 1),
@@ -45,7 +48,11 @@ def test_the_model_the_loss_and_the_bytes_are_the_same(train, job, passes, form,
     assert (len(passes), sum(passes)) == (2 * groups, rows)
     assert difference(apart, together) < 1e-5
     for ours, theirs in zip(together.summary()["rounds"][1:], apart.summary()["rounds"][1:], strict=True):
-        assert (ours["bytes_up"], ours["bytes_down"]) == (theirs["bytes_up"], theirs["bytes_down"])
+        assert ours["bytes_down"] == theirs["bytes_down"]
+        if RunFolder(apart.path).manifest()["rank"]:  # a site then sends the sketch for the diagnostics itself
+            assert 4 * 4 * SITE_SAMPLE < theirs["bytes_up"] - ours["bytes_up"] < 4 * 4 * (SITE_SAMPLE + 10)
+        else:
+            assert ours["bytes_up"] == theirs["bytes_up"]
         if not options.keys() & {"weighting", "dedup"}:  # there the joint loss is weighted as the gradient is
             assert ours["train_loss"] == pytest.approx(theirs["train_loss"], rel=1e-5)
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from fedloom.config import Config, GenerationOptions, TaskName, conflicts, flag
 from fedloom.config.candidates import CANDIDATES, DISTILBERT_UNCASED, MINILM
 from fedloom.config.decoding import ROUGES
-from fedloom.config.imbalance import is_imbalanced
 from fedloom.config.releases import FIRST_RELEASE, RELEASES
 from fedloom.corpus import Form
 from fedloom.errors import FedloomError, suggestion
+from fedloom.imbalance import is_imbalanced
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Digests of a model: one by which a run knows its own again, and one by which machines compare their copies."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Container
@@ -66,9 +67,8 @@ def _weights_digest(runner: ModelRunner) -> str:
 def _config_settings(model_config: Any) -> dict[str, Any]:
     """Return the settings that are not their architecture's defaults. A later transformers may add more of those."""
     defaults = {}
-    if not model_config.has_no_defaults_at_init:
-        with quietly():
-            defaults = type(model_config)().to_dict()
+    with quietly(), contextlib.suppress(TypeError, ValueError):  # a config that is made of two others has no defaults
+        defaults = type(model_config)().to_dict()
     settings = {key: value for key, value in model_config.to_dict().items() if value != defaults.get(key)}
     for key in _INCIDENTAL_CONFIG_KEYS:
         settings.pop(key, None)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from fedloom.config.imbalance import is_imbalanced
 from fedloom.errors import quoted_list
+from fedloom.imbalance import is_imbalanced
 
 # A task's headline score is the first of these that it has.
 SCORE_TITLES = {

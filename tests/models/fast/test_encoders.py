@@ -49,9 +49,15 @@ def test_each_kernel_equals_the_reference(bench, kernel):
     assert error_against_reference(bench, kernel=kernel, **ROUNDS["many steps"]) < 1e-3
 
 
+@pytest.mark.parametrize("round", ROUNDS)
+def test_frozen_embeddings_equal_the_reference(bench, round):
+    assert error_against_reference(bench, embeddings="frozen", **ROUNDS[round]) < 1e-3
+
+
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_padding_token_inside_a_text_is_read_as_the_stock_model_reads_it(bench, tiny_model, tmp_path, kind):
-    rows = [(text.replace(" ", " [PAD] ", 1), label) for text, label in tiny.make_rows(40)]
+    rows = tiny.make_rows(40)
+    rows[::2] = [(text.replace(" ", " [PAD] ", 1), label) for text, label in rows[::2]]
     data = tiny.write_csv(tmp_path / "padded.csv", rows)
     assert error_against_reference(bench, data=data, model=tiny_model(kind), **ROUNDS["gradient"]) < 1e-5
 

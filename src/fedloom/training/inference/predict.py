@@ -160,14 +160,15 @@ def _predict_in_batches(model: TrainedModel, corpus: Corpus, redact: bool) -> It
         if rows.start and isinstance(task, LanguageModel | Seq2Seq):  # or every batch would draw the same samples
             batch_seed = seeds.derive(task.seed, "prediction", rows.start)
             model = replace(model, task=replace(task, seed=batch_seed))
-        if redact:
-            predictions = redact_rows(model, corpus.take(rows))
-        else:
-            predictions = model.predict(corpus.take(rows))
-        for row, prediction in zip(rows, predictions, strict=True):
-            if corpus.pairs:
-                prediction["pair"] = corpus.pairs[row]
-            yield prediction
+        yield from _predict_batch(model, corpus.take(rows), redact)
+
+
+def _predict_batch(model: TrainedModel, batch: Corpus, redact: bool) -> list[dict[str, Any]]:
+    predictions = redact_rows(model, batch) if redact else model.predict(batch)
+    if batch.pairs:
+        for prediction, pair in zip(predictions, batch.pairs, strict=True):
+            prediction["pair"] = pair
+    return predictions
 
 
 def _batches(corpus: Corpus, max_rows: int) -> Iterator[range]:
