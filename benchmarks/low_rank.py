@@ -15,10 +15,10 @@ DATASETS = {  # the training file, the validation file or share, the test file o
     "sst2": ("train.tsv", "dev.tsv", "test.tsv", SKEWED),
     "trec6": ("train.tsv", 0.2, "test.tsv", SKEWED | {"sample": 3750}),
     "banking77": ("train.csv", 0.2, "test.csv", SKEWED | {"sample": 3750}),
-    "bc5cdr": ("train.conll", 0.2, "test.conll", SKEWED),
+    "bc5cdr": ("train.conll", 0.15, "test.conll", SKEWED | {"sample": 1400}),
     "wnut17": ("train.conll", "dev.conll", "test.conll", SKEWED | {"sample": 2500}),
-    "aeslc": ("train.jsonl", 0.06, "test.jsonl", {"sample": 1000, "max_length": 128, "max_new_tokens": 24}),
-    "haiku": ("haiku.csv", 0.1, 0.2, {"sample": 1700}),
+    "aeslc": ("train.jsonl", 0.06, "test.jsonl", {"sample": 1000, "max_length": 64, "max_new_tokens": 24}),
+    "haiku": ("haiku.csv", 0.1, 0.4, {"sample": 1000}),
 }
 SHARED = {"clients": 10, "patience": 0, "threads": 1, "skip_diagnostics": True}
 SCORES = ("f1", "accuracy", "rouge1", "perplexity")

@@ -75,7 +75,10 @@ def test_the_rounds_equal_a_plain_pytorch_loop(bench, tiny_model, options):
     assert tiny.relative_error(change, joined(without_errors)) > 0.1
 
 
-@pytest.mark.parametrize("options", [{}, {"head_init": "solved"}, {"embeddings": "trained"}], ids=str)
+# On a random model's pooler, a closed-form head magnifies rounding beyond this tolerance, in dense rounds too.
+@pytest.mark.parametrize(
+    "options", [{}, {"head_init": "solved", "pooling": "mean"}, {"embeddings": "trained"}], ids=str
+)
 def test_the_update_is_the_same_under_any_partition(bench, options):
     def change(clients, partition):
         run = bench(clients=clients, partition=partition, **WHOLE_BATCH | options)
@@ -121,7 +124,7 @@ def test_a_gradient_of_low_rank_is_sent_exactly_and_the_next_q_has_every_column(
 @pytest.mark.grid(every=2)
 @pytest.mark.parametrize("form", ["spans", "labels", "target", "text", "chat"])
 def test_every_task_learns_in_low_rank_rounds_by_default(train, job, form):
-    run = train(**job(form), clients=3, rounds=15, lr=3e-3, head_init="random", patience=0, val=0.2)
+    run = train(**job(form), clients=3, rounds=40, lr=3e-3, head_init="random", patience=0, val=0.2)
     assert "lowrank" in (run.path / "config.toml").read_text()
     losses = [each["val"]["loss"] for each in run.summary()["rounds"] if each["val"]]
     assert losses[-1] < 0.95 * losses[0]

@@ -8,6 +8,7 @@ import pytest
 import tiny
 
 import fedloom
+from fedloom.client.low_rank import LowRankClient
 from fedloom.sites.server import session
 from fedloom.sites.site import supervisor, worker
 from fedloom.sites.site.enforcer import PolicyEnforcer
@@ -120,7 +121,8 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
 
         return call
 
-    for owner, name in ((Site, "_open_session"), (PolicyEnforcer, "answer"), (worker, "write_report")):
+    drawing = [(Site, "_open_session"), (PolicyEnforcer, "answer"), (LowRankClient, "apply"), (worker, "write_report")]
+    for owner, name in drawing:
         monkeypatch.setattr(owner, name, in_turn(getattr(owner, name)))
     monkeypatch.setattr(session, "listening", federation.listening)
     monkeypatch.setattr(worker, "connect", federation.connect)
