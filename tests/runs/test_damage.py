@@ -89,7 +89,7 @@ def test_any_changed_byte_of_a_checkpoint_is_found_or_harmless(tmp_path):
     ],
 )
 def test_a_damaged_last_round_is_trained_again(stopped_after, train, caplog, algorithm, file, damage):
-    options = {"algorithm": algorithm, "eval_every": 2, "clients": 3}
+    options = {"algorithm": algorithm, "compress": "none", "eval_every": 2, "clients": 3}
     folder = stopped_after(4, **options)
     path = folder.checkpoints / f"{file}.safetensors"
     damage(path)

@@ -1,6 +1,5 @@
 import json
 from dataclasses import fields, replace
-from typing import get_args
 
 import pytest
 import tiny
@@ -20,6 +19,7 @@ PRIVATE = {messages.SumDirections, messages.DirectionSums, messages.ShareKeys, m
 PRIVATE |= {messages.Mask, messages.Masked, messages.Unmask, messages.Unmasking}
 COUNTING = {messages.PsiStep, messages.EncryptedMessage, messages.ApplyDedup}
 OF_SITES = {messages.GetSiteInfo, messages.SiteInfo, messages.DeliverModel, messages.Ack, messages.Declined}
+OF_SITES |= {messages.SumLeftFactors, messages.LeftFactors, messages.SumRightFactors, messages.RightFactors}
 
 
 class ThroughBytes:
@@ -65,7 +65,8 @@ def test_messages_that_pass_through_bytes_give_the_same_model(bench, options):
     assert [record["val"] for record in direct.records] == [record["val"] for record in wired.records]
     reports = [each.federation.evaluate(ours, each.federation.clients, "test") for each in (direct, wired)]
     assert reports[0] == reports[1]
-    assert runtime.kinds == {*get_args(messages.Request), *get_args(messages.Reply)} - PRIVATE - COUNTING - OF_SITES
+    all_messages = {each for each in MESSAGE_TYPES.values() if each.__module__ == messages.__name__}
+    assert runtime.kinds == all_messages - PRIVATE - COUNTING - OF_SITES
 
 
 def test_the_messages_of_privacy_pass_through_bytes_too(bench):
@@ -83,7 +84,8 @@ def test_the_messages_of_privacy_pass_through_bytes_too(bench):
 
 @pytest.mark.parametrize("algorithm", ["fedavg", "fedsgd"])
 def test_the_order_of_replies_changes_nothing_beyond_rounding(bench, algorithm):
-    forwards, backwards = (bench(algorithm=algorithm, clients=6, rounds=1, epochs=1) for _ in range(2))
+    options = {"algorithm": algorithm, "clients": 6, "rounds": 1, "epochs": 1, "pooling": "mean"}
+    forwards, backwards = (bench(**options) for _ in range(2))
     backwards.route_through(Backwards)
     first, second, trained = forwards.run() - forwards.start, backwards.run() - backwards.start, forwards.layout.trained
     assert tiny.relative_error(first[:trained], second[:trained]) < 1e-4

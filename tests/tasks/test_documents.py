@@ -28,6 +28,7 @@ def test_windows_find_what_truncation_cuts_off_and_pool_by_the_mean_logit(train,
     rows = [(f"{' '.join(tiny.FILLER[:20])} {text}", label) for text, label in tiny.make_rows(200)]
     options = {"data": tiny.write_csv(tmp_path / "notes.csv", rows), "max_length": 12, "clients": 2, "test": 0.3}
     options |= {"algorithm": "fedsgd", "rounds": 30, "dropout": 0, "head_init": "random", "lr": 5e-3, "epochs": 0.3}
+    options |= {"embeddings": "trained", "compress": "none"}  # the model's weights are random
     cut, whole = train(out="cut", **options, windows=1), train(**options)
     assert "200 texts are cut at 12 tokens; --windows 7 would cut none." in cut.summary()["notes"]
     (note,) = [note for note in whole.summary()["notes"] if " windows" in note]
