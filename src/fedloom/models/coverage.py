@@ -26,17 +26,22 @@ class Coverage:
         return self.unknown_share <= _MAX_UNKNOWN_SHARE
 
 
-def measure_coverage(tokenizer: Any, texts: Sequence[str]) -> Coverage:
-    """Tokenise the words of an evenly spaced sample of the texts."""
+def measure_coverage(tokenizer: Any, texts: Sequence[str], *, as_targets: bool = False) -> Coverage:
+    """Tokenise the words of an evenly spaced sample of the texts.
+
+    `as_targets` is for a seq2seq model's targets, which a translator splits into other pieces than its sources.
+    """
+    role = "text_target" if as_targets else "text"
+    markers = [token for token in tokenizer.get_added_vocab() if not _LETTERS_OR_DIGITS.fullmatch(token)]
     step = max(math.ceil(len(texts) / _SAMPLE_TEXTS), 1)
     unknown_shares = []
     token_count = 0
     word_count = 0
     for text in texts[::step]:
-        words = [word for word in _LETTERS_OR_DIGITS.findall(text[:_SAMPLE_CHARACTERS]) if not word.isnumeric()]
+        words = _words_of(text[:_SAMPLE_CHARACTERS], markers)
         if not words:
             continue
-        ids = tokenizer(" ".join(words), add_special_tokens=False, verbose=False)["input_ids"]
+        ids = tokenizer(**{role: " ".join(words)}, add_special_tokens=False, verbose=False)["input_ids"]
         if ids:
             unknown_shares.append(ids.count(tokenizer.unk_token_id) / len(ids))
         else:  # a tokenizer with no unknown token drops what it does not know
@@ -46,3 +51,10 @@ def measure_coverage(tokenizer: Any, texts: Sequence[str]) -> Coverage:
     if not word_count:
         return Coverage(0.0, 1.0)
     return Coverage(sum(unknown_shares) / len(unknown_shares), token_count / word_count)
+
+
+def _words_of(text: str, markers: list[str]) -> list[str]:
+    """Return a text's words, without numbers, and without the tokenizer's own markers, such as [SEP]."""
+    for marker in markers:
+        text = text.replace(marker, " ")
+    return [word for word in _LETTERS_OR_DIGITS.findall(text) if not word.isnumeric()]

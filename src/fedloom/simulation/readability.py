@@ -17,8 +17,8 @@ def check_readable(config: Config, dataset: FederatedDataset, tokenizer: Any) ->
     """Raise unless the tokenizer knows the words of each file: its texts, and any second texts or targets."""
     if not config.release.chooses_model:
         return
-    for source, texts in _texts_by_file(dataset):
-        coverage = measure_coverage(tokenizer, texts)
+    for source, texts, as_targets in _texts_by_file(dataset):
+        coverage = measure_coverage(tokenizer, texts, as_targets=as_targets)
         if coverage.is_readable:
             continue
         remedy = "Give --model one that was pretrained on this language"
@@ -28,17 +28,17 @@ def check_readable(config: Config, dataset: FederatedDataset, tokenizer: Any) ->
         raise UnreadableTextError(f"{config.model} cannot read the text in {source}: {unknown}. {remedy}.")
 
 
-def _texts_by_file(dataset: FederatedDataset) -> list[tuple[str, list[str]]]:
-    """Return each file's name with its texts, and again with each other column of text that the model reads."""
-    columns = [dataset.texts]
+def _texts_by_file(dataset: FederatedDataset) -> list[tuple[str, list[str], bool]]:
+    """Return, for each file and each column of text: the file's name, the texts, and whether they are targets."""
+    columns = [(dataset.texts, False)]
     if dataset.corpus.pairs:
-        columns.append(list(dataset.corpus.pairs))
+        columns.append((list(dataset.corpus.pairs), False))
     if dataset.form in ("target", "completion"):
-        columns.append(list(dataset.corpus.answers))
+        columns.append((list(dataset.corpus.answers), dataset.form == "target"))
     found = []
     start = 0
     for rows in dataset.all_files:
         stop = start + len(rows.texts)
-        found += [(rows.source, column[start:stop]) for column in columns]
+        found += [(rows.source, column[start:stop], as_targets) for column, as_targets in columns]
         start = stop
     return found

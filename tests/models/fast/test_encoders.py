@@ -56,8 +56,7 @@ def test_frozen_embeddings_equal_the_reference(bench, round):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_padding_token_inside_a_text_is_read_as_the_stock_model_reads_it(bench, tiny_model, tmp_path, kind):
-    rows = tiny.make_rows(40)
-    rows[::2] = [(text.replace(" ", " [PAD] ", 1), label) for text, label in rows[::2]]
+    rows = [(text.replace(" ", " [PAD] ", 1), label) for text, label in tiny.make_rows(40)]
     data = tiny.write_csv(tmp_path / "padded.csv", rows)
     assert error_against_reference(bench, data=data, model=tiny_model(kind), **ROUNDS["gradient"]) < 1e-5
 
