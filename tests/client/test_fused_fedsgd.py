@@ -49,7 +49,7 @@ def test_the_model_the_loss_and_the_bytes_are_the_same(train, job, passes, form,
     assert difference(apart, together) < 1e-5
     for ours, theirs in zip(together.summary()["rounds"][1:], apart.summary()["rounds"][1:], strict=True):
         assert ours["bytes_down"] == theirs["bytes_down"]
-        if RunFolder(apart.path).manifest()["rank"]:  # a site then sends the sketch for the diagnostics itself
+        if RunFolder(apart.path).manifest().get("rank"):  # a site then sends the sketch for the diagnostics itself
             assert 4 * 4 * SITE_SAMPLE < theirs["bytes_up"] - ours["bytes_up"] < 4 * 4 * (SITE_SAMPLE + 10)
         else:
             assert ours["bytes_up"] == theirs["bytes_up"]

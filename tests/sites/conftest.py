@@ -115,9 +115,9 @@ def threads(kits, files, quick, tmp_path, monkeypatch):
     def in_turn(function):
         """torch's generator is one for all threads."""
 
-        def call(*arguments):
+        def call(*arguments, **options):
             with lock:
-                return function(*arguments)
+                return function(*arguments, **options)
 
         return call
 

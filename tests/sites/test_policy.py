@@ -25,7 +25,7 @@ NOISED = {"dp": "sample", "epsilon": 3.0, "val": 0.0}
 @pytest.fixture
 def open_session(kits, files, tiny_model, monkeypatch):
     """Site a, under a policy, as a server that asks anything finds it."""
-    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.digest_for_copies", lambda runner, config: "same")
     kit = open_kit(kits / "a", is_server=False)
 
     def open_session(policy, run="run", keys=None, **options):

@@ -55,7 +55,7 @@ def test_a_request_of_format_1_is_signed(kits, tmp_path):
 
 
 def test_a_site_continues_with_a_job_of_format_1_while_its_rows_are_the_same(kits, tmp_path, tiny_model, monkeypatch):
-    monkeypatch.setattr("fedloom.sites.site.site.fingerprint", lambda runner: "same")
+    monkeypatch.setattr("fedloom.sites.site.site.digest_for_copies", lambda runner, config: "same")
     options = {"task": "classify", "model": str(tiny_model()), "labels": ["fruit", "tool"], "head_init": "random"}
     job = {"run": "old", "options": options | {"embeddings": "frozen"}, "keys": {"a": "ab" * 32}, "form": "label"}
     job |= {"fingerprint": "same", "fewest": 0}
