@@ -111,9 +111,9 @@ def test_only_under_ffa_are_the_merged_weights_the_mean_of_the_clients(bench, jo
 @pytest.mark.grid(every=3)
 def test_a_resumed_run_ends_in_the_same_bytes(train, job, form, tune):
     options = job(form) | {"clients": 2, "tune": tune, "algorithm": "fedavg", "max_length": 32}
-    options |= {"val": 0.1, "head_init": "random"} if form == "labels" else {"val": 0}  # the last round is the best
-    if tune == "full":
-        options["embeddings"] = "trained"
+    options["val"] = 0  # so the last round is the best
+    if form == "labels":  # thresholds need validation rows, and on these each round is better than the last
+        options |= {"val": 0.1, "split_key": "text", "head_init": "random"}
     whole, resumed = (
         train(out="whole", **options, rounds=2),
         fedloom.resume(train(**options, rounds=1), rounds=2, quiet=True),

@@ -29,8 +29,8 @@ def passes(monkeypatch):
 @pytest.mark.parametrize(
     ("form", "options", "groups"),
     [
-        ("label", {}, 1),
-        ("label", {"compress": "none", "embeddings": "trained"}, 1),
+        ("label", {"pooling": "mean"}, 1),
+        ("label", {"compress": "none", "embeddings": "trained", "head_init": "random"}, 1),
         ("spans", {"weighting": "uniform"}, 1),
         ("target", {"tune": "lora"}, 1),
         ("text", {"dedup": "reweight", "duplicates": 0.5}, 1),

@@ -181,7 +181,8 @@ def test_a_type_that_was_left_unannotated_is_neither_trained_as_o_nor_scored():
     assert task.scores(task.count([(shares.log(), np.arange(len(shares)))], examples))["precision"] == 1
 
 
-LEARNING = {"algorithm": "fedsgd", "rounds": 40, "epochs": 0.5, "lr": 5e-3, "dropout": 0, "embeddings": "trained"}
+LEARNING = {"algorithm": "fedsgd", "rounds": 40, "epochs": 0.5, "lr": 5e-3, "dropout": 0}
+LEARNING |= {"embeddings": "trained", "compress": "none"}  # the model's weights are random
 
 
 def test_clients_that_mark_other_types_under_other_names_teach_one_model(train, piece_model, tmp_path):
