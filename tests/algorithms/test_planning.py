@@ -43,6 +43,7 @@ def test_auto_chooses_and_says_why(counts, options, algorithm, why):
         ({}, "lowrank:2"),
         ({"compress": "lowrank"}, "lowrank:2"),
         ({"compress": "lowrank:7", "rounds": 3}, "lowrank:7"),
+        ({"compress": "lowrank:7", "rounds": 0}, "lowrank:7"),
         ({"fraction": 0.1}, "lowrank:2"),
         ({"fraction": 0.002}, "none"),  # a client would fetch 500 rounds of sums for each round that it trains in
         ({"compress": "none"}, "none"),

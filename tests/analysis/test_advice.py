@@ -55,3 +55,8 @@ def test_a_run_that_recorded_no_default_rate_is_still_told_to_lower_the_given_on
     del manifest["default_rates"]
     (run.path / "run.json").write_text(json.dumps(manifest))
     assert run.summary()["next_steps"][0].startswith("Lower --lr, which was 50.")
+
+
+def test_a_low_rank_run_is_told_of_the_robust_aggregators_too(train):
+    run = train(compress="lowrank", clients=6, head_init="random", fault="client-2:scale=200", rounds=6)
+    assert any("--aggregate trimmed" in step for step in run.summary()["next_steps"])

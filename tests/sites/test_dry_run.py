@@ -12,6 +12,7 @@ NO_DP = "unless the run has --dp"
 NO_LIST = "if the server declares no list"
 MASKED = "only in a secure sum"
 NOISED = "always, with noise"
+LOW_RANK = "in low-rank rounds"
 
 
 def listed():
@@ -21,17 +22,21 @@ def listed():
 @pytest.mark.parametrize(
     ("policy", "has_labels", "expected"),
     [
-        ({}, True, ["always", NO_DP, "always", "always", NO_LIST, NO_DP, MASKED, NO_DP, "under --dedup", "never"]),
-        ({"secure": True, "duplicate_counts": False}, False, ["always", NO_DP, MASKED, MASKED, NO_DP, *["never"] * 2]),
+        (
+            {},
+            True,
+            ["always", NO_DP, "always", "always", NO_LIST, NO_DP, MASKED, NO_DP, "under --dedup", LOW_RANK, "never"],
+        ),
+        ({"secure": True, "duplicate_counts": False}, False, ["always", NO_DP, MASKED, MASKED, NO_DP, *["never"] * 3]),
         (
             {"label_counts": False, "label_names": False, "head_sums": "always", "embedding_updates": "never"},
             True,
-            ["always", NO_DP, "always", "never", "never", "never", MASKED, "never", "under --dedup", "never"],
+            ["always", NO_DP, "always", "never", "never", "never", MASKED, "never", "under --dedup", LOW_RANK, "never"],
         ),
         (
             {"epsilon": 8.0},
             True,
-            ["always", "never", NOISED, NOISED, "never", "never", f"{MASKED}, with noise", "never", "never", "never"],
+            ["always", "never", NOISED, NOISED, "never", "never", f"{MASKED}, with noise", *["never"] * 4],
         ),
     ],
 )

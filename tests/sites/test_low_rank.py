@@ -11,6 +11,7 @@ from comparing import difference
 
 import fedloom
 from fedloom.algorithms.replica import Replica
+from fedloom.client.client import Client
 from fedloom.protocol.sums import RightSum
 from fedloom.runs import time_budget
 from fedloom.runs.folder import RunFolder
@@ -154,6 +155,39 @@ def test_a_fork_is_served(threads, train):
     parent = train(head_init="random")
     served = threads.serve(fork=parent.path, **LOW_RANK)
     assert model_difference(threads.report("a"), served) == 0
+
+
+def test_a_fork_trains_embeddings_at_sites_only_if_that_is_asked_for(threads, train):
+    parent = train(head_init="random", embeddings="trained")
+    with pytest.raises(fedloom.FedloomError, match="--embeddings"):
+        threads.serve(fork=parent.path, **LOW_RANK)
+
+
+def test_more_rounds_cost_a_site_only_the_gradients_since_its_checkpoint(threads, monkeypatch):
+    monkeypatch.setattr(time_budget.TimeBudget, "is_due", lambda self: True)
+    served = threads.serve(**LOW_RANK)
+    for name in "abc":
+        threads.report(name)
+    trained_rounds = []
+    update = Client._update
+    monkeypatch.setattr(
+        Client, "_update", lambda self, r, *rest: trained_rounds.append(r.round) or update(self, r, *rest)
+    )
+    for name in "abc":
+        threads.join(name)
+    fedloom.resume(served, rounds=7, quiet=True)
+    assert sorted(trained_rounds) == [6, 6, 6, 7, 7, 7]
+
+
+def test_a_damaged_log_stops_a_served_run_before_anything_is_changed(threads):
+    served = threads.serve(**LOW_RANK)
+    for name in "abc":
+        threads.report(name)
+        threads.join(name)
+    RunFolder(served.path).sums_path(2).write_bytes(b"")
+    with pytest.raises(fedloom.FedloomError, match=r"sums-000002.* is damaged"):
+        fedloom.resume(served, rounds=7, quiet=True)
+    assert served.summary()["status"] == "finished"
 
 
 def change_a_trained_weight(folder):

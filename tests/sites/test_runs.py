@@ -126,7 +126,7 @@ def test_the_site_that_differs_is_named_before_any_round(threads, tiny_model, tm
     other.save_pretrained(tmp_path / "other")
     transformers.AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path / "other")
     threads.join("b", model=tmp_path / "other")
-    with pytest.raises(fedloom.FedloomError, match=r"part: 'b' .* its copy of the model is not the server's\. Change"):
+    with pytest.raises(fedloom.FedloomError, match=r"part: 'b' .* its copy of the model is not the server's: "):
         threads.serve()
     with pytest.raises(fedloom.FedloomError, match=r"'a' .* its labels or splits do not fit"):
         threads.serve(labels="fruit,sport")

@@ -274,6 +274,18 @@ def test_a_tagger_finds_in_a_note_what_it_finds_in_the_sentences(train, job):
     assert found_characters(whole_texts, SENTENCES) - found_characters(whole_texts, [NOTE])
 
 
+def test_redaction_removes_from_lines_with_no_full_stop_what_it_finds_in_each_line(train, job):
+    run = train(**job("spans"), **HEAD_ONLY)
+    lines = [sentence.removesuffix(" .") for sentence in SENTENCES]
+    note = "\n".join(lines)
+    in_lines = found_characters(run, lines)
+    in_note = found_characters(run, [note])
+    assert in_lines - in_note
+    (redacted,) = run.predict(note, redact=True)
+    left = "".join(character for at, character in enumerate(note) if at not in in_note | in_lines)
+    assert "".join(redacted["text"].replace("[PER]", "").replace("[LOC]", "").split()) == "".join(left.split())
+
+
 def test_a_tagger_of_the_first_release_predicts_as_it_did_and_redacts_what_either_reading_finds(train, job):
     run = train(**job("spans"), **HEAD_ONLY, defaults="0.1")
     in_note = found_characters(run, [NOTE])

@@ -6,6 +6,7 @@ import tiny
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.simulation.inputs import gather_inputs
 
 # Both clients send the opposite of their gradient, so training can only spoil the features.
 HARMFUL = {"rounds": None, "lr": 3e-4, "fault": "1,2:reverse", "clients": 2, "pooling": "mean", "val": 0.25}
@@ -44,3 +45,20 @@ def test_a_patience_that_was_asked_for_is_kept_to(train):
 )
 def test_a_closed_form_head_trains_without_dropout(bench, options, expected):
     assert bench(**options).runner.model.config.hidden_dropout_prob == expected
+
+
+def test_what_a_run_chose_for_itself_gives_way_when_its_configuration_is_used_with_other_options(train, tmp_path):
+    def again(config, **options):
+        return gather_inputs(None, config, options).config
+
+    rows = [(text, "rare" if at % 12 == 0 else "usual") for at, (text, _) in enumerate(tiny.make_rows(240))]
+    data = tiny.write_csv(tmp_path / "rare.csv", rows)
+    chosen = train(data, out="chosen", rounds=None, clients=2).path / "config.toml"
+    assert again(chosen).patience
+    assert again(chosen).threshold == "f1"
+    assert again(chosen, rounds=100).patience is None
+    assert again(chosen, fork=chosen.parent).threshold is None
+    assert (again(chosen, val=0).patience, again(chosen, val=0).threshold) == (None, None)
+
+    asked_for = train(data, out="asked", patience=3, clients=2).path / "config.toml"
+    assert again(asked_for, rounds=100).patience == 3

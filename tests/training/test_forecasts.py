@@ -9,10 +9,12 @@ import pytest
 import tiny
 import transformers
 
+import fedloom
 from fedloom import resources
 from fedloom.data.dataset import load_server_dataset
 from fedloom.simulation.simulation import build_simulation
 from fedloom.training.forecast import resources as forecast_resources
+from fedloom.training.forecast import traffic
 from fedloom.training.forecast.disk import DiskForecast, forecast_disk
 from fedloom.training.forecast.memory import memory_to_come
 
@@ -167,3 +169,26 @@ def test_a_server_of_real_sites_counts_nothing_that_the_sites_hold(bench, tmp_pa
     assert forecast_resources.check_resources(run.config, run.plan, server, tmp_path, sites)[0].startswith(
         "Expect about"
     )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"fraction": 0.5, "eval_every": 2},
+        {"tune": "lora", "algorithm": "scaffold"},
+        {"algorithm": "fedavg", "compress": "int8", "head_init": "random"},
+        {"algorithm": "fedsgd", "compress": "topk:0.1", "val": 0, "head_init": "random"},
+    ],
+    ids=str,
+)
+def test_inspect_and_train_forecast_the_bytes_that_a_client_moves(train, topics, quick, monkeypatch, options):
+    monkeypatch.setattr(traffic, "_EXCHANGE_BYTES_UP", 0)  # a run counts only the tensors
+    monkeypatch.setattr(traffic, "_EXCHANGE_BYTES_DOWN", 0)
+    options = {"clients": 4, "rounds": 16, "link": 0.5} | options
+    summary = train(**options).summary()
+    forecast = summary["traffic"]
+    for key in ("bytes_up", "bytes_down"):
+        assert forecast[key] == pytest.approx(sum(each[key] for each in summary["rounds"]) / 4, rel=0.15)
+    assert forecast["hours"] == pytest.approx(8 * (forecast["bytes_up"] + forecast["bytes_down"]) / 0.5e6 / 3600, 1e-3)
+    assert fedloom.inspect(topics, model=quick["model"], **options)["traffic"].items() >= forecast.items()

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 import fedloom
 from fedloom import FedloomError
 from fedloom.config import candidates
+from fedloom.simulation import readability
 from fedloom.training import model_choice
 
 LATIN = "abcdefghijklmnopqrstuvwxyz"
@@ -210,3 +211,48 @@ def test_emoji_and_numbers_do_not_make_a_text_unreadable(train, zoo, tmp_path):
 def test_bad_options_are_refused(train, options, said):
     with pytest.raises(FedloomError, match=said):
         train(**options)
+
+
+def test_one_small_file_in_another_script_gets_the_multilingual_model(train, built_in, tmp_path):
+    data = [reviews(tmp_path / "en.csv", ENGLISH, 2000), reviews(tmp_path / "zh.csv", CHINESE, 10)]
+    assert statuses(train(data, **SMALL | {"clients": None}))["multilingual"] == "chosen"
+
+
+def test_a_client_within_a_file_must_be_readable_too(train, built_in, zoo, tmp_path):
+    rows = []
+    for name, language, count in [("north", ENGLISH, 900), ("beijing", CHINESE, 40)]:
+        lines = reviews(tmp_path / f"{name}.csv", language, count).read_text(encoding="utf-8").splitlines()
+        rows += [(*line.split(","), name) for line in lines[1:]]
+    data = tiny.write_csv(tmp_path / "all.csv", rows, ("text", "label", "site"))
+    options = SMALL | {"clients": None, "client_column": "site"}
+    with pytest.raises(FedloomError, match="cannot read the text in the rows of 'beijing'"):
+        train(data, **options | {"model": zoo["english"]})
+    assert statuses(train(data, **options))["multilingual"] == "chosen"
+
+
+def test_inspect_and_evaluate_say_that_a_model_cannot_read_a_file(train, zoo, tmp_path):
+    chinese = reviews(tmp_path / "zh.csv", CHINESE)
+    run = train(reviews(tmp_path / "en.csv", ENGLISH), **SMALL | {"model": zoo["english"]})
+    for notes in (fedloom.inspect(chinese, model=zoo["english"])["notes"], run.evaluate(chinese, quiet=True)["notes"]):
+        assert any("cannot read the text" in note for note in notes)
+
+
+def test_an_english_model_is_refused_for_a_script_that_it_spells_and_noted_for_german(
+    train, zoo, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(readability, "ENGLISH_MODELS", {zoo["multilingual"], zoo["english"]})
+    with pytest.raises(FedloomError, match="100% of the letters are not Latin"):
+        train(reviews(tmp_path / "zh.csv", CHINESE), **SMALL | {"model": zoo["multilingual"]})
+    run = train(reviews(tmp_path / "de.csv", GERMAN), **SMALL | {"model": zoo["english"]})
+    assert any("If that is in another language" in note for note in run.summary()["notes"])
+
+
+def test_the_runs_of_a_study_share_one_model(built_in, zoo, started, cli, tmp_path):
+    data = reviews(tmp_path / "en.csv", ENGLISH)
+    study = tmp_path / "study.toml"
+    study.write_text(
+        f'[base]\ndata = "{data}"\ntune = "head"\n[[table]]\ntitle = "t"\n[[table.grid]]\nclients = [2, 3]\n'
+    )
+    assert cli("study", study, out=tmp_path / "out")[0] == 0
+    models = [tomllib.loads(path.read_text())["model"] for path in (tmp_path / "out").rglob("config.toml")]
+    assert models == [zoo["deep"]] * 2

@@ -85,7 +85,8 @@ def plan_rounds(
         reason = "since with --tune head the closed-form head is the whole run"
     elif not settings["rounds"]:
         reason = "as asked"
-    if rank and settings["rounds"]:
+    may_get_rounds = config.asks_for_low_rank and not config.only_solves_head  # from a later resume
+    if rank and (settings["rounds"] or may_get_rounds):
         settings["compress"] = f"{LOW_RANK}:{rank}"
     elif not config.compresses_uploads:
         settings["compress"] = "none"

@@ -127,5 +127,7 @@ def _causes(flags: Sequence[Flag], kind: str) -> set[str]:
 
 
 def _allows(config: Config, **changes: object) -> bool:
+    if config.asks_for_low_rank:  # the run gives up its rank for an option that rules that out
+        changes["compress"] = "auto"
     changed = config.model_copy(update=changes)
     return not any(applies(changed) for applies in CONFLICTS.values())

@@ -75,6 +75,10 @@ TASK_DEFAULTS: dict[Form, TaskDefaults] = {
     "completion": _LM,
     "chat": replace(_LM, model="HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
+ENGLISH_MODELS = {  # that fedloom may take by itself
+    *(defaults.model for defaults in TASK_DEFAULTS.values()),
+    *(model for candidates in CANDIDATES.values() for model in candidates.english),
+}
 _USED_BY: dict[str, tuple[TaskName, ...]] = {
     **dict.fromkeys(("windows", "pooling", "threshold", "positive"), ("classify",)),
     **dict.fromkeys(("context", "tag_tokens"), ("tag",)),

@@ -7,11 +7,11 @@ from typing import Any
 
 import regex
 
-_MAX_UNKNOWN_SHARE = 0.1
 _SAMPLE_TEXTS = 400
 _SAMPLE_CHARACTERS = 600  # from the start of each text
 # Emoji and other symbols are left out. Few models know them, and the words around them still have a meaning.
 _LETTERS_OR_DIGITS = regex.compile(r"[\p{L}\p{M}\p{N}]+")
+_NON_LATIN_LETTER = regex.compile(r"(?!\p{Latin})\p{L}")
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,7 @@ class Coverage:
 
     unknown_share: float  # of a text's tokens, on average
     tokens_per_word: float
-
-    @property
-    def is_readable(self) -> bool:
-        return self.unknown_share <= _MAX_UNKNOWN_SHARE
+    non_latin_share: float  # of the letters
 
 
 def measure_coverage(tokenizer: Any, texts: Sequence[str], *, as_targets: bool = False) -> Coverage:
@@ -37,6 +34,8 @@ def measure_coverage(tokenizer: Any, texts: Sequence[str], *, as_targets: bool =
     unknown_shares = []
     token_count = 0
     word_count = 0
+    letter_count = 0
+    non_latin_count = 0
     for text in texts[::step]:
         words = _words_of(text[:_SAMPLE_CHARACTERS], markers)
         if not words:
@@ -48,9 +47,12 @@ def measure_coverage(tokenizer: Any, texts: Sequence[str], *, as_targets: bool =
             unknown_shares.append(1.0)
         token_count += len(ids)
         word_count += len(words)
+        letters = "".join(words)
+        letter_count += len(letters)
+        non_latin_count += len(_NON_LATIN_LETTER.findall(letters))
     if not word_count:
-        return Coverage(0.0, 1.0)
-    return Coverage(sum(unknown_shares) / len(unknown_shares), token_count / word_count)
+        return Coverage(0.0, 1.0, 0.0)
+    return Coverage(sum(unknown_shares) / len(unknown_shares), token_count / word_count, non_latin_count / letter_count)
 
 
 def _words_of(text: str, markers: list[str]) -> list[str]:

@@ -195,7 +195,7 @@ class RoundLoop:
 
         wait_for_commit()
         if trained:
-            low_rank.step_on_factors({name: requests[name] for name in trained}, right_sum, state.error_holders)
+            low_rank.step_on_factors({name: requests[name] for name in trained}, right_sum)
         return trained
 
     def _has_others(self, selected: Iterable[str], state: ServerState) -> bool:

@@ -23,8 +23,9 @@ from fedloom.server.updates import Contribution, Contributions
 class FactorSum(Contributions):
     """Sums the sites' left or right factors."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, has_errors: bool = False) -> None:
         super().__init__()
+        self.has_errors = has_errors  # whether the sites were asked to add their errors
         self.values = torch.zeros(size)
 
     def add(self, client: str, reply: Reply) -> None:
@@ -90,7 +91,7 @@ class LowRankServer:
         federation = self._federation
         plan = self._plan
         with_error = plan.feeds_errors_back and requests.keys() >= set(error_holders)
-        left = FactorSum(self._factors.left_size)
+        left = FactorSum(self._factors.left_size, with_error)
         asked = {name: SumLeftFactors(**_fields_of(each), with_error=with_error) for name, each in requests.items()}
         members = federation.sum_replies(plan, asked, left, has_others=has_others)
         if not members:
@@ -103,15 +104,14 @@ class LowRankServer:
             answered, right = self._sum_right_factors(requests, answered, with_error=False)
         return answered, right
 
-    def step_on_factors(self, requests: Mapping[str, Train], right: FactorSum, error_holders: list[str]) -> None:
+    def step_on_factors(self, requests: Mapping[str, Train], right: FactorSum) -> None:
         """Take the step of a run on real sites, given the requests that are in the second sum, and that sum."""
-        has_errors = self._keeps_errors(list(requests), error_holders)
-        self._apply(_right_sum(requests, right.values, right.total_weight, has_errors))
+        self._apply(_right_sum(requests, right.values, right.total_weight, right.has_errors))
 
     def _sum_right_factors(
         self, requests: Mapping[str, Train], members: list[str], with_error: bool
     ) -> tuple[list[str], FactorSum]:
-        right = FactorSum(self._factors.right_size)
+        right = FactorSum(self._factors.right_size, with_error)
         asked = {name: SumRightFactors(**_fields_of(requests[name]), with_error=with_error) for name in members}
         missing = len(requests) - len(members)
         return self._federation.sum_replies(self._plan, asked, right, already_missing=missing), right

@@ -38,7 +38,8 @@ class Inputs:
         data = [self._source(index, name) for index, name in enumerate(self.config.data)]
         dataset = load_dataset(self.config, data, self.server_sources(), self._embed, self.may_add_labels)
         has_pairs = dataset.corpus.pairs is not None
-        config = with_task_defaults(self.config, dataset.task, dataset.form, dataset.label_names, has_pairs=has_pairs)
+        config = with_parent_embeddings(self.config)  # real sites train embeddings only if that is asked for
+        config = with_task_defaults(config, dataset.task, dataset.form, dataset.label_names, has_pairs=has_pairs)
         return config, dataset
 
     def server_sources(self) -> dict[str, object]:
@@ -84,9 +85,11 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         if split in given:
             given[split] = as_option(split, given[split])
 
+    if file:
+        stored = _without_outdated_choices(stored, given, Path(file))
     config = validate(Config, _overridden(stored, given))
     config = _without_stored_rank(config, stored, given)
-    config = with_parent_embeddings(with_parent_model(with_privacy_defaults(config)))
+    config = with_parent_model(with_privacy_defaults(config))
     if "revision" in given and config.model and Path(config.model).is_dir():
         raise FedloomError(f"--revision is for a model on the hub, and {config.model} is a folder. Leave it out.")
     conflicts.check(config)
@@ -96,6 +99,23 @@ def gather_inputs(data: object, file: Location | None, options: Mapping[str, Any
         parent_config = _parent_config(config)
         may_add_labels = parent_config is not None and config.labels == parent_config.labels
     return Inputs(_with_inherited_split_key(config), objects, may_add_labels)
+
+
+def _without_outdated_choices(stored: dict[str, Any], given: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Return a run's own config.toml without those of its automatic choices that the given options outdate."""
+    outdated = set()
+    has_other_privacy = "dp" in given and given["dp"] != stored.get("dp", "none")
+    if has_other_privacy or given.get("val") in (0, "0"):
+        outdated |= {"patience", "threshold"}
+    if "rounds" in given and str(given["rounds"]) != str(stored.get("rounds")):
+        outdated.add("patience")
+    if "fork" in given:  # it may add classes
+        outdated.add("threshold")
+    run = RunFolder(file.parent)
+    if not outdated or file != run.config_path or not run.manifest_path.exists():
+        return stored
+    asked_for = run.manifest().get("given", list(stored))
+    return {key: value for key, value in stored.items() if key not in outdated or key in asked_for}
 
 
 def _without_stored_rank(config: Config, stored: dict[str, Any], given: dict[str, Any]) -> Config:

@@ -29,7 +29,7 @@ def with_parent_model(config: Config) -> Config:
 
 
 def with_parent_embeddings(config: Config) -> Config:
-    """Return a fork's configuration with trained embeddings if its parent trained them, unless it says otherwise."""
+    """Return a simulated fork's configuration with trained embeddings if its parent's were, unless it says not."""
     if not config.fork or config.embeddings or config.tune != "full":
         return config
     parent = RunFolder(Path(config.fork).expanduser())

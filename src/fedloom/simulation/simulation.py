@@ -142,7 +142,7 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     task, text_tokenizer = open_task(config, dataset.form, dataset.label_names, dataset.unannotated_sets)
     model_settings = load_model_config(config.model, task.head, config.revision)
     skips_thresholds = _must_skip_thresholds(config, model_settings, task.head)
-    check_readable(config, dataset, text_tokenizer.tokenizer)
+    language_notes = check_readable(config, dataset, text_tokenizer.tokenizer)
     encoded = task.encode(text_tokenizer, dataset.corpus)
     examples = encoded.examples
     if dataset.clients and not np.isin(examples.owners, dataset.rows_of("train")).any():
@@ -157,7 +157,7 @@ def build_simulation(config: Config, dataset: FederatedDataset) -> Simulation:
     if takes_steps:
         runner.decide_frozen_cache(frozen_cache_tokens(config, examples.tokens), config.cache_mb)
 
-    notes = [*encoded.notes, *describe_trained_head(model_settings, task.head, config)]
+    notes = [*language_notes, *encoded.notes, *describe_trained_head(model_settings, task.head, config)]
     model_options = config.model_dump(include={"revision", "pooling", "prefix"})
     model_options["max_length"] = text_tokenizer.max_length
     if skips_thresholds:

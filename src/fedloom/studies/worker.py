@@ -4,17 +4,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fedloom.api.train import resume, train
+from fedloom.api.train import resume
 from fedloom.config import AnalysisOptions
 from fedloom.errors import as_fedloom_error, first_line
+from fedloom.models.process_settings import borrowing_process
 from fedloom.reporting.logs import log_error, logging_to_terminal
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
+from fedloom.simulation.inputs import gather_inputs
 from fedloom.studies.folder import StudyFolder
 from fedloom.studies.jobs import StudyJob
 from fedloom.studies.psi_benchmark import time_psi
 from fedloom.studies.spec import Settings
 from fedloom.training.analyses.analyze import analyze, kept_and_dropped_mauve
+from fedloom.training.start import start_simulation
 
 
 def work(study: str, job: dict[str, Any], analyses: list[str], slot: Settings, analysis_options: Settings) -> None:
@@ -52,7 +55,7 @@ def _train_and_analyze(
     if run.manifest_path.exists():
         resume(run.path, device=options.get("device"), **_data_paths(options))
     else:
-        train(out=run.path, **options)
+        _train(run.path, options)
     record: dict[str, Any] = {"analyze": analysis_options, "rounds": len(run.rounds())}
     if "slope" in analyses:
         record["slope"] = _measure_slope(folder, run, options, analysis_options)
@@ -60,6 +63,14 @@ def _train_and_analyze(
         mauve_options = AnalysisOptions(mauve=True, **analysis_options)
         record["mauve"] = kept_and_dropped_mauve(run, mauve_options, _data_paths(options), Progress(quiet=False))
     return record
+
+
+@borrowing_process()
+def _train(out: Path, options: Settings) -> RunFolder:
+    """Train a run. Models are compared only if the study lists `candidates`, since its runs should share one model."""
+    others = {key: value for key, value in options.items() if key != "data"}
+    inputs = gather_inputs(options["data"], None, others)
+    return start_simulation(inputs, out, Progress(quiet=False), compares_fits=bool(options.get("candidates")))
 
 
 def _measure_slope(folder: StudyFolder, run: RunFolder, options: Settings, analysis_options: Settings) -> Any:
@@ -71,7 +82,7 @@ def _measure_slope(folder: StudyFolder, run: RunFolder, options: Settings, analy
     with tempfile.TemporaryDirectory(dir=folder.jobs) as scratch:
         if not run.checkpoints.exists():
             # It was pruned before the slope was asked for. It is trained again, and the first copy is left as it is.
-            run = RunFolder(train(out=scratch, **options).path)
+            run = _train(Path(scratch), options)
         return analyze(run, slope_options, _data_paths(options), quiet=False)["slope"]["slope"]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedloom.config import Config
+from fedloom.config.candidates import CANDIDATES
 from fedloom.data.dataset import FederatedDataset
 from fedloom.data.partition import assignment
 from fedloom.data.trainability import why_untrainable
@@ -31,6 +32,7 @@ def _add_tokens_and_traffic(
 ) -> None:
     """Add what needs the model's tokenizer and config. If those do not load, that is an error only if required."""
     # These are slow to import, so they come after all that can refuse the file.
+    from fedloom.simulation.readability import UnreadableTextError, check_readable
     from fedloom.tasks.registry import open_task
     from fedloom.training.forecast.without_weights import traffic_without_weights
 
@@ -41,6 +43,11 @@ def _add_tokens_and_traffic(
             raise
         description["notes"].append(f"Tokens were not counted. {error}")  # all else can be told with no network
         return
+    if is_required or dataset.task not in CANDIDATES:  # otherwise a run would choose a model that reads the text
+        try:
+            description["notes"] += check_readable(config, dataset, text_tokenizer.tokenizer)
+        except UnreadableTextError as error:
+            description["notes"].append(str(error))
     corpus = dataset.corpus.take(range(client_row_count(dataset)))
     encoded = task.encode(replace(text_tokenizer, counts_all=True), corpus)
     truncation = {"max_length": text_tokenizer.max_length, "truncated_rows": encoded.cut_rows}

@@ -24,6 +24,7 @@ from fedloom.models.load import load_tokenizer
 from fedloom.models.usage import with_model_usage
 from fedloom.reporting.progress import Progress
 from fedloom.server.roles import TRAINS, assign_roles
+from fedloom.simulation.readability import TextColumn, text_columns, why_unreadable
 from fedloom.tasks.registry import open_task
 
 _CLASSIFIER_ROWS = 500
@@ -66,8 +67,13 @@ class ModelChoice:
         return [asdict(candidate) for candidate in self.candidates]
 
 
-def choose_model(given: Config, config: Config, dataset: FederatedDataset, progress: Progress) -> ModelChoice:
-    """Return the configuration with the model that suits the data. `given` is as it was before the task's defaults."""
+def choose_model(
+    given: Config, config: Config, dataset: FederatedDataset, progress: Progress, *, compares_fits: bool = True
+) -> ModelChoice:
+    """Return the configuration with the model that suits the data. `given` is as it was before the task's defaults.
+
+    Without `compares_fits`, the first candidate whose tokenizer suits the text is taken.
+    """
     if given.model or config.fork or dataset.task not in CANDIDATES or not config.release.chooses_model:
         return ModelChoice(config, [], [])
 
@@ -77,11 +83,12 @@ def choose_model(given: Config, config: Config, dataset: FederatedDataset, progr
         rows = _training_rows(config, dataset)
     else:
         rows = np.concatenate([np.empty(0, np.int64), *dataset.server.values()])
+    columns = text_columns(config, dataset, rows)
     rows = _in_seeded_order(config, dataset, rows)
-    candidates = _check_tokenizers(config, dataset, [dataset.texts[row] for row in rows.tolist()])
+    candidates = _check_tokenizers(config, dataset, [dataset.texts[row] for row in rows.tolist()], columns)
 
     suited_count = sum(candidate.status == "not_tried" for candidate in candidates)
-    if not can_read_rows or config.scratch or suited_count < 2:
+    if not compares_fits or not can_read_rows or config.scratch or suited_count < 2:
         candidates = _take_first(candidates, can_read_rows)
         notes = []
     else:
@@ -93,10 +100,10 @@ def choose_model(given: Config, config: Config, dataset: FederatedDataset, progr
     chosen = [candidate.model for candidate in candidates if candidate.status == "chosen"]
     if not chosen:
         causes = " ".join(f"{candidate.model}: {candidate.reason}." for candidate in candidates)
-        example = READS_ANY_SCRIPT[dataset.task]
-        raise FedloomError(
-            f"No candidate can be used. {causes} Give --model one that reads the text, such as {example}."
-        )
+        remedy = "Make one of them available, or give --model a folder."
+        if any(candidate.status == "unsuited" for candidate in candidates):
+            remedy = f"Give --model one that reads the text, such as {READS_ANY_SCRIPT[dataset.task]}."
+        raise FedloomError(f"No candidate can be used. {causes} {remedy}")
     notes += [_describe(candidate) for candidate in candidates]
     return ModelChoice(config.model_copy(update={"model": chosen[0], "candidates": []}), candidates, notes)
 
@@ -127,8 +134,13 @@ def _sample(dataset: FederatedDataset, rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows[by_label][in_turns][:_CLASSIFIER_ROWS])
 
 
-def _check_tokenizers(config: Config, dataset: FederatedDataset, texts: Sequence[str]) -> list[Candidate]:
-    """Return the candidates, with `not_tried` for each whose tokenizer suits the texts. No weights are fetched."""
+def _check_tokenizers(
+    config: Config, dataset: FederatedDataset, texts: Sequence[str], columns: list[TextColumn]
+) -> list[Candidate]:
+    """Return the candidates, with `not_tried` for each whose tokenizer suits the texts. No weights are fetched.
+
+    A tokenizer must also read each of `columns`, however small a share of all the texts that is.
+    """
     built_in = CANDIDATES[dataset.task]
     candidates = {}
     coverages = {}
@@ -140,11 +152,13 @@ def _check_tokenizers(config: Config, dataset: FederatedDataset, texts: Sequence
             candidates[model] = Candidate(model, "unavailable", str(error).rstrip("."))
             return
         coverages[model] = measure_coverage(tokenizer, texts)
-        if coverages[model].is_readable:
-            candidates[model] = Candidate(model, "not_tried")
-        else:
-            reason = f"{coverages[model].unknown_share:.0%} of its tokens for the text are unknown"
-            candidates[model] = Candidate(model, "unsuited", reason)
+        candidates[model] = Candidate(model, "not_tried")
+        for column in columns:
+            reason = why_unreadable(model, column.coverage(tokenizer))
+            if reason:
+                candidates[model] = Candidate(model, "unsuited", f"it cannot read all of the text: {reason}")
+                del coverages[model]
+                return
 
     for model in config.candidates or built_in.english:
         check(model)

@@ -161,6 +161,6 @@ def _fine_tune(
 def _threshold_logits(labels: Sequence[str], thresholds: Mapping[str, float]) -> Tensor:
     """Return how far each label's threshold has moved its bias.
 
-    The probabilities are rounded to fp32 first, unlike in `apply_thresholds`. Stored personal models were made so.
+    The probabilities are rounded to fp32 first, unlike in `stored_shift`. Stored personal models were made so.
     """
     return torch.tensor([thresholds.get(label, 0.5) for label in labels]).double().logit()

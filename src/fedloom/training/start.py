@@ -21,8 +21,13 @@ from fedloom.training.trainer import Trainer
 from fedloom.training.workers.launch import launch_workers
 
 
-def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -> RunFolder:
-    """Read the data, create the run's folder, train to the end, and return the folder."""
+def start_simulation(
+    inputs: Inputs, out: Location | None, progress: Progress, *, compares_fits: bool = True
+) -> RunFolder:
+    """Read the data, create the run's folder, train to the end, and return the folder.
+
+    `compares_fits` is as in `choose_model`.
+    """
     if out is not None:
         check_vacant(RunFolder(Path(out)))
     given = inputs.config
@@ -35,7 +40,7 @@ def start_simulation(inputs: Inputs, out: Location | None, progress: Progress) -
         for sentence in reading_notes:
             progress.say(sentence)
 
-        choice = choose_model(given, config, dataset, progress)
+        choice = choose_model(given, config, dataset, progress, compares_fits=compares_fits)
         config = choice.config
         for sentence in choice.notes:
             progress.say(sentence)

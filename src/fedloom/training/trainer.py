@@ -147,6 +147,9 @@ class Trainer:
             needs_client_state=self.plan.keeps_state,
             keeps_model=has_no_rounds_left and model_damage(folder, folder.model) is None,
         )
+        if point and self.plan.rank and self.federation.is_on_sites:  # a site may ask for any entry of the log
+            for round in range(point.base + 1):
+                checkpoints.verify(folder.sums_path(round))
         if point:
             checkpoints.load_into(folder.weights_path(point.base), self.federation.layout.named(self.weights))
             is_before_first_step = self.plan.rank and point.base == 0

@@ -31,6 +31,9 @@ class Disclosure(Enum):
     HEAD_SUMS = "Sums of its rows' features for a closed-form head, which can show whether a text is here"
     METRIC_COUNTS = "The counts behind its scores on held-out rows"
     DUPLICATE_COUNTS = "To each peer: which of that peer's rows are here too, and how often"
+    SUMS_TO_PEERS = (
+        "To each peer: those changes and sums, added over all sites. With two, the peer can subtract its own"
+    )
     RAW_DATA = "A row, a column's name, a path or an error's text"
 
 
@@ -87,6 +90,7 @@ def _disclosures_under(key: PolicyKey, policy: Policy) -> dict[Disclosure, str]:
                 Disclosure.TOKENS_AND_LOSS: _when_exact(policy, True, "unless the run has --dp"),
                 Disclosure.UPDATES: _when_summed(policy, "always"),
                 Disclosure.EMBEDDING_UPDATES: _when_summed(policy, policy.embedding_updates),
+                Disclosure.SUMS_TO_PEERS: _when_exact(policy, not policy.secure, "in low-rank rounds"),
                 Disclosure.LABEL_NAMES: _when_exact(policy, policy.label_names, "if the server declares no list"),
             }
         case PolicyKey.LABEL_COUNTS:

@@ -1,6 +1,5 @@
 """A site's own copy of the global model in low-rank rounds. It follows the log of sums, and is sent no weights."""
 
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -70,11 +69,10 @@ class ModelCopy:
         with_weights: Request = replace(request, weights=self._low_rank.replica.weights)
         return with_weights
 
-    def delete(self) -> None:
-        """Free the copy and delete its files, once the site has the final model."""
+    def free(self) -> None:
+        """Free the copy, once the site has the final model. Its files stay, since the run may be given more rounds."""
         self._client.low_rank = None
         self._last_sum = None
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     @property
     def _low_rank(self) -> LowRankClient:

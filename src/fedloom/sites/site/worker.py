@@ -133,7 +133,7 @@ def _report(site: Site, delivery_path: Path, out: str | None, alone: bool) -> Pa
     """Write the site's run folder from a saved delivery, delete the delivery, and return the folder."""
     job = read_run_record(delivery_path.parent).job
     session = site.session_for(job)
-    session.model_copy.delete()
+    session.model_copy.free()
     delivery = serialization.from_bytes(delivery_path.read_bytes())
     folder = RunFolder(Path(out or site.kit.path / RUNS / f"{job.run}-round-{delivery.round}"))
     write_report(site, session, delivery, folder, alone)

@@ -14,9 +14,11 @@ from fedloom.data.labels.renames import map_option
 from fedloom.data.load import read_rows
 from fedloom.data.load_unlabelled import read_texts
 from fedloom.errors import FedloomError, counted
+from fedloom.models.coverage import measure_coverage
 from fedloom.reporting.progress import Progress
 from fedloom.runs.folder import RunFolder
 from fedloom.simulation.inputs import describe_reading
+from fedloom.simulation.readability import why_unreadable
 from fedloom.tasks.base import SCORES_PER_CHUNK
 from fedloom.tasks.classify import Classifier
 from fedloom.tasks.lm import LanguageModel
@@ -72,8 +74,12 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
 
     model = _with_windows(best_model(folder, device, predict_options), predict_options.windows, corpus)
     encoded = model.task.encode(model.text_tokenizer, corpus)
+    notes = list(encoded.notes)
+    reason = why_unreadable(config.model, measure_coverage(model.text_tokenizer.tokenizer, corpus.texts))
+    if reason:
+        notes.append(f"The model cannot read the text in {rows.source}: {reason}.")
     progress = Progress(quiet)
-    for sentence in [*describe_reading(rows), *encoded.notes]:
+    for sentence in [*describe_reading(rows), *notes]:
         progress.say(sentence)
     if not len(encoded.examples):
         raise FedloomError(f"The model finds nothing to predict in {rows.source}. Check it with `fedloom inspect`.")
@@ -90,7 +96,7 @@ def evaluate(folder: RunFolder, data: object, options: Mapping[str, Any], device
         "labels": manifest["labels"],
         "skipped": rows.skipped,
         "truncated_rows": encoded.cut_rows,
-        "notes": encoded.notes,
+        "notes": notes,
         "test": model.task.report(counts),
     }
 
