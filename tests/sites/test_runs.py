@@ -171,7 +171,7 @@ def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_ma
         if name == "c" and not away and (threads.out / "checkpoints" / "round-000000.safetensors").exists():
             threads.on_disconnect("c")
             raise Unreachable
-        if name == "c" and away == ["back"] and not data and RunFolder(threads.out).manifest()["status"] == "finished":
+        if name == "c" and away and not data and RunFolder(threads.out).manifest()["status"] == "finished":
             raise Unreachable
         return header, data
 
@@ -193,6 +193,7 @@ def test_a_secure_sum_waits_for_its_third_site_and_an_interrupted_delivery_is_ma
         True,
         False,
     ]
+    threads.tamper = lambda name, header, data: (header, data)
     assert all(each["has_model"] for each in fedloom.resume(threads.out).summary()["sites"])
 
 
