@@ -10,6 +10,7 @@ import pytest
 import tiny
 
 import fedloom
+from fedloom.config.candidates import CANDIDATES
 from fedloom.config.task_defaults import TASK_DEFAULTS
 
 ROOT = Path(__file__).parents[1]
@@ -59,10 +60,12 @@ def example_files(tiny_model, job, tmp_path, monkeypatch):
     for form, name in {"spans": "notes.conll", "target": "mail.jsonl", "chat": "chats.jsonl"}.items():
         Path(name).symlink_to(job(form)["data"])
         models[form] = job(form)["model"]
-    for form, model in models.items():
-        default_model = Path(TASK_DEFAULTS[form].model)  # a folder of this name takes the place of the hub's model
-        default_model.parent.mkdir()
-        default_model.symlink_to(model)
+    by_name = {TASK_DEFAULTS[form].model: model for form, model in models.items()}
+    for task, form in {"classify": "label", "tag": "spans"}.items():
+        by_name |= dict.fromkeys([*CANDIDATES[task].english, CANDIDATES[task].multilingual], models[form])
+    for name, model in by_name.items():  # a folder of this name takes the place of the hub's model
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).symlink_to(model)
 
 
 def run_commands(cli, commands):
