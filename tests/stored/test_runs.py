@@ -114,5 +114,11 @@ def test_a_runs_stored_configuration_trains_the_same_model(frozen, tmp_path, nam
 
 def test_a_users_configuration_with_a_stored_partition_trains_the_same_model(frozen, tmp_path):
     frozen.unpack("runs/classify/partition.json")
-    run = fedloom.train(config=frozen.unpack("configs/run.toml"), out=tmp_path / "again", quiet=True, **MACHINE)
+    config = frozen.unpack("configs/run.toml")
+    run = fedloom.train(config=config, out=tmp_path / "again", defaults="0.1", quiet=True, **MACHINE)
     frozen.assert_trained_like(run, "runs/configured")
+
+    # The file names no version, so by itself it takes today's defaults, on the same clients and splits.
+    today = fedloom.train(config=config, out=tmp_path / "today", quiet=True, **MACHINE)
+    for ours, theirs in zip(today.summary()["clients"], run.summary()["clients"], strict=True):
+        assert (ours["train_labels"], ours["test_rows"]) == (theirs["train_labels"], theirs["test_rows"])
