@@ -123,14 +123,14 @@ def peak_memory_mb() -> float:
 
 
 def _peak_memory_bytes() -> int:
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
     if _PROCESS_STATUS.exists():  # on Linux, getrusage starts from the size of the parent that forked this process
         peak_kib = re.search(r"VmHWM:\s*(\d+)", _PROCESS_STATUS.read_text())
         if peak_kib:
             return 1024 * int(peak_kib[1])
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    else:  # noqa: RET505 - Windows has no such module
+        import resource
 
-    import resource  # Windows has no such module
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        unit = 1 if sys.platform == "darwin" else 1024
+        return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
