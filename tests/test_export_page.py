@@ -93,18 +93,17 @@ def test_tagging_with_the_pipeline(example, job):
     assert names["find_spans"](short) == predicted_spans(run, short) != []
     assert names["find_spans"](SENTENCES) == predicted_spans(run, SENTENCES)
     # On a long sentence they agree wherever one window alone reads it.
-    sentence = NOTE.replace(" .", "")
     options = {"truncation": True, "return_overflowing_tokens": True, "return_offsets_mapping": True}
-    windows = names["tagger"].tokenizer(sentence, stride=names["overlap"], **options)["offset_mapping"]
+    windows = names["tagger"].tokenizer(NOTE, stride=names["overlap"], **options)["offset_mapping"]
     second_starts = windows[1][1][0]
     last_but_one_ends = windows[-2][-2][1]
 
     def outside_the_overlaps(spans):
         return [span for span in spans if span[1] < second_starts or span[0] > last_but_one_ends]
 
-    expected = outside_the_overlaps(predicted_spans(run, sentence))
+    expected = outside_the_overlaps(predicted_spans(run, NOTE))
     assert expected[-1][0] > last_but_one_ends
-    assert outside_the_overlaps(names["find_spans"](sentence)) == expected
+    assert outside_the_overlaps(names["find_spans"](NOTE)) == expected
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,7 @@ def test_a_runs_name_is_part_of_the_stored_format(tmp_path):
     """A study that an earlier release began must find its finished runs."""
     (tmp_path / "a.csv").write_bytes(b"text,label\nup,good\n")
     settings = {"data": "a.csv", "seed": 1, "lr": 1e-4, "fraction": 1, "threads": 3}
-    assert JobFactory(tmp_path, frozenset(["threads"])).training_job("", settings).name == "a-seed1-8e359b91b3"
+    assert JobFactory(tmp_path, "0.1", frozenset(["threads"])).training_job("", settings).name == "a-seed1-8e359b91b3"
 
 
 GRID = "[[table]]\n[[table.grid]]\n"
@@ -267,7 +267,7 @@ def test_an_option_that_only_one_grid_sets_is_named_and_gets_a_line_of_its_own(d
 
 def test_the_curve_of_a_generative_model_is_of_what_was_validated(job, quick, started, tmp_path):
     (path := tmp_path / "study.toml").write_text("[[table]]\nx = 'round'\n[[table.grid]]\nrounds = 1\nclients = 2")
-    options = quick | job("target")
+    options = quick | job("target") | {"best_by": "loss"}  # so no text is generated in validation
     path.write_text(path.read_text() + f"\ndata = '{options.pop('data')}'")
     (row,) = (found := study(path, **options))["tables"][0]["rows"]
     rounds = runs_of(found, row)[0].summary()["rounds"]

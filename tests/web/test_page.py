@@ -159,13 +159,15 @@ def test_every_view_draws_for_every_task(page, train_run, job, form, charts):
         assert (title, refused, page.evaluate(FAULTS)) == (title, [], [])
 
 
-def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(page, train_run, tmp_path, cli):
+def test_markup_stays_text_on_the_page_in_tooltips_in_csv_and_in_the_report(
+    page, train_run, piece_model, tmp_path, cli
+):
     draw, names = random.Random(0), [f"={MARKUP}", "plain"]
     rows = [
         (f"{MARKUP} secret {text}", draw.choice([MARKUP, "b"]), draw.choice(names)) for text, _ in tiny.make_rows(60)
     ]
     data = tiny.write_csv(tmp_path / "marked.csv", rows, ("text", "label", "site"))
-    run = train_run("<b>run", data, clients=None, client_column="site", test=0.4)
+    run = train_run("<b>run", data, clients=None, client_column="site", test=0.4, model=piece_model("bert"))
     for flags, name in ((), "bare.html"), (["--rows"], "rows.html"):
         assert cli("report", run.path, *flags, out=tmp_path / name)[0] == 0
     assert ["secret word" in (tmp_path / name).read_text() for name in ("bare.html", "rows.html")] == [False, True]

@@ -33,6 +33,7 @@ _MANIFEST_KEYS = (
     "last_round",
     "peak_memory_mb",
     "final_bytes_down",
+    "traffic",
     "given",
     "site",
 )
