@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -95,14 +96,13 @@ def test_tagging_with_the_pipeline(example, job):
     # On a long sentence they agree wherever one window alone reads it.
     options = {"truncation": True, "return_overflowing_tokens": True, "return_offsets_mapping": True}
     windows = names["tagger"].tokenizer(NOTE, stride=names["overlap"], **options)["offset_mapping"]
-    second_starts = windows[1][1][0]
-    last_but_one_ends = windows[-2][-2][1]
+    overlaps = [(later[1][0], earlier[-2][1]) for earlier, later in pairwise(windows)]
 
     def outside_the_overlaps(spans):
-        return [span for span in spans if span[1] < second_starts or span[0] > last_but_one_ends]
+        return [span for span in spans if all(span[1] + 1 < start or span[0] - 1 > end for start, end in overlaps)]
 
     expected = outside_the_overlaps(predicted_spans(run, NOTE))
-    assert expected[-1][0] > last_but_one_ends
+    assert expected[-1][0] > overlaps[2][1]
     assert outside_the_overlaps(names["find_spans"](NOTE)) == expected
 
 
