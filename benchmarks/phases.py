@@ -85,8 +85,9 @@ class Clock:
                 setattr(owner, name, self.timed(phase, getattr(owner, name)))
 
 
-def profile(folder, task):
+def profile(folder, task, share):
     clock, options = Clock(), dict(WORKLOADS[task])
+    options["limit"] = round(share * options["limit"])
     clock.timed("Imports", clock.watch)()
     train = pkgutil.resolve_name("fedloom:train")
     with tempfile.TemporaryDirectory() as out:
@@ -104,12 +105,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tasks", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--share", type=float, default=1.0, help="of each workload's rows")
     args = parser.parse_args()
     if len(args.tasks) == 1:
-        profile(args.folder, *args.tasks)
+        profile(args.folder, *args.tasks, args.share)
     else:
         for task in args.tasks:
-            subprocess.run([sys.executable, __file__, args.folder, task], check=True)
+            subprocess.run([sys.executable, __file__, args.folder, task, "--share", str(args.share)], check=True)
 
 
 if __name__ == "__main__":

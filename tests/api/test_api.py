@@ -182,7 +182,7 @@ def test_inspect_counts_without_any_weights(tiny_model, tmp_path):
 
 
 def test_inspect_shows_a_file_that_could_not_be_trained_on(tiny_model, tmp_path):
-    data = tiny.write_csv(tmp_path / "site.csv", [("only one row", "spam")])
+    data = tiny.write_csv(tmp_path / "site.csv", [("word1 word2", "spam")])
     found = fedloom.inspect(data, model=tiny_model(), val=0.99, test=0)
     assert (found["rows"], found["splits"]["train"]) == (1, 0)
     assert "only one class, 'spam'" in found["notes"][-1]
