@@ -25,6 +25,7 @@ SST = {"data": "sst2/dev.tsv", "sample": 150, "clients": 3, "rounds": 2, "algori
 TINY = {"data": "sst2/dev.tsv", "model": "tiny", "clients": 10, "rounds": 2}
 CASES = {
     "defaults": {"data": "sst2/dev.tsv"},
+    "low-rank": {"data": "sst2/dev.tsv", "defaults": "0.2", "model": "sentence-transformers/all-MiniLM-L6-v2"},
     "fedavg": SST,
     "fedavg-baselines": SST | {"baselines": True},
     "scaffold": SST | {"algorithm": "scaffold"},
@@ -68,7 +69,7 @@ def measure(options):
         found["workers"] = sum(child.memory_info().rss for child in psutil.Process().children())
 
     with patch.object(os, "fsync", measured_fsync), patch.object(Trainer, "run", measured_run):
-        run = fedloom.train(quiet=True, **options)
+        run = fedloom.train(quiet=True, **{"defaults": "0.1"} | options)
     return found | {"memory": run.summary()["peak_memory_mb"] * 1e6 + found["workers"]}
 
 
