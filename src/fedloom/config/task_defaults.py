@@ -53,7 +53,7 @@ _SEQ2SEQ = TaskDefaults(
     (*ROUGES, "loss"),
     {"fedavg": 7e-4, "fedsgd": 1.3e-3, "pooled": 7e-4},
     gradient_rows=128,
-    low_rank_rows=128,
+    low_rank_rows=32,
     rank=4,
 )
 _LM = TaskDefaults(
