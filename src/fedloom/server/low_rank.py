@@ -25,7 +25,7 @@ class FactorSum(Contributions):
 
     def __init__(self, size: int, has_errors: bool = False) -> None:
         super().__init__()
-        self.has_errors = has_errors  # whether the sites were asked to add their errors
+        self.has_errors = has_errors  # of right factors: whether the sites were asked to add their errors
         self.values = torch.zeros(size)
 
     def add(self, client: str, reply: Reply) -> None:
@@ -91,7 +91,7 @@ class LowRankServer:
         federation = self._federation
         plan = self._plan
         with_error = plan.feeds_errors_back and requests.keys() >= set(error_holders)
-        left = FactorSum(self._factors.left_size, with_error)
+        left = FactorSum(self._factors.left_size)
         asked = {name: SumLeftFactors(**_fields_of(each), with_error=with_error) for name, each in requests.items()}
         members = federation.sum_replies(plan, asked, left, has_others=has_others)
         if not members:
