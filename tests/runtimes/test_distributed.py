@@ -11,7 +11,7 @@ import pytest
 from comparing import difference, flags_of
 
 import fedloom
-from fedloom.runtimes.distributed import balance
+from fedloom.runtimes.balance import balance
 
 EXACT = {"clients": 5, "partition": "quantity:1,8", "rounds": 1, "dropout": 0, "batch_size": 8}
 METHODS = [

@@ -66,6 +66,13 @@ class Algorithm(ABC):
     def server_update(self, server: ServerRound) -> None:
         """Move the global weights by the aggregated update."""
 
+    def update_from_gradient(self, gradient: Tensor, round: int) -> float:
+        """Turn any part of the gradient of a client's only batch into its update, in place. Return its `shrink`.
+
+        Only an algorithm that declares `can_share_a_pass` is asked.
+        """
+        raise NotImplementedError
+
     def initial_server_state(self, weights: Tensor) -> dict[str, Tensor]:
         """Return the server's state before round 1. `weights` are those that train."""
         return {}

@@ -2,6 +2,7 @@
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -68,6 +69,7 @@ class UpdateSketcher:
         generator = seeds.generator(seed, "probe")
         indices = generator.choice(_dense_size(layout), self.sample_size, replace=False)
         self._indices = torch.from_numpy(indices).sort().values
+        self._range_starts = [indices.start for _, indices in self._ranges]
 
     @property
     def size(self) -> int:
@@ -80,6 +82,49 @@ class UpdateSketcher:
         for layer, indices in self._ranges:
             norms[layer] = math.hypot(norms[layer], l2_norm(values[indices]))
         return UpdateSketch(list(norms.values()), values[self._indices.to(values.device)].cpu())
+
+    def layer_at(self, index: int) -> int:
+        """Return the position in `layers` of the layer that holds this value of an update."""
+        layer, _ = self._ranges[bisect_right(self._range_starts, index) - 1]
+        return self.layers.index(layer)
+
+    def sampled_in(self, start: int, stop: int) -> tuple[slice, Tensor]:
+        """Return the part of the sample that comes from this range of an update, and its indices in the range."""
+        first, last = self._indices.numpy().searchsorted([start, stop]).tolist()
+        return slice(first, last), self._indices[first:last] - start
+
+
+class PartialSketches:
+    """Makes the sketches of several updates, whose values come a range at a time."""
+
+    def __init__(self, sketcher: UpdateSketcher, updates: int, device: torch.device) -> None:
+        self._sketcher = sketcher
+        self._samples = torch.zeros(updates, sketcher.sample_size, device=device)
+        self._squared_norms = torch.zeros(len(sketcher.layers), updates, device=device)
+        self._ranges: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # by their start: what `_locate` returned
+
+    def add(self, updates: slice, start: int, values: Tensor) -> None:
+        """Take in a range that lies in one layer. `values` has a row for each of these updates."""
+        if start not in self._ranges:
+            self._ranges[start] = self._locate(start, start + values.shape[1])
+        squared_norms, samples, indices = self._ranges[start]
+        if len(values) == 1:  # several times as fast as the general case
+            squared_norms[updates].add_(values[0] @ values[0])
+        else:
+            squared_norms[updates].add_(values.square().sum(1))
+        if len(indices):
+            samples[updates] = values.index_select(1, indices)
+
+    def finish(self) -> list[UpdateSketch]:
+        """Return each update's sketch."""
+        layer_norms = self._squared_norms.sqrt().t().tolist()
+        return [UpdateSketch(norms, sample) for norms, sample in zip(layer_norms, self._samples.cpu(), strict=True)]
+
+    def _locate(self, start: int, stop: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return views of where a range's squared norms and sampled values go, and which of its values are sampled."""
+        part, indices = self._sketcher.sampled_in(start, stop)
+        squared_norms = self._squared_norms[self._sketcher.layer_at(start)]
+        return squared_norms, self._samples[:, part], indices.to(self._samples.device)
 
 
 def site_sketcher(layout: ParamLayout, plan: Plan) -> UpdateSketcher | None:

@@ -16,12 +16,21 @@ class FedAvg(Algorithm):
 
     def local_steps(self, client: ClientRound, gradient_hook: GradientHook | None = None) -> Change:
         """Take one step on each batch, from the weights that the runner is bound to, and return the change."""
-        steps = len(client.batches)
+        learning_rates = self._learning_rates(client.round, len(client.batches))
+        return client.trainer.steps(client.batches, learning_rates, optimizer_for(self.plan), gradient_hook)
+
+    def update_from_gradient(self, gradient: Tensor, round: int) -> float:
+        (lr,) = self._learning_rates(round, steps=1)
+        optimizer = optimizer_for(self.plan)
+        optimizer.first_step(gradient, lr)
+        return -lr * optimizer.decay
+
+    def _learning_rates(self, round: int, steps: int) -> list[float]:
         learning_rates = []
         for step in range(steps):
-            progress = (client.round - 1 + (step + 0.5) / steps) / self.plan.rounds
+            progress = (round - 1 + (step + 0.5) / steps) / self.plan.rounds
             learning_rates.append(lr_at(self.plan.lr, self.plan.schedule, progress))
-        return client.trainer.steps(client.batches, learning_rates, optimizer_for(self.plan), gradient_hook)
+        return learning_rates
 
     def initial_server_state(self, weights: Tensor) -> dict[str, Tensor]:
         if self.plan.server_optimizer:

@@ -19,6 +19,9 @@ class FedSGD(Algorithm):
     def client_update(self, client: ClientRound) -> Change:
         return client.trainer.gradient(np.concatenate(client.batches))
 
+    def update_from_gradient(self, gradient: Tensor, round: int) -> float:
+        return 0.0
+
     def initial_server_state(self, weights: Tensor) -> dict[str, Tensor]:
         state = {name: zeros(len(weights), weights.device) for name in self._moment_names()}
         state["steps"] = torch.tensor(0)

@@ -137,20 +137,31 @@ class LocalTrainer:
         """
         runner = self.runner
         tokens = self.examples.tokens
-        features = runner.features(tokens, rows)
         targets = self.examples.targets_of(rows, runner.device)
         weights = np.repeat(output_weights, tokens.outputs[rows])
 
-        # Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
-        chunk_size = runner.logits_chunk_size
-        chunks = [chunk.requires_grad_(features.requires_grad) for chunk in features.detach().split(chunk_size)]
-        for index, (chunk, chunk_targets) in enumerate(zip(chunks, targets.split(chunk_size), strict=True)):
-            chunk_weights = weights[index * chunk_size : (index + 1) * chunk_size]
-            loss = weighted(self.loss, runner.logits(chunk), chunk_targets, chunk_weights)
-            (loss * scale).backward()
-            loss_sum += loss.detach()
-        feature_gradients = [chunk.grad for chunk in chunks if chunk.grad is not None]
-        if len(feature_gradients) == 1:
-            features.backward(feature_gradients[0])
-        elif feature_gradients:
-            features.backward(torch.cat(feature_gradients))
+        def chunk_loss(logits: Tensor, outputs: slice) -> Tensor:
+            loss = weighted(self.loss, logits, targets[outputs], weights[outputs])
+            loss_sum.add_(loss.detach())
+            return loss * scale
+
+        backpropagate(runner, runner.features(tokens, rows), chunk_loss)
+
+
+def backpropagate(runner: ModelRunner, features: Tensor, chunk_loss: Callable[[Tensor, slice], Tensor]) -> None:
+    """Run the backward pass of a micro-batch. `chunk_loss` is given the logits of some outputs, and which they are.
+
+    Logits over a vocabulary outweigh all else, so each chunk's are used and freed before the next are made.
+    """
+    feature_gradients = []
+    start = 0
+    for chunk in features.detach().split(runner.logits_chunk_size):
+        chunk.requires_grad_(features.requires_grad)
+        chunk_loss(runner.logits(chunk), slice(start, start + len(chunk))).backward()
+        start += len(chunk)
+        if chunk.grad is not None:
+            feature_gradients.append(chunk.grad)
+    if len(feature_gradients) == 1:
+        features.backward(feature_gradients[0])
+    elif feature_gradients:
+        features.backward(torch.cat(feature_gradients))

@@ -99,6 +99,9 @@ def plan_rounds(
         if settings[name] is None:
             settings[name] = default
     settings["algorithm"] = algorithm
+    # Local steps move the features too far for an old head. Without validation rows, only a solution tests the model.
+    can_skip_solves = algorithm_info(algorithm).sends_gradient and has_validation
+    settings["skips_head_solves"] = can_skip_solves and config.release.skips_head_solves
     if config.only_solves_head:
         settings["rounds"] = 0
         reason = "since with --tune head the closed-form head is the whole run"
@@ -148,6 +151,7 @@ def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, 
         lr = max(lr, federated.lr / _OPTIMIZER_LR_FACTORS.get(federated.optimizer, 1))
     no_methods: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
     del no_methods["defaults"]
+    del no_methods["skips_head_solves"]
     no_methods["head_init"] = "means" if federated.head_init == "means" else None
     return replace(
         federated,

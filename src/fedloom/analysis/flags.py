@@ -24,6 +24,7 @@ _STANDARD_ERRORS_OF_LOSS = 3
 _STANDARD_ERRORS_OF_AGREEMENT = 2
 _MIN_ROUNDS_FOR_AGREEMENT = 3
 _UNLEARNABLE_SHARE = 0.3  # of the loss of guessing, as a client's excess over the usual loss
+_MAX_FIRST_FIT_SHARE = 0.25  # of a client's mean loss. Before any training, it tells least of what can be learnt
 _HARD_TEXT_EXCESS = 1  # in the loss for each token
 
 # A lagging client is harmful if its loss ratio is above one of these. The more else explains it, the higher the bar.
@@ -75,8 +76,12 @@ def _indicators(client: ClientStats, config: Config) -> Indicators:
     else:
         losses = [update["train_loss"] for update in client.updates]
     third = max(len(losses) // 3, 1)
+    loss = fmean(losses)
+    if len(client.head_fits) > 1 and config.release.skips_head_solves:
+        first_share = min(1 / len(losses), _MAX_FIRST_FIT_SHARE)
+        loss = first_share * losses[0] + (1 - first_share) * fmean(losses[1:])
     return Indicators(
-        loss=fmean(losses),
+        loss=loss,
         loss_ratio=fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9),
         update_size=_update_size(client, config),
         agreement=fmean(_agreements(client)),

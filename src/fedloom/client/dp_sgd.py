@@ -17,7 +17,8 @@ from fedloom.algorithms.local_training import LocalTrainer
 from fedloom.algorithms.losses import Loss
 from fedloom.config.plan import Release
 from fedloom.errors import is_out_of_memory
-from fedloom.models.fast.unit_gradients import NotCovered, UnitGradients
+from fedloom.models.fast.recording import NotCovered
+from fedloom.models.fast.unit_gradients import UnitGradients
 from fedloom.models.optim import l2_norm
 from fedloom.models.tokens import Indices
 from fedloom.privacy.dp.noise import add_noise, poisson_sample
@@ -136,7 +137,7 @@ class DPSGDTrainer(LocalTrainer):
         weight_of_unit = np.bincount(unit_of_row, examples.tokens.outputs[rows] * examples.output_weights[rows])
         weights_in_own_mean = examples.output_weights[rows] / weight_of_unit[unit_of_row]
 
-        parameters = [parameter for parameter in self.runner.parameters.values() if parameter.requires_grad]
+        parameters = list(self.runner.trained_parameters())
         gradients = UnitGradients(parameters, examples.tokens.take(rows), unit_of_row, self.runner.machine.kernel)
         loss_sum = torch.zeros((), dtype=torch.float64, device=self.runner.device)
         try:

@@ -14,7 +14,7 @@ class AlgorithmInfo:
     title: str
     implementation: str  # the subclass of `Algorithm`, as module.Class under fedloom.algorithms
     sends_gradient: bool = False  # a client sends one gradient, and not the change after local steps
-    can_be_fused: bool = False  # that gradient is the plain one, so a simulation may compute all clients' at once
+    can_share_a_pass: bool = False  # on one batch, the update follows from the plain gradient, value by value
     corrects_gradient: bool = False  # local steps change the gradient, so they can move any weight
     default_mu: float | None = None  # None if it has no proximal term
     # The name of a model-sized vector that a client keeps between rounds. Do not use "kept" for a new one: stored runs
@@ -25,8 +25,8 @@ class AlgorithmInfo:
 
 
 ALGORITHMS = {
-    "fedavg": AlgorithmInfo("FedAvg", "fedavg.FedAvg"),
-    "fedsgd": AlgorithmInfo("FedSGD", "fedsgd.FedSGD", sends_gradient=True, can_be_fused=True),
+    "fedavg": AlgorithmInfo("FedAvg", "fedavg.FedAvg", can_share_a_pass=True),
+    "fedsgd": AlgorithmInfo("FedSGD", "fedsgd.FedSGD", sends_gradient=True, can_share_a_pass=True),
     "fedprox": AlgorithmInfo("FedProx", "fedprox.FedProx", corrects_gradient=True, default_mu=0.01),
     "scaffold": AlgorithmInfo(
         "SCAFFOLD", "scaffold.Scaffold", corrects_gradient=True, client_state="kept", has_control_variates=True

@@ -22,7 +22,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Plan:
-    """The resolved settings of the rounds. Each field but the last four is the option of the same name."""
+    """The resolved settings of the rounds. Each field but the last five is the option of the same name."""
 
     algorithm: str
     rounds: int
@@ -60,6 +60,7 @@ class Plan:
     defaults: ReleaseName = FIRST_RELEASE  # whose stored plans do not have this field
     head_init: str | None = None
     sites_check_sums: bool = False  # whether real sites compute the model from sums that they can verify
+    skips_head_solves: bool = False  # at the validations between the first and the last, unless one could end the run
     # With `rounds` and `dp_noise`, these are the schedule of all that the run releases under differential privacy.
     head_noise: float | None = None  # the noise multiplier of the noised head's second sum
     dp_rate: float = 1.0  # the sampling rate of a step
@@ -68,7 +69,7 @@ class Plan:
     def options(self) -> dict[str, Any]:
         """Return the fields that are options."""
         options = asdict(self)
-        for derived in ("sites_check_sums", "head_noise", "dp_rate", "dp_steps"):
+        for derived in ("sites_check_sums", "skips_head_solves", "head_noise", "dp_rate", "dp_steps"):
             del options[derived]
         if self.head_init is None:  # as in the stored plans of the first release
             del options["head_init"]
@@ -106,12 +107,22 @@ class Plan:
         return self.rank is not None or self.sites_check_sums
 
     @property
-    def needs_only_the_sum(self) -> bool:
-        """Whether all clients compute at the same weights, and nothing reads or changes one's own gradient."""
-        if not self.algorithm_info.can_be_fused or not self.skip_diagnostics:
+    def shares_passes(self) -> bool:
+        """Whether simulated clients that each have one small batch go through the model together."""
+        if not self.algorithm_info.can_share_a_pass or self.secure or self.dp != "none":
             return False
-        is_private = self.secure or self.dp != "none"
-        return self.aggregate == "mean" and not self.compresses_uploads and not is_private and not self.logit_adjust
+        if self.aggregate != "mean" or self.compresses_uploads or self.logit_adjust:
+            return False
+        return self.release.shares_passes or self._reads_no_gradient
+
+    @property
+    def needs_only_the_sum(self) -> bool:
+        """Whether clients share passes, and nothing reads or changes one client's own gradient."""
+        return self.shares_passes and self._reads_no_gradient
+
+    @property
+    def _reads_no_gradient(self) -> bool:
+        return self.algorithm_info.sends_gradient and self.skip_diagnostics
 
     @property
     def rank(self) -> int | None:

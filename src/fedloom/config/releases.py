@@ -24,6 +24,7 @@ class ReleaseDefaults:
     sees_rare_labels: bool = True  # in the head's sample and calibration, and in the choice of round and threshold
     keeps_head_inputs_steady: bool = True  # under a closed-form head: no dropout, smaller steps if deep
     stops_early: bool = True
+    skips_head_solves: bool = True  # under FedSGD with validation rows, between the first round and the last
     scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
     # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
     # user's choice, --redact also removes what the tagger finds in each sentence alone.
@@ -37,6 +38,7 @@ class ReleaseDefaults:
     digests_whole_model: bool = True  # sites compare all pretrained weights, the config and the tokenizer
     avoids_small_sums: bool = True  # a round has enough rows, and with few rows the head starts from class means
     clips_updates: bool = True
+    shares_passes: bool = True  # small simulated clients go through the model in groups, which draw dropout together
     diagnoses_secure_rounds: bool = True  # each client reports a few bytes on its own update
     flags_wrong_tags: bool = True  # a tagger's client that opposes the others needs a smaller excess of loss
     # Under differential privacy:
@@ -72,6 +74,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         sees_rare_labels=False,
         keeps_head_inputs_steady=False,
         stops_early=False,
+        skips_head_solves=False,
         scores_spans_as_predicted=False,
         redacts_by_sentence_too=True,
         generic_model_types=("gpt2", "llama", "qwen2", "qwen3"),
@@ -83,6 +86,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         digests_whole_model=False,
         avoids_small_sums=False,
         clips_updates=False,
+        shares_passes=False,
         diagnoses_secure_rounds=False,
         flags_wrong_tags=False,
         tunes_private_runs=False,

@@ -171,7 +171,7 @@ class TrainingOptions(Options):
     eval_every: int | None = option(
         None,
         "ROUNDS",
-        "Rounds between validations. Each also solves the closed-form head again. Default: by algorithm.",
+        "Rounds between validations. The closed-form head is solved again only in these. Default: by algorithm.",
         Scope.SHARED,
         ge=1,
     )

@@ -1,4 +1,4 @@
-"""Choose the size of a micro-batch, and whether to use gradient checkpointing, so that training fits in memory."""
+"""Fit training to memory: the size of a micro-batch, gradient checkpointing, and how many clients train at once."""
 
 import torch
 
@@ -11,6 +11,11 @@ _FLOAT_BYTES = 4
 _USABLE_SHARE = 0.7  # of the free memory
 _FULL_SPEED_TOKENS = {"cpu": 2048, "cuda": 16384}  # at which matrix products reach their full speed
 _WEIGHT_COPIES = 6  # of the weights that train: the sum, the gradient, a working copy, two moments and the best
+
+# Clients that train at once, each in a thread.
+_MAX_PARALLEL_CLIENTS = 4  # Python runs one thread at a time between torch's operations
+_MIN_PARALLEL_WIDTH = 256  # a narrower model spends most of its time in Python
+_WEIGHT_COPIES_PER_THREAD = 4  # the gradient, a working copy and two moments
 
 # What a layer keeps of each token for the backward pass.
 _STATES_PER_LAYER = 30  # vectors of the model's width
@@ -45,7 +50,7 @@ def token_bytes(runner: ModelRunner, length: float, gradient_checkpointing: bool
 
 
 def fit_to_memory(runner: ModelRunner, config: Config, tokens: Tokens) -> None:
-    """Set the runner's `micro_batch_tokens` and `gradient_checkpointing`. A micro-batch holds at least one row."""
+    """Set the runner's `micro_batch_tokens`, `gradient_checkpointing` and `parallel_clients`."""
     weight_bytes = _FLOAT_BYTES * _WEIGHT_COPIES * runner.layout.trained
     budget = _USABLE_SHARE * (free_bytes(runner.device) - weight_bytes)
     longest_row = int(tokens.sizes.max(initial=1))
@@ -58,10 +63,17 @@ def fit_to_memory(runner: ModelRunner, config: Config, tokens: Tokens) -> None:
         wants_checkpointing = config.checkpointing == "on"
     runner.set_gradient_checkpointing(wants_checkpointing)
 
-    if config.micro_batch != "auto":
+    bytes_per_token = token_bytes(runner, longest_sequence, runner.gradient_checkpointing)
+    if config.micro_batch == "auto":
+        tokens_that_fit = max(int(budget / bytes_per_token), 1)
+        # A power of two, so that a little more or less free memory gives the same run.
+        power_of_two = 2 ** (tokens_that_fit.bit_length() - 1)
+        runner.micro_batch_tokens = min(power_of_two, _FULL_SPEED_TOKENS[runner.device.type])
+    else:
         runner.micro_batch_tokens = config.micro_batch
-        return
-    tokens_that_fit = max(int(budget / token_bytes(runner, longest_sequence, runner.gradient_checkpointing)), 1)
-    # A power of two, so that a little more or less free memory gives the same run.
-    power_of_two = 2 ** (tokens_that_fit.bit_length() - 1)
-    runner.micro_batch_tokens = min(power_of_two, _FULL_SPEED_TOKENS[runner.device.type])
+
+    if runner.can_run_in_threads and runner.trainable.shape.width >= _MIN_PARALLEL_WIDTH:
+        pass_bytes = max(runner.micro_batch_tokens, longest_row) * bytes_per_token
+        thread_bytes = pass_bytes + _FLOAT_BYTES * _WEIGHT_COPIES_PER_THREAD * runner.layout.trained
+        threads_that_fit = max(int(budget / config.workers / thread_bytes), 1)
+        runner.parallel_clients = min(threads_that_fit, runner.machine.threads, _MAX_PARALLEL_CLIENTS)

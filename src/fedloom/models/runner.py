@@ -1,12 +1,13 @@
 """The one model that a process keeps in memory and that all its clients share, on the reference path."""
 
+import copy
 import gc
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -47,8 +48,9 @@ class ModelRunner:
         self.on_work: Callable[[int], None] = lambda tokens: None  # told the cost of each pass, for a progress bar
         self.path_note: str | None = None  # which path this is and why, where the run should say so
         self.exact = False  # compute in fp32, unless the frozen weights are stored in bf16
-        self.micro_batch_tokens = _DEFAULT_MICRO_BATCH_TOKENS  # `memory.fit_to_memory` sets this and the next
+        self.micro_batch_tokens = _DEFAULT_MICRO_BATCH_TOKENS  # `memory.fit_to_memory` sets this and the next two
         self.gradient_checkpointing = False
+        self.parallel_clients = 1  # the most simulated clients that may train at once, each in a thread
         self.logits_chunk_size = _UNLIMITED  # outputs whose logits are computed together
         self.caches_frozen = False  # whether the frozen layers' outputs are kept; see `decide_frozen_cache`
         self._buffers: dict[tuple[str, int], Tensor] = {}
@@ -87,6 +89,11 @@ class ModelRunner:
                 parameter.grad = self.layout.slots[name].of(flat)
         return flat
 
+    def trained_parameters(self) -> dict[Tensor, int]:
+        """Return the weights that take gradients, and where each one's gradient starts in `gradient`."""
+        slots = self.layout.slots
+        return {weight: slots[name].start for name, weight in self.parameters.items() if weight.requires_grad}
+
     @cached_property
     def working(self) -> Tensor:
         """Return the buffer for the weights that one client changes."""
@@ -120,10 +127,31 @@ class ModelRunner:
         try:
             for module in self.trainable.train_mode_modules:
                 module.training = True
-            with seeded(self.device, seed):
+            with self._seeded(seed):
                 yield
         finally:
             self.model.eval()
+
+    def _seeded(self, seed: int) -> AbstractContextManager[None]:
+        return seeded(self.device, seed)
+
+    @property
+    def can_run_in_threads(self) -> bool:
+        """Whether `copy_for_thread` gives runners that can train at the same time."""
+        return False
+
+    def copy_for_thread(self) -> Self:
+        """Return a runner with its own modules and buffers, which shares this one's weights."""
+        shared: dict[int, object] = {id(tensor): tensor for tensor in self.model.buffers()}
+        for parameter in self.model.parameters():
+            shared[id(parameter)] = torch.nn.Parameter(parameter.data, parameter.requires_grad)
+        for kept in (self.weights, self.tokenizer, self.on_work, self.layout):
+            shared[id(kept)] = kept
+        without_buffers = copy.copy(self)
+        without_buffers._buffers = {}
+        for name in ("gradient", "working", "moments"):
+            vars(without_buffers).pop(name, None)
+        return copy.deepcopy(without_buffers, shared)
 
     @contextmanager
     def exactly(self, exact: bool = True) -> Iterator[None]:

@@ -63,11 +63,23 @@ class Update(Reply):
     places: Tensor | None = None  # if sparsified: the indices of `values` in the whole vector, whose rest is 0
 
 
+@dataclass(frozen=True)
+class JointPart:
+    """What is recorded of one client in a `JointUpdate`. Without diagnostics, its last two fields are empty."""
+
+    loss: float
+    count: int
+    weight: float
+    layer_norms: list[float]
+    sample: Tensor
+
+
 @dataclass(frozen=True, kw_only=True)
 class JointUpdate(Update):
     """The mean of several simulated clients' updates, with the weight of them all. It is never serialised."""
 
     bytes: int  # that the clients would have sent
+    parts: dict[str, JointPart] | None = None  # by client, if their updates were told apart. They are clipped already
 
 
 @dataclass(frozen=True)

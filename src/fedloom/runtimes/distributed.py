@@ -1,6 +1,5 @@
 """The distributed runtime: each worker holds some clients. Plain updates are all-reduced, and the rest gathered."""
 
-import heapq
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -68,17 +67,6 @@ class WorkerReport:
     failures: dict[str, Failure] = field(default_factory=dict)
     bytes: int = 0
     error: WorkerError | None = None
-
-
-def balance(tokens: Mapping[str, int], workers: int) -> dict[str, int]:
-    """Return each client's rank. From the largest down, each goes to the worker that has the fewest tokens so far."""
-    loads = [(0, rank) for rank in range(workers)]
-    ranks = {}
-    for name in sorted(tokens, key=lambda name: -tokens[name]):
-        load, rank = loads[0]
-        ranks[name] = rank
-        heapq.heapreplace(loads, (load + tokens[name], rank))
-    return ranks
 
 
 @dataclass

@@ -11,7 +11,7 @@ from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
 from fedloom.algorithms.clipping import clip_of, largest_median
 from fedloom.algorithms.diagnostics import UpdateSketcher
-from fedloom.algorithms.head_from_sums import sets_head_in
+from fedloom.algorithms.head_from_sums import may_set_head_in, sets_head_in
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
@@ -128,7 +128,7 @@ class RoundLoop:
         else:
             trained = self._train_clients(round, requests, state, wait_for_commit)
         loss = self._updates.mean_loss
-        solved = self._solve_head(round)
+        solved = self._solve_head(round) if self._needs_head(round, state) else None
         head = solved.record if solved else None
         check_divergence(self.federation, self.weights, loss, head, state.first_fit)
         client_stats, sketches = self._diagnose(round, solved)
@@ -241,10 +241,21 @@ class RoundLoop:
                 stats[name] = stats.get(name, {}) | losses
         return stats, sketches
 
+    def _needs_head(self, round: int, state: ServerState) -> bool:
+        """Return whether the head is set from sums in this round.
+
+        An old head scores lower than a new one would, so it must not decide that the run stops.
+        """
+        could_stop = self.plan.patience is not None and state.waited + 1 == self.plan.patience
+        if could_stop or not self._has_validation():
+            return may_set_head_in(self.federation.layout, self.plan, round)
+        return sets_head_in(self.federation.layout, self.plan, round)
+
+    def _has_validation(self) -> bool:
+        return bool(self.federation.evaluators["val"].holding("val"))
+
     def _solve_head(self, round: int) -> SolvedHead | None:
-        """Set the head from sums, if this round does that."""
-        if not sets_head_in(self.federation.layout, self.plan, round):
-            return None
+        """Set the head from sums."""
         if self._dp:
             self._dp.solve_head(self.weights)
             return None
@@ -261,9 +272,8 @@ class RoundLoop:
 
     def _is_model_checked(self) -> bool:
         """Return whether validation, or solving the head, tests the model in the rounds that are evaluated."""
-        has_validation = bool(self.federation.evaluators["val"].holding("val"))
         solves_head_again = self.federation.layout.head is not None and self._dp is None
-        return has_validation or solves_head_again
+        return self._has_validation() or solves_head_again
 
     def _best_before_divergence(self, state: ServerState) -> int:
         if self._is_model_checked():
@@ -293,7 +303,7 @@ class RoundLoop:
         if head and round == 0:
             state = replace(state, first_fit=head["fit"], first_f1=head.get("rarest_f1"))
         if self._is_model_checked():
-            lacks_scores = val is None and bool(self.federation.evaluators["val"].holding("val"))
+            lacks_scores = val is None and self._has_validation()
             can_be_best = self.plan.is_eval_round(round) and not lacks_scores
         else:
             can_be_best = not failing

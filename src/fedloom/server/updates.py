@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +20,7 @@ from fedloom.errors import PluginError
 from fedloom.models.flat_params import ParamLayout
 from fedloom.models.optim import l2_norm
 from fedloom.protocol.base import NotFinite, Reply, Request
-from fedloom.protocol.messages import Train, Update
+from fedloom.protocol.messages import JointPart, JointUpdate, Train, Update
 from fedloom.runs.files import wrap_io_errors
 
 _SLICE = 2**21  # values that an aggregator is given at once, over all clients
@@ -90,6 +90,9 @@ class RunningMean(Contributions):
 
     def add(self, client: str, reply: Reply) -> None:
         assert isinstance(reply, Update)
+        if isinstance(reply, JointUpdate) and reply.parts:
+            self._add_joint(reply, reply.parts)
+            return
         if not reply.count:
             return
         values = decompress(reply, self._layout.trained).values.to(self._sum.device)
@@ -100,6 +103,12 @@ class RunningMean(Contributions):
         self._add_values(client, values, replace(reply, weight=reply.weight * factor))
         self._add_control(reply.control)
         self.records[client] = Contribution(reply.loss, reply.count, reply.weight, reply.shrink, sketch)
+
+    def _add_joint(self, update: JointUpdate, parts: Mapping[str, JointPart]) -> None:
+        self._layout.add_into(self._sum, update.values, update.token_ids, update.weight)
+        for client, part in parts.items():
+            sketch = UpdateSketch(part.layer_norms, part.sample) if self.sketcher else None
+            self.records[client] = Contribution(part.loss, part.count, part.weight, update.shrink, sketch)
 
     def partial_sums(self, request: Request, layout: ParamLayout) -> list[Tensor]:
         """Return the tensors that workers all-reduce in place."""

@@ -162,9 +162,9 @@ def _run_tokens(config: Config, federation: Federation, plan: Plan) -> float:
     if config.baselines:
         tokens *= 2
     if config.solves_head:
-        evaluations = plan.rounds // plan.eval_every + 1
+        solutions = 2 if plan.skips_head_solves else plan.rounds // plan.eval_every + 1
         head_share = min(plan.head_rows * plan.epochs / _rows_per_round(federation, plan).sum(), 1)
-        tokens += evaluations * train_tokens * head_share
+        tokens += solutions * train_tokens * head_share
     if plan.algorithm_info.is_personal:  # in each round, a client also trains its personal model
         tokens += round_tokens
     elif config.has_personal_models:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedloom.models.fast.attention import attend
 from fedloom.models.fast.batch import Batch
-from fedloom.models.fast.cpu_kernels import dropout, dropout_p
+from fedloom.models.fast.cpu_kernels import dropout, dropout_p, stock_dropout
 from fedloom.models.pooling import mean_features, pools_mean
 
 
@@ -124,13 +124,13 @@ class Bert:
             return hidden
         with torch.autocast(batch.device.type, enabled=False):
             if batch.tokens.output_positions is not None:
-                features = model.dropout(hidden)
+                features = stock_dropout(model.dropout, hidden)
             elif self.is_distilbert:
-                features = model.dropout(model.pre_classifier(hidden).relu())
+                features = stock_dropout(model.dropout, model.pre_classifier(hidden).relu())
             elif self.is_roberta:
                 head = model.classifier
-                pooled = head.dense(head.dropout(hidden)).tanh()
-                features = head.dropout(pooled)
+                pooled = head.dense(stock_dropout(head.dropout, hidden)).tanh()
+                features = stock_dropout(head.dropout, pooled)
             else:
-                features = model.dropout(model.base_model.pooler(hidden[:, None]))
+                features = stock_dropout(model.dropout, model.base_model.pooler(hidden[:, None]))
         return torch.as_tensor(features)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +23,8 @@ _DRAWS_PER_WORD = 4  # of 16 bits, in a generator's 64
 
 # The weights within `overwriting` that no backward pass has reached yet, so that their `grad` holds old values.
 _stale_weights: set[Tensor] = set()
+# What dropout draws from in a thread that trains beside others. None stands for torch's global generator.
+thread_generator: ContextVar[torch.Generator | None] = ContextVar("thread_generator", default=None)
 
 
 @cache
@@ -125,6 +128,16 @@ def accumulate_product(weight: Any, left: Tensor, right: Tensor, kernel: str) ->
     else:
         beta = 0 if _pop_stale(weight) else 1
         weight.grad.addmm_(left.t(), right, beta=beta)
+
+
+def write_product(left: Tensor, right: Tensor, result: Tensor) -> None:
+    """Write `left.T @ right` into an fp32 matrix. It is computed in bf16 if either factor is in bf16."""
+    if left.dtype == right.dtype == torch.float32:
+        torch.mm(left.t(), right, out=result)
+    elif left.is_cpu:
+        result.copy_(_padded_bf16(left).t() @ _padded_bf16(right))
+    else:
+        result.copy_(left.bfloat16().t() @ right.bfloat16())
 
 
 def _padded_bf16(rows: Tensor) -> Tensor:
@@ -251,10 +264,21 @@ def dropout(inputs: Tensor, probability: float) -> Tensor:
         return inputs
     if not inputs.is_cpu:
         return F.dropout(inputs, probability)
-    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    generator = np.random.SFC64(int(torch.randint(2**62, (), generator=thread_generator.get())))
     words = generator.random_raw(inputs.numel() // _DRAWS_PER_WORD + 1)
     draws = words.view(np.uint16)[: inputs.numel()]
     threshold = round(probability * _DROPOUT_LEVELS)
     is_kept = torch.from_numpy((draws >= threshold).view(np.uint8)).view(inputs.shape)
     scale = _DROPOUT_LEVELS / (_DROPOUT_LEVELS - threshold)
     return inputs * is_kept.to(inputs.dtype).mul_(scale)
+
+
+def stock_dropout(module: nn.Dropout, inputs: Tensor) -> Tensor:
+    """Return `module(inputs)`. A thread with its own generator draws the same mask from that."""
+    generator = thread_generator.get()
+    probability = dropout_p(module)
+    if generator is None or not probability:
+        outputs: Tensor = module(inputs)
+        return outputs
+    is_kept = torch.empty_like(inputs).bernoulli_(1 - probability, generator=generator)
+    return inputs * is_kept.div_(1 - probability)

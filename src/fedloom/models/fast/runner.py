@@ -1,7 +1,7 @@
 """The fast path's runner: padding-free batches, no output that the loss does not need, and frozen layers run once."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from fedloom.models.device import Machine
 from fedloom.models.fast.attention import bucket_by_length
 from fedloom.models.fast.batch import Batch, PackedForward
-from fedloom.models.fast.cpu_kernels import overwriting
+from fedloom.models.fast.cpu_kernels import overwriting, thread_generator
+from fedloom.models.fast.family import FamilyForward
 from fedloom.models.flat_params import ParamSlice, zeros
 from fedloom.models.runner import ModelRunner
 from fedloom.models.tokens import Indices, Tokens, concat_ranges, starts_of
@@ -62,6 +63,29 @@ class FastModelRunner(ModelRunner):
     def set_gradient_checkpointing(self, wanted: bool) -> None:
         """Recompute activations in the backward pass, if that is wanted. Every forward pass can."""
         self.gradient_checkpointing = wanted
+
+    @property
+    def can_run_in_threads(self) -> bool:
+        """Whether `copy_for_thread` gives runners that can train at the same time.
+
+        A stock forward pass, and gradient checkpointing, use torch's global generator, which threads cannot share.
+        """
+        is_hand_written = isinstance(self.forward, FamilyForward)
+        return self.device.type == "cpu" and is_hand_written and not self.gradient_checkpointing
+
+    def _seeded(self, seed: int) -> AbstractContextManager[None]:
+        generator = thread_generator.get()
+        if generator is None:
+            return super()._seeded(seed)
+        generator.manual_seed(seed)
+        return nullcontext()
+
+    def trained_parameters(self) -> dict[Tensor, int]:
+        """Return the weights that take gradients, and where each one's gradient starts in `gradient`."""
+        starts = super().trained_parameters()
+        if self._sub_table and self.layout.table:
+            starts[self._sub_table.weight] = self.layout.table.start
+        return starts
 
     def frozen_bytes(self, tokens: Tokens) -> int:
         """Return the bytes that caching the frozen layers' outputs would take, or 0 if no layer is frozen."""

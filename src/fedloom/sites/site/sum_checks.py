@@ -80,7 +80,7 @@ class SumChecks:
     def _check_head(self, terms: Mask, request: HeadRequest) -> None:
         plan = self.plan
         total = self.totals.total
-        _require(head_from_sums.sets_head_in(self.layout, plan, request.round), "round")
+        _require(head_from_sums.may_set_head_in(self.layout, plan, request.round), "round")
         if not isinstance(request, messages.RidgeRequest):
             _require(request.rate == head_sample.noised_head_rate(plan, total), "sample")
             return

@@ -19,8 +19,9 @@ from fedloom.config import Config
 from fedloom.errors import FedloomError
 from fedloom.models.device import find_device
 from fedloom.runs.folder import RunFolder
+from fedloom.runtimes.balance import balance
 from fedloom.runtimes.collectives import WorkerGroup, WorkerLost, process_group
-from fedloom.runtimes.distributed import DistributedRuntime, balance
+from fedloom.runtimes.distributed import DistributedRuntime
 from fedloom.server.accumulators import Runtime
 from fedloom.simulation.clients import ClientFactory
 from fedloom.simulation.simulation import RuntimeFactory, Simulation

@@ -1,0 +1,79 @@
+"""Turn a round's requests to train into jobs: small clients in groups that share a pass, and each other alone."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from fedloom.algorithms.diagnostics import UpdateSketcher
+from fedloom.client.client import Client
+from fedloom.client.shared_pass import Member, summed_update, update_with_parts
+from fedloom.models.runner import ModelRunner
+from fedloom.protocol.base import Reply
+from fedloom.protocol.messages import Train
+from fedloom.runtimes.balance import balance
+from fedloom.runtimes.threads import Job
+
+# As shares of a micro-batch. Together they keep a group within one.
+_MAX_MEMBER_SHARE = 0.25  # a larger client gains next to nothing from sharing
+_MEAN_GROUP_SHARE = 0.75
+_GROUP_COUNT_STEP = 4  # so that two or four threads get as many groups each
+
+
+def training_jobs(
+    requests: Mapping[str, Train], clients: Mapping[str, Client], sketcher: UpdateSketcher | None, *, may_share: bool
+) -> list[Job]:
+    """Return the jobs of these clients, which share a runner and a plan. No job depends on the number of threads."""
+    any_request = next(iter(requests.values()))
+    plan = any_request.plan
+    micro_batch = next(iter(clients.values())).runner.micro_batch_tokens
+    is_one_group = not plan.release.shares_passes  # fedloom 0.1 shared one pass among all clients, or none
+
+    tokens = {}
+    members = {}
+    for name, request in requests.items():
+        batches = clients[name].batches(request)
+        sizes = clients[name].examples["train"].tokens.sizes
+        tokens[name] = sum(int(sizes[rows].sum()) for rows in batches)
+        is_small = is_one_group or tokens[name] <= _MAX_MEMBER_SHARE * micro_batch
+        if may_share and len(batches) == 1 and is_small:
+            members[name] = Member(clients[name], batches[0])
+
+    member_tokens = {name: tokens[name] for name in members}
+    group_count = 1 if is_one_group else _group_count(sum(member_tokens.values()), micro_batch)
+    jobs = []
+    for names in _groups(member_tokens, group_count):
+        group = [members[name] for name in names]
+        if plan.needs_only_the_sum:
+            run = partial(summed_update, group, any_request)
+            jobs.append(Job(names, sum(tokens[name] for name in names), run))
+        else:
+            run_apart = partial(update_with_parts, group, any_request, sketcher)
+            jobs.append(Job(names, sum(tokens[name] for name in names), run_apart))
+    grouped = {name for job in jobs for name in job.clients}
+    for name, request in requests.items():
+        if name not in grouped:
+            jobs.append(Job([name], tokens[name], partial(_train_alone, clients[name], request)))
+    return jobs
+
+
+def _group_count(tokens: int, micro_batch: int) -> int:
+    needed = max(math.ceil(tokens / (_MEAN_GROUP_SHARE * micro_batch)), 1)
+    if needed <= 2:
+        return needed
+    return _GROUP_COUNT_STEP * math.ceil(needed / _GROUP_COUNT_STEP)
+
+
+def _groups(tokens: Mapping[str, int], count: int) -> list[Sequence[str]]:
+    """Return the clients in groups of about equal size. A client that would be alone is in none."""
+    group_of = balance(tokens, count)
+    groups: list[list[str]] = [[] for _ in range(count)]
+    for name in tokens:
+        groups[group_of[name]].append(name)
+    return [group for group in groups if len(group) > 1]
+
+
+def _train_alone(client: Client, request: Train, runner: ModelRunner) -> Reply:
+    on_this_runner = copy.copy(client)
+    on_this_runner.runner = runner
+    return on_this_runner.answer(request)
