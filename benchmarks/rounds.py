@@ -3,7 +3,6 @@
     python benchmarks/rounds.py sst2/train.tsv --peer "flower=./peers flower" --peer "pfl=./peers pfl"
 
 Every client trains in every round: one epoch in batches of 64, AdamW, all of DistilBERT in fp32, no evaluation.
-fedloom runs as one process, with a worker on each core, and on the reference path.
 Client k holds the k-th run of rows in the file. Run this on an idle machine, and compare only within one run.
 
 A peer's command is called with `--clients K --rows N --batch-size B --rounds R`. The last line that it prints must be
@@ -28,7 +27,8 @@ from fedloom.data.load import read_rows
 MODEL = "distilbert/distilbert-base-uncased"
 BATCH_SIZE = 64
 WORKLOAD = (
-    "--algorithm fedavg --partition blocks --epochs 1 --tune full --head-init random --precision fp32 --val 0 --test 0"
+    "--algorithm fedavg --partition blocks --epochs 1 --tune full --embeddings trained --head-init random "
+    "--precision fp32 --val 0 --test 0"
 )
 
 
@@ -78,6 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="SST-2's training file")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND")
+    parser.add_argument("--also", action="append", default=[], help="flags to time too, as in --also=--reference")
     parser.add_argument("--sizes", default="10x40,20x5", help="clients x rows, for speed")
     parser.add_argument("--memory", default="10,100", help="numbers of clients of 5 rows, for peak memory")
     parser.add_argument("--rounds", type=int, default=3, help="the first is cold, and the others' median counts")
@@ -85,7 +86,7 @@ def main():
 
     peak = peak_flops()
     print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads", flush=True)
-    ways = [[], ["--workers", str(torch.get_num_threads())], ["--reference"]]
+    ways = [[], *map(shlex.split, args.also)]
     for size in filter(None, args.sizes.split(",")):
         clients, rows = map(int, size.split("x"))
         times = {

@@ -7,6 +7,7 @@ repository's history. Run this on an idle machine, and compare only within one r
 """
 
 import argparse
+import csv
 import json
 import os
 import subprocess
@@ -18,19 +19,32 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parent.parent
 RELEASED_COMMIT = "eee5a4b"
 SST2 = "--model sentence-transformers/all-MiniLM-L6-v2 --limit 4000 --partition dirichlet:0.5"
-WORKLOADS = {  # the training file, the test file, the options and the score
-    "sst2-10": ("sst2/train.tsv", "sst2/test.tsv", f"{SST2} --clients 10", "accuracy"),
-    "sst2-100": ("sst2/train.tsv", "sst2/test.tsv", f"{SST2} --clients 100", "accuracy"),
-    "haiku": ("haiku/haiku.csv", None, "--task lm --model distilbert/distilgpt2 --limit 300", "perplexity"),
+HAIKU = "--task lm --model distilbert/distilgpt2 --limit 300"
+TEST_HAIKU = 100
+WORKLOADS = {  # the training file, the options and the score
+    "sst2-10": ("sst2/train.tsv", f"{SST2} --clients 10", "accuracy"),
+    "sst2-100": ("sst2/train.tsv", f"{SST2} --clients 100", "accuracy"),
+    "haiku": ("haiku/haiku.csv", HAIKU, "perplexity"),
 }
 
 
 def unpack_release(folder):
     """Write the released source into the folder, and return the path to import it from."""
-    archive = subprocess.run(["git", "archive", RELEASED_COMMIT, "src"], cwd=REPOSITORY, check=True, capture_output=True)
+    archive = subprocess.run(
+        ["git", "archive", RELEASED_COMMIT, "src"], cwd=REPOSITORY, check=True, capture_output=True
+    )
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
     return Path(folder, "src")
+
+
+def write_test_haiku(data, path):
+    """Write the file's last haiku, since the two versions would each hold out other rows."""
+    with (data / "haiku/haiku.csv").open(encoding="utf-8", newline="") as file:
+        rows = list(csv.reader(file))
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows[-TEST_HAIKU:])
+    return path
 
 
 def run(source, arguments):
@@ -56,11 +70,11 @@ def main():
         sources = {"released": unpack_release(folder), "current": REPOSITORY / "src"}
         if args.only:
             sources = {args.only: sources[args.only]}
+        test_haiku = write_test_haiku(args.data, Path(folder, "test.csv"))
         for name in args.workloads:
-            data, test, options, score = WORKLOADS[name]
-            arguments = [args.data / data, *options.split()]
-            if test:
-                arguments += ["--test", args.data / test]
+            data, options, score = WORKLOADS[name]
+            test = test_haiku if name == "haiku" else args.data / "sst2/test.tsv"
+            arguments = [args.data / data, "--test", test, *options.split()]
             times = {}
             for version, source in sources.items():
                 times[version], summary = run(source, arguments)

@@ -8,7 +8,9 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fedloom.data.partition.splits import text_key, text_keys
 from fedloom.data.readers.cells import parse
+from fedloom.data.readers.dialect import Dialect, split_rows
 from fedloom.errors import FedloomError
 
 seeded = settings(
@@ -127,3 +129,16 @@ def test_anything_is_read_or_refused_with_a_message(load, content, task):
     else:
         assert len(rows.texts) == len(rows.answers) > 0
         assert task in (None, rows.task)
+
+
+@given(st.lists(st.text("aB ßﬁ\t\n\x1c\xa0", max_size=4), max_size=3))
+def test_the_keys_of_many_texts_are_those_of_each(texts):
+    assert text_keys(texts) == [text_key(text) for text in texts]
+
+
+@given(st.text("a \t\n\x0b\u2028\0", max_size=12), st.booleans())
+def test_a_text_of_one_column_is_split_as_the_csv_module_splits_it(text, trim):
+    dialect = Dialect(",", '"')
+    rows, lines = split_rows(text, dialect, trim)
+    expected_rows, expected_lines = split_rows(text + "\nb,c", dialect, trim)
+    assert (rows, lines) == (expected_rows[:-1], expected_lines[:-1])

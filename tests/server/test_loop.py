@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from fedloom import FedloomError
 from fedloom.algorithms.fedavg import FedAvg
 from fedloom.client.client import Client
+from fedloom.config.plan import Plan
 from fedloom.privacy.channel import Refusal
 from fedloom.protocol import messages
 from fedloom.protocol.base import MESSAGE_TYPES, Reply
@@ -46,6 +47,7 @@ class Backwards:
 def tamper(monkeypatch, change):
     """Pass every reply through `change(client's name, request, reply)`."""
     answer = Client.answer
+    monkeypatch.setattr(Plan, "shares_passes", False)  # so that each client is asked
     monkeypatch.setattr(Client, "answer", lambda self, request: change(self.name, request, answer(self, request)))
 
 

@@ -62,3 +62,19 @@ def test_what_a_run_chose_for_itself_gives_way_when_its_configuration_is_used_wi
 
     asked_for = train(data, out="asked", patience=3, clients=2).path / "config.toml"
     assert again(asked_for, rounds=100).patience == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "solved_in"),
+    [
+        ({"rounds": 15, "eval_every": 8}, [0, 15]),
+        ({}, [0, 10]),  # round 5 was no better
+        ({"patience": 1, "eval_every": 5}, [0, 5]),
+        ({"val": 0, "rounds": 15}, [0, 5, 10, 15]),
+        ({"defaults": "0.1", "rounds": 15, "algorithm": "fedsgd"}, [0, 5, 10, 15]),
+    ],
+)
+def test_between_the_first_and_the_last_round_the_head_is_solved_only_where_it_is_needed(bench, options, solved_in):
+    each = bench(**HARMFUL | options)
+    each.run()
+    assert [record["round"] for record in each.records if record["head"]] == solved_in

@@ -31,7 +31,7 @@ def scales_of(layout: ParamLayout, plan: Plan) -> list[float]:
 
 
 def sets_head_in(layout: ParamLayout, plan: Plan, round: int) -> bool:
-    """Return whether the head is set from sums at the end of this round, in a run whose validation keeps improving."""
+    """Return whether the head is set from sums at the end of this round, if validation keeps improving."""
     if plan.skips_head_solves and round not in (0, plan.rounds):
         return False
     return may_set_head_in(layout, plan, round)

@@ -101,6 +101,8 @@ def plan_rounds(
     settings["algorithm"] = algorithm
     # Local steps move the features too far for an old head. Without validation rows, only a solution tests the model.
     can_skip_solves = algorithm_info(algorithm).sends_gradient and has_validation
+    if config.patience == 1:  # an old head alone would end the run
+        can_skip_solves = False
     settings["skips_head_solves"] = can_skip_solves and config.release.skips_head_solves
     if config.only_solves_head:
         settings["rounds"] = 0

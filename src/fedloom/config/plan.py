@@ -60,7 +60,7 @@ class Plan:
     defaults: ReleaseName = FIRST_RELEASE  # whose stored plans do not have this field
     head_init: str | None = None
     sites_check_sums: bool = False  # whether real sites compute the model from sums that they can verify
-    skips_head_solves: bool = False  # at the validations between the first and the last, unless one could end the run
+    skips_head_solves: bool = False  # at the validations between the first and the last, while their scores improve
     # With `rounds` and `dp_noise`, these are the schedule of all that the run releases under differential privacy.
     head_noise: float | None = None  # the noise multiplier of the noised head's second sum
     dp_rate: float = 1.0  # the sampling rate of a step

@@ -59,7 +59,7 @@ def _skip_reasons(
     reasons |= dict.fromkeys(_shifted_rows(columns, roles, answers), "shifted columns")
     reasons |= dict.fromkeys(_total_rows(roles, answers), "total row")
     reasons |= answers.faults
-    if roles.kind != "chat":
+    if roles.kind != "chat" and not all(map(str.strip, answers.texts)):
         reasons |= {row: "no text" for row, text in enumerate(answers.texts) if not text or text.isspace()}
     reasons |= dict.fromkeys(_repeated_headers(columns, roles), "repeated header")
     if not columns.layout.answers.keys().isdisjoint(roles.answer):
@@ -104,5 +104,7 @@ def _repeated_headers(columns: Columns, roles: ColumnRoles) -> list[int]:
     text_name = header[roles.text[0]]
     max_length = 2 * len(text_name) + 1  # so that long texts need not be normalised
     text_cells = columns.cells[roles.text[0]]
+    if min(map(len, text_cells), default=0) > max_length:
+        return []
     suspects = (row for row, cell in enumerate(text_cells) if len(cell) <= max_length and name_key(cell) == text_name)
     return [row for row in suspects if [name_key(cells[row]) for cells in columns.cells] == header]

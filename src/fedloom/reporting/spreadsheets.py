@@ -11,7 +11,10 @@ import regex
 from fedloom.runs.files import atomic_write, wrap_io_errors
 
 # A spreadsheet may skip spaces, control characters and others that draw nothing, such as the blank Braille pattern.
-_FORMULA = regex.compile(r"[\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800]*?[-=+@＝＋－＠\t\r\n]")
+_SKIPPED = r"\p{Z}\p{C}\p{Default_Ignorable_Code_Point}\u2800"
+_SIGNS = r"=+@＝＋－＠\t\r\n\-"
+_FORMULA = regex.compile(f"[{_SKIPPED}]*?[{_SIGNS}]")
+_FIRST_OF_FORMULA = regex.compile(f"[{_SKIPPED}{_SIGNS}]")
 
 
 def as_text(cell: str) -> str:
@@ -19,6 +22,14 @@ def as_text(cell: str) -> str:
     if _FORMULA.match(cell):
         return f"'{cell}"
     return cell
+
+
+def all_as_text(cells: Sequence[str]) -> Sequence[str]:
+    """Return `as_text` of each cell. That is quick where their first characters show that none needs it."""
+    first_characters = "".join([cell[:1] for cell in cells])
+    if _FIRST_OF_FORMULA.search(first_characters):
+        return [as_text(cell) for cell in cells]
+    return cells
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, object]], titles: Sequence[str] = ()) -> None:

@@ -14,10 +14,12 @@ from fedloom.privacy.channel import AnsweredBefore, Refusal
 from fedloom.protocol.base import NotFinite, Reply, Request
 from fedloom.protocol.messages import Train
 from fedloom.reasons import DropReason
+from fedloom.runtimes.jobs import scoring_job, training_jobs
 from fedloom.runtimes.threads import Job, run_jobs, thread_count
-from fedloom.runtimes.training_jobs import training_jobs
 from fedloom.server.accumulators import Accumulator, Failure, Metered
 from fedloom.server.updates import RunningMean
+
+_REPLIES_HELD = 32  # that threads compute before they are added, in the order of the requests
 
 
 class LocalRuntime:
@@ -34,14 +36,33 @@ class LocalRuntime:
         """
         failures = {}
         already_trained = self._train_in_jobs(requests, accumulator)
-        for name, request in requests.items():
-            if name in already_trained:
-                continue
-            try:
-                accumulator.add(name, self.clients[name].answer(request))
-            except (DroppedOut, Refusal, NotFinite) as error:
-                failures[name] = failure_of(error)
+        names = [name for name in requests if name not in already_trained]
+        for start in range(0, len(names), _REPLIES_HELD):
+            batch = {name: requests[name] for name in names[start : start + _REPLIES_HELD]}
+            replies = self._score_in_threads(batch)
+            for name, request in batch.items():
+                try:
+                    accumulator.add(name, replies.get(name) or self.clients[name].answer(request))
+                except (DroppedOut, Refusal, NotFinite) as error:
+                    failures[name] = failure_of(error)
         return failures
+
+    def _score_in_threads(self, requests: Mapping[str, Request]) -> dict[str, Reply | None]:
+        """Return the replies to those requests that only run the model forward, if they gain from threads."""
+        jobs = []
+        for name, request in requests.items():
+            client = self.clients[name]
+            if not isinstance(client, Client) or not _can_take_jobs(client):
+                return {}
+            job = scoring_job(client, request)
+            if job is None:
+                return {}
+            jobs.append(job)
+            runner = client.runner
+        replies: dict[str, Reply | None] = {}
+        if thread_count(jobs, runner) > 1:
+            run_jobs(jobs, runner, lambda job, reply: replies.update({job.clients[0]: reply}))
+        return replies
 
     def _train_in_jobs(self, requests: Mapping[str, Request], accumulator: Accumulator) -> Collection[str]:
         """Train those clients that gain from a shared pass or from threads, and return whose updates were added.
@@ -80,14 +101,14 @@ class LocalRuntime:
     def _plain_client(self, name: str, request: Request) -> Client | None:
         """Return the client if it is asked to train with nothing that needs its own turn on the runner.
 
-        Planted faults, privacy protocols, a user's plug-in and the cache of frozen layers all do.
+        Planted faults, privacy protocols and a user's plug-in all do.
         """
         if type(request) is not Train or request.plan.dp != "none" or is_plugin(request.plan.algorithm):
             return None
         client = self.clients[name]
         if isinstance(client, PrivateClient):
             client = client.client
-        if type(client) is not Client or not client.runner.is_fast or client.runner.caches_frozen:
+        if type(client) is not Client or not _can_take_jobs(client):
             return None
         return client
 
@@ -99,6 +120,11 @@ class LocalRuntime:
         if self._tells_clients_apart is None:
             self._tells_clients_apart = can_tell_clients_apart(client)
         return self._tells_clients_apart
+
+
+def _can_take_jobs(client: Client) -> bool:
+    """Return whether a client is on the fast path, with no cache of frozen layers, which belongs to one runner."""
+    return client.runner.is_fast and not client.runner.caches_frozen
 
 
 def failure_of(error: DroppedOut | Refusal | NotFinite) -> Failure:

@@ -1,4 +1,4 @@
-"""Run a round's training jobs in several threads, each with its own copy of the model's modules and a share of cores.
+"""Run simulated clients' jobs in several threads, each with its own copy of the model's modules and a share of cores.
 
 Two jobs on a core each finish sooner than one after the other on both cores, since much of a pass is small operations
 that do not divide well. Results are taken in an order that follows from the jobs' sizes, so a run can be repeated.
@@ -23,7 +23,7 @@ _MIN_BUSY_SHARE = 0.85  # of the cores' time. With less, fewer threads are faste
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """The training of one client, or of several in one pass."""
+    """The work of one client, or of several in one pass."""
 
     clients: Sequence[str]
     tokens: int

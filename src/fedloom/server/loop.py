@@ -244,10 +244,9 @@ class RoundLoop:
     def _needs_head(self, round: int, state: ServerState) -> bool:
         """Return whether the head is set from sums in this round.
 
-        An old head scores lower than a new one would, so it must not decide that the run stops.
+        An old head scores lower than a new one would, so it is solved again once validation has failed to improve.
         """
-        could_stop = self.plan.patience is not None and state.waited + 1 == self.plan.patience
-        if could_stop or not self._has_validation():
+        if state.waited or not self._has_validation():
             return may_set_head_in(self.federation.layout, self.plan, round)
         return sets_head_in(self.federation.layout, self.plan, round)
 

@@ -80,6 +80,7 @@ def test_attention_under_a_dropout_that_drops_nothing_equals_the_fused_one(bench
     def update(dropout, precision):
         return bench(**job(form, kind), **GRADIENT | {"dropout": dropout}, precision=precision, limit=20).first_update()
 
+    monkeypatch.setattr(attention, "_MIN_FUSED_TRAINING_LENGTH", 1)
     fused = update(0, "fp32")
     assert 0 < tiny.relative_error(update(1e-9, "fp32"), fused) < 1e-5
     short = update(1e-9, "bf16")

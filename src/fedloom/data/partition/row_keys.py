@@ -3,7 +3,7 @@
 import json
 
 from fedloom.corpus import Chat, Corpus, Form
-from fedloom.data.partition.splits import text_key
+from fedloom.data.partition.splits import text_keys
 
 
 def row_keys(corpus: Corpus, form: Form) -> list[str]:
@@ -19,7 +19,7 @@ def row_keys(corpus: Corpus, form: Form) -> list[str]:
     elif form == "chat":  # its text is the content of its messages
         columns.append([_reasoning(chat) + _tool_calls_as_json(chat) for chat in corpus.answers])
     # No part's key has a line break, so the parts cannot run into each other.
-    return ["\n".join(map(text_key, parts)) for parts in zip(*columns, strict=True)]
+    return list(map("\n".join, zip(*map(text_keys, columns), strict=True)))
 
 
 def _reasoning(chat: Chat) -> str:

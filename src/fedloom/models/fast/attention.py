@@ -21,7 +21,9 @@ from fedloom.models.tokens import Indices, index_tensor, longest_first, starts_o
 _MIN_LENGTH_SHARE = {"cpu": 0.7, "cuda": 0.25}
 _LENGTH_SLACK = 4  # tokens, so that very short sequences share a bucket
 _MIN_BF16_LENGTH = 64  # from which bf16 on a CPU repays compiling the kernels that each bucket's shape needs
-_MIN_FUSED_LENGTH = 128  # below it, the backward pass of the fused CPU kernel is slower than plain products
+# Below these lengths, the fused CPU kernel is slower than plain products: without a backward pass, and with one.
+_MIN_FUSED_LENGTH = 48
+_MIN_FUSED_TRAINING_LENGTH = 128
 
 # What FlashAttention needs.
 _FLASH_CAPABILITY = (8, 0)
@@ -225,8 +227,8 @@ def _attend_bucket(
 ) -> Tensor:
     can_fuse = not softcap
     if query.is_cpu:
-        is_short_training_pass = query.requires_grad and key.shape[2] < _MIN_FUSED_LENGTH
-        can_fuse = can_fuse and not dropout_p and not is_short_training_pass  # the fused CPU kernel has no dropout
+        min_length = _MIN_FUSED_TRAINING_LENGTH if query.requires_grad else _MIN_FUSED_LENGTH
+        can_fuse = can_fuse and not dropout_p and key.shape[2] >= min_length  # the fused CPU kernel has no dropout
     group_size = query.shape[1] // key.shape[1]
     if causal and can_fuse and bias is None:
         return F.scaled_dot_product_attention(

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class PaddedSet:
 
 def distinct_texts(keys: Sequence[str]) -> DistinctTexts:
     """Hash each row's key, and merge the rows whose keys are equal."""
-    digests = hash_each(key.encode("utf-8", "surrogatepass") for key in keys)
+    digests = hash_each(map(str.encode, keys, repeat("utf-8"), repeat("surrogatepass")))
     order = np.argsort(digests[:, 0])
     differs = _differs_from_previous(digests, order)
     shares_only_first_word = differs[:, 1] & ~differs[:, 0]

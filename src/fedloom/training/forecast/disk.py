@@ -11,6 +11,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from fedloom.algorithms.base import server_state_vectors
+from fedloom.algorithms.head_from_sums import may_set_head_in
 from fedloom.algorithms.low_rank import PowerSGD
 from fedloom.config import Config
 from fedloom.config.decoding import ROUGES
@@ -22,7 +23,7 @@ from fedloom.simulation.simulation import Simulation
 from fedloom.training.forecast import record_bytes
 from fedloom.training.forecast.record_bytes import BLOCK, header_bytes
 from fedloom.training.forecast.sizes import FP32_BYTES, DataSizes, Sites, client_state_bytes, data_sizes
-from fedloom.training.forecast.traffic import head_solves_of, head_sums_bytes, round_sums_bytes
+from fedloom.training.forecast.traffic import head_sums_bytes, round_sums_bytes
 from fedloom.training.personalization import personal_tune
 
 _KEPT_CHECKPOINTS = 4  # the last two rounds, and the best with the round before it
@@ -112,7 +113,8 @@ def _dense_checkpoints(plan: Plan, layout: ParamLayout, sizes: DataSizes) -> _Ch
 def _log_checkpoints(plan: Plan, layout: ParamLayout, sizes: DataSizes, *, is_fork: bool) -> _Checkpoints:
     """Return the bytes of the log of sums, and of the full weights that are saved now and then."""
     sums = plan.rounds * round_sums_bytes(plan, layout)
-    sums += head_solves_of(plan, layout) * head_sums_bytes(plan, layout)
+    most_head_solves = sum(may_set_head_in(layout, plan, round) for round in range(plan.rounds + 1))
+    sums += most_head_solves * head_sums_bytes(plan, layout)
     log = sums + (plan.rounds + 1) * record_bytes.logged_round_bytes(plan, layout, sizes.client_names)
 
     weights = FP32_BYTES * layout.size

@@ -12,6 +12,7 @@ from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
 from fedloom.models.flat_params import ParamLayout
+from fedloom.runtimes.jobs import MEAN_GROUP_SHARE
 from fedloom.simulation.simulation import Simulation, frozen_cache_tokens
 from fedloom.training.forecast.disk import personal_bytes
 from fedloom.training.forecast.record_bytes import results_bytes
@@ -94,7 +95,7 @@ def _server_vectors(config: Config, plan: Plan, simulation: Simulation, is_simul
 
 
 def _client_vectors(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
-    """Return the bytes of the model-sized vectors that clients work in. They take turns, so these are shared."""
+    """Return the bytes of the model-sized vectors that clients work in. Each thread has one set for its clients."""
     if not plan.rounds:
         return 0
     runner = simulation.runner
@@ -119,7 +120,14 @@ def _client_vectors(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int
     if plan.dp == "sample":
         values += 2 * layout.trained  # the sum of clipped gradients, and noise
     state_and_mapped_file = 2 * client_state_bytes(plan, layout)
-    return FP32_BYTES * values + state_and_mapped_file
+    return _threads(plan, simulation, sizes) * (FP32_BYTES * values + state_and_mapped_file)
+
+
+def _threads(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
+    """Return the most clients that train at once."""
+    if plan.secure or plan.dp != "none" or simulation.runner.caches_frozen:
+        return 1
+    return min(simulation.runner.parallel_clients, plan.clients_a_round(len(sizes.client_rows)))
 
 
 def _personal_models(config: Config, simulation: Simulation) -> int:
@@ -146,7 +154,7 @@ def _mean_outputs(simulation: Simulation) -> float:
 
 def _simulation_working_memory(plan: Plan, simulation: Simulation, sizes: DataSizes, has_baselines: bool) -> float:
     """Return the most that a training pass, a scoring pass or solving the head takes."""
-    batch_rows = _batch_rows(plan, sizes)
+    batch_rows = _batch_rows(plan, simulation, sizes)
     largest_party = sizes.most_train_rows
     if has_baselines:
         batch_rows = max(batch_rows, _BASELINE_BATCH)
@@ -154,6 +162,7 @@ def _simulation_working_memory(plan: Plan, simulation: Simulation, sizes: DataSi
     training = 0.0
     if plan.rounds:
         training = _pass_bytes(simulation, batch_rows, simulation.runner.gradient_checkpointing)
+        training *= _threads(plan, simulation, sizes)
     head = _head_features(plan, simulation, sizes, largest_party) + _head_solver(simulation.runner.layout)
     return max(training, _scoring_bytes(simulation, largest_party) + head)
 
@@ -166,13 +175,18 @@ def _server_working_memory(simulation: Simulation) -> float:
     return total
 
 
-def _batch_rows(plan: Plan, sizes: DataSizes) -> int:
-    """Return the most rows that one gradient is computed over."""
-    if plan.needs_only_the_sum:
-        return math.ceil(sizes.train_rows * plan.epochs * plan.fraction)
-    if plan.algorithm_info.sends_gradient:
-        return _rows_per_round(plan, sizes)
-    return min(plan.batch_size, _rows_per_round(plan, sizes))
+def _batch_rows(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
+    """Return the most rows that one gradient is computed over, or one pass that clients share."""
+    rows = _rows_per_round(plan, sizes)
+    if not plan.algorithm_info.sends_gradient:
+        rows = min(plan.batch_size, rows)
+    if not plan.shares_passes:
+        return rows
+    all_rows = math.ceil(sizes.train_rows * plan.epochs * plan.fraction)
+    if not plan.release.shares_passes:
+        return all_rows
+    group_rows = MEAN_GROUP_SHARE * simulation.runner.micro_batch_tokens / _mean_length(simulation)
+    return max(rows, min(all_rows // _threads(plan, simulation, sizes), math.ceil(group_rows)))
 
 
 def _pass_bytes(simulation: Simulation, rows: int, gradient_checkpointing: bool) -> float:

@@ -1,6 +1,5 @@
-"""Turn a round's requests to train into jobs: small clients in groups that share a pass, and each other alone."""
+"""Turn requests into jobs: small clients that train in groups which share a pass, and each other client alone."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,14 +8,15 @@ from fedloom.algorithms.diagnostics import UpdateSketcher
 from fedloom.client.client import Client
 from fedloom.client.shared_pass import Member, summed_update, update_with_parts
 from fedloom.models.runner import ModelRunner
-from fedloom.protocol.base import Reply
-from fedloom.protocol.messages import Train
+from fedloom.protocol.base import Reply, Request
+from fedloom.protocol.messages import Evaluate, SumFeatures, Train
 from fedloom.runtimes.balance import balance
 from fedloom.runtimes.threads import Job
+from fedloom.tasks.seq2seq import Seq2Seq
 
 # As shares of a micro-batch. Together they keep a group within one.
 _MAX_MEMBER_SHARE = 0.25  # a larger client gains next to nothing from sharing
-_MEAN_GROUP_SHARE = 0.75
+MEAN_GROUP_SHARE = 0.75
 _GROUP_COUNT_STEP = 4  # so that two or four threads get as many groups each
 
 
@@ -44,21 +44,34 @@ def training_jobs(
     jobs = []
     for names in _groups(member_tokens, group_count):
         group = [members[name] for name in names]
+        group_tokens = sum(tokens[name] for name in names)
         if plan.needs_only_the_sum:
-            run = partial(summed_update, group, any_request)
-            jobs.append(Job(names, sum(tokens[name] for name in names), run))
+            jobs.append(Job(names, group_tokens, partial(summed_update, group, any_request)))
         else:
-            run_apart = partial(update_with_parts, group, any_request, sketcher)
-            jobs.append(Job(names, sum(tokens[name] for name in names), run_apart))
+            jobs.append(Job(names, group_tokens, partial(update_with_parts, group, any_request, sketcher)))
     grouped = {name for job in jobs for name in job.clients}
     for name, request in requests.items():
         if name not in grouped:
-            jobs.append(Job([name], tokens[name], partial(_train_alone, clients[name], request)))
+            jobs.append(Job([name], tokens[name], partial(_answer, clients[name], request)))
     return jobs
 
 
+def scoring_job(client: Client, request: Request) -> Job | None:
+    """Return the job of a request that only runs the model forward, or None for any other.
+
+    Generation is left out, since threads cannot share its tokenizer.
+    """
+    if isinstance(request, SumFeatures):
+        tokens = request.rate * client.examples["train"].tokens.sizes.sum()
+    elif isinstance(request, Evaluate) and not isinstance(client.task, Seq2Seq):
+        tokens = client.examples[request.split].tokens.sizes.sum()
+    else:
+        return None
+    return Job([client.name], int(tokens), partial(_answer, client, request))
+
+
 def _group_count(tokens: int, micro_batch: int) -> int:
-    needed = max(math.ceil(tokens / (_MEAN_GROUP_SHARE * micro_batch)), 1)
+    needed = max(math.ceil(tokens / (MEAN_GROUP_SHARE * micro_batch)), 1)
     if needed <= 2:
         return needed
     return _GROUP_COUNT_STEP * math.ceil(needed / _GROUP_COUNT_STEP)
@@ -73,7 +86,11 @@ def _groups(tokens: Mapping[str, int], count: int) -> list[Sequence[str]]:
     return [group for group in groups if len(group) > 1]
 
 
-def _train_alone(client: Client, request: Train, runner: ModelRunner) -> Reply:
-    on_this_runner = copy.copy(client)
-    on_this_runner.runner = runner
-    return on_this_runner.answer(request)
+def _answer(client: Client, request: Request, runner: ModelRunner) -> Reply:
+    """Return a client's reply, computed on this runner in place of its own."""
+    own_runner = client.runner
+    client.runner = runner
+    try:
+        return client.answer(request)
+    finally:
+        client.runner = own_runner
