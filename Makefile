@@ -5,13 +5,16 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 # Compiling every installed module takes minutes, so those that are used are compiled and kept on first use.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu lint ui lint-ui
+.PHONY: demo test test-end-to-end test-all test-gpu lint ui lint-ui
 
 demo: .venv/installed
 	$(BIN)/fedloom demo
 
 test: .venv/installed
-	$(PYTEST)
+	$(PYTEST) -m "not end_to_end"
+
+test-end-to-end: .venv/installed
+	$(PYTEST) -m end_to_end
 
 test-all: .venv/installed
 	$(PYTEST) --all

@@ -1,4 +1,5 @@
 import functools
+import gc
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -10,6 +11,10 @@ from fedloom.models.process_settings import tune_process
 tune_process()  # as the command does
 
 pytest_plugins = ["grid"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection does not visit every imported module
 
 
 def pytest_runtest_setup(item):

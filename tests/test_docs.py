@@ -80,6 +80,7 @@ def run_commands(cli, commands):
 
 
 @pytest.mark.parametrize("pages", EXAMPLE_PAGES)
+@pytest.mark.end_to_end
 def test_the_examples_run(cli, example_files, started, pages):
     text = "".join((DOCS / f"{page}.md").read_text(encoding="utf-8") for page in pages.split())
     blocks = CODE_BLOCK.findall(text)

@@ -13,6 +13,8 @@ import torch
 
 from fedloom import FedloomError
 
+pytestmark = pytest.mark.end_to_end
+
 PAGE = Path(__file__).parents[1] / "docs" / "how-to/export.md"
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)
 SHORT = [text for text, _ in tiny.make_rows(40, seed=7) if len(text.split()) < 8][:5]

@@ -30,6 +30,7 @@ def home(tmp_path, monkeypatch):
     assert stat.S_IMODE(home.stat().st_mode) == 0o755
 
 
+@pytest.mark.end_to_end
 def test_no_command_writes_anything_that_others_can_read(cli, home, tmp_path, topics, quick, design, monkeypatch):
     monkeypatch.setattr("fedloom.simulation.demo_data.PACKAGES", ("http", "logging"))
     monkeypatch.setattr("fedloom.api.demo.train", lambda data, **options: fedloom.train(data, **quick | options))
@@ -67,6 +68,7 @@ def test_no_command_writes_anything_that_others_can_read(cli, home, tmp_path, to
     assert COMMANDS.keys() - {command[0] for command in commands} == {"ui", "export", "bundle", "serve", "join"}
 
 
+@pytest.mark.end_to_end
 def test_the_dashboard_writes_nothing_that_others_can_read(home, topics, quick):
     app = create_app(home / "runs", AccessControl("127.0.0.1", "right"))
     client = TestClient(app, base_url="http://localhost", headers={TOKEN_HEADER: "right"})

@@ -143,6 +143,7 @@ def train_against_hub(port, topics, tmp_path):
     return message((done.returncode, done.stdout, done.stderr))
 
 
+@pytest.mark.end_to_end
 def test_an_unknown_model(topics, tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -151,6 +152,7 @@ def test_an_unknown_model(topics, tmp_path):
     assert all(part in error for part in ("'nobody/nothing'", "the hub shows no such model", "Check the name"))
 
 
+@pytest.mark.end_to_end
 def test_no_network(topics, tmp_path):
     with socket.socket() as deaf:  # bound and never listening, so it refuses every connection
         deaf.bind(("127.0.0.1", 0))

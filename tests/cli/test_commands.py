@@ -109,6 +109,7 @@ def test_help_and_show_load_no_torch(trained):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.grid(every=2)
+@pytest.mark.end_to_end
 def test_ctrl_c_leaves_a_run_that_resumes(topics, quick, tmp_path, stop):
     options = quick | {"rounds": 12, "algorithm": "fedavg", "clients": 2, "limit": 80}
     command = [sys.executable, "-m", "fedloom", "train", topics, *flags(options), "--out", tmp_path / "run"]

@@ -240,6 +240,7 @@ def test_a_run_stays_with_its_commit_when_main_moves(hub, tiny_model, other_mode
     assert revision_of(train(out="new", model=NAME, rounds=0, **LORA)) == second
 
 
+@pytest.mark.end_to_end
 def test_workers_load_the_commit_of_the_run(hub, tiny_model, other_model, train, interrupted):
     hub.publish(tiny_model())
     run = interrupted(model=NAME, **LORA)

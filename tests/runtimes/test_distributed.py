@@ -13,6 +13,8 @@ from comparing import difference, flags_of
 import fedloom
 from fedloom.runtimes.balance import balance
 
+pytestmark = pytest.mark.end_to_end
+
 EXACT = {"clients": 5, "partition": "quantity:1,8", "rounds": 1, "dropout": 0, "batch_size": 8}
 METHODS = [
     {"aggregate": "median", "compress": "int8", "fault": "2:scale=2"},

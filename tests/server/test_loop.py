@@ -180,6 +180,7 @@ def test_when_every_client_refuses_the_run_stops_and_resumes_later(train, monkey
             raise Refusal("it is unsafe")
         return reply
 
+    monkeypatch.setattr(Plan, "shares_passes", False)  # in all three runs, as under `tamper`
     with monkeypatch.context() as patch:
         tamper(patch, fail)
         with pytest.raises(FedloomError, match=r"Every client asked failed.*it is unsafe"):

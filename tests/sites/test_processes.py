@@ -17,6 +17,8 @@ from comparing import difference, flags_of, last_weights
 
 import fedloom
 
+pytestmark = pytest.mark.end_to_end
+
 MARKER = "zq7marker"
 # Sites then order their rows as a simulation does, and not by a secret.
 WITH_THE_PLANS_SEED = """

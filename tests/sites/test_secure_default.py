@@ -286,7 +286,7 @@ def same_secrets(monkeypatch):
 def test_server_and_sites_that_die_at_any_step_end_in_the_same_bytes_and_mask_nothing_twice(
     hospitals, same_secrets, monkeypatch, tmp_path, step, moment
 ):
-    options = LOW_RANK | {"dropout": 0.1, "eval_every": 2}
+    options = LOW_RANK | {"dropout": 0.1, "eval_every": 2, "patience": 1}  # the head is then solved in round 2
     whole = hospitals.serve(out=tmp_path / "whole", **options)
     exchange = SitesRuntime.exchange
     masked = Counter()

@@ -71,6 +71,7 @@ def test_a_stored_authority_signs_a_stored_request_and_changes_the_members(froze
     assert dry_run(cli, frozen, "sites/kits/a")["peers"] == ["c", "e", "d"]
 
 
+@pytest.mark.end_to_end
 def test_a_site_writes_its_report_from_the_final_model_in_its_kit(frozen, tmp_path):
     kit = frozen.unpack("sites/kits/c")
     assert len(list(kit.glob("state/*/conclusion.safetensors"))) == 1
@@ -90,6 +91,7 @@ def join_arguments(frozen, site, out):
 
 @pytest.mark.grid(every=2)
 @pytest.mark.parametrize("name", ["secure", "scaffold"])
+@pytest.mark.end_to_end
 def test_a_served_run_resumes_on_its_sites_to_the_result_of_the_uninterrupted_run(frozen, tmp_path, name):
     sites = frozen.unpack(f"sites-{name}").rename(frozen.root / "sites")
     use_a_free_port(sites / "kits")

@@ -144,6 +144,7 @@ def test_clients_that_the_data_names_are_pooled_within_the_run(design, started, 
     assert row["figures"]["gap"]["mean"] == runs_of(found, row)[0].summary()["baselines"]["gap"]["accuracy"]
 
 
+@pytest.mark.end_to_end
 def test_a_study_that_is_killed_resumes_without_repeating_a_finished_run(design, started, tmp_path):
     path, out = (
         design("[[table]]\n[[table.grid]]\nalgorithm = 'fedsgd'\nrounds = [1, 15]\nlimit = 60"),

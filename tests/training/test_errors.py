@@ -112,6 +112,7 @@ def test_a_plugins_error_stops_the_run_with_its_traceback(
     assert contents(resumed.path) == contents(train(out="whole", **options).path)
 
 
+@pytest.mark.end_to_end
 def test_a_plugins_error_at_another_worker_is_shown(plugins, cli, topics, quick, tmp_path):
     (tmp_path / "second.py").write_text(
         "import torch.distributed\n"

@@ -139,7 +139,7 @@ def test_a_run_warns_when_its_container_has_too_little_memory(bench, tmp_path, m
 
 
 def test_the_forecasts_count_a_personal_model_and_a_residual_for_each_client(bench):
-    fedavg = bench(algorithm="fedavg", rounds=2)
+    fedavg = bench(algorithm="fedavg", rounds=2, micro_batch=64)  # so that a pass is as large, shared or not
     ditto_config = fedavg.config.model_copy(update={"algorithm": "ditto"})
     ditto = replace(fedavg.plan, algorithm="ditto", mu=0.1)
     with_topk = replace(ditto, compress="topk")

@@ -122,3 +122,10 @@ def test_a_low_rank_fork_resumes_to_the_same_bytes(stopped_after, train):
     folder = stopped_after(3, fork=parent.path)
     fedloom.resume(folder.path, quiet=True)
     assert contents(folder.path) == contents(train(out="whole", fork=parent.path, **LOW_RANK).path)
+
+
+def test_a_resumed_run_clips_again_as_it_did(stopped_after, train, monkeypatch):
+    monkeypatch.setattr("fedloom.algorithms.clipping._TIMES_THE_MEDIAN", 0.5)
+    folder = stopped_after(3, limit=120)
+    fedloom.resume(folder.path, quiet=True)
+    assert contents(folder.path) == contents(train(out="whole", limit=120, **LOW_RANK).path)

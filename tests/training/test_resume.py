@@ -51,6 +51,7 @@ def in_child():
 
 @pytest.mark.parametrize("kind", ["private state", "fedsgd", "frozen layers and baselines", "error feedback"])
 @pytest.mark.grid(every=6)
+@pytest.mark.end_to_end
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, kind):
     options, whole = quick | KINDS[kind] | {"clients": 4, "rounds": 12, "lr": 1e-3, "limit": 100}, tmp_path / "whole"
     in_child(int)
@@ -73,6 +74,7 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(in_child, topi
 
 @pytest.mark.parametrize("method", [{"fraction": 1}, {"compress": "none"}], ids=["low-rank", "dense"])
 @pytest.mark.grid(every=2)
+@pytest.mark.end_to_end
 def test_a_run_killed_in_any_write_resumes_to_the_same_bytes(in_child, topics, quick, tmp_path, request, method):
     options = quick | KINDS["fedsgd"] | method | {"clients": 3, "rounds": 2, "limit": 60}
     whole = fedloom.train(topics, out=tmp_path / "whole", quiet=True, **options).path

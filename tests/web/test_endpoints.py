@@ -227,6 +227,7 @@ def wait_for(post, name, is_reached):
     raise AssertionError(entry)
 
 
+@pytest.mark.end_to_end
 def test_a_run_goes_on_from_the_page_and_one_that_cannot_begin_says_why(post, runs_folder, topics):
     assert post("resume", run="first", rounds=4) == {}
     assert "already running" in post("resume", run="first")["refusal"]

@@ -16,6 +16,8 @@ from fedloom.runs.folder import RunFolder
 from fedloom.runs.journal import Journal, now
 from fedloom.runs.writer import locked
 
+pytestmark = pytest.mark.end_to_end
+
 MARKUP = "<img src=x onerror=alert(1)></script>{a|b}"
 
 

@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 import fedloom
 from fedloom.runs.folder import RunFolder
 
+pytestmark = pytest.mark.end_to_end
+
 
 def test_compare_counts_what_a_fork_inherited_and_keeps_unlike_scores_apart(page, train_run, topics, runs_folder, job):
     parent = fedloom.Run(runs_folder / "first")

@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
 import tiny
 from pages import button, card, drawn, hold
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.end_to_end
 
 
 def upload(page, path, label="Upload training files"):

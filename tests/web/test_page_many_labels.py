@@ -3,7 +3,10 @@
 import csv
 from pathlib import Path
 
+import pytest
 import tiny
+
+pytestmark = pytest.mark.end_to_end
 
 
 def test_the_most_confused_labels_are_drawn_and_saved_as_text(page, train_run, tmp_path):

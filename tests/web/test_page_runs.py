@@ -9,6 +9,8 @@ from sites.conftest import files, hospitals, kits, provisioned  # noqa: F401 (fi
 import fedloom
 from fedloom.web.static_report import report_page
 
+pytestmark = pytest.mark.end_to_end
+
 SECRET = "unused17"  # words that the tiny model knows, to mark the private and the public rows
 PUBLIC = "unused23"
 PRIVATE = {"epsilon": 8, "accept_noise": True, "labels": list(tiny.TOPICS)}

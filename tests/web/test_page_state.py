@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 from pages import LAYOUT_FAULTS, button, card, chart, drawn, hold, point_at, saved_table, settle, tab
 from playwright.sync_api import expect
+
+pytestmark = pytest.mark.end_to_end
 
 
 def test_typed_texts_and_choices_are_kept_and_a_stale_view_says_so(page):

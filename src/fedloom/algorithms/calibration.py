@@ -14,7 +14,8 @@ from fedloom.protocol.messages import OUTPUT_BINS
 # The bins are even in the asinh of a standardised output. The rows of a rare label lie far above the mean.
 _LOWEST_ASINH = -2.5
 _BIN_WIDTH = 0.125
-_NEWTON_STEPS = 50
+_MAX_NEWTON_STEPS = 50
+_CONVERGED = 1e-10  # the largest change in any log-odds
 _MAX_LOGIT_STEP = 4.0  # Newton's method overshoots where the probabilities are near 0 or 1
 
 
@@ -59,7 +60,7 @@ def fit(counts: Tensor) -> Affine:
 
     inputs = torch.stack([centres, torch.ones_like(centres)], dim=1)  # (bins, 2)
     parameters = torch.stack([torch.zeros_like(prior_log_odds), prior_log_odds], dim=1)  # (labels, 2)
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_MAX_NEWTON_STEPS):
         probabilities = (parameters @ inputs.T).sigmoid()
         gradient = (totals * probabilities - targets) @ inputs
         curvature = totals * probabilities * (1 - probabilities)
@@ -67,6 +68,8 @@ def fit(counts: Tensor) -> Affine:
         step = torch.linalg.solve(hessian, gradient)
         largest_change = ((step @ inputs.T).abs() * (totals > 0)).amax(1, keepdim=True)
         parameters -= step * (_MAX_LOGIT_STEP / largest_change).clamp(max=1)
+        if largest_change.max() < _CONVERGED:
+            break
 
     # A falling slope only shows that the features say nothing of a label, so its output is then its prior.
     slopes, intercepts = parameters.unbind(1)

@@ -3,8 +3,10 @@
 It imports next to nothing until it can catch Ctrl-C.
 """
 
+import atexit
 import contextlib
 import errno
+import gc
 import io
 import os
 import signal
@@ -28,6 +30,7 @@ def main() -> None:
     _close_unwritable_output()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # from here on, Ctrl-C ends the process without a traceback
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    atexit.register(gc.freeze)  # or Python's last collections would visit a million objects, which takes a second
     sys.exit(code)
 
 

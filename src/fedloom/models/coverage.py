@@ -31,28 +31,26 @@ def measure_coverage(tokenizer: Any, texts: Sequence[str], *, as_targets: bool =
     role = "text_target" if as_targets else "text"
     markers = [token for token in tokenizer.get_added_vocab() if not _LETTERS_OR_DIGITS.fullmatch(token)]
     step = max(math.ceil(len(texts) / _SAMPLE_TEXTS), 1)
+    sample = [_words_of(text[:_SAMPLE_CHARACTERS], markers) for text in texts[::step]]
+    sample = [words for words in sample if words]
+    if not sample:
+        return Coverage(0.0, 1.0, 0.0)
+
+    spaced = [" ".join(words) for words in sample]
+    ids_by_text = tokenizer(**{role: spaced}, add_special_tokens=False, verbose=False)["input_ids"]
+    unknown_id = tokenizer.unk_token_id
     unknown_shares = []
-    token_count = 0
-    word_count = 0
-    letter_count = 0
-    non_latin_count = 0
-    for text in texts[::step]:
-        words = _words_of(text[:_SAMPLE_CHARACTERS], markers)
-        if not words:
-            continue
-        ids = tokenizer(**{role: " ".join(words)}, add_special_tokens=False, verbose=False)["input_ids"]
+    for ids in ids_by_text:
         if ids:
-            unknown_shares.append(ids.count(tokenizer.unk_token_id) / len(ids))
+            unknown_shares.append(ids.count(unknown_id) / len(ids))
         else:  # a tokenizer with no unknown token drops what it does not know
             unknown_shares.append(1.0)
-        token_count += len(ids)
-        word_count += len(words)
-        letters = "".join(words)
-        letter_count += len(letters)
-        non_latin_count += len(_NON_LATIN_LETTER.findall(letters))
-    if not word_count:
-        return Coverage(0.0, 1.0, 0.0)
-    return Coverage(sum(unknown_shares) / len(unknown_shares), token_count / word_count, non_latin_count / letter_count)
+    letters = "".join(word for words in sample for word in words)
+    return Coverage(
+        unknown_share=sum(unknown_shares) / len(unknown_shares),
+        tokens_per_word=sum(map(len, ids_by_text)) / sum(map(len, sample)),
+        non_latin_share=len(_NON_LATIN_LETTER.findall(letters)) / len(letters),
+    )
 
 
 def _words_of(text: str, markers: list[str]) -> list[str]:

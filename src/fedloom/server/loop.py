@@ -94,10 +94,8 @@ class RoundLoop:
             return
         assert self._low_rank
         if isinstance(entry, RightSum) and entry.plan.feeds_errors_back and not self.federation.is_on_sites:
-            requests = {
-                name: Train(entry.round, turn, entry.plan, self.weights, label_shares=entry.label_shares)
-                for name, turn in entry.turns.items()
-            }
+            request = Train(entry.round, 0, entry.plan, self.weights, label_shares=entry.label_shares, clip=entry.clip)
+            requests = {name: replace(request, turn=turn) for name, turn in entry.turns.items()}
             updates = RunningMean(self.federation.layout, self._sum_buffer, self._sketcher, entry.clip)
             self.federation.clients.runtime.exchange(requests, updates)
             self._low_rank.rebuild_errors(entry, updates.finish())

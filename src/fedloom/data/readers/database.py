@@ -1,8 +1,10 @@
 """Run DuckDB on bytes that are in memory, so that no row is written to disk."""
 
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import duckdb
@@ -17,21 +19,29 @@ def open_database(data: bytes) -> Iterator[tuple[duckdb.DuckDBPyConnection, str]
 
     DuckDB's running out of memory is raised as `MemoryError`, so that no reader takes it for a fault in the file.
     """
-    settings: dict[str, Any] = {
-        "autoinstall_known_extensions": False,
-        "autoload_known_extensions": False,
-        "threads": 1,
-        "memory_limit": f"{resources.available_memory()}B",
-        "temp_directory": "",  # by default it spills to .tmp in the working directory
-    }
     files = MemoryFileSystem()
     path = f"memory:///{uuid.uuid4().hex}"  # the whole process shares this file system
     files.pipe_file(path, data)
     try:
-        with duckdb.connect(config=settings) as database:
-            database.register_filesystem(files)
-            yield database, path
+        with _database(os.getpid()).cursor() as connection:
+            connection.execute(f"SET memory_limit = '{resources.available_memory()}B'")
+            yield connection, path
     except duckdb.OutOfMemoryException as error:
         raise MemoryError from error
     finally:
         files.rm_file(path)
+
+
+@cache
+def _database(process_id: int) -> duckdb.DuckDBPyConnection:
+    """Return a process's one database, which holds no table. Opening one takes longer than reading a small file."""
+    settings: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "enable_external_file_cache": False,  # no row stays in memory
+        "threads": 1,
+        "temp_directory": "",  # by default it spills to .tmp in the working directory
+    }
+    database = duckdb.connect(config=settings)
+    database.register_filesystem(MemoryFileSystem())
+    return database

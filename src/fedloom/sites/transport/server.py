@@ -15,7 +15,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from fedloom.errors import DamagedFileError
-from fedloom.protocol.sums import NAME_PATTERN
+from fedloom.protocol.sums import NAME_PATTERN, round_of
 from fedloom.runs.files import PRIVATE_FILE
 from fedloom.sites.ledger import LedgerHead
 from fedloom.sites.pki.kit import KitInfo
@@ -205,6 +205,8 @@ class RpcServer:
         """
         if announced is None or pending.last_sum in (None, announced.last_sum) or self.sites[name].is_overdue:
             return
+        if announced.last_sum and round_of(str(pending.last_sum)) < round_of(announced.last_sum):
+            return  # the run has gone back to its best round, which the site holds
         data = self._read_sum(str(pending.last_sum))
         if data is not None and len(data) <= _MAX_ANNOUNCED_SUM_BYTES:
             yield {"sum": pending.last_sum}, data
