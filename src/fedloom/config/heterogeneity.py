@@ -111,7 +111,7 @@ class HeterogeneityOptions(Options):
     skip_diagnostics: bool = option(
         False,
         "",
-        "Record nothing of a single client's update. Simulated FedSGD then runs all clients' rows at once.",
+        "Record nothing of a single client's update. Simulated FedSGD is then a little faster.",
         Scope.SHARED,
     )
     personalize: Literal["none", "finetune", "head", "adapter"] = option(

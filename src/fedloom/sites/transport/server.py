@@ -116,6 +116,7 @@ class RpcServer:
 
         site = self.sites[name]
         announced: PendingRequest | None = None
+        held_sum: str | None = None  # the last that a request on this connection has named
         yield {"is_greeting": True}, b""
         while True:
             pending = self._wait_for_request(name, connection_id, announced)
@@ -129,7 +130,9 @@ class RpcServer:
             elif pending is announced:
                 yield {"ticket": pending.ticket}, b""
             else:
-                yield from self._new_sum(name, pending, announced)
+                if held_sum and pending.last_sum:
+                    yield from self._new_sum(name, pending.last_sum, held_sum)
+                held_sum = pending.last_sum or held_sum
                 yield {"ticket": pending.ticket, **pending.header}, pending.data
                 announced = pending
 
@@ -198,18 +201,18 @@ class RpcServer:
             self.changed.wait_for(has_news, grpc_link.TICK_SECONDS)
             return self._unanswered(name)
 
-    def _new_sum(self, name: str, pending: PendingRequest, announced: PendingRequest | None) -> Iterator[Frame]:
+    def _new_sum(self, name: str, needed_sum: str, held_sum: str) -> Iterator[Frame]:
         """Yield the entry that the site would ask for next, which saves a round trip.
 
-        After a new connection the server does not know what the site holds, and yields nothing.
+        After a new connection the server does not know what the site holds, and does not call this.
         """
-        if announced is None or pending.last_sum in (None, announced.last_sum) or self.sites[name].is_overdue:
+        if needed_sum == held_sum or self.sites[name].is_overdue:
             return
-        if announced.last_sum and round_of(str(pending.last_sum)) < round_of(announced.last_sum):
-            return  # the run has gone back to its best round, which the site holds
-        data = self._read_sum(str(pending.last_sum))
+        if round_of(needed_sum) < round_of(held_sum):  # the run has gone back to its best round
+            return
+        data = self._read_sum(needed_sum)
         if data is not None and len(data) <= _MAX_ANNOUNCED_SUM_BYTES:
-            yield {"sum": pending.last_sum}, data
+            yield {"sum": needed_sum}, data
 
     def _read_sum(self, name: str) -> bytes | None:
         if not re.fullmatch(NAME_PATTERN, name):
