@@ -13,6 +13,11 @@ tune_process()  # as the command does
 pytest_plugins = ["grid"]
 
 
+def pytest_itemcollected(item):
+    if "over_grpc" in getattr(item, "fixturenames", ()) or item.get_closest_marker("pretrained"):
+        item.add_marker("end_to_end")
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that a collection does not visit every imported module
 

@@ -10,7 +10,16 @@ from fedloom.models import memory
 from fedloom.models.runner import ModelRunner
 from fedloom.runtimes.threads import Job, run_jobs, thread_count
 
-SHARED = {"clients": 6, "threads": 2, "optimizer": "sgd", "lr": 0.05, "dropout": 0.1, "limit": 96, "micro_batch": 64}
+SHARED = {
+    "clients": 6,
+    "threads": 2,
+    "optimizer": "sgd",
+    "lr": 0.05,
+    "dropout": 0.1,
+    "limit": 60,
+    "rounds": 1,
+    "micro_batch": 64,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +52,7 @@ def pass_threads(monkeypatch):
         ("target", {"algorithm": "fedavg", "tune": "lora", "cache_mb": 0, "val": 0}),
         ("label", {"algorithm": "fedavg", "batch_size": 8, "head_init": "random", "pooling": "first"}),
         ("text", {"algorithm": "fedsgd", "compress": "int8"}),
+        ("label", {"algorithm": "ditto", "batch_size": 8}),
     ],
 )
 def test_the_weights_and_the_scores_are_the_same_with_dropout_too(bench, job, pass_threads, form, options):
@@ -68,7 +78,7 @@ def test_the_weights_and_the_scores_are_the_same_with_dropout_too(bench, job, pa
     assert torch.get_num_threads() == 2
 
 
-@pytest.mark.parametrize(("tokens", "expected"), [([5, 5], 2), ([9, 1], 1), ([4, 3, 2, 1], 2), ([5], 1)])
+@pytest.mark.parametrize(("tokens", "expected"), [([5, 5], 2), ([9, 1], 1), ([4, 3, 2, 1], 2), ([5], 1), ([0, 0], 1)])
 def test_threads_are_used_only_if_the_jobs_keep_them_busy(bench, tokens, expected):
     runner = bench(threads=2).runner
     runner.parallel_clients = 2
@@ -95,6 +105,7 @@ def test_an_error_in_one_thread_stops_the_other_and_is_raised(bench):
         ({}, 1e10, 2),
         ({}, 2e7, 1),
         ({"threads": 1}, 1e10, 1),
+        ({"defaults": "0.1"}, 1e10, 1),
         ({"checkpointing": "on"}, 1e10, 1),
         ({"reference": True}, 1e10, 1),
     ],
@@ -103,4 +114,8 @@ def test_a_wide_model_takes_a_thread_for_each_core_if_they_fit(bench, monkeypatc
     assert bench(threads=2).runner.parallel_clients == 1
     monkeypatch.setattr(memory, "_MIN_PARALLEL_WIDTH", 1)
     monkeypatch.setattr(memory, "free_bytes", lambda device: free_bytes)
-    assert bench(**{"threads": 2} | options).runner.parallel_clients == expected
+    runner = bench(**{"threads": 2} | options).runner
+    assert runner.parallel_clients == expected
+
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1e10 + 2e7 - free_bytes)
+    assert bench(**options | runner.options()).runner.parallel_clients == expected  # as when it is resumed

@@ -11,7 +11,6 @@ from fedloom import seeds
 from fedloom.algorithms.base import ClientRound
 from fedloom.algorithms.fedavg import FedAvg
 from fedloom.algorithms.local_training import Change
-from fedloom.models.load import seeded
 
 
 class Ditto(FedAvg):
@@ -33,7 +32,7 @@ class Ditto(FedAvg):
 
         runner.bind(personal_weights)
         # These steps draw their own dropout, so that the global model is the one that FedAvg would give.
-        with seeded(runner.device, seeds.derive(self.plan.seed, "ditto dropout", client.round, client.name)):
+        with runner.seeded(seeds.derive(self.plan.seed, "ditto dropout", client.round, client.name)):
             change = self.local_steps(client, pull_towards_global)
         personal_weights[:trained].mul_(1 + change.shrink).add_(change.values)
         runner.bind(global_weights)

@@ -50,13 +50,13 @@ class Member:
         return self.examples.weight_of(self.rows)
 
 
-def can_tell_clients_apart(client: Client) -> bool:
+def has_per_client_gradients(client: Client) -> bool:
     """Return whether a pass through this client's model can be split into clients' gradients. It tries one row."""
     runner = client.runner
     trains_output_layer = runner.trainable.is_generative and runner.trainable.last.weight.requires_grad
     if runner.gradient_checkpointing or trains_output_layer:  # which runs once for each chunk of logits
         return False
-    shortest_row = client.examples["train"].tokens.sizes.argmin(keepdims=True)
+    shortest_row = np.array([client.examples["train"].tokens.sizes.argmin()])
     try:
         _record_pass(runner, _concatenated([Member(client, shortest_row)]), np.zeros(1, np.int64), client.task.loss)
     except NotCovered:
@@ -64,11 +64,15 @@ def can_tell_clients_apart(client: Client) -> bool:
     return True
 
 
-def summed_update(members: Sequence[Member], request: Train, runner: ModelRunner) -> JointUpdate:
-    """Return the mean of the members' gradients, which is the gradient over all their rows."""
+def summed_update(members: Sequence[Member], request: Train, runner: ModelRunner) -> JointUpdate | None:
+    """Return the mean of the members' gradients, which is the gradient over all their rows. None if they have none."""
+    dropout = _training(members, request, runner)
+    members = [member for member in members if len(member.rows)]
+    if not members:
+        return None
     examples = _concatenated(members, weights_by_size=request.plan.weighting == "size")
     all_rows = np.arange(len(examples))
-    with _training(members, request, runner):
+    with dropout:
         change = LocalTrainer(runner, examples, members[0].client.task.loss).gradient(all_rows)
     return JointUpdate(
         change.values,
@@ -86,20 +90,26 @@ def update_with_parts(
 ) -> JointUpdate | None:
     """Return the mean of the members' clipped updates, with each one's loss and sketch.
 
-    It is None if they must train one by one: since an update is huge or not finite, or the pass cannot be recorded.
+    It is None if they must train one by one: an update is huge or not finite, or the pass fails or does not fit.
     """
-    examples = _concatenated(members)
-    member_of_row = np.repeat(np.arange(len(members)), [len(member.rows) for member in members])
-    embeddings = runner.used_embeddings(examples.tokens, np.arange(len(examples)))
     try:
-        with _training(members, request, runner), embeddings as (token_ids, size):
-            gradients, mean_losses = _record_pass(runner, examples, member_of_row, members[0].client.task.loss)
+        return _update_with_parts(members, request, sketcher, runner)
     except NotCovered:
         return None
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
             return None
         raise
+
+
+def _update_with_parts(
+    members: Sequence[Member], request: Train, sketcher: UpdateSketcher | None, runner: ModelRunner
+) -> JointUpdate | None:
+    examples = _concatenated(members)
+    member_of_row = np.repeat(np.arange(len(members)), [len(member.rows) for member in members])
+    embeddings = runner.used_embeddings(examples.tokens, np.arange(len(examples)))
+    with _training(members, request, runner), embeddings as (token_ids, size):
+        gradients, mean_losses = _record_pass(runner, examples, member_of_row, members[0].client.task.loss)
 
     weights = np.array([member.weight if request.plan.weighting == "size" else 1.0 for member in members])
     shares = weights / weights.sum()
@@ -180,15 +190,16 @@ def _add_updates(
     factor_list = factors.tolist()
     factor_tensor = torch.tensor(factor_list, device=total.device)
     shrink = 0.0
-    for members, start, values in gradients.blocks(np.flatnonzero(factors).tolist()):
+    for block in gradients.blocks(np.flatnonzero(factors).tolist()):
+        values = block.values
         shrink = to_update(values.view(-1))
         if sketches:
-            sketches.add(members, start, values)
-        part = total[start : start + values.shape[1]]
+            sketches.add(block.clients, block.start, values)
+        part = total[block.start : block.start + values.shape[1]]
         if len(values) == 1:  # several times as fast as the general case
-            part.add_(values[0], alpha=factor_list[members][0])
+            part.add_(values[0], alpha=factor_list[block.clients.start])
         else:
-            part.addmv_(values.t(), factor_tensor[members])
+            part.addmv_(values.t(), factor_tensor[block.clients])
     return shrink
 
 

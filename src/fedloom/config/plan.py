@@ -159,5 +159,5 @@ class Plan:
         return max(1, int(self.fraction * clients + 0.5))
 
     def is_eval_round(self, round: int) -> bool:
-        """Return whether the closed-form head is solved and the model validated after this round."""
+        """Return whether the model is validated after this round. Only then may the head be solved again."""
         return round % self.eval_every == 0 or round == self.rounds

@@ -24,7 +24,7 @@ class ReleaseDefaults:
     sees_rare_labels: bool = True  # in the head's sample and calibration, and in the choice of round and threshold
     keeps_head_inputs_steady: bool = True  # under a closed-form head: no dropout, smaller steps if deep
     stops_early: bool = True
-    skips_head_solves: bool = True  # under FedSGD with validation rows, between the first round and the last
+    skips_head_solves: bool = True  # between the first round and the last. Flags then weigh the first less
     scores_spans_as_predicted: bool = True  # over the words that `predict` finds, and not over the given ones
     # A tagger of whole texts that was trained on sentences leaves names in a note. Where --context text was not the
     # user's choice, --redact also removes what the tagger finds in each sentence alone.
@@ -39,6 +39,7 @@ class ReleaseDefaults:
     avoids_small_sums: bool = True  # a round has enough rows, and with few rows the head starts from class means
     clips_updates: bool = True
     shares_passes: bool = True  # small simulated clients go through the model in groups, which draw dropout together
+    trains_in_threads: bool = True  # which takes more memory than a stored micro-batch was fitted to
     diagnoses_secure_rounds: bool = True  # each client reports a few bytes on its own update
     flags_wrong_tags: bool = True  # a tagger's client that opposes the others needs a smaller excess of loss
     # Under differential privacy:
@@ -87,6 +88,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         avoids_small_sums=False,
         clips_updates=False,
         shares_passes=False,
+        trains_in_threads=False,
         diagnoses_secure_rounds=False,
         flags_wrong_tags=False,
         tunes_private_runs=False,

@@ -156,12 +156,17 @@ def _benchmark(candidates: list[str], device: torch.device) -> dict[str, float]:
     for candidate in candidates:
         _time_pass(layers, candidate, _WARMUP_TOKENS, device)
 
+    # Where bf16 is emulated, one full pass would take seconds.
+    few_tokens = {name: _time_pass(layers, name, _WARMUP_TOKENS, device) for name in ("blas", "bf16")}
+    is_bf16_emulated = device.type == "cpu" and few_tokens["bf16"] > _MAX_SLOWDOWN_AFTER_ONE_TRIAL * few_tokens["blas"]
     shortest = dict.fromkeys(candidates, math.inf)
     for trial in range(_TRIALS):
         # The count differs from trial to trial, as in training, since oneDNN pays for each new shape.
         token_count = _TRIAL_TOKENS[device.type] + trial
         max_slowdown = _MAX_SLOWDOWN_AFTER_ONE_TRIAL if trial == 1 else _MAX_SLOWDOWN
         for candidate in candidates:
+            if candidate == "bf16" and is_bf16_emulated:
+                continue
             if trial > 0 and shortest[candidate] > max_slowdown * min(shortest.values()):
                 continue
             seconds = _time_pass(layers, candidate, token_count, device)

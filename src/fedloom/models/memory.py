@@ -15,7 +15,9 @@ _WEIGHT_COPIES = 6  # of the weights that train: the sum, the gradient, a workin
 # Clients that train at once, each in a thread.
 _MAX_PARALLEL_CLIENTS = 4  # Python runs one thread at a time between torch's operations
 _MIN_PARALLEL_WIDTH = 256  # a narrower model spends most of its time in Python
+_MIN_PARALLEL_TOKENS = 1024  # in a micro-batch. A smaller one means that memory is short
 _WEIGHT_COPIES_PER_THREAD = 4  # the gradient, a working copy and two moments
+_MAX_THREADS_BYTES = 2e9  # of those copies, in all further threads
 
 # What a layer keeps of each token for the backward pass.
 _STATES_PER_LAYER = 30  # vectors of the model's width
@@ -63,17 +65,33 @@ def fit_to_memory(runner: ModelRunner, config: Config, tokens: Tokens) -> None:
         wants_checkpointing = config.checkpointing == "on"
     runner.set_gradient_checkpointing(wants_checkpointing)
 
-    bytes_per_token = token_bytes(runner, longest_sequence, runner.gradient_checkpointing)
+    threads = _wanted_threads(runner, config)
     if config.micro_batch == "auto":
-        tokens_that_fit = max(int(budget / bytes_per_token), 1)
+        bytes_per_token = token_bytes(runner, longest_sequence, runner.gradient_checkpointing)
+        tokens_that_fit = budget / bytes_per_token
+        if threads > 1:
+            tokens_each = (budget - (threads - 1) * _thread_bytes(runner)) / threads / bytes_per_token
+            if tokens_each >= max(_MIN_PARALLEL_TOKENS, longest_row):
+                tokens_that_fit = tokens_each
+            else:
+                tokens_that_fit = min(tokens_that_fit, _MIN_PARALLEL_TOKENS - 1)
         # A power of two, so that a little more or less free memory gives the same run.
-        power_of_two = 2 ** (tokens_that_fit.bit_length() - 1)
+        power_of_two = 2 ** (max(int(tokens_that_fit), 1).bit_length() - 1)
         runner.micro_batch_tokens = min(power_of_two, _FULL_SPEED_TOKENS[runner.device.type])
     else:
         runner.micro_batch_tokens = config.micro_batch
+    # This follows from options that a run stores, and not from the free memory, so a resumed run rounds alike.
+    runner.parallel_clients = threads if runner.micro_batch_tokens >= _MIN_PARALLEL_TOKENS else 1
 
-    if runner.can_run_in_threads and runner.trainable.shape.width >= _MIN_PARALLEL_WIDTH:
-        pass_bytes = max(runner.micro_batch_tokens, longest_row) * bytes_per_token
-        thread_bytes = pass_bytes + _FLOAT_BYTES * _WEIGHT_COPIES_PER_THREAD * runner.layout.trained
-        threads_that_fit = max(int(budget / config.workers / thread_bytes), 1)
-        runner.parallel_clients = min(threads_that_fit, runner.machine.threads, _MAX_PARALLEL_CLIENTS)
+
+def _wanted_threads(runner: ModelRunner, config: Config) -> int:
+    """Return how many clients would train at once, given enough memory."""
+    is_plain = config.dp == "none" and not config.is_secure and config.release.trains_in_threads
+    if not is_plain or not runner.can_run_in_threads or runner.trainable.shape.width < _MIN_PARALLEL_WIDTH:
+        return 1
+    further_threads = int(_MAX_THREADS_BYTES / max(_thread_bytes(runner), 1))
+    return min(1 + further_threads, runner.machine.threads, _MAX_PARALLEL_CLIENTS)
+
+
+def _thread_bytes(runner: ModelRunner) -> int:
+    return _FLOAT_BYTES * _WEIGHT_COPIES_PER_THREAD * runner.layout.trained

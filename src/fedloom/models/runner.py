@@ -1,4 +1,4 @@
-"""The one model that a process keeps in memory and that all its clients share, on the reference path."""
+"""Run the model that all of a process's clients share, on the reference path."""
 
 import copy
 import gc
@@ -127,13 +127,16 @@ class ModelRunner:
         try:
             for module in self.trainable.train_mode_modules:
                 module.training = True
-            with self._seeded(seed):
+            with self.seeded(seed):
                 yield
         finally:
             self.model.eval()
 
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        return seeded(self.device, seed)
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the generator that dropout draws from, and restore its state afterwards."""
+        with seeded(self.device, seed):
+            yield
 
     @property
     def can_run_in_threads(self) -> bool:

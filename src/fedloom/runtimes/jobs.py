@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from fedloom.algorithms.diagnostics import UpdateSketcher
 from fedloom.client.client import Client
 from fedloom.client.shared_pass import Member, summed_update, update_with_parts
@@ -17,6 +19,7 @@ from fedloom.tasks.seq2seq import Seq2Seq
 # As shares of a micro-batch. Together they keep a group within one.
 _MAX_MEMBER_SHARE = 0.25  # a larger client gains next to nothing from sharing
 MEAN_GROUP_SHARE = 0.75
+_MAX_HEAD_VALUES = 2**18  # with more, the replies that threads compute ahead would take much memory
 _GROUP_COUNT_STEP = 4  # so that two or four threads get as many groups each
 
 
@@ -35,8 +38,9 @@ def training_jobs(
         batches = clients[name].batches(request)
         sizes = clients[name].examples["train"].tokens.sizes
         tokens[name] = sum(int(sizes[rows].sum()) for rows in batches)
-        is_small = is_one_group or tokens[name] <= _MAX_MEMBER_SHARE * micro_batch
-        if may_share and len(batches) == 1 and is_small:
+        if may_share and is_one_group:
+            members[name] = Member(clients[name], np.concatenate([np.empty(0, np.int64), *batches]))
+        elif may_share and len(batches) == 1 and tokens[name] <= _MAX_MEMBER_SHARE * micro_batch:
             members[name] = Member(clients[name], batches[0])
 
     member_tokens = {name: tokens[name] for name in members}
@@ -61,6 +65,9 @@ def scoring_job(client: Client, request: Request) -> Job | None:
 
     Generation is left out, since threads cannot share its tokenizer.
     """
+    classifier = client.runner.layout.classifier
+    if classifier and math.prod(classifier.shape) > _MAX_HEAD_VALUES:
+        return None
     if isinstance(request, SumFeatures):
         tokens = request.rate * client.examples["train"].tokens.sizes.sum()
     elif isinstance(request, Evaluate) and not isinstance(client.task, Seq2Seq):

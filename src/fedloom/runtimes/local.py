@@ -1,12 +1,11 @@
 """The local runtime: clients share one model in this process."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 
 from fedloom.client.client import Client
 from fedloom.client.masking_client import MaskingClient
 from fedloom.client.private_client import PrivateClient
-from fedloom.client.shared_pass import can_tell_clients_apart
+from fedloom.client.shared_pass import has_per_client_gradients
 from fedloom.config.faults import DroppedOut
 from fedloom.config.fields import is_plugin
 from fedloom.config.plan import Plan
@@ -27,47 +26,50 @@ class LocalRuntime:
 
     def __init__(self, clients: Iterable[Client | PrivateClient | MaskingClient]) -> None:
         self.clients = {client.name: client for client in clients}
-        self._tells_clients_apart: bool | None = None  # whether the model allows that in a shared pass, once tried
+        self._has_per_client_gradients: bool | None = None  # in a shared pass; None until it is tried
 
     def exchange(self, requests: Mapping[str, Request], accumulator: Accumulator) -> dict[str, Failure]:
         """Add each client's reply to the accumulator, and return the clients that were dropped.
 
         Only a planted drop-out, a refusal or a reply that is not finite drops a client. Any other error is raised.
         """
-        failures = {}
-        already_trained = self._train_in_jobs(requests, accumulator)
-        names = [name for name in requests if name not in already_trained]
+        failures: dict[str, Failure] = {}
+        already_trained = self._train_in_jobs(requests, accumulator, failures)
+        names = [name for name in requests if name not in already_trained and name not in failures]
         for start in range(0, len(names), _REPLIES_HELD):
             batch = {name: requests[name] for name in names[start : start + _REPLIES_HELD]}
             replies = self._score_in_threads(batch)
             for name, request in batch.items():
                 try:
-                    accumulator.add(name, replies.get(name) or self.clients[name].answer(request))
+                    reply = replies.get(name)
+                    if reply is None:
+                        reply = self.clients[name].answer(request)
+                    accumulator.add(name, reply)
                 except (DroppedOut, Refusal, NotFinite) as error:
                     failures[name] = failure_of(error)
-        return failures
+        return {name: failures[name] for name in requests if name in failures}
 
     def _score_in_threads(self, requests: Mapping[str, Request]) -> dict[str, Reply | None]:
         """Return the replies to those requests that only run the model forward, if they gain from threads."""
-        jobs = []
-        for name, request in requests.items():
-            client = self.clients[name]
-            if not isinstance(client, Client) or not _can_take_jobs(client):
-                return {}
-            job = scoring_job(client, request)
-            if job is None:
-                return {}
-            jobs.append(job)
-            runner = client.runner
+        clients = [self.clients[name] for name in requests]
+        plain_clients = [client for client in clients if isinstance(client, Client) and _can_take_jobs(client)]
+        possible_jobs = [scoring_job(client, requests[client.name]) for client in plain_clients]
+        jobs = [job for job in possible_jobs if job]
         replies: dict[str, Reply | None] = {}
-        if thread_count(jobs, runner) > 1:
-            run_jobs(jobs, runner, lambda job, reply: replies.update({job.clients[0]: reply}))
+
+        def keep(job: Job, reply: Reply | None) -> None:
+            replies[job.clients[0]] = reply
+
+        if jobs and thread_count(jobs, plain_clients[0].runner) > 1:
+            run_jobs(jobs, plain_clients[0].runner, keep)
         return replies
 
-    def _train_in_jobs(self, requests: Mapping[str, Request], accumulator: Accumulator) -> Collection[str]:
+    def _train_in_jobs(
+        self, requests: Mapping[str, Request], accumulator: Accumulator, failures: dict[str, Failure]
+    ) -> Collection[str]:
         """Train those clients that gain from a shared pass or from threads, and return whose updates were added.
 
-        If a job's update is not finite, it is not added. Its clients then train in turn, so the faulty one is named.
+        A lone client whose update is not finite is added to `failures`. A group is left to train in turn instead.
         """
         clients = {}
         training = {}
@@ -90,10 +92,14 @@ class LocalRuntime:
         added: set[str] = set()
 
         def add(job: Job, reply: Reply | None) -> None:
-            if reply is not None:
-                with suppress(NotFinite):
-                    accumulator.add(job.clients[0], reply)
-                    added.update(job.clients)
+            if reply is None:
+                return
+            try:
+                accumulator.add(job.clients[0], reply)
+                added.update(job.clients)
+            except NotFinite as error:
+                if len(job.clients) == 1:
+                    failures[job.clients[0]] = failure_of(error)
 
         run_jobs(jobs, runner, add)
         return added
@@ -117,9 +123,9 @@ class LocalRuntime:
             return False
         if plan.needs_only_the_sum:
             return True
-        if self._tells_clients_apart is None:
-            self._tells_clients_apart = can_tell_clients_apart(client)
-        return self._tells_clients_apart
+        if self._has_per_client_gradients is None:
+            self._has_per_client_gradients = has_per_client_gradients(client)
+        return self._has_per_client_gradients
 
 
 def _can_take_jobs(client: Client) -> bool:

@@ -34,6 +34,8 @@ def thread_count(jobs: Sequence[Job], runner: ModelRunner) -> int:
     """Return the most threads that these jobs keep busy."""
     cores = runner.machine.threads
     total = sum(job.tokens for job in jobs)
+    if not total:
+        return 1
     for count in range(min(runner.parallel_clients, len(jobs)), 1, -1):
         longest_queue = max(sum(job.tokens for job in queue) for queue in _queues(jobs, count))
         if total * (cores // count) >= _MIN_BUSY_SHARE * longest_queue * cores:

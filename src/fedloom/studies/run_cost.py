@@ -184,7 +184,7 @@ def _round_overhead(federation: Federation, plan: Plan, timings: _Timings) -> fl
     rows = _rows_per_round(federation, plan)
     updates = np.minimum(rows, 1).sum()
     if plan.algorithm_info.sends_gradient:
-        if plan.shares_passes:
+        if plan.needs_only_the_sum:
             steps = 1
         else:
             steps = updates

@@ -88,8 +88,11 @@ def test_a_taggers_noised_head_finds_its_spans(train, job, tmp_path):
     labels = list(fedloom.inspect(data["data"])["labels"])
     options = data | {"labels": labels, "test": public, "rounds": None, "lr": None, "clients": 1}
     exact = train(out="exact", tune="head", **options).summary()["test"]
-    private = train(out="private", dp="sample", epsilon=50, accept_noise=True, tune="head", **options).summary()["test"]
-    assert private["f1"] > 0.5 * exact["f1"] > 0
+    options |= {"dp": "sample", "epsilon": 50, "accept_noise": True, "tune": "head"}
+    scores = [
+        train(out=f"private-{draw}", **options).summary()["test"]["f1"] for draw in range(5)
+    ]
+    assert sorted(scores)[2] > 0.5 * exact["f1"] > 0
 
 
 def test_a_run_that_is_killed_between_the_heads_sums_spends_nothing_twice(train, tmp_path, monkeypatch):

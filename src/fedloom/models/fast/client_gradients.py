@@ -66,7 +66,7 @@ class ClientGradients(LayerRecorder):
 
 
 def _vector_blocks(start: int, by_client: Tensor, clients: Sequence[int]) -> Iterator[Block]:
-    yield Block(slice(None), start, by_client.clone())
+    yield Block(slice(0, len(by_client)), start, by_client.clone())
 
 
 def _matrix_blocks(

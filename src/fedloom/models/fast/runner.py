@@ -1,7 +1,7 @@
 """The fast path's runner: padding-free batches, no output that the loss does not need, and frozen layers run once."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -73,12 +73,18 @@ class FastModelRunner(ModelRunner):
         is_hand_written = isinstance(self.forward, FamilyForward)
         return self.device.type == "cpu" and is_hand_written and not self.gradient_checkpointing
 
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        generator = thread_generator.get()
-        if generator is None:
-            return super()._seeded(seed)
-        generator.manual_seed(seed)
-        return nullcontext()
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seed the generator that dropout draws from in this thread, and restore its state afterwards."""
+        if thread_generator.get() is None:
+            with super().seeded(seed):
+                yield
+            return
+        token = thread_generator.set(torch.Generator().manual_seed(seed))
+        try:
+            yield
+        finally:
+            thread_generator.reset(token)
 
     def trained_parameters(self) -> dict[Tensor, int]:
         """Return the weights that take gradients, and where each one's gradient starts in `gradient`."""

@@ -67,11 +67,12 @@ class SumChecks:
         _require(is_low_rank == bool(plan.rank) and request.control is None, "kind")
         _require(request.round > 0, "round")
         _require(request.label_shares == summands.label_shares(plan, total), "label shares")
+        if self.log is not None:  # before the scale, which follows from it
+            _require(request.clip == clip_of(plan, self.log.median_norm), "clipping norm")
         _require(math.isclose(terms.step, summands.fixed_point_step(request, total, len(terms.turns))), "scale")
         if self.log is None:
             return
         _require(terms.turns[self.name] == self.log.turn, "place in its rows")
-        _require(request.clip == clip_of(plan, self.log.median_norm), "clipping norm")
         if isinstance(request, messages.SumRightFactors):
             self._check_follows(terms, messages.SumLeftFactors)
         else:

@@ -125,7 +125,7 @@ def _client_vectors(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int
 
 def _threads(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
     """Return the most clients that train at once."""
-    if plan.secure or plan.dp != "none" or simulation.runner.caches_frozen:
+    if simulation.runner.caches_frozen:
         return 1
     return min(simulation.runner.parallel_clients, plan.clients_a_round(len(sizes.client_rows)))
 
@@ -164,7 +164,8 @@ def _simulation_working_memory(plan: Plan, simulation: Simulation, sizes: DataSi
         training = _pass_bytes(simulation, batch_rows, simulation.runner.gradient_checkpointing)
         training *= _threads(plan, simulation, sizes)
     head = _head_features(plan, simulation, sizes, largest_party) + _head_solver(simulation.runner.layout)
-    return max(training, _scoring_bytes(simulation, largest_party) + head)
+    scoring = _threads(plan, simulation, sizes) * _scoring_bytes(simulation, largest_party)
+    return max(training, scoring + head)
 
 
 def _server_working_memory(simulation: Simulation) -> float:
