@@ -18,7 +18,8 @@ from fedloom.tasks.seq2seq import Seq2Seq
 
 # As shares of a micro-batch. Together they keep a group within one.
 _MAX_MEMBER_SHARE = 0.25  # a larger client gains next to nothing from sharing
-MEAN_GROUP_SHARE = 0.75
+_MEAN_GROUP_SHARE = 0.75
+_WIDE_MODEL = 512  # from this width, groups are half as large, since a recorded pass holds more than a plain one
 _MAX_HEAD_VALUES = 2**18  # with more, the replies that threads compute ahead would take much memory
 _GROUP_COUNT_STEP = 4  # so that two or four threads get as many groups each
 
@@ -29,7 +30,7 @@ def training_jobs(
     """Return the jobs of these clients, which share a runner and a plan. No job depends on the number of threads."""
     any_request = next(iter(requests.values()))
     plan = any_request.plan
-    micro_batch = next(iter(clients.values())).runner.micro_batch_tokens
+    runner = next(iter(clients.values())).runner
     is_one_group = not plan.release.shares_passes  # fedloom 0.1 shared one pass among all clients, or none
 
     tokens = {}
@@ -40,11 +41,11 @@ def training_jobs(
         tokens[name] = sum(int(sizes[rows].sum()) for rows in batches)
         if may_share and is_one_group:
             members[name] = Member(clients[name], np.concatenate([np.empty(0, np.int64), *batches]))
-        elif may_share and len(batches) == 1 and tokens[name] <= _MAX_MEMBER_SHARE * micro_batch:
+        elif may_share and len(batches) == 1 and tokens[name] <= _MAX_MEMBER_SHARE * runner.micro_batch_tokens:
             members[name] = Member(clients[name], batches[0])
 
     member_tokens = {name: tokens[name] for name in members}
-    group_count = 1 if is_one_group else _group_count(sum(member_tokens.values()), micro_batch)
+    group_count = 1 if is_one_group else _group_count(sum(member_tokens.values()), runner)
     jobs = []
     for names in _groups(member_tokens, group_count):
         group = [members[name] for name in names]
@@ -77,8 +78,16 @@ def scoring_job(client: Client, request: Request) -> Job | None:
     return Job([client.name], int(tokens), partial(_answer, client, request))
 
 
-def _group_count(tokens: int, micro_batch: int) -> int:
-    needed = max(math.ceil(tokens / (MEAN_GROUP_SHARE * micro_batch)), 1)
+def mean_group_tokens(runner: ModelRunner) -> float:
+    """Return the most tokens that groups have on average."""
+    tokens = _MEAN_GROUP_SHARE * runner.micro_batch_tokens
+    if runner.trainable.shape.width >= _WIDE_MODEL:
+        return tokens / 2
+    return tokens
+
+
+def _group_count(tokens: int, runner: ModelRunner) -> int:
+    needed = max(math.ceil(tokens / mean_group_tokens(runner)), 1)
     if needed <= 2:
         return needed
     return _GROUP_COUNT_STEP * math.ceil(needed / _GROUP_COUNT_STEP)

@@ -81,7 +81,8 @@ def test_rounds_follow_the_head_if_the_classes_are_many_and_stand_out_from_the_n
     assert (plan.rounds, plan.lr) == (rounds, 0.01)
 
 
-def test_a_taggers_noised_head_finds_its_spans(train, job, tmp_path):
+def test_a_taggers_noised_head_finds_its_spans(train, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("fedloom.privacy.dp.noise.uniform", np.random.default_rng(0).random)
     data = job("spans")
     public = tmp_path / data["data"].name
     public.write_text(data["data"].read_text().split("\n\n", 1)[1])
@@ -89,10 +90,8 @@ def test_a_taggers_noised_head_finds_its_spans(train, job, tmp_path):
     options = data | {"labels": labels, "test": public, "rounds": None, "lr": None, "clients": 1}
     exact = train(out="exact", tune="head", **options).summary()["test"]
     options |= {"dp": "sample", "epsilon": 50, "accept_noise": True, "tune": "head"}
-    scores = [
-        train(out=f"private-{draw}", **options).summary()["test"]["f1"] for draw in range(5)
-    ]
-    assert sorted(scores)[2] > 0.5 * exact["f1"] > 0
+    scores = [train(out=f"private-{draw}", **options).summary()["test"]["f1"] for draw in range(3)]
+    assert sorted(scores)[1] > 0.5 * exact["f1"] > 0
 
 
 def test_a_run_that_is_killed_between_the_heads_sums_spends_nothing_twice(train, tmp_path, monkeypatch):

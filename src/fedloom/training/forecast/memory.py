@@ -12,7 +12,7 @@ from fedloom.config import Config
 from fedloom.config.plan import Plan
 from fedloom.models import memory
 from fedloom.models.flat_params import ParamLayout
-from fedloom.runtimes.jobs import MEAN_GROUP_SHARE
+from fedloom.runtimes.jobs import mean_group_tokens
 from fedloom.simulation.simulation import Simulation, frozen_cache_tokens
 from fedloom.training.forecast.disk import personal_bytes
 from fedloom.training.forecast.record_bytes import results_bytes
@@ -186,7 +186,7 @@ def _batch_rows(plan: Plan, simulation: Simulation, sizes: DataSizes) -> int:
     all_rows = math.ceil(sizes.train_rows * plan.epochs * plan.fraction)
     if not plan.release.shares_passes:
         return all_rows
-    group_rows = MEAN_GROUP_SHARE * simulation.runner.micro_batch_tokens / _mean_length(simulation)
+    group_rows = mean_group_tokens(simulation.runner) / _mean_length(simulation)
     return max(rows, min(all_rows // _threads(plan, simulation, sizes), math.ceil(group_rows)))
 
 
