@@ -157,8 +157,9 @@ def _benchmark(candidates: list[str], device: torch.device) -> dict[str, float]:
         _time_pass(layers, candidate, _WARMUP_TOKENS, device)
 
     # Where bf16 is emulated, one full pass would take seconds.
-    few_tokens = {name: _time_pass(layers, name, _WARMUP_TOKENS, device) for name in ("blas", "bf16")}
-    is_bf16_emulated = device.type == "cpu" and few_tokens["bf16"] > _MAX_SLOWDOWN_AFTER_ONE_TRIAL * few_tokens["blas"]
+    few_tokens = {name: _time_pass(layers, name, _WARMUP_TOKENS, device) for name in candidates}
+    emulated_from = _MAX_SLOWDOWN_AFTER_ONE_TRIAL * few_tokens["blas"]
+    is_bf16_emulated = device.type == "cpu" and few_tokens.get("bf16", 0) > emulated_from
     shortest = dict.fromkeys(candidates, math.inf)
     for trial in range(_TRIALS):
         # The count differs from trial to trial, as in training, since oneDNN pays for each new shape.
