@@ -10,6 +10,7 @@ from comparing import difference
 import fedloom
 from fedloom import FedloomError
 from fedloom.algorithms.diagnostics import UpdateSketcher
+from fedloom.client import shared_pass
 from fedloom.client.client import Client
 from fedloom.models.fast import client_gradients
 from fedloom.protocol.messages import Train
@@ -131,6 +132,31 @@ def test_large_updates_are_clipped_alike(bench, alone, share_of_the_median, trai
 )
 def test_a_client_that_cannot_share_a_pass_trains_alone(bench, job, alone, form, options, trains_alone):
     assert len(assert_same_round(bench(**job(form) | SMALL | options), alone)) == trains_alone
+
+
+def test_groups_shrink_until_their_pass_fits_in_memory(bench, alone, monkeypatch):
+    each = bench(**SMALL | {"clients": 16, "partition": "iid"})
+    tokens = sum(int(client.examples["train"].tokens.sizes.sum()) for client in each.clients.values())
+    each.runner.micro_batch_tokens = tokens  # two groups, of about half of that
+    record_pass = shared_pass._record_pass
+    refused = []
+
+    def in_little_memory(runner, examples, *others):
+        if examples.tokens.sizes.sum() > 0.4 * tokens:
+            refused.append(len(examples))
+            raise MemoryError
+        return record_pass(runner, examples, *others)
+
+    monkeypatch.setattr(shared_pass, "_record_pass", in_little_memory)
+    one_round(each, together=True)
+    assert refused
+    assert sorted(alone) == sorted(each.clients)
+    assert each.runner.micro_batch_tokens >= tokens // 4
+
+    refused.clear()
+    alone.clear()
+    assert len(assert_same_round(each, alone)) < len(each.clients)
+    assert not refused
 
 
 def test_an_update_that_is_not_finite_costs_only_its_own_client(bench):

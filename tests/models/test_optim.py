@@ -39,4 +39,5 @@ def test_yogi_worked_by_hand():
 def test_the_first_step_needs_no_state(name):
     rule, gradient, weights = FlatOptimizer(name, momentum=0.9), torch.tensor([3.0, -1e-8, 1e-10, 0.0]), torch.zeros(4)
     rule.step(weights, gradient.clone(), [torch.zeros(4) for _ in range(rule.moments)], 0, 0.1)
-    assert torch.allclose(rule.first_step(gradient, 0.1), weights)
+    assert rule.first_step(gradient, 0.1) == 0
+    assert torch.allclose(gradient, weights)

@@ -95,7 +95,7 @@ def test_an_error_in_one_thread_stops_the_other_and_is_raised(bench):
             own.on_work(1)
 
     with pytest.raises(ZeroDivisionError):
-        run_jobs([Job(["a"], 9, lambda own: 1 / 0), Job(["b"], 10, endless)], runner, print)
+        run_jobs([Job(["a"], 9, lambda own: 1 / 0), Job(["b"], 10, endless)], runner, 2, print)
     assert runner.on_work is on_work
 
 

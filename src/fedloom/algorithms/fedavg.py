@@ -21,9 +21,7 @@ class FedAvg(Algorithm):
 
     def update_from_gradient(self, gradient: Tensor, round: int) -> float:
         (lr,) = self._learning_rates(round, steps=1)
-        optimizer = optimizer_for(self.plan)
-        optimizer.first_step(gradient, lr)
-        return -lr * optimizer.decay
+        return optimizer_for(self.plan).first_step(gradient, lr)
 
     def _learning_rates(self, round: int, steps: int) -> list[float]:
         learning_rates = []

@@ -30,8 +30,8 @@ def scales_of(layout: ParamLayout, plan: Plan) -> list[float]:
     return _CALIBRATED_SCALES if is_calibrated(layout, plan) else _RAW_SCALES
 
 
-def sets_head_in(layout: ParamLayout, plan: Plan, round: int) -> bool:
-    """Return whether the head is set from sums at the end of this round, if validation keeps improving."""
+def must_set_head_in(layout: ParamLayout, plan: Plan, round: int) -> bool:
+    """Return whether the head is set from sums at the end of this round, whatever validation has shown."""
     if plan.skips_head_solves and round not in (0, plan.rounds):
         return False
     return may_set_head_in(layout, plan, round)

@@ -88,8 +88,8 @@ class LocalTrainer:
     def _single_step(self, rows: Indices, lr: float, optimizer: FlatOptimizer) -> Change:
         """Return an optimiser's first step, which needs neither moments nor a copy of the weights."""
         gradient = self.gradient(rows)
-        values = optimizer.first_step(gradient.values, lr)
-        return Change(values, gradient.token_ids, shrink=-lr * optimizer.decay, loss=gradient.loss)
+        shrink = optimizer.first_step(gradient.values, lr)
+        return Change(gradient.values, gradient.token_ids, shrink, gradient.loss)
 
     def _trained_embeddings(self, rows: Indices) -> AbstractContextManager[tuple[Tensor | None, int]]:
         """Yield the ids of the embeddings that train, or None for all, and the length of the gradient."""

@@ -92,14 +92,18 @@ def update_with_parts(
 
     It is None if they must train one by one: an update is huge or not finite, or the pass fails or does not fit.
     """
+    tokens = sum(int(member.examples.tokens.sizes[member.rows].sum()) for member in members)
+    if tokens > runner.micro_batch_tokens:  # memory has run out since the group was formed
+        return None
     try:
         return _update_with_parts(members, request, sketcher, runner)
     except NotCovered:
         return None
     except (MemoryError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            return None
-        raise
+        if not is_out_of_memory(error):
+            raise
+    runner.halve_micro_batches()  # so that later rounds form smaller groups
+    return None
 
 
 def _update_with_parts(

@@ -79,18 +79,20 @@ class FlatOptimizer:
         else:
             self._adamw_step(weights, gradient, moments, steps_done, lr)
 
-    def first_step(self, gradient: Tensor, lr: float) -> Tensor:
+    def first_step(self, gradient: Tensor, lr: float) -> float:
         """Turn a gradient, in place, into the first step's change in the weights, apart from weight decay.
 
+        Return the decay, as the share of each weight that the step adds to it.
         It needs no state, since the adaptive rules' moments are then g and g².
         """
         if self.name == "sgd":
-            return gradient.mul_(-lr)
-        zero = gradient.new_zeros(())
-        for (chunk,) in in_chunks(gradient):
-            denominator = chunk.abs().add_(self._epsilon)
-            torch.addcdiv(zero, chunk, denominator, value=-lr, out=chunk)
-        return gradient
+            gradient.mul_(-lr)
+        else:
+            zero = gradient.new_zeros(())
+            for (chunk,) in in_chunks(gradient):
+                denominator = chunk.abs().add_(self._epsilon)
+                torch.addcdiv(zero, chunk, denominator, value=-lr, out=chunk)
+        return -lr * self.decay
 
     def _sgd_step(self, weights: Tensor, gradient: Tensor, moments: Sequence[Tensor], lr: float) -> None:
         for weight, grad, velocity in in_chunks(weights, gradient, moments[0]):

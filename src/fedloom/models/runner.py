@@ -214,11 +214,15 @@ class ModelRunner:
                 if not is_out_of_memory(error) or self.micro_batch_tokens == 1:
                     raise
             # The error's traceback held the failed pass's tensors until here.
-            gc.collect()
-            torch.cuda.empty_cache()
-            self.micro_batch_tokens //= 2
-            self.logits_chunk_size = max(self.logits_chunk_size // 2, _MIN_LOGITS_CHUNK_SIZE)
-            logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.micro_batch_tokens)
+            self.halve_micro_batches()
+
+    def halve_micro_batches(self) -> None:
+        """Free what a pass that ran out of memory has left, and make later passes half as large."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.micro_batch_tokens //= 2
+        self.logits_chunk_size = max(self.logits_chunk_size // 2, _MIN_LOGITS_CHUNK_SIZE)
+        logger.warning("Memory ran out. Trying again with --micro-batch %d.", self.micro_batch_tokens)
 
     def micro_batches(self, tokens: Tokens, rows: Indices) -> Iterator[Indices]:
         """Yield the rows, longest first, in batches of at most `micro_batch_tokens` tokens or else of one row."""

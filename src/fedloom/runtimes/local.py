@@ -1,6 +1,6 @@
 """The local runtime: clients share one model in this process."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from fedloom.client.client import Client
 from fedloom.client.masking_client import MaskingClient
@@ -33,8 +33,7 @@ class LocalRuntime:
 
         Only a planted drop-out, a refusal or a reply that is not finite drops a client. Any other error is raised.
         """
-        failures: dict[str, Failure] = {}
-        already_trained = self._train_in_jobs(requests, accumulator, failures)
+        already_trained, failures = self._train_in_jobs(requests, accumulator)
         names = [name for name in requests if name not in already_trained and name not in failures]
         for start in range(0, len(names), _REPLIES_HELD):
             batch = {name: requests[name] for name in names[start : start + _REPLIES_HELD]}
@@ -55,21 +54,26 @@ class LocalRuntime:
         plain_clients = [client for client in clients if isinstance(client, Client) and _can_take_jobs(client)]
         possible_jobs = [scoring_job(client, requests[client.name]) for client in plain_clients]
         jobs = [job for job in possible_jobs if job]
+        if not jobs:
+            return {}
+        runner = plain_clients[0].runner
+        threads = thread_count(jobs, runner)
+        if threads == 1:
+            return {}
         replies: dict[str, Reply | None] = {}
 
         def keep(job: Job, reply: Reply | None) -> None:
             replies[job.clients[0]] = reply
 
-        if jobs and thread_count(jobs, plain_clients[0].runner) > 1:
-            run_jobs(jobs, plain_clients[0].runner, keep)
+        run_jobs(jobs, runner, threads, keep)
         return replies
 
     def _train_in_jobs(
-        self, requests: Mapping[str, Request], accumulator: Accumulator, failures: dict[str, Failure]
-    ) -> Collection[str]:
-        """Train those clients that gain from a shared pass or from threads, and return whose updates were added.
+        self, requests: Mapping[str, Request], accumulator: Accumulator
+    ) -> tuple[set[str], dict[str, Failure]]:
+        """Train those clients that gain from a shared pass or from threads. Return who was added, and who failed.
 
-        A lone client whose update is not finite is added to `failures`. A group is left to train in turn instead.
+        A lone client fails if its update is not finite. A group whose update is not is left to train in turn.
         """
         clients = {}
         training = {}
@@ -79,7 +83,7 @@ class LocalRuntime:
                 clients[name] = client
                 training[name] = request
         if len(clients) < 2:
-            return ()
+            return set(), {}
 
         mean = accumulator.inner if isinstance(accumulator, Metered) else accumulator
         sketcher = mean.sketcher if isinstance(mean, RunningMean) else None
@@ -87,9 +91,11 @@ class LocalRuntime:
         may_share = isinstance(mean, RunningMean) and self._may_share(clients[first], training[first].plan)
         runner = clients[first].runner
         jobs = training_jobs(training, clients, sketcher, may_share=may_share)
-        if thread_count(jobs, runner) == 1:
+        threads = thread_count(jobs, runner)
+        if threads == 1:
             jobs = [job for job in jobs if len(job.clients) > 1]
         added: set[str] = set()
+        failures: dict[str, Failure] = {}
 
         def add(job: Job, reply: Reply | None) -> None:
             if reply is None:
@@ -101,8 +107,8 @@ class LocalRuntime:
                 if len(job.clients) == 1:
                     failures[job.clients[0]] = failure_of(error)
 
-        run_jobs(jobs, runner, add)
-        return added
+        run_jobs(jobs, runner, threads, add)
+        return added, failures
 
     def _plain_client(self, name: str, request: Request) -> Client | None:
         """Return the client if it is asked to train with nothing that needs its own turn on the runner.

@@ -43,9 +43,8 @@ def thread_count(jobs: Sequence[Job], runner: ModelRunner) -> int:
     return 1
 
 
-def run_jobs(jobs: Sequence[Job], runner: ModelRunner, take: Callable[[Job, Reply | None], None]) -> None:
-    """Run each job, and call `take` in this thread with its result."""
-    count = thread_count(jobs, runner)
+def run_jobs(jobs: Sequence[Job], runner: ModelRunner, count: int, take: Callable[[Job, Reply | None], None]) -> None:
+    """Run the jobs in `count` threads, and call `take` in this thread with each result."""
     if count == 1:
         for job in jobs:
             take(job, job.run(runner))

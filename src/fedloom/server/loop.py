@@ -11,7 +11,7 @@ from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
 from fedloom.algorithms.clipping import clip_of, largest_median
 from fedloom.algorithms.diagnostics import UpdateSketcher
-from fedloom.algorithms.head_from_sums import may_set_head_in, sets_head_in
+from fedloom.algorithms.head_from_sums import may_set_head_in, must_set_head_in
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
@@ -246,7 +246,7 @@ class RoundLoop:
         """
         if state.waited or not self._has_validation():
             return may_set_head_in(self.federation.layout, self.plan, round)
-        return sets_head_in(self.federation.layout, self.plan, round)
+        return must_set_head_in(self.federation.layout, self.plan, round)
 
     def _has_validation(self) -> bool:
         return bool(self.federation.evaluators["val"].holding("val"))

@@ -57,11 +57,7 @@ class ClientGradients(LayerRecorder):
             source = partial(_matrix_blocks, self._starts[weight], gradient, inputs, segments)
         self._sources.append(source)
 
-    def _keep_table(
-        self, weight: Any, ids: Tensor, padding_idx: int | None, segments: Segments, gradient: Tensor
-    ) -> None:
-        if padding_idx is not None:
-            gradient = gradient.masked_fill((ids == padding_idx)[:, None], 0)
+    def _keep_table(self, weight: Any, ids: Tensor, segments: Segments, gradient: Tensor) -> None:
         self._sources.append(partial(_table_blocks, self._starts[weight], ids, gradient.float(), segments))
 
 

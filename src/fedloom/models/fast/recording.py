@@ -132,8 +132,14 @@ class LayerRecorder(TorchFunctionMode, ABC):
     def _embedding(self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
         if options.get("max_norm") or options.get("scale_grad_by_freq"):
             raise NotCovered
-        outputs = F.embedding(input, weight.detach())
-        return self._watch(outputs, {weight: partial(self._keep_table, weight, input.flatten(), padding_idx)})
+        ids = input.flatten()
+
+        def keep_weight(segments: Segments, gradient: Tensor) -> None:
+            if padding_idx is not None:  # that row never trains
+                gradient = gradient.masked_fill((ids == padding_idx)[:, None], 0)
+            self._keep_table(weight, ids, segments, gradient)
+
+        return self._watch(F.embedding(input, weight.detach()), {weight: keep_weight})
 
     def _trains(self, argument: object) -> bool:
         return isinstance(argument, Tensor) and argument in self._parameters
@@ -168,9 +174,7 @@ class LayerRecorder(TorchFunctionMode, ABC):
         """Take in a linear layer's weight. `is_transposed` says that it is stored as (inputs, outputs)."""
 
     @abstractmethod
-    def _keep_table(
-        self, weight: Any, ids: Tensor, padding_idx: int | None, segments: Segments, gradient: Tensor
-    ) -> None:
+    def _keep_table(self, weight: Any, ids: Tensor, segments: Segments, gradient: Tensor) -> None:
         """Take in an embedding table, in which these ids were looked up."""
 
 

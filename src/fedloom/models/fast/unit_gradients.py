@@ -98,11 +98,7 @@ class UnitGradients(LayerRecorder):
 
         self._adders.append(add)
 
-    def _keep_table(
-        self, weight: Any, ids: Tensor, padding_idx: int | None, segments: Segments, gradient: Tensor
-    ) -> None:
-        if padding_idx is not None:
-            gradient = gradient.masked_fill((ids == padding_idx)[:, None], 0)
+    def _keep_table(self, weight: Any, ids: Tensor, segments: Segments, gradient: Tensor) -> None:
         pairs, pair_of_row = torch.unique(segments.units * len(weight) + ids, return_inverse=True)
         by_pair = gradient.new_zeros(len(pairs), gradient.shape[1]).index_add_(0, pair_of_row, gradient)
         units = pairs // len(weight)

@@ -37,11 +37,11 @@ def hash_each(inputs: Iterable[bytes]) -> np.ndarray:
 
 def hash_indexed_rows(indices: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return H(j ‖ row) for each row and its index j, as [row, 2] words. H is the random oracle of an OT extension."""
-    inputs = np.column_stack([indices.astype(WORD), rows])
     digests = np.empty((len(rows), 2), WORD)
     for start in range(0, len(rows), _BATCH_SIZE):
         batch = slice(start, start + _BATCH_SIZE)
-        digests[batch] = hash_each(rows_as_bytes(inputs[batch]))
+        inputs = np.column_stack([indices[batch].astype(WORD), rows[batch]])
+        digests[batch] = hash_each(rows_as_bytes(inputs))
     return digests
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from fedloom.algorithms.head_from_sums import sets_head_in
+from fedloom.algorithms.head_from_sums import must_set_head_in
 from fedloom.config import Config, Split
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
@@ -38,7 +38,7 @@ def training_work(federation: Federation, plan: Plan, first_round: int = 0) -> f
     rounds = range(first_round, plan.rounds + 1)
     training_rounds = sum(round > 0 for round in rounds)
     eval_rounds = sum(plan.is_eval_round(round) for round in rounds)
-    head_solves = sum(sets_head_in(federation.layout, plan, round) for round in rounds)
+    head_solves = sum(must_set_head_in(federation.layout, plan, round) for round in rounds)
     train_rows = federation.clients.total.rows["train"]
 
     training = training_rounds * plan.fraction * plan.epochs * tokens_in("train") * TRAINING_COST

@@ -42,7 +42,7 @@ def forecast_traffic(
     training = [client for client in clients if client.rows["train"]]
     share = plan.clients_a_round(len(training)) / len(training)  # of the rounds that a site trains in
     eval_rounds = sum(plan.is_eval_round(round) for round in range(plan.rounds + 1))
-    head_solves = sum(head_from_sums.sets_head_in(layout, plan, round) for round in range(plan.rounds + 1))
+    head_solves = sum(head_from_sums.must_set_head_in(layout, plan, round) for round in range(plan.rounds + 1))
     validations = eval_rounds if _sites_score(plan, clients, "val") else 0
     tests = 1 if _sites_score(plan, clients, "test") else 0
     head_bytes = head_solves * head_sums_bytes(plan, layout)
