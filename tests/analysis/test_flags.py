@@ -101,3 +101,33 @@ def test_wrong_tags_are_flagged_although_their_loss_is_far_below_guessing(option
     clients = [client("odd", 0.72, cosine, label_distance), *(client(name, 0.3, 0.3) for name in "abcd")]
     flags = flag_clients(clients, Config(task="tag", algorithm="fedsgd", **options), output_count=5)
     assert [name for name, own in flags.items() if any(flag.kind == "harmful" for flag in own)] == ["odd"] * is_harmful
+
+
+def client_of(name, head_losses, train_losses=(1.0, 0.5, 0.15), cosine=0.3):
+    updates = [{"train_loss": loss, "norm": loss**0.5, "agreement": cosine} for loss in train_losses]
+    return ClientStats(name, 400, {}, {}, 0.0, updates, head_losses)
+
+
+def harmful_causes(odd, others_head_losses):
+    clients = [odd, *(client_of(name, others_head_losses) for name in "abcd")]
+    flags = flag_clients(clients, Config(task="classify", algorithm="fedsgd"), output_count=6)
+    assert not any(flags[name] for name in "abcd")
+    return [flag.cause for flag in flags["odd"] if flag.kind == "harmful"]
+
+
+@pytest.mark.parametrize(
+    ("head_losses", "causes"),
+    [({0: 1.0}, []), ({30: 0.15}, []), ({}, []), ({0: 2.5}, ["loss"]), ({30: 0.9}, ["loss"])],
+)
+def test_a_client_that_missed_a_solution_of_the_head_is_compared_on_the_others(head_losses, causes):
+    assert harmful_causes(client_of("odd", head_losses), {0: 1.0, 30: 0.15}) == causes
+
+
+def test_the_first_solution_counts_for_a_quarter():
+    # The means are 1.0 against 0.36. With equal weights they would be 1.0 against 0.58.
+    assert harmful_causes(client_of("odd", {0: 1.0, 30: 1.0}), {0: 1.0, 30: 0.15}) == ["loss"]
+
+
+def test_before_the_second_solution_the_training_losses_show_who_does_not_learn():
+    odd = client_of("odd", {0: 1.0}, train_losses=(1.0, 1.0, 1.0), cosine=-0.3)
+    assert harmful_causes(odd, {0: 1.0}) == ["direction"]

@@ -6,6 +6,7 @@ import tiny
 import fedloom
 from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
+from fedloom.server.loop import RoundLoop
 from fedloom.simulation.inputs import gather_inputs
 
 # Both clients send the opposite of their gradient, so training can only spoil the features.
@@ -67,8 +68,7 @@ def test_what_a_run_chose_for_itself_gives_way_when_its_configuration_is_used_wi
 @pytest.mark.parametrize(
     ("options", "solved_in"),
     [
-        ({"rounds": 15, "eval_every": 8}, [0, 15]),
-        ({}, [0, 10]),  # round 5 was no better
+        ({"rounds": 15, "eval_every": 8}, [0, 8, 15]),  # by round 8 the old head is worse than guessing
         ({"patience": 1, "eval_every": 5}, [0, 5]),
         ({"val": 0, "rounds": 15}, [0, 5, 10, 15]),
         ({"defaults": "0.1", "rounds": 15, "algorithm": "fedsgd"}, [0, 5, 10, 15]),
@@ -78,3 +78,28 @@ def test_between_the_first_and_the_last_round_the_head_is_solved_only_where_it_i
     each = bench(**HARMFUL | options)
     each.run()
     assert [record["round"] for record in each.records if record["head"]] == solved_in
+
+
+@pytest.mark.parametrize(
+    ("losses", "solved_in"),
+    [([5, 4, 3, 2, 1], [0, 4]), ([5, 6, 3, 2, 1], [0, 2, 4]), ([5, 4, 6, 6, 1], [0, 3, 4])],
+)
+def test_the_head_is_solved_again_after_a_validation_that_found_nothing_better(bench, monkeypatch, losses, solved_in):
+    monkeypatch.setattr(RoundLoop, "_validate", lambda loop, round: ({"loss": losses[round]}, {}))
+    each = bench(algorithm="fedsgd", clients=2, rounds=4, eval_every=1, lr=1e-7, best_by="loss", pooling="mean")
+    each.run()
+    assert [record["round"] for record in each.records if record["head"]] == solved_in
+
+
+@pytest.mark.parametrize(("algorithm", "skips"), [("fedsgd", True), ("fedavg", False)])
+def test_a_baseline_skips_solutions_only_if_its_run_does(train, algorithm, skips):
+    run = train(algorithm=algorithm, clients=2, limit=60, baselines=True, baseline_clients=1)
+    plans = [entry["plan"] for entry in RunFolder(run.path).results()["baselines"]]
+    assert [plan["skips_head_solves"] for plan in plans] == [skips, skips]
+
+
+def test_the_user_is_told_which_validations_have_an_old_head(train, caplog):
+    caplog.set_level("INFO", "fedloom")
+    train(algorithm="fedsgd", clients=2, head_init="solved", rounds=2, eval_every=1, lr=1e-7, pooling="mean")
+    rounds = [message for message in caplog.messages if message.startswith("Round ")]
+    assert ["an earlier round's head" in message for message in rounds] == [False, True, False]

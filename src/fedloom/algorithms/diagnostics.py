@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from fedloom import seeds
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import ParamLayout
-from fedloom.models.optim import l2_norm
+from fedloom.models.optim import l2_norm_on_device
 
 _VALUES_A_ROUND = 2**20  # over all clients, so that neither memory nor disk grows much with their number
 _MIN_SAMPLE = 2**10
@@ -69,6 +69,7 @@ class UpdateSketcher:
         generator = seeds.generator(seed, "probe")
         indices = generator.choice(_dense_size(layout), self.sample_size, replace=False)
         self._indices = torch.from_numpy(indices).sort().values
+        self._indices_by_device: dict[torch.device, Tensor] = {}
         self._range_starts = [indices.start for _, indices in self._ranges]
 
     @property
@@ -78,10 +79,14 @@ class UpdateSketcher:
 
     def sketch(self, values: Tensor) -> UpdateSketch:
         """Return the sketch of an update's values."""
+        range_norms = torch.stack([l2_norm_on_device(values[indices]) for _, indices in self._ranges])
         norms = dict.fromkeys(self.layers, 0.0)
-        for layer, indices in self._ranges:
-            norms[layer] = math.hypot(norms[layer], l2_norm(values[indices]))
-        return UpdateSketch(list(norms.values()), values[self._indices.to(values.device)].cpu())
+        for (layer, _), norm in zip(self._ranges, range_norms.tolist(), strict=True):
+            norms[layer] = math.hypot(norms[layer], norm)
+        if values.device not in self._indices_by_device:
+            self._indices_by_device[values.device] = self._indices.to(values.device)
+        sample = values[self._indices_by_device[values.device]]
+        return UpdateSketch(list(norms.values()), sample.cpu())
 
     def layer_at(self, index: int) -> int:
         """Return the position in `layers` of the layer that holds this value of an update."""

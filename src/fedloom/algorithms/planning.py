@@ -153,7 +153,7 @@ def plan_baseline(config: Config, task_defaults: TaskDefaults, federated: Plan, 
         lr = max(lr, federated.lr / _OPTIMIZER_LR_FACTORS.get(federated.optimizer, 1))
     no_methods: dict[str, Any] = {field.name: field.default for field in fields(Plan) if field.default is not MISSING}
     del no_methods["defaults"]
-    no_methods["skips_head_solves"] = config.release.skips_head_solves
+    no_methods["skips_head_solves"] = federated.skips_head_solves  # so that both choose their best round alike
     no_methods["head_init"] = "means" if federated.head_init == "means" else None
     return replace(
         federated,

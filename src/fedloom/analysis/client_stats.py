@@ -23,7 +23,7 @@ class ClientStats:
     federation_label_shares: dict[str, float]
     label_distance: float  # from the federation's label mix, beyond what chance explains
     updates: list[Mapping[str, Any]] = field(default_factory=list)  # its record in each round that it trained in
-    head_fits: list[Mapping[str, Any]] = field(default_factory=list)  # and in each whose head it helped to solve
+    head_losses: dict[int, float] = field(default_factory=dict)  # by each round whose head it helped to solve
     failures: Counter[str] = field(default_factory=Counter)  # rounds, by the code of the reason
 
     def mean_update(self) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def client_stats(clients: Sequence[Mapping[str, Any]], rounds: Sequence[Mapping[
             if "count" in client_record:
                 stats[name].updates.append(client_record)
             if "head_loss" in client_record:
-                stats[name].head_fits.append(client_record)
+                stats[name].head_losses[record["round"]] = client_record["head_loss"]
         for name in record["dropped"].keys() & stats.keys():
             stats[name].failures[record["dropped_codes"][name]] += 1
     return list(stats.values())

@@ -6,7 +6,7 @@ its rows all the same.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass
 from statistics import fmean, median
 
 import numpy as np
@@ -55,34 +55,45 @@ class Indicators:
 def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: int) -> dict[str, list[Flag]]:
     """Return each client's flags. `output_count` is the head's labels or tags, and 0 for a generative model."""
     trained = [client for client in clients if client.updates]
-    indicators = [_indicators(client, config) for client in trained]
-    table = np.array([astuple(row) for row in indicators]).reshape(-1, len(fields(Indicators)))
-    medians = _medians_of_the_others(table, np.array([client.train_rows for client in trained]))
-
+    rows = np.array([client.train_rows for client in trained])
     flags: dict[str, list[Flag]] = {client.name: [] for client in clients}
-    for client, actual, usual_values in zip(trained, indicators, medians.tolist(), strict=True):
-        usual = Indicators(*usual_values)
-        flags[client.name] += _size_flags(actual, usual)
-        flags[client.name] += _learning_flags(client, actual, usual, output_count, config)
+
+    # Losses fall as a run goes on, so a client is compared with the others over the solutions that it was there for.
+    for rounds in {_solved_rounds(client) for client in trained}:
+        indicators = [_indicators(client, rounds, config) for client in trained]
+        medians = _medians_of_the_others(np.array([astuple(row) for row in indicators]), rows)
+        for client, actual, usual_values in zip(trained, indicators, medians.tolist(), strict=True):
+            if _solved_rounds(client) == rounds:
+                usual = Indicators(*usual_values)
+                flags[client.name] += _size_flags(actual, usual)
+                flags[client.name] += _learning_flags(client, actual, usual, output_count, config)
     for client in clients:
         flags[client.name] += _failure_flags(client)
         flags[client.name] += _label_flags(client)
     return flags
 
 
-def _indicators(client: ClientStats, config: Config) -> Indicators:
-    if client.head_fits:  # under a head that has just been solved, the loss is free of its swings in training
-        losses = [fit["head_loss"] for fit in client.head_fits]
+def _solved_rounds(client: ClientStats) -> range:
+    """Return the rounds from the first to the last in which the client helped to solve the head."""
+    if not client.head_losses:
+        return range(0)
+    return range(min(client.head_losses), max(client.head_losses) + 1)
+
+
+def _indicators(client: ClientStats, solved_rounds: range, config: Config) -> Indicators:
+    """Return a client's indicators. Losses under a new head are preferred, since they do not swing as in training."""
+    head_losses = [loss for round, loss in client.head_losses.items() if round in solved_rounds]
+    train_losses = [update["train_loss"] for update in client.updates]
+    if len(head_losses) > 1 and config.release.skips_head_solves:
+        first_share = min(1 / len(head_losses), _MAX_FIRST_FIT_SHARE)
+        loss = first_share * head_losses[0] + (1 - first_share) * fmean(head_losses[1:])
     else:
-        losses = [update["train_loss"] for update in client.updates]
-    third = max(len(losses) // 3, 1)
-    loss = fmean(losses)
-    if len(client.head_fits) > 1 and config.release.skips_head_solves:
-        first_share = min(1 / len(losses), _MAX_FIRST_FIT_SHARE)
-        loss = first_share * losses[0] + (1 - first_share) * fmean(losses[1:])
+        loss = fmean(head_losses or train_losses)
+    trend = head_losses if len(head_losses) > 1 else train_losses
+    third = max(len(trend) // 3, 1)
     return Indicators(
         loss=loss,
-        loss_ratio=fmean(losses[-third:]) / max(fmean(losses[:third]), 1e-9),
+        loss_ratio=fmean(trend[-third:]) / max(fmean(trend[:third]), 1e-9),
         update_size=_update_size(client, config),
         agreement=fmean(_agreements(client)),
     )
@@ -154,7 +165,7 @@ def _learning_flags(
     else:
         harmful_loss_ratio = _LOSS_RATIO
 
-    measured = "under the closed-form head" if client.head_fits else "over the rounds"
+    measured = "under the closed-form head" if client.head_losses else "over the rounds"
     losses = f"mean loss {actual.loss:.2f} {measured}, where {usual.loss:.2f} is usual"
     cosines = f"mean cosine {actual.agreement:+.2f} over the rounds, where {usual.agreement:+.2f} is usual"
     opposition = f"its updates point against the others' ({cosines})"

@@ -73,7 +73,7 @@ def fit_to_memory(runner: ModelRunner, config: Config, tokens: Tokens) -> None:
             tokens_each = (budget - (threads - 1) * _thread_bytes(runner)) / threads / bytes_per_token
             if tokens_each >= max(_MIN_PARALLEL_TOKENS, longest_row):
                 tokens_that_fit = tokens_each
-            else:
+            else:  # only a small micro-batch tells a resumed run that it has one thread; see below
                 tokens_that_fit = min(tokens_that_fit, _MIN_PARALLEL_TOKENS - 1)
         # A power of two, so that a little more or less free memory gives the same run.
         power_of_two = 2 ** (max(int(tokens_that_fit), 1).bit_length() - 1)

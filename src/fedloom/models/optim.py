@@ -37,14 +37,20 @@ def in_chunks(*vectors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def l2_norm(flat: Tensor) -> float:
-    """Return the L2 norm.
+    """Return the L2 norm."""
+    return float(l2_norm_on_device(flat))
+
+
+def l2_norm_on_device(flat: Tensor) -> Tensor:
+    """Return the L2 norm as a tensor, without waiting for a GPU.
 
     A CPU sums it in chunks, since its one fp32 sum over tens of millions of squares loses digits. A GPU sums in a tree.
     """
     if not flat.is_cpu:
-        return float(torch.linalg.vector_norm(flat))
+        norm: Tensor = torch.linalg.vector_norm(flat)
+        return norm
     squared_norms = torch.stack([chunk @ chunk for chunk in flat.split(_NORM_CHUNK_SIZE)])
-    return float(squared_norms.double().sum().sqrt())
+    return squared_norms.double().sum().sqrt()
 
 
 @dataclass(frozen=True)

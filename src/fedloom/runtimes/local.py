@@ -92,7 +92,7 @@ class LocalRuntime:
         runner = clients[first].runner
         jobs = training_jobs(training, clients, sketcher, may_share=may_share)
         threads = thread_count(jobs, runner)
-        if threads == 1:
+        if threads == 1:  # `exchange` then asks each lone client in turn
             jobs = [job for job in jobs if len(job.clients) > 1]
         added: set[str] = set()
         failures: dict[str, Failure] = {}

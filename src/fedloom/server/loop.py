@@ -126,7 +126,7 @@ class RoundLoop:
         else:
             trained = self._train_clients(round, requests, state, wait_for_commit)
         loss = self._updates.mean_loss
-        solved = self._solve_head(round) if self._needs_head(round, state) else None
+        solved = self._solve_head(round) if self._needs_head(round, state, loss) else None
         head = solved.record if solved else None
         check_divergence(self.federation, self.weights, loss, head, state.first_fit)
         client_stats, sketches = self._diagnose(round, solved)
@@ -239,12 +239,14 @@ class RoundLoop:
                 stats[name] = stats.get(name, {}) | losses
         return stats, sketches
 
-    def _needs_head(self, round: int, state: ServerState) -> bool:
+    def _needs_head(self, round: int, state: ServerState, train_loss: float | None) -> bool:
         """Return whether the head is set from sums in this round.
 
-        An old head scores lower than a new one would, so it is solved again once validation has failed to improve.
+        An old head scores lower than a new one would. So it is solved again once validation has failed to improve,
+        and at once if it has become worse than guessing.
         """
-        if state.waited or not self._has_validation():
+        is_worse_than_guessing = train_loss is not None and train_loss > self.federation.task.chance_loss
+        if state.waited or is_worse_than_guessing or not self._has_validation():
             return may_set_head_in(self.federation.layout, self.plan, round)
         return must_set_head_in(self.federation.layout, self.plan, round)
 

@@ -61,12 +61,20 @@ class RoundRecorder:
         if record["train_loss"] is not None:
             figures.append(f"training loss {record['train_loss']:.3f}")
         if record["val"]:
-            figures.append(f"validation {headline(record['val'], plan.best_by)}")
+            validation = f"validation {headline(record['val'], plan.best_by)}"
+            if self._has_old_head(record):
+                validation += " with an earlier round's head"
+            figures.append(validation)
         if record.get("epsilon"):
             figures.append(f"ε {record['epsilon']:.3g} of {plan.epsilon:g}")
         if figures and (plan.is_eval_round(round) or "epsilon" in record):
             time_left = self._progress.time_left().capitalize()
             self._progress.say(f"Round {round} of {plan.rounds}: {', '.join(figures)}. {time_left}".strip())
+
+    def _has_old_head(self, record: dict[str, Any]) -> bool:
+        """Return whether this round did without a solution of the head, which would probably have scored higher."""
+        is_solved_again = self._federation.layout.head is not None and self._plan.dp == "none"
+        return is_solved_again and not record["head"]
 
 
 def _federation_with_token_counts(run: PreparedRun) -> Federation:

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CHUNK_SIZE = 2**18  # values that are noised at one time
+_CHUNK_SIZES = {"cpu": 2**18, "cuda": 2**24}  # values that are noised at one time
 _MANTISSA_BITS = 52
 
 
@@ -30,9 +30,8 @@ def add_noise(values: Tensor, deviation: float) -> Tensor:
 
     `deviation` is the standard deviation: the noise multiplier times the L2 sensitivity.
     """
-    for chunk in values.split(_CHUNK_SIZE):
-        quantiles = torch.from_numpy(uniform(len(chunk)))
+    for chunk in values.split(_CHUNK_SIZES[values.device.type]):
+        quantiles = torch.from_numpy(uniform(len(chunk))).to(chunk.device)  # a GPU's own generator is not secure
         standard_normal = torch.special.ndtri(quantiles)
-        noise = standard_normal.mul_(deviation)
-        chunk.add_(noise.to(chunk.device))
+        chunk.add_(standard_normal.mul_(deviation))
     return values
