@@ -39,7 +39,9 @@ def model_difference(one, other):
     ],
     ids=str,
 )
-def test_sites_train_what_their_simulation_does_and_end_with_the_servers_model(threads, train, options):
+def test_sites_train_what_their_simulation_does_and_end_with_the_servers_model(threads, train, monkeypatch, options):
+    if "dropout" in options:  # simulated clients that share a pass draw other masks than sites do
+        monkeypatch.setattr("fedloom.config.plan.Plan.shares_passes", False)
     threads.policy(ALLOWS_HEAD_SUMS)
     served = threads.serve(**LOW_RANK | options)
     simulated = train(list(threads.files.values()), **LOW_RANK | options)

@@ -103,7 +103,11 @@ def test_logits_in_chunks_add_up_to_the_whole(bench, job, form):
 @pytest.mark.grid(every=5)
 @pytest.mark.parametrize(("form", "kind"), ONE_EACH)
 @pytest.mark.parametrize("reference", [False, True])
-def test_checkpointing_keeps_less_and_gives_the_same_gradient_under_dropout(bench, job, form, kind, reference):
+def test_checkpointing_keeps_less_and_gives_the_same_gradient_under_dropout(
+    bench, job, monkeypatch, form, kind, reference
+):
+    monkeypatch.setattr("fedloom.config.plan.Plan.shares_passes", False)  # so that both draw the same masks
+
     def update_and_floats(checkpointing):
         each, kept = (
             bench(**job(form, kind), **GRADIENT | {"dropout": 0.1}, reference=reference, checkpointing=checkpointing),
