@@ -29,7 +29,7 @@ TEST_ROWS = 1000
 
 def flags(args, dataset):
     suffix = DATASETS[dataset][0]
-    shared = {"model": MINILM, "secure": True, "clients": 5, "sample": 500, "rounds": 15, "val": 0, "test": 0}
+    shared = {"model": MINILM, "secure": True, "clients": 5, "sample": 500, "rounds": 15, "val": args.val, "test": 0}
     counts = Counter()
     for seed in args.seeds:
         faulty = f"client-{seed % 5 + 1}"
@@ -38,7 +38,7 @@ def flags(args, dataset):
             cases["skew"] = {"partition": SKEW}
         for case, options in cases.items():
             data = args.data / dataset / f"train.{suffix}"
-            name = f"secure flags {dataset} {case} {seed}"
+            name = f"secure flags {dataset} {case} {seed} val={args.val}"
             for client in trials.trial(args.runs, name, data, seed=seed, threads=1, **shared | options)["clients"]:
                 group = SKEW
                 if case == "labels":
@@ -110,6 +110,7 @@ def main():
     parser.add_argument("part", choices=parts)
     parser.add_argument("datasets", nargs="+", choices=DATASETS)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(10), help="for flags")
+    parser.add_argument("--val", type=float, default=0.0, help="for flags. With it, the head is solved less often")
     parser.add_argument("--skew-seeds", type=int, default=10, help="how many of those also have a run with skew")
     parser.add_argument("--repeats", type=int, default=1, help="of each run on sites")
     parser.add_argument("--flags", default="", help="more flags of the runs, for hospitals and time")
