@@ -69,6 +69,7 @@ def test_what_a_run_chose_for_itself_gives_way_when_its_configuration_is_used_wi
     ("options", "solved_in"),
     [
         ({"rounds": 15, "eval_every": 8}, [0, 8, 15]),  # by round 8 the old head is worse than guessing
+        ({}, [0, 10]),  # round 5 was no better
         ({"patience": 1, "eval_every": 5}, [0, 5]),
         ({"val": 0, "rounds": 15}, [0, 5, 10, 15]),
         ({"defaults": "0.1", "rounds": 15, "algorithm": "fedsgd"}, [0, 5, 10, 15]),

@@ -88,8 +88,8 @@ class FlatOptimizer:
     def first_step(self, gradient: Tensor, lr: float) -> float:
         """Turn a gradient, in place, into the first step's change in the weights, apart from weight decay.
 
-        Return the decay, as the share of each weight that the step adds to it.
         It needs no state, since the adaptive rules' moments are then g and g².
+        Return the `shrink`: weight decay adds this multiple of each weight to it, so it is 0 or negative.
         """
         if self.name == "sgd":
             gradient.mul_(-lr)

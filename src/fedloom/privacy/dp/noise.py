@@ -31,7 +31,8 @@ def add_noise(values: Tensor, deviation: float) -> Tensor:
     `deviation` is the standard deviation: the noise multiplier times the L2 sensitivity.
     """
     for chunk in values.split(_CHUNK_SIZES[values.device.type]):
-        quantiles = torch.from_numpy(uniform(len(chunk))).to(chunk.device)  # a GPU's own generator is not secure
+        # The random bits come from the host, since a GPU's own generator is not cryptographically secure.
+        quantiles = torch.from_numpy(uniform(len(chunk))).to(chunk.device)
         standard_normal = torch.special.ndtri(quantiles)
         chunk.add_(standard_normal.mul_(deviation))
     return values
