@@ -103,6 +103,26 @@ def test_wrong_tags_are_flagged_although_their_loss_is_far_below_guessing(option
     assert [name for name, own in flags.items() if any(flag.kind == "harmful" for flag in own)] == ["odd"] * is_harmful
 
 
+@pytest.mark.parametrize(
+    ("norms", "options", "oversized"),
+    [
+        ([1, 4.4, 3.1], {}, ""),
+        ([1, 1000, 4.4], {}, "b"),
+        ([1, 4.4, 1], {}, "b"),
+        ([1, 10, 10], {}, "bc"),
+        ([1, 4.4], {}, "b"),
+        ([1, 4.4, 3.1], {"defaults": "0.1"}, "b"),
+    ],
+)
+def test_one_clients_small_updates_do_not_make_the_others_harmful(norms, options, oversized):
+    clients = [
+        ClientStats(name, 40, {}, {}, 0.0, [{"train_loss": 1.0, "norm": norm, "agreement": 0.3}] * 3)
+        for name, norm in zip("abc", norms, strict=False)
+    ]
+    flags = flag_clients(clients, Config(task="classify", algorithm="fedsgd", **options), output_count=3)
+    assert "".join(name for name in flags if flags[name]) == oversized
+
+
 def client_of(name, head_losses, train_losses=(1.0, 0.5, 0.15), cosine=0.3):
     updates = [{"train_loss": loss, "norm": loss**0.5, "agreement": cosine} for loss in train_losses]
     return ClientStats(name, 400, {}, {}, 0.0, updates, head_losses)

@@ -17,6 +17,7 @@ from fedloom.reasons import DropReason
 
 _SKEWED_LABEL_DISTANCE = 0.25
 _OVERSIZED_FACTOR = 4  # times the usual size of an update
+_OVERSIZED_FACTOR_OVER_ONE_CLIENT = 8  # if only one of several other clients has far smaller updates
 _OFTEN_ABSENT = 0.25  # of its rounds
 _MIN_ROWS_FOR_TREND = 20  # for a trend in a client's loss to mean anything
 _LAGGING_FACTOR = 1.5  # times the usual loss ratio
@@ -61,11 +62,12 @@ def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: i
     # Losses fall as a run goes on, so a client is compared with the others over the solutions that it was there for.
     for rounds in {_solved_rounds(client) for client in trained}:
         indicators = [_indicators(client, rounds, config) for client in trained]
+        sizes = sorted(row.update_size for row in indicators)
         medians = _medians_of_the_others(np.array([astuple(row) for row in indicators]), rows)
         for client, actual, usual_values in zip(trained, indicators, medians.tolist(), strict=True):
             if _solved_rounds(client) == rounds:
                 usual = Indicators(*usual_values)
-                flags[client.name] += _size_flags(actual, usual)
+                flags[client.name] += _size_flags(actual, usual, sizes, config)
                 flags[client.name] += _learning_flags(client, actual, usual, output_count, config)
     for client in clients:
         flags[client.name] += _failure_flags(client)
@@ -134,8 +136,18 @@ def _medians_of_the_others(table: np.ndarray, weights: np.ndarray) -> np.ndarray
     return medians
 
 
-def _size_flags(actual: Indicators, usual: Indicators) -> list[Flag]:
-    if usual.update_size > 0 and actual.update_size > _OVERSIZED_FACTOR * usual.update_size:
+def _size_flags(actual: Indicators, usual: Indicators, sizes: Sequence[float], config: Config) -> list[Flag]:
+    """Return a flag if a client's updates are far larger than is usual. `sizes` has every client's, smallest first.
+
+    Among few clients, the usual size is that of a single one, whose updates may be small by chance.
+    """
+    largest_factor = _OVERSIZED_FACTOR
+    if len(sizes) > 2 and config.release.compares_size_with_two_clients:
+        second_smallest = sizes[1]
+        if actual.update_size <= _OVERSIZED_FACTOR * second_smallest:
+            largest_factor = _OVERSIZED_FACTOR_OVER_ONE_CLIENT
+
+    if usual.update_size > 0 and actual.update_size > largest_factor * usual.update_size:
         factor = actual.update_size / usual.update_size
         return [Flag("harmful", "size", f"its updates are {factor:.0f} times as large as its rows explain")]
     return []
