@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from unittest import mock
 
 import numpy as np
 from hypothesis import HealthCheck, given, settings
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from fedloom.data.partition.splits import text_key, text_keys
 from fedloom.data.readers.cells import parse
-from fedloom.data.readers.dialect import Dialect, split_rows
+from fedloom.data.readers.dialect import NO_SEPARATOR, Dialect, sniff_dialect, split_rows
 from fedloom.errors import FedloomError
 
 seeded = settings(
@@ -142,3 +143,12 @@ def test_a_text_of_one_column_is_split_as_the_csv_module_splits_it(text, trim):
     rows, lines = split_rows(text, dialect, trim)
     expected_rows, expected_lines = split_rows(text + "\nb,c", dialect, trim)
     assert (rows, lines) == (expected_rows[:-1], expected_lines[:-1])
+
+
+@seeded
+@given(st.text("ab ,;\t\n\\", max_size=20), st.sampled_from([",", "\t", NO_SEPARATOR]))
+def test_a_text_with_no_quotation_mark_gets_the_dialect_that_duckdb_finds(text, separator):
+    text = f"text\n{text}\n"
+    found = sniff_dialect(text, separator, None)
+    with mock.patch("fedloom.data.readers.dialect._QUOTES", "\n"):  # which every text has, so DuckDB is asked
+        assert found == sniff_dialect(text, separator, None)

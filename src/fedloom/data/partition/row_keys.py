@@ -18,6 +18,8 @@ def row_keys(corpus: Corpus, form: Form) -> list[str]:
         columns.append(corpus.answers)
     elif form == "chat":  # its text is the content of its messages
         columns.append([_reasoning(chat) + _tool_calls_as_json(chat) for chat in corpus.answers])
+    if len(columns) == 1:
+        return text_keys(corpus.texts)
     # No part's key has a line break, so the parts cannot run into each other.
     return list(map("\n".join, zip(*map(text_keys, columns), strict=True)))
 

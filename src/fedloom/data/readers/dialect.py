@@ -21,6 +21,7 @@ from fedloom.data.readers.database import open_database
 SEPARATORS = "\t,;|"  # those that DuckDB tries
 NO_SEPARATOR = "\x1f"  # for one column: the csv module and DuckDB both insist on a separator
 
+_QUOTES = "\"'"  # those that DuckDB tries
 _CHUNK_CHARACTERS = 2**16
 _LARGEST_FIELD_LIMIT = 2**31 - 1
 _field_limit_lock = threading.Lock()
@@ -37,6 +38,9 @@ class Dialect:
 
 def sniff_dialect(text: str, separator: str | None, quote: str | None) -> Dialect | None:
     """Return the dialect of a text, or None if none fits. A `separator` or `quote` that is given is kept."""
+    if separator and not quote and not any(mark in text for mark in _QUOTES):  # nothing is left to find
+        return Dialect(separator, quote="")
+
     options: dict[str, object] = {
         "all_varchar": True,
         "sample_size": -1,  # the whole file

@@ -119,8 +119,9 @@ def _decode_as(source: str, data: bytes, encoding: str) -> str:
 def _normalize(text: str) -> str:
     r"""Return a text in which every line ends in \n, with no NUL and no byte-order mark at a seam."""
     text = text.replace("\0", " ")
-    for line_end in ("\r\r\n", "\r\n", "\r"):
-        text = text.replace(line_end, "\n")
+    if "\r" in text:  # a search for one character is many times as fast
+        for line_end in ("\r\r\n", "\r\n", "\r"):
+            text = text.replace(line_end, "\n")
     if "\ufeff" in text:
         text = _MARK_AT_SEAM.sub(r"\1", text)
     if not text.endswith("\n"):

@@ -49,7 +49,8 @@ def rows_as_bytes(rows: np.ndarray) -> list[bytes]:
     """Return the bytes of each row of a matrix."""
     row_bytes = rows.shape[1] * rows.itemsize
     opaque_rows = np.ascontiguousarray(rows).view(f"V{row_bytes}")
-    return list(opaque_rows.ravel().tolist())
+    as_bytes: list[bytes] = opaque_rows.ravel().tolist()
+    return as_bytes
 
 
 def aes_prf(key: bytes, blocks: np.ndarray) -> np.ndarray:
