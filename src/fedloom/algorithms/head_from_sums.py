@@ -30,6 +30,11 @@ def scales_of(layout: ParamLayout, plan: Plan) -> list[float]:
     return _CALIBRATED_SCALES if is_calibrated(layout, plan) else _RAW_SCALES
 
 
+def can_solve_head_again(layout: ParamLayout, plan: Plan) -> bool:
+    """Return whether the head may be solved after round 0. Under differential privacy, each solution would spend ε."""
+    return layout.head is not None and plan.dp == "none"
+
+
 def must_set_head_in(layout: ParamLayout, plan: Plan, round: int) -> bool:
     """Return whether the head is set from sums at the end of this round, whatever validation has shown."""
     if plan.skips_head_solves and round not in (0, plan.rounds):
@@ -41,11 +46,9 @@ def may_set_head_in(layout: ParamLayout, plan: Plan, round: int) -> bool:
     """Return whether the plan allows the head to be set from sums at the end of this round."""
     if plan.head_init == "means":
         return round == 0
-    if not layout.head:
-        return False
-    if plan.dp != "none":  # each solution spends privacy
-        return round == 0
-    return plan.is_eval_round(round)
+    if can_solve_head_again(layout, plan):
+        return plan.is_eval_round(round)
+    return layout.head is not None and round == 0
 
 
 class HeadSolver:

@@ -11,7 +11,7 @@ from fedloom.algorithms.aggregators import find_aggregator
 from fedloom.algorithms.base import CONTROL, MeanUpdate, ServerRound, create_algorithm
 from fedloom.algorithms.clipping import clip_of, largest_median
 from fedloom.algorithms.diagnostics import UpdateSketcher
-from fedloom.algorithms.head_from_sums import may_set_head_in, must_set_head_in
+from fedloom.algorithms.head_from_sums import can_solve_head_again, may_set_head_in, must_set_head_in
 from fedloom.config.decoding import ROUGES
 from fedloom.config.plan import Plan
 from fedloom.models.flat_params import zeros
@@ -271,8 +271,7 @@ class RoundLoop:
 
     def _is_model_checked(self) -> bool:
         """Return whether validation, or solving the head, tests the model in the rounds that are evaluated."""
-        solves_head_again = self.federation.layout.head is not None and self._dp is None
-        return self._has_validation() or solves_head_again
+        return self._has_validation() or can_solve_head_again(self.federation.layout, self.plan)
 
     def _best_before_divergence(self, state: ServerState) -> int:
         if self._is_model_checked():

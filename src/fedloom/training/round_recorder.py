@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from fedloom.algorithms.head_from_sums import can_solve_head_again
 from fedloom.reporting.format import headline
 from fedloom.reporting.progress import Progress
 from fedloom.server.federation import Federation
@@ -73,8 +74,7 @@ class RoundRecorder:
 
     def _has_old_head(self, record: dict[str, Any]) -> bool:
         """Return whether this round did without a solution of the head, which would probably have scored higher."""
-        is_solved_again = self._federation.layout.head is not None and self._plan.dp == "none"
-        return is_solved_again and not record["head"]
+        return can_solve_head_again(self._federation.layout, self._plan) and not record["head"]
 
 
 def _federation_with_token_counts(run: PreparedRun) -> Federation:
