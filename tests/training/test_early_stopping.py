@@ -8,6 +8,7 @@ from fedloom import FedloomError
 from fedloom.runs.folder import RunFolder
 from fedloom.server.loop import RoundLoop
 from fedloom.simulation.inputs import gather_inputs
+from fedloom.web.views.overview import overview
 
 # Both clients send the opposite of their gradient, so training can only spoil the features.
 HARMFUL = {"rounds": None, "lr": 3e-4, "fault": "1,2:reverse", "clients": 2, "pooling": "mean", "val": 0.25}
@@ -101,6 +102,14 @@ def test_a_baseline_skips_solutions_only_if_its_run_does(train, algorithm, skips
 
 def test_the_user_is_told_which_validations_have_an_old_head(train, caplog):
     caplog.set_level("INFO", "fedloom")
-    train(algorithm="fedsgd", clients=2, head_init="solved", rounds=2, eval_every=1, lr=1e-7, pooling="mean")
+    run = train(algorithm="fedsgd", clients=2, head_init="solved", rounds=2, eval_every=1, lr=1e-7, pooling="mean")
     rounds = [message for message in caplog.messages if message.startswith("Round ")]
     assert ["an earlier round's head" in message for message in rounds] == [False, True, False]
+    [sentence] = overview(RunFolder(run.path))["words"]["curves"]
+    assert sentence.startswith("In round 1 the head was not solved again")
+
+
+@pytest.mark.parametrize("options", [{"head_init": "random"}, {"head_init": "means"}, {"algorithm": "fedavg"}], ids=str)
+def test_the_dashboard_names_no_old_head_in_a_run_that_has_none(train, options):
+    run = train(**{"algorithm": "fedsgd", "clients": 2, "eval_every": 1, "head_init": "solved"} | options)
+    assert overview(RunFolder(run.path))["words"]["curves"] == []

@@ -120,7 +120,7 @@ export interface Run {
   rounds: Round[];
   clients: Client[];
   series: Record<string, EncodedArray>;
-  words: Record<"quality" | "cost" | "absences" | "privacy" | "slope", string[]>;
+  words: Record<"quality" | "cost" | "absences" | "privacy" | "slope" | "curves", string[]>;
   withheld: Partial<Record<"updates" | "figures" | "data" | "rows" | "labels" | "scores" | "own_scores", string>>;
   next_steps: string[];
   final_bytes_down: number | null;

@@ -70,7 +70,11 @@ export function Curves({ selection }: { selection: RunSelection }) {
       </Card>
       <Card
         title="Validation scores"
-        hint={`${isShare(headline) ? "Higher" : "Lower"} is better. Round 0 is the model before any gradient step, and the dashed line is the chosen round.`}
+        hint={[
+          `${isShare(headline) ? "Higher" : "Lower"} is better.`,
+          "Round 0 is the model before any gradient step, and the dashed line is the chosen round.",
+          ...run.words.curves,
+        ].join(" ")}
       >
         {headline ? (
           <Lines

@@ -11,6 +11,7 @@ from fedloom.analysis.client_stats import UPDATE_FIGURES
 from fedloom.analysis.lineage import total_cost
 from fedloom.analysis.summary import summarize
 from fedloom.config import Config
+from fedloom.errors import quoted_list
 from fedloom.reporting import summary_text
 from fedloom.reporting.format import SCORE_TITLES, headline, score_names
 from fedloom.runs.folder import ENDED, RunFolder
@@ -42,7 +43,7 @@ def overview(folder: RunFolder) -> dict[str, Any]:
         "val_scores": val_score_names,
         "test_scores": [name for name in score_names(test_scores) if test_scores[name] is not None],
         "series": _client_series(client_names, rounds, val_score_names),
-        "words": _sentences(summary, analysis),
+        "words": _sentences(summary, analysis) | {"curves": _old_head_sentences(config, rounds)},
         "withheld": withheld_reasons(folder),
         "server_view": server_view(folder),
         "quotable_splits": _quotable_splits(config, summary["clients"]),
@@ -117,3 +118,14 @@ def _quality_sentences(summary: _Record) -> list[str]:
             score = headline(record["val"])
             sentences.append(f"The best so far is round {record['round']}, with a validation {score}.")
     return sentences
+
+
+def _old_head_sentences(config: Config, rounds: Sequence[_Record]) -> list[str]:
+    """Return which validations did without a new closed-form head, since the curve can dip there."""
+    if not config.solves_head or config.dp != "none":
+        return []
+    old_head_rounds = [record["round"] for record in rounds if record["val"] and not record["head"]]
+    if not old_head_rounds:
+        return []
+    noun = "round" if len(old_head_rounds) == 1 else "rounds"
+    return [f"In {noun} {quoted_list(old_head_rounds)} the head was not solved again, which can lower the score."]
