@@ -251,7 +251,19 @@ def no_proxy_of_the_machine(monkeypatch):
 
 
 @pytest.fixture
-def cheat(hospitals, monkeypatch):
+def same_split(monkeypatch):
+    """Sites hold out the same rows in every run. By chance, a secret split can leave too few for a sum."""
+    draw_seeds = Site._seeds
+
+    def with_fixed_split(site, exchange, keys):
+        seeds = draw_seeds(site, exchange, keys)
+        return seeds if seeds.split is None else SiteSeeds(split=1, own=seeds.own)
+
+    monkeypatch.setattr(Site, "_seeds", with_fixed_split)
+
+
+@pytest.fixture
+def cheat(hospitals, same_split, monkeypatch):
     return Cheat(hospitals, monkeypatch)
 
 

@@ -65,7 +65,7 @@ def test_the_cosine_is_to_the_true_sum_and_not_to_a_direction_that_the_server_ch
     cheat.run(attack, secure.GetDiagnostics, round=1)
 
 
-def test_the_server_knows_neither_the_rows_of_a_round_nor_their_dropout(hospitals, monkeypatch, tmp_path):
+def test_the_server_knows_neither_the_rows_of_a_round_nor_their_dropout(hospitals, same_split, monkeypatch, tmp_path):
     seeds = []
     batches = Client.batches
 
