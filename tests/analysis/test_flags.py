@@ -128,9 +128,9 @@ def client_of(name, head_losses, train_losses=(1.0, 0.5, 0.15), cosine=0.3):
     return ClientStats(name, 400, {}, {}, 0.0, updates, head_losses)
 
 
-def harmful_causes(odd, others_head_losses):
+def harmful_causes(odd, others_head_losses, **options):
     clients = [odd, *(client_of(name, others_head_losses) for name in "abcd")]
-    flags = flag_clients(clients, Config(task="classify", algorithm="fedsgd"), output_count=6)
+    flags = flag_clients(clients, Config(task="classify", algorithm="fedsgd", **options), output_count=6)
     assert not any(flags[name] for name in "abcd")
     return [flag.cause for flag in flags["odd"] if flag.kind == "harmful"]
 
@@ -151,3 +151,22 @@ def test_the_first_solution_counts_for_a_quarter():
 def test_before_the_second_solution_the_training_losses_show_who_does_not_learn():
     odd = client_of("odd", {0: 1.0}, train_losses=(1.0, 1.0, 1.0), cosine=-0.3)
     assert harmful_causes(odd, {0: 1.0}) == ["direction"]
+
+
+@pytest.mark.parametrize("others_head_losses", [{30: 0.15}, {}], ids=str)
+def test_a_loss_under_the_head_is_never_compared_with_a_training_loss(others_head_losses):
+    assert harmful_causes(client_of("odd", {0: 1.2}), others_head_losses) == []
+    assert harmful_causes(client_of("odd", {0: 1.2}, train_losses=(2.0, 2.0, 2.0)), others_head_losses) == ["loss"]
+
+
+def test_where_few_clients_solve_the_head_they_are_compared_among_themselves():
+    solvers = [client_of(name, {0: 1.8, 30: 1.2}) for name in "abc"]
+    clients = [client_of("odd", {0: 3.0, 30: 3.0}), *solvers, *(client_of(name, {}) for name in "defghi")]
+    flags = flag_clients(clients, Config(task="classify", algorithm="fedsgd"), output_count=6)
+    assert [name for name in flags if flags[name]] == ["odd"]
+
+
+def test_a_run_of_the_first_release_keeps_its_flags():
+    not_learning = client_of("odd", {0: 1.0}, train_losses=(1.0, 1.0, 1.0), cosine=-0.3)
+    assert harmful_causes(not_learning, {0: 1.0}, defaults="0.1") == []
+    assert harmful_causes(client_of("odd", {0: 1.0}), {0: 1.0, 10: 0.1, 20: 0.1, 30: 0.1}, defaults="0.1") == ["loss"]

@@ -109,7 +109,16 @@ def test_the_user_is_told_which_validations_have_an_old_head(train, caplog):
     assert sentence.startswith("In round 1 the head was not solved again")
 
 
-@pytest.mark.parametrize("options", [{"head_init": "random"}, {"head_init": "means"}, {"algorithm": "fedavg"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head_init": "random"},
+        {"head_init": "means"},
+        {"algorithm": "fedavg"},
+        {"dp": "sample", "epsilon": 8, "labels": list(tiny.TOPICS), "accept_noise": True},
+    ],
+    ids=str,
+)
 def test_the_dashboard_names_no_old_head_in_a_run_that_has_none(train, options):
     run = train(**{"algorithm": "fedsgd", "clients": 2, "eval_every": 1, "head_init": "solved"} | options)
     assert overview(RunFolder(run.path))["words"]["curves"] == []

@@ -5,8 +5,9 @@ its rows all the same.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from statistics import fmean, median
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedloom.reasons import DropReason
 _SKEWED_LABEL_DISTANCE = 0.25
 _OVERSIZED_FACTOR = 4  # times the usual size of an update
 _OVERSIZED_FACTOR_OVER_ONE_CLIENT = 8  # if only one of several other clients has far smaller updates
+_MIN_PEERS = 3  # with the client itself, for its losses under the head to be compared
 _OFTEN_ABSENT = 0.25  # of its rounds
 _MIN_ROWS_FOR_TREND = 20  # for a trend in a client's loss to mean anything
 _LAGGING_FACTOR = 1.5  # times the usual loss ratio
@@ -56,16 +58,15 @@ class Indicators:
 def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: int) -> dict[str, list[Flag]]:
     """Return each client's flags. `output_count` is the head's labels or tags, and 0 for a generative model."""
     trained = [client for client in clients if client.updates]
-    rows = np.array([client.train_rows for client in trained])
     flags: dict[str, list[Flag]] = {client.name: [] for client in clients}
 
-    # Losses fall as a run goes on, so a client is compared with the others over the solutions that it was there for.
-    for rounds in {_solved_rounds(client) for client in trained}:
-        indicators = [_indicators(client, rounds, config) for client in trained]
+    for names, peers in _comparisons(trained, config):
+        indicators = [_indicators(client, config) for client in peers]
         sizes = sorted(row.update_size for row in indicators)
+        rows = np.array([client.train_rows for client in peers])
         medians = _medians_of_the_others(np.array([astuple(row) for row in indicators]), rows)
-        for client, actual, usual_values in zip(trained, indicators, medians.tolist(), strict=True):
-            if _solved_rounds(client) == rounds:
+        for client, actual, usual_values in zip(peers, indicators, medians.tolist(), strict=True):
+            if client.name in names:
                 usual = Indicators(*usual_values)
                 flags[client.name] += _size_flags(actual, usual, sizes, config)
                 flags[client.name] += _learning_flags(client, actual, usual, output_count, config)
@@ -75,6 +76,34 @@ def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: i
     return flags
 
 
+def _comparisons(trained: list[ClientStats], config: Config) -> Iterator[tuple[set[str], list[ClientStats]]]:
+    """Yield the names of some clients, and the peers that they are compared with, who include them.
+
+    Losses fall as a run goes on. So a client's peers took part in its first and its last solution of the head, and
+    their other solutions are left out. With too few such peers, all clients are compared by their training losses.
+    """
+    if trained and not config.release.compares_same_solutions:
+        yield {client.name for client in trained}, trained
+        return
+
+    names_by_rounds = defaultdict(set)
+    for client in trained:
+        names_by_rounds[_solved_rounds(client)].add(client.name)
+    for rounds, names in names_by_rounds.items():
+        peers = []
+        if rounds:
+            peers = [client for client in trained if client.head_losses.keys() >= {rounds[0], rounds[-1]}]
+        if len(peers) >= min(len(trained), _MIN_PEERS):
+            yield names, [_with_head_losses_in(client, rounds) for client in peers]
+        else:
+            yield names, [replace(client, head_losses={}) for client in trained]
+
+
+def _with_head_losses_in(client: ClientStats, rounds: range) -> ClientStats:
+    head_losses = {round: loss for round, loss in client.head_losses.items() if round in rounds}
+    return replace(client, head_losses=head_losses)
+
+
 def _solved_rounds(client: ClientStats) -> range:
     """Return the rounds from the first to the last in which the client helped to solve the head."""
     if not client.head_losses:
@@ -82,16 +111,18 @@ def _solved_rounds(client: ClientStats) -> range:
     return range(min(client.head_losses), max(client.head_losses) + 1)
 
 
-def _indicators(client: ClientStats, solved_rounds: range, config: Config) -> Indicators:
+def _indicators(client: ClientStats, config: Config) -> Indicators:
     """Return a client's indicators. Losses under a new head are preferred, since they do not swing as in training."""
-    head_losses = [loss for round, loss in client.head_losses.items() if round in solved_rounds]
+    head_losses = list(client.head_losses.values())
     train_losses = [update["train_loss"] for update in client.updates]
     if len(head_losses) > 1 and config.release.skips_head_solves:
         first_share = min(1 / len(head_losses), _MAX_FIRST_FIT_SHARE)
         loss = first_share * head_losses[0] + (1 - first_share) * fmean(head_losses[1:])
     else:
         loss = fmean(head_losses or train_losses)
-    trend = head_losses if len(head_losses) > 1 else train_losses
+    trend = head_losses or train_losses
+    if len(head_losses) == 1 and config.release.compares_same_solutions:  # one loss shows no trend
+        trend = train_losses
     third = max(len(trend) // 3, 1)
     return Indicators(
         loss=loss,

@@ -42,6 +42,7 @@ class ReleaseDefaults:
     trains_in_threads: bool = True  # which takes more memory than a stored micro-batch was fitted to
     diagnoses_secure_rounds: bool = True  # each client reports a few bytes on its own update
     flags_wrong_tags: bool = True  # a tagger's client that opposes the others needs a smaller excess of loss
+    compares_same_solutions: bool = True  # flags compare losses under the head only among clients that were there
     compares_size_with_two_clients: bool = True  # one client's small updates do not make the others' oversized
     # Under differential privacy:
     tunes_private_runs: bool = True  # a noised head, a tagger's too, is the whole run, which stops if near chance
@@ -92,6 +93,7 @@ RELEASES: dict[ReleaseName, ReleaseDefaults] = {
         trains_in_threads=False,
         diagnoses_secure_rounds=False,
         flags_wrong_tags=False,
+        compares_same_solutions=False,
         compares_size_with_two_clients=False,
         tunes_private_runs=False,
         joins_copies=False,
