@@ -31,6 +31,11 @@ if "join" not in sys.orig_argv:
 """
 
 
+def allow_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored, and a child inherits that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.fixture
 def start(kits, files, tmp_path):
     """Start `join` for a site, or `serve`. What it says goes to a file of its name."""
@@ -49,7 +54,8 @@ def start(kits, files, tmp_path):
         environment = os.environ | own | {"TRAPS": str(tmp_path), "PYTHONPATH": path}
         with (tmp_path / f"{name}.log").open("a") as log:
             arguments = [sys.executable, "-m", "fedloom", *verb, "--json", *flags]
-            started.append(psutil.Popen(arguments, stdout=subprocess.PIPE, stderr=log, env=environment))
+            options = {"stdout": subprocess.PIPE, "stderr": log, "env": environment, "preexec_fn": allow_ctrl_c}
+            started.append(psutil.Popen(arguments, **options))
         return started[-1]
 
     yield command
