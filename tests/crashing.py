@@ -9,6 +9,11 @@ import fedloom
 from fedloom.runs.writer import RunWriter
 
 
+def allow_ctrl_c():
+    """Let SIGINT reach a child, as its `preexec_fn`. In a shell's background job it would inherit an ignored one."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def interrupt_in_round(patch, round, once_saved=False):
     """Raise KeyboardInterrupt just before, or just after, a dense or a low-rank run saves this round."""
 

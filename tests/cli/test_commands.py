@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import tiny
+from crashing import allow_ctrl_c
 
 import fedloom
 
@@ -113,10 +114,7 @@ def test_help_and_show_load_no_torch(trained):
 def test_ctrl_c_leaves_a_run_that_resumes(topics, quick, tmp_path, stop):
     options = quick | {"rounds": 12, "algorithm": "fedavg", "clients": 2, "limit": 80}
     command = [sys.executable, "-m", "fedloom", "train", topics, *flags(options), "--out", tmp_path / "run"]
-    # A shell starts background jobs with SIGINT ignored, and a child inherits that.
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as child:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=allow_ctrl_c) as child:
         next(line for line in child.stderr if line.startswith("Round 0 "))
         child.send_signal(stop)
         said = child.stderr.read()

@@ -14,6 +14,7 @@ import pytest
 import safetensors.torch
 import tiny
 from comparing import difference, flags_of, last_weights
+from crashing import allow_ctrl_c
 
 import fedloom
 
@@ -29,11 +30,6 @@ if "join" not in sys.orig_argv:
 
     Client._seed = lambda client, plan: plan.seed
 """
-
-
-def allow_ctrl_c():
-    """A shell starts background jobs with SIGINT ignored, and a child inherits that."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 @pytest.fixture
