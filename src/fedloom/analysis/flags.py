@@ -19,7 +19,7 @@ from fedloom.reasons import DropReason
 _SKEWED_LABEL_DISTANCE = 0.25
 _OVERSIZED_FACTOR = 4  # times the usual size of an update
 _OVERSIZED_FACTOR_OVER_ONE_CLIENT = 8  # if only one of several other clients has far smaller updates
-_MIN_PEERS = 3  # with the client itself, for its losses under the head to be compared
+_MIN_PEERS = 3  # to compare losses under the closed-form head. The client itself counts as one
 _OFTEN_ABSENT = 0.25  # of its rounds
 _MIN_ROWS_FOR_TREND = 20  # for a trend in a client's loss to mean anything
 _LAGGING_FACTOR = 1.5  # times the usual loss ratio
@@ -77,10 +77,11 @@ def flag_clients(clients: Sequence[ClientStats], config: Config, output_count: i
 
 
 def _comparisons(trained: list[ClientStats], config: Config) -> Iterator[tuple[set[str], list[ClientStats]]]:
-    """Yield the names of some clients, and the peers that they are compared with, who include them.
+    """Yield each group's names, and the peers that the group is compared with. The peers include the group.
 
-    Losses fall as a run goes on. So a client's peers took part in its first and its last solution of the head, and
-    their other solutions are left out. With too few such peers, all clients are compared by their training losses.
+    A group is the clients with the same first and last solution of the head. Losses fall as a run goes on, so its
+    peers are those that took part in both, without their losses from before or after.
+    With too few such peers, all clients are compared by their training losses.
     """
     if trained and not config.release.compares_same_solutions:
         yield {client.name for client in trained}, trained
@@ -168,7 +169,7 @@ def _medians_of_the_others(table: np.ndarray, weights: np.ndarray) -> np.ndarray
 
 
 def _size_flags(actual: Indicators, usual: Indicators, sizes: Sequence[float], config: Config) -> list[Flag]:
-    """Return a flag if a client's updates are far larger than is usual. `sizes` has every client's, smallest first.
+    """Return a flag if a client's updates are far larger than is usual. `sizes` are its peers', smallest first.
 
     Among few clients, the usual size is that of a single one, whose updates may be small by chance.
     """
